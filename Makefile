@@ -1,0 +1,44 @@
+STACK ?= classic
+ENV := .envs/$(STACK)
+BOOTSTRAP := .envs/bootstrap
+PYTHON ?= python3
+# Packages in ~/.local would shadow the pinned ones.
+export PYTHONNOUSERSITE := 1
+
+.PHONY: help env demo test lint format
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
+
+env: $(ENV)/.ready ## Build the stack into .envs/ (STACK=classic or modern)
+
+demo: env ## Train a small detector on two ranks
+	$(ENV)/bin/mmext demo
+
+test: env ## Run the tests (ARGS='-k cache' goes to pytest)
+	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
+
+lint: env ## Check style and types
+	$(ENV)/bin/ruff check .
+	$(ENV)/bin/ruff format --check .
+	$(ENV)/bin/mypy mmext
+
+format: env ## Apply the style
+	$(ENV)/bin/ruff format .
+	$(ENV)/bin/ruff check --fix .
+
+$(BOOTSTRAP)/.ready:
+	$(PYTHON) -m pip install --quiet --upgrade --target $(BOOTSTRAP) py-rattler==0.30.0 'pyyaml==6.*'
+	touch $@
+
+$(ENV)/.ready: $(wildcard envs/$(STACK)*) envs/$(STACK).yml | $(BOOTSTRAP)/.ready
+	rm -rf $(ENV)
+	PYTHONPATH=$(BOOTSTRAP) $(PYTHON) tools/build_env.py envs/$(STACK).yml $(ENV)
+ifeq ($(STACK),modern)
+	$(ENV)/bin/python -m pip uninstall --quiet --yes mmengine mmengine-lite
+	$(ENV)/bin/python -m pip install --quiet --no-deps -r envs/modern-pip.txt
+endif
+	$(ENV)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	@# Halves the import time of every rank. Some packages ship files that are not meant to compile.
+	@$(ENV)/bin/python -m compileall -qq -j0 $(ENV)/lib/python3.??/site-packages 2>/dev/null || true
+	touch $@

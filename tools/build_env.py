@@ -1,0 +1,26 @@
+"""Build a conda environment file into a folder, on a machine that has no conda.
+
+Usage: build_env.py ENVIRONMENT_FILE PREFIX
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+import yaml
+
+
+async def build(environment_file: Path, prefix: Path) -> None:
+    environment = yaml.safe_load(environment_file.read_bytes())
+    records = await rattler.solve(
+        [channel for channel in environment['channels'] if channel != 'nodefaults'],
+        environment['dependencies'],
+        virtual_packages=rattler.VirtualPackage.detect(),
+    )
+    print(f'Installing {len(records)} packages into {prefix}', flush=True)
+    await rattler.install(records, prefix.resolve(), show_progress=sys.stderr.isatty())
+
+
+if __name__ == '__main__':
+    asyncio.run(build(Path(sys.argv[1]), Path(sys.argv[2])))
