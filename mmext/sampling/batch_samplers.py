@@ -1,0 +1,142 @@
+"""Batch samplers that keep orientations apart. The contract is in docs/samplers.md."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from mmengine.dist import get_dist_info
+from mmengine.logging import MMLogger
+from torch.utils.data import BatchSampler, Sampler
+
+from ..checks import whole_number
+from ..wrappers import gather, image_sizes, leaves, sample_sources
+from .orders import order_of, usual_counts
+from .plan import Batching, Plan, plan_epoch
+from .run_state import announce_replacement, follow_checkpoint
+from .samplers import check_sources
+from .scale_lr import let_runner_scale_lr_by_mean_batch
+
+
+def _portrait(dataset: Any) -> np.ndarray:
+    return gather(dataset, (np.less(*image_sizes(leaf).T) for leaf in leaves(dataset)))
+
+
+class AspectRatioBatchSampler(BatchSampler):
+    """mmdet's batches, but a last batch that is exactly full is kept, so ``len()`` is right."""
+
+    def __init__(self, sampler: Sampler, batch_size: int, drop_last: bool = False) -> None:
+        if not hasattr(sampler, 'dataset'):
+            raise TypeError(f'{type(sampler).__name__} has no dataset: use DefaultSampler')
+        super().__init__(sampler, whole_number(batch_size, 'batch_size'), bool(drop_last))
+        self._portrait = _portrait(sampler.dataset).tobytes()
+        announce_replacement()
+
+    def __iter__(self) -> Iterator[list[int]]:
+        follow_checkpoint(self.sampler)
+        waiting: list[list[int]] = [[], []]
+        for index in self.sampler:
+            side = self._portrait[index]
+            waiting[side].append(index)
+            if len(waiting[side]) == self.batch_size:
+                yield waiting[side]
+                waiting[side] = []
+        yield from BatchSampler(waiting[True] + waiting[False], self.batch_size, self.drop_last)
+
+
+class MultiDataAspectRatioBatchSampler(BatchSampler):
+    """Batches of one source and one orientation, exactly ``len()`` of them on every rank.
+
+    Args:
+        batch_size: One for each source, or one for all.
+        num_datasets: If given, it is checked against the dataset.
+        drop_last: Leave out what does not fill a step. False repeats batches to fill it.
+        sync_sources: Give all ranks the same source in a step.
+    """
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        batch_size: int | Sequence[int],
+        num_datasets: int | None = None,
+        drop_last: bool = True,
+        sync_sources: bool = False,
+    ) -> None:
+        self._order = order_of(sampler)
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+        self._sources, self.num_datasets = sample_sources(sampler.dataset)
+        if num_datasets not in (None, self.num_datasets):
+            raise ValueError(
+                f'num_datasets={num_datasets!r}, but the dataset has {self.num_datasets} sources: '
+                'correct it or leave it out'
+            )
+        check_sources(np.bincount(self._sources, minlength=self.num_datasets).tolist())
+
+        rank, world_size = get_dist_info()
+        self._rank = getattr(sampler, 'rank', rank)
+        self._batching = Batching(
+            _batch_sizes(batch_size, self.num_datasets),
+            getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', world_size)),
+            drop_last,
+            sync_sources,
+            getattr(sampler, 'machines', 1),
+        )
+        counts = usual_counts(sampler, self._order, self._sources, self.num_datasets)
+        self._steps = self._batching.steps(counts)
+        self._check_enough(counts)
+        self._portrait = _portrait(sampler.dataset)
+        self.mean_batch_size = float(
+            np.average(self._batching.batch_sizes, weights=self._batching.batches(counts))
+        )
+        if np.ndim(batch_size):
+            let_runner_scale_lr_by_mean_batch()
+        announce_replacement()
+
+    def _check_enough(self, counts: list[int]) -> None:
+        batching = self._batching
+        remedy = 'lower batch_size, use fewer ranks, or set drop_last=False'
+        if self._steps == 0:
+            raise ValueError(
+                f'too little data for one step: the sources give {counts} draws an epoch, with '
+                f'batch_size={self.batch_size} on {batching.world_size} ranks; {remedy}'
+            )
+        ranks = batching.world_size if batching.sync_sources else 1
+        for source, batches in enumerate(batching.batches(counts)):
+            if counts[source] and batching.divide(batches, ranks) == 0:
+                MMLogger.get_current_instance().warning(
+                    f'Source {source} is never trained on: its {counts[source]} draws an epoch do '
+                    f'not fill {ranks} x {batching.batch_sizes[source]} samples; {remedy}'
+                )
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def plan(self) -> Plan:
+        """The current epoch's batches for all ranks."""
+        sampler = self.sampler
+        seed = [getattr(sampler, 'seed', 0) % 2**64, getattr(sampler, 'epoch', 0), 2]
+        return plan_epoch(
+            self._order(sampler),
+            self._sources,
+            self._portrait,
+            self._batching,
+            self._steps,
+            np.random.default_rng(seed),
+        )
+
+    def __iter__(self) -> Iterator[list[int]]:
+        # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.
+        follow_checkpoint(self.sampler)
+        yield from self.plan().batches(self._rank)
+
+
+def _batch_sizes(batch_size: Any, sources: int) -> list[int]:
+    if not np.ndim(batch_size):
+        return [whole_number(batch_size, 'batch_size')] * sources
+    if len(batch_size) != sources:
+        raise ValueError(
+            f'batch_size={batch_size} lists {len(batch_size)} sizes for {sources} sources: '
+            'give one for each source, or a single number'
+        )
+    return [whole_number(size, f'batch_size[{i}]') for i, size in enumerate(batch_size)]

@@ -1,0 +1,53 @@
+"""Decides which datasets are swept and which are shuffled.
+
+A dataset takes part by offering ``tile_layout()`` (see ``sweep``), ``cache_budget`` (bytes, the
+same on every rank) and ``decoded_bytes``.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..ranks import machine_count
+from ..wrappers import gather, leaves
+from .sweep import SCENE, Sweep
+
+
+def plan_sweeps(
+    sources: Sequence[Any], weights: Sequence[float], world_size: int
+) -> tuple[list[Sweep | None], int]:
+    """A sweep for each source that needs one, and the number of machines that they are split for."""
+    parts = [list(leaves(source)) for source in sources]
+    cached = {id(leaf): leaf for part in parts for leaf in part if getattr(leaf, 'cache_budget', 0)}
+    budget = min((leaf.cache_budget for leaf in cached.values()), default=0)
+    swept = [
+        weight > 0 and any(id(leaf) in cached for leaf in part)
+        for part, weight in zip(parts, weights, strict=True)
+    ]
+    if not any(swept) or sum(leaf.decoded_bytes for leaf in cached.values()) <= budget:
+        return [None] * len(sources), 1
+
+    machines = machine_count(world_size)
+    if world_size % machines:
+        machines = 1
+    # The cache forgets its oldest blocks, so a source's share of it is its share of the draws.
+    shares = budget * np.multiply(weights, swept) / np.dot(weights, swept)
+    return [
+        Sweep(_layout(source), share, machines) if share else None
+        for source, share in zip(sources, shares, strict=True)
+    ], machines
+
+
+def _layout(dataset: Any) -> np.ndarray:
+    layouts, scenes = [], 0
+    for leaf in leaves(dataset):
+        if hasattr(leaf, 'tile_layout'):
+            layout = np.array(leaf.tile_layout(), np.int64)
+        else:  # Each plain image is a scene of its own, which takes no room in the cache.
+            layout = np.ones((len(leaf), 8), np.int64)
+            layout[:, SCENE] = np.arange(len(leaf))
+        layout[:, SCENE] += scenes
+        scenes = layout[:, SCENE].max(initial=scenes) + 1
+        layouts.append(layout)
+    return gather(dataset, iter(layouts))

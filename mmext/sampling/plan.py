@@ -1,0 +1,153 @@
+"""An epoch's batches for the whole job, as a pure function of the epoch's draws.
+
+Every rank computes the same plan and takes its own column of it, so none has to ask another.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+# A batch is a row of these columns. PURE is how many of its draws precede a change of orientation.
+_START, _LENGTH, _PURE, _SOURCE, _POSITION = range(5)
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How draws become steps. With ``machines`` > 1, draw ``p`` is for machine ``p % machines``."""
+
+    batch_sizes: Sequence[int]
+    world_size: int
+    drop_last: bool = True
+    sync_sources: bool = False
+    machines: int = 1
+
+    def divide(self, count: int, size: int) -> int:
+        return count // size if self.drop_last else -(-count // size)
+
+    def batches(self, counts: Sequence[int]) -> list[int]:
+        """The batches that each source can fill, given its draws."""
+        return [self.divide(n, size) for n, size in zip(counts, self.batch_sizes, strict=True)]
+
+    def steps(self, counts: Sequence[int]) -> int:
+        batches = self.batches(counts)
+        groups = batches if self.sync_sources else [sum(batches)]
+        return sum(self.divide(group, self.world_size) for group in groups)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Rank ``r`` trains step ``s`` on ``lengths[s, r]`` of ``indices``, from ``starts[s, r]``."""
+
+    indices: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def batches(self, rank: int) -> Iterator[list[int]]:
+        for start, length in zip(self.starts[:, rank], self.lengths[:, rank], strict=True):
+            yield self.indices[start : start + length].tolist()
+
+
+def plan_epoch(
+    draws: np.ndarray,
+    sources: np.ndarray,
+    portrait: np.ndarray,
+    batching: Batching,
+    steps: int,
+    rng: np.random.Generator,
+) -> Plan:
+    """Deal ``draws`` into exactly ``steps`` steps, keeping their order as far as batches allow.
+
+    ``sources`` and ``portrait`` describe the dataset's samples, which ``draws`` index.
+    """
+    indices, groups = _cut_batches(draws, sources[draws], portrait[draws], batching, rng)
+    if not len(indices):  # A tiny mix that varies can fill no batch. Short ones beat a hang.
+        return plan_epoch(draws, sources, portrait, replace(batching, drop_last=False), steps, rng)
+    world_size = batching.world_size
+    if batching.sync_sources:
+        wanted = np.array([batching.divide(len(group), world_size) for group in groups])
+        if wanted.sum() != steps:  # The base sampler's mix varies by epoch.
+            wanted = apportion(steps, [len(group) for group in groups])
+    else:
+        groups, wanted = [np.concatenate(groups)], np.array([steps])
+    grids = []
+    for count in wanted:
+        batches = _resize(groups.pop(0), count * world_size, batching, rng)
+        grids.append(_deal(batches, world_size, batching.machines))
+    grid = grids[0] if len(grids) == 1 else np.concatenate(grids)
+    del grids, batches
+    by_time = np.argsort(grid[:, 0, _POSITION], kind='stable')
+    return Plan(indices, grid[by_time, :, _START], grid[by_time, :, _LENGTH])
+
+
+def apportion(total: int, weights: Sequence[float] | np.ndarray) -> np.ndarray:
+    """Whole shares of ``total``, each less than 1 from its exact share."""
+    exact = total * np.asarray(weights, float) / np.sum(weights)
+    shares = exact.astype(np.int64)
+    shares[np.argsort(shares - exact, kind='stable')[: total - shares.sum()]] += 1
+    return shares
+
+
+def index_type(count: int) -> np.dtype:
+    return np.dtype(np.int32 if count < 2**31 else np.int64)
+
+
+def _cut_batches(
+    draws: np.ndarray,
+    sources: np.ndarray,
+    portrait: np.ndarray,
+    batching: Batching,
+    rng: np.random.Generator,
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Line up each source's portrait draws, then its others, and cut the line into batches.
+
+    Only the batch that straddles the two can mix orientations.
+    """
+    lines, groups, offset = [], [], 0
+    dtype = index_type(len(draws))
+    for source, size in enumerate(batching.batch_sizes):
+        line = np.flatnonzero(sources == source).astype(dtype)
+        if batching.drop_last:
+            # At random: the leftovers of each orientation would be the same rare images each time.
+            line = np.delete(line, rng.choice(len(line), len(line) % size, replace=False))
+        if batching.machines > 1:
+            line = line[np.argsort(line % batching.machines, kind='stable')]
+        is_portrait = portrait[line]
+        line = np.concatenate([line[is_portrait], line[~is_portrait]])
+        turn = np.count_nonzero(is_portrait)
+
+        starts = np.arange(0, len(line), size, dtype=dtype)
+        group = np.empty((len(starts), 5), dtype)
+        group[:, _START] = starts + offset
+        group[:, _LENGTH] = np.minimum(size, len(line) - starts)
+        group[:, _PURE] = np.minimum(size, np.where(starts < turn, turn, len(line)) - starts)
+        group[:, _SOURCE] = source
+        group[:, _POSITION] = line[starts]
+        groups.append(group)
+        lines.append(draws[line])
+        offset += len(line)
+    return np.concatenate(lines), groups
+
+
+def _resize(
+    batches: np.ndarray, count: int, batching: Batching, rng: np.random.Generator
+) -> np.ndarray:
+    """Leave out or repeat random batches to have ``count``. A repeat never mixes orientations."""
+    surplus = len(batches) - count
+    if surplus >= 0:
+        return np.delete(batches, rng.choice(len(batches), surplus, replace=False), axis=0)
+    full = batches[:, _PURE] == np.asarray(batching.batch_sizes)[batches[:, _SOURCE]]
+    candidates = np.flatnonzero(full) if full.any() else np.arange(len(batches))
+    repeats = batches[rng.choice(candidates, -surplus, replace=len(candidates) < -surplus)]
+    repeats[:, _LENGTH] = repeats[:, _PURE]
+    return np.concatenate([batches, repeats])
+
+
+def _deal(batches: np.ndarray, world_size: int, machines: int) -> np.ndarray:
+    """Arrange batches as steps x ranks, in order of drawing and each on its own machine."""
+    positions = batches[:, _POSITION]
+    steps = len(batches) // world_size
+    shares = np.argsort(positions % machines, kind='stable').reshape(machines, -1)
+    shares = np.take_along_axis(shares, np.argsort(positions[shares], kind='stable'), axis=1)
+    by_step = shares.reshape(machines, steps, world_size // machines).transpose(1, 0, 2)
+    return batches[by_step.reshape(steps, world_size)]

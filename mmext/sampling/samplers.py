@@ -1,0 +1,169 @@
+"""Samplers: the order in which a job draws samples. The contract is in docs/samplers.md."""
+
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from mmengine.dist import get_dist_info, sync_random_seed
+from mmengine.logging import MMLogger
+from torch.utils.data import Sampler
+
+from ..checks import whole_number
+from .locality import plan_sweeps
+from .mix import interleave, stream
+from .plan import apportion, index_type
+from .run_state import announce_replacement, follow_checkpoint
+
+
+class GlobalOrderSampler(Sampler):
+    """Every rank computes the job's whole order, and takes each ``world_size``-th draw of it."""
+
+    # Draw p is for machine p % machines.
+    machines = 1
+
+    def __init__(self, dataset: Any, seed: int | None, round_up: bool) -> None:
+        if len(dataset) == 0:
+            raise ValueError(
+                f'{type(dataset).__name__} has no samples: check its ann_file and filter_cfg'
+            )
+        self.dataset = dataset
+        self.rank, self.world_size = get_dist_info()
+        self.seed = whole_number(sync_random_seed() if seed is None else seed, 'seed', least=0)
+        self.epoch = 0
+        self.round_up = round_up
+        self.total_size = len(dataset) + (-len(dataset) % self.world_size if round_up else 0)
+
+    def global_order(self) -> np.ndarray:
+        """This epoch's draws for all ranks, without padding."""
+        raise NotImplementedError
+
+    def _positions(self) -> range:
+        machine, local_rank = divmod(self.rank, self.world_size // self.machines)
+        return range(machine + self.machines * local_rank, self.total_size, self.world_size)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._positions())
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        follow_checkpoint(self)
+        order = np.resize(self.global_order(), self.total_size)
+        return map(int, order[self._positions().start :: self.world_size].copy())
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class TileSampler(GlobalOrderSampler):
+    """Shuffles tiles if they fit in the cache, and otherwise sweeps a few regions at a time.
+
+    Args:
+        shuffle: False gives the dataset's own order, as validation needs.
+        round_up: Repeat the first draws so that every rank has as many.
+    """
+
+    def __init__(
+        self, dataset: Any, shuffle: bool = True, seed: int | None = None, round_up: bool = True
+    ) -> None:
+        super().__init__(dataset, seed, round_up)
+        self.shuffle = shuffle
+        self._sweep = None
+        if shuffle:
+            (self._sweep,), self.machines = plan_sweeps([dataset], [1], self.world_size)
+        if self._sweep:
+            MMLogger.get_current_instance().info(
+                f'The tiles do not fit in the cache: sweeping {self._sweep.lanes} regions at a time'
+            )
+
+    def global_order(self) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(len(self.dataset))
+        rng = np.random.default_rng([self.seed, self.epoch])
+        return self._sweep(rng) if self._sweep else rng.permutation(len(self.dataset))
+
+
+class MultiDataSampler(GlobalOrderSampler):
+    """Draws from the sources of a ``ConcatDataset`` in exactly ``dataset_ratio``.
+
+    Each source is gone through without replacement, carrying on from epoch to epoch.
+
+    Args:
+        round_up: Round the epoch's draws up so that every rank has as many.
+        replacement: Draw each sample independently instead, as mmdet does.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        dataset_ratio: Sequence[float],
+        seed: int | None = None,
+        round_up: bool = True,
+        replacement: bool = False,
+    ) -> None:
+        if not hasattr(dataset, 'datasets'):
+            raise TypeError(
+                f'MultiDataSampler needs a ConcatDataset, not {type(dataset).__name__}: '
+                "use dict(type='ConcatDataset', datasets=[...]) as the outermost dataset"
+            )
+        self.sizes = [len(source) for source in dataset.datasets]
+        check_sources(self.sizes)
+        _check_ratio(dataset_ratio, len(self.sizes))
+        super().__init__(dataset, seed, round_up)
+        self.dataset_ratio = dataset_ratio
+        self.replacement = replacement
+        self.source_counts = apportion(self.total_size, dataset_ratio)
+        if not replacement:
+            for source in np.flatnonzero((self.source_counts == 0) & np.greater(dataset_ratio, 0)):
+                MMLogger.get_current_instance().warning(
+                    f'dataset_ratio={dataset_ratio} gives source {source} none of the '
+                    f'{self.total_size} draws of an epoch: raise its share'
+                )
+            self._sweeps, self.machines = plan_sweeps(
+                dataset.datasets, dataset_ratio, self.world_size
+            )
+        announce_replacement()
+
+    def global_order(self) -> np.ndarray:
+        rng = np.random.default_rng([self.seed, self.epoch])
+        counts = self.source_counts
+        if self.replacement:
+            shares = np.divide(self.dataset_ratio, sum(self.dataset_ratio))
+            counts = rng.multinomial(self.total_size, shares)
+        sources = interleave(counts, self.machines, rng)
+        order = np.empty(self.total_size, index_type(self.total_size))
+        offset = 0
+        for source, (size, count) in enumerate(zip(self.sizes, counts.tolist(), strict=True)):
+            if self.replacement:
+                draws = rng.integers(size, size=count)
+            else:
+                # The 1 keeps these seeds apart from the epoch's: numpy ignores trailing 0s.
+                seed = (self.seed, source, 1)
+                draws = stream(size, self.epoch * count, count, seed, self._sweeps[source])
+            order[sources == source] = draws.astype(order.dtype, copy=False) + offset
+            offset += size
+        return order
+
+
+def check_sources(sizes: Sequence[int]) -> None:
+    for source, size in enumerate(sizes):
+        if size == 0:
+            raise ValueError(
+                f'source {source} is empty (the sizes are {list(sizes)}): '
+                'check its ann_file, classes and filter_cfg, or remove it from datasets'
+            )
+
+
+def _check_ratio(ratio: Any, sources: int) -> None:
+    if np.ndim(ratio) != 1 or len(ratio) != sources:
+        raise ValueError(
+            f'dataset_ratio={ratio!r} must list one number for each of {sources} sources'
+        )
+    if not all(isinstance(r, Real) and 0 <= float(r) < math.inf for r in ratio) or not any(ratio):
+        raise ValueError(
+            f'dataset_ratio={ratio!r} must hold no negative number, and at least one above 0'
+        )
