@@ -1,0 +1,271 @@
+"""An mmdet dataset whose samples are tiles of large scenes."""
+
+import copy
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mmdet.datasets import BaseDetDataset
+from mmengine.dataset import force_full_init
+from mmengine.logging import MMLogger
+from rasterio.crs import CRS
+from rasterio.errors import CRSError
+
+from ..checks import positive_number, whole_number
+from ..ranks import agree
+from ..sizes import format_size
+from .cache_config import CacheConfig
+from .labels import LabelSource, Objects
+from .reader import SceneReader
+from .scene import Scene, describe
+from .scene_list import SceneSpec, find_scenes, join
+from .tile_index import TileIndex, tile_count
+
+MAX_TILES = 20_000_000
+_RESAMPLINGS = ('nearest', 'bilinear', 'cubic', 'average')
+_FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
+
+
+class CachedRasterDataset(BaseDetDataset):
+    """Tiles read straight from rasters, through a cache that a whole machine shares.
+
+    docs/reference.md has the options. Others are those of mmdet's ``BaseDetDataset``.
+    """
+
+    _fully_initialized: bool
+
+    def __init__(
+        self,
+        scenes: SceneSpec,
+        ann_file: str | os.PathLike | None = None,
+        data_root: str | os.PathLike | None = '',
+        data_prefix: dict | None = None,
+        label_field: str | None = None,
+        label_crs: str | None = None,
+        label_layer: str | None = None,
+        point_size: float | None = None,
+        min_visible: float = 0.3,
+        tile_size: int = 512,
+        overlap: int = 0,
+        bands: Sequence[int] | None = None,
+        crs: str | int | None = None,
+        resolution: float | None = None,
+        resampling: str = 'nearest',
+        cache: dict | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.tile_size = whole_number(tile_size, 'tile_size')
+        self.overlap = whole_number(overlap, 'overlap', least=0)
+        if overlap >= tile_size:
+            raise ValueError(f'overlap={overlap} must be smaller than tile_size={tile_size}')
+        if not 0 <= min_visible <= 1:
+            raise ValueError(f'min_visible={min_visible} must be a share, from 0 to 1')
+        if resampling not in _RESAMPLINGS:
+            raise ValueError(f'resampling={resampling!r} must be one of {_RESAMPLINGS}')
+        if bands is not None and (np.ndim(bands) != 1 or not len(bands)):
+            raise ValueError(f'bands={bands!r} must be a list of band numbers, as in [3, 2, 1]')
+        if unknown := set(kwargs.get('filter_cfg') or ()) - set(_FILTERS):
+            raise ValueError(f'filter_cfg has {sorted(unknown)}, but its keys are {_FILTERS}')
+
+        self.scenes, self.min_visible, self.resampling = scenes, min_visible, resampling
+        self.label_field, self.label_layer = label_field, label_layer
+        self.label_crs, self.crs = _checked_crs(label_crs, 'label_crs'), _checked_crs(crs, 'crs')
+        self.point_size = None if point_size is None else positive_number(point_size, 'point_size')
+        self.resolution = None if resolution is None else positive_number(resolution, 'resolution')
+        self.bands = (
+            None if bands is None else [whole_number(b, f'bands={bands}: band') for b in bands]
+        )
+        self._cache_config = CacheConfig.parse(cache)
+        self._root = join('', os.fspath(data_root or ''))
+        self._prefix = (data_prefix or {}).get('img', '')
+        self._label_path = join(self._root, os.fspath(ann_file)) if ann_file else ''
+        super().__init__(data_root=self._root, data_prefix=dict(img=self._prefix), **kwargs)
+
+    def _join_prefix(self) -> None:
+        # mmengine would look for a storage backend for a URL, where GDAL needs none.
+        self.ann_file = self._label_path
+
+    def full_init(self) -> None:
+        if self._fully_initialized:
+            return
+        scenes = self._describe_scenes()
+        self._cache = self._cache_config.open(scenes)
+        self.readers = [
+            SceneReader(s, self._cache, self._cache_config.max_open_files) for s in scenes
+        ]
+        # Every rank must plan the same order, even where machines differ in memory.
+        capacity = self._cache.capacity if self._cache else 0
+        self._budget = int(agree(f'budget/{self._cache_config.given}', str(capacity)))
+
+        source = None
+        if self.ann_file:
+            classes = self._metainfo.get('classes', ())
+            options = (self.label_field, self.point_size, self.label_crs, self.label_layer)
+            source = LabelSource(self.ann_file, classes, *options)
+        labelled = ((s.grid, source.objects(s) if source else Objects.none()) for s in scenes)
+        self._index = TileIndex.build(labelled, self.tile_size, self.overlap, self.min_visible)
+        labels, warnings = source.conclude() if source else ('no labels', [])
+        self._tiles = self._filtered_tiles()
+        self._fully_initialized = True
+        if self._indices is not None:
+            self.get_subset_(self._indices)
+        self._log(scenes, labels, warnings)
+
+    def _describe_scenes(self) -> list[Scene]:
+        scenes, tiles = [], 0
+        for path in find_scenes(self.scenes, self._root, self._prefix):
+            scenes.append(describe(path, self.bands, self.crs, self.resolution, self.resampling))
+            width, height = scenes[-1].grid.width, scenes[-1].grid.height
+            grid = (self.tile_size, self.overlap)
+            tiles += tile_count(width, *grid) * tile_count(height, *grid)
+            if tiles > MAX_TILES:
+                raise ValueError(
+                    f'{path} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} tiles, '
+                    f'past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '
+                    f'overlap={self.overlap} and resolution={self.resolution} (in the unit of the '
+                    'CRS), or split the scenes over a ConcatDataset'
+                )
+        return scenes
+
+    def _filtered_tiles(self) -> np.ndarray:
+        index, options = self._index, self.filter_cfg or {}
+        keep = np.ones(len(index.windows), bool)
+        if not self.test_mode:
+            keep &= index.windows[:, 2:].min(axis=1) >= options.get('min_size', 0)
+            if options.get('filter_empty_gt'):
+                targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
+                keep &= np.diff(targets_before[index.instance_ends]) > 0
+        if options.get('filter_nodata'):
+            for tile in np.flatnonzero(keep):
+                reader = self.readers[index.scene_of(tile)]
+                keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
+        if not keep.any():
+            raise ValueError(
+                f'filter_cfg={options} leaves none of the {len(keep)} tiles of {self.scenes!r}: '
+                'loosen it, or check ann_file and tile_size'
+            )
+        return np.flatnonzero(keep)
+
+    def _log(self, scenes: list[Scene], labels: str, warnings: list[str]) -> None:
+        logger = MMLogger.get_current_instance()
+        cache = format_size(self._cache.size) if self._cache else 'off'
+        logger.info(
+            f'{len(self)} tiles from {len(scenes)} scenes ({format_size(self.decoded_bytes)} '
+            f'decoded; cache {cache}): {labels}'
+        )
+        kinds = Counter(f'{scene.channels} x {scene.dtype}' for scene in scenes)
+        if len(kinds) > 1:
+            warnings.append(f'Scenes differ in channels or type, {dict(kinds)}: see `bands`')
+        for warning in warnings:
+            logger.warning(warning)
+
+    @force_full_init
+    def __len__(self) -> int:
+        return len(self._tiles)
+
+    @force_full_init
+    def get_data_info(self, idx: int) -> dict:
+        tile = int(self._tiles[idx])
+        number = int(self._index.scene_of(tile))
+        reader = self.readers[number]
+        window = tuple(self._index.windows[tile].tolist())
+        info = dict(
+            # Not a running number: CocoMetric needs ids that differ across a ConcatDataset.
+            img_id=reader.scene.id + tile - int(self._index.tile_ends[number]),
+            img_path=reader.scene.path,
+            width=window[2],
+            height=window[3],
+            window=window,
+            instances=self._index.instances(tile, number),
+            reader=reader,
+            sample_idx=idx % len(self._tiles),
+        )
+        if self.return_classes:
+            info.update(text=self._metainfo['classes'], custom_entities=True)
+        return info
+
+    def prepare_data(self, idx: int) -> Any:
+        """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
+        info = self.get_data_info(idx)
+        tile = int(self._tiles[idx])
+        number = int(self._index.scene_of(tile))
+        scene, index = self.readers[number].scene, self._index
+        _, objects = index.objects_of(tile, number)
+        meta = dict(
+            window=info['window'],
+            scene=(scene.id, scene.grid.width, scene.grid.height),
+            scene_objects=np.column_stack(
+                [objects - index.object_ends[number]]
+                + [
+                    a[objects]
+                    for a in (index.object_boxes, index.object_labels, index.object_ignored)
+                ]
+            ),
+        )
+        if self.test_mode:
+            meta['instances'] = info['instances']
+        packed = self.pipeline(info)
+        samples = packed.get('data_samples', []) if isinstance(packed, dict) else []
+        for sample in samples if isinstance(samples, list) else [samples]:
+            for key, value in meta.items():  # set_metainfo would deep-copy them.
+                sample.set_field(value, key, field_type='metainfo')
+        return packed
+
+    @force_full_init
+    def get_cat_ids(self, idx: int) -> list[int]:
+        tile = int(self._tiles[idx])
+        run, objects = self._index.objects_of(tile, self._index.scene_of(tile))
+        return self._index.object_labels[objects[~self._index.ignored[run]]].tolist()
+
+    @force_full_init
+    def get_subset_(self, indices: int | Sequence[int]) -> None:
+        if not isinstance(indices, int):
+            self._tiles = self._tiles[list(indices)]
+        else:
+            self._tiles = self._tiles[:indices] if indices >= 0 else self._tiles[indices:]
+
+    @force_full_init
+    def get_subset(self, indices: int | Sequence[int]) -> 'CachedRasterDataset':
+        subset = copy.copy(self)
+        subset.get_subset_(indices)
+        return subset
+
+    # What samplers and hooks look for.
+
+    @force_full_init
+    def image_sizes(self) -> np.ndarray:
+        return self._index.windows[self._tiles, 2:]
+
+    @force_full_init
+    def tile_layout(self) -> np.ndarray:
+        """For each tile: scene, its window, block width, block height, bytes of a pixel."""
+        numbers = self._index.scene_of(self._tiles)
+        blocks = np.array([(*r.scene.block, r.scene.pixel_bytes) for r in self.readers])
+        return np.column_stack([numbers, self._index.windows[self._tiles], blocks[numbers]])
+
+    @property
+    @force_full_init
+    def cache_budget(self) -> int:
+        return self._budget
+
+    @property
+    @force_full_init
+    def decoded_bytes(self) -> int:
+        used = np.unique(self._index.scene_of(self._tiles))
+        return sum(self.readers[number].scene.decoded_bytes for number in used)
+
+    @force_full_init
+    def cache_counters(self) -> dict[str, int] | None:
+        """Hits, misses, evictions, bytes held and size, for the whole machine."""
+        return self._cache.counters() if self._cache else None
+
+
+def _checked_crs(crs: str | int | None, name: str) -> str | None:
+    try:
+        return None if crs is None else CRS.from_user_input(crs).to_string()
+    except CRSError as error:
+        raise ValueError(
+            f"{name}={crs!r} is not a CRS ({error}): write it as 'EPSG:4326'"
+        ) from None

@@ -1,0 +1,84 @@
+"""Turns the ``scenes`` option into paths."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote, urlsplit
+
+# What a folder or a wildcard picks up. A file that is named outright may be anything GDAL opens.
+SUFFIXES = ('.tif', '.tiff', '.jp2', '.vrt', '.png', '.jpg', '.jpeg', '.img', '.ntf', '.webp')
+
+SceneSpec = str | os.PathLike | Sequence[str | os.PathLike]
+
+
+def is_url(path: str) -> bool:
+    return '://' in path or path.startswith('/vsi')
+
+
+def file_name(path: str) -> PurePosixPath:
+    return PurePosixPath(unquote(urlsplit(path).path) if '://' in path else path)
+
+
+def join(root: str, path: str) -> str:
+    return path if is_url(path) else os.path.join(root, os.path.expanduser(path))
+
+
+def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str]:
+    """Scenes are looked for in ``root/prefix``, and a .txt list of them in ``root``."""
+    entries = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
+    folder = join(root, prefix)
+    paths = []
+    for entry in map(str, entries):
+        if entry.lower().endswith('.txt') and not is_url(entry):
+            paths += _listed(Path(join(root, entry)), folder)
+        elif found := _expand(entry, folder):
+            paths += found
+        else:
+            raise FileNotFoundError(
+                f'no scene matches {os.path.abspath(join(folder, entry))!r}: check data_root and '
+                f'scenes (folders and wildcards pick up {", ".join(SUFFIXES)})'
+            )
+    if not paths:
+        raise ValueError(f'scenes={scenes!r} names no scene: give a glob, a folder or a list')
+    return list(dict.fromkeys(paths))
+
+
+def _expand(entry: str, folder: str) -> list[str]:
+    path = join(folder, entry)
+    if is_url(path) or os.path.isfile(path):
+        return [path]
+    if os.path.isdir(path):
+        folder, entry = path, '*'
+    stem, suffix = os.path.splitext(os.path.expanduser(entry))
+    exact_suffix = re.fullmatch(r'\.\w+', suffix)
+    if exact_suffix:
+        suffix = re.sub('[A-Za-z]', lambda m: f'[{m[0].lower()}{m[0].upper()}]', suffix)
+    names = glob.glob(stem + suffix, root_dir=folder or None, recursive=True)
+    return sorted(join(folder, n) for n in names if exact_suffix or n.lower().endswith(SUFFIXES))
+
+
+def _listed(listing: Path, folder: str) -> list[str]:
+    try:
+        lines = listing.read_text(encoding='utf-8-sig').splitlines()
+    except UnicodeDecodeError as error:
+        raise ValueError(f'{listing} is not UTF-8 text ({error}): save it as UTF-8') from None
+    paths = []
+    for number, line in enumerate(lines, 1):
+        name = line.strip().strip('"').replace('\\', '/')
+        if not name or name.startswith('#'):
+            continue
+        # Lists of a data split often give bare names.
+        endings = ('', *SUFFIXES, *map(str.upper, SUFFIXES))
+        places = (
+            join(base, name + end) for base in (folder, str(listing.parent)) for end in endings
+        )
+        path = next((place for place in places if is_url(place) or os.path.isfile(place)), None)
+        if path is None:
+            raise FileNotFoundError(
+                f'{listing}, line {number}: no scene {name!r} in {os.path.abspath(folder)} or '
+                "beside the list; give one path a line, or the folder as data_prefix=dict(img='...')"
+            )
+        paths.append(path)
+    return paths
