@@ -1,0 +1,29 @@
+"""The memory that a model holds whatever the batch."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from mmengine.optim import OptimWrapperDict
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    return sum(v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor))
+
+
+def optim_wrappers(wrapper: Any) -> list[Any]:
+    """Empty for a config that has not been built, as under ``runner.test()``."""
+    wrappers = list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    return [] if wrapper is None or isinstance(wrapper, dict) else wrappers
+
+
+def model_memory(model: torch.nn.Module, wrapper: Any, training: bool) -> dict[str, int]:
+    parameters = list(model.parameters())
+    # Between training steps the gradients are freed, but each step needs them.
+    gradients = (p if training and p.requires_grad else p.grad for p in parameters)
+    states = (state for w in optim_wrappers(wrapper) for state in w.optimizer.state.values())
+    return dict(
+        parameters=_bytes(parameters),
+        gradients=_bytes(gradients),
+        optimizer=_bytes(value for state in states for value in state.values()),
+    )
