@@ -1,0 +1,5 @@
+# Turns on all of mmext's hooks.
+custom_imports = dict(imports=['mmext'])
+custom_hooks = [
+    dict(type='GPUMemoryHook'),
+]

@@ -1,0 +1,38 @@
+"""The ``mmext`` command: one module a subcommand, and the only code that prints or exits.
+
+The modules import torch and mm* inside ``run``, after the GPUs have been chosen.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ..registration import naming_missing_packages
+from ..version import __version__
+
+_COMMANDS = ('demo', 'train', 'test')
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser('mmext', description='Train, check and run detectors.')
+    parser.add_argument('--version', action='version', version=__version__)
+    parser.add_argument('--traceback', action='store_true', help='show where an error came from')
+    commands = parser.add_subparsers(dest='command', required=True)
+    for name in _COMMANDS:
+        module = import_module(f'{__name__}.{name}')
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    args.argv = argv
+    try:
+        with naming_missing_packages(f'mmext {args.command}'):
+            return args.run(args)
+    except (ImportError, OSError, ValueError) as error:
+        # Once a job runs, an error may well be in the user's own code.
+        if args.traceback or getattr(args, 'job_started', False):
+            raise
+        print(f'mmext {args.command}: {error}', file=sys.stderr)
+        return 2

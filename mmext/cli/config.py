@@ -1,0 +1,59 @@
+"""Reads a config the way mmdet's tools do, choosing its GPUs before anything can start CUDA."""
+
+import argparse
+import os
+import sys
+from typing import Any
+
+from ..devices import select_devices
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f'{text!r} must be a whole number, 1 or more')
+    return int(text)
+
+
+def _device_list(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() for part in text.split(',')):
+        raise argparse.ArgumentTypeError(f'{text!r} must be GPU numbers such as 2,3')
+    return [int(part) for part in text.split(',')]
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('config', help='an mmdet config file')
+    parser.add_argument(
+        '--cfg-options',
+        nargs='+',
+        action='extend',
+        default=[],
+        metavar='KEY=VALUE',
+        help='override values of the config, as in train_dataloader.batch_size=4',
+    )
+    parser.add_argument(
+        '--devices', type=_device_list, help="GPUs to use, as in 2,3; overrides the config's"
+    )
+
+
+def load_config(args: argparse.Namespace) -> Any:
+    from mmengine.config import Config, DictAction
+    from mmengine.utils import import_modules_from_strings
+
+    if not os.path.isfile(args.config):
+        raise FileNotFoundError(f'there is no config file at {os.path.abspath(args.config)}')
+    config = Config.fromfile(args.config, import_custom_modules=False)
+    if bad := [option for option in args.cfg_options if '=' not in option]:
+        raise ValueError(f'--cfg-options takes KEY=VALUE, not {bad[0]!r}')
+    parsed = argparse.Namespace()
+    DictAction([], 'options')(None, parsed, args.cfg_options)
+    config.merge_from_dict(parsed.options)
+    if args.devices is not None:
+        config.visible_devices = args.devices
+    if config.get('visible_devices') is not None:
+        select_devices(config.visible_devices)
+    if config.get('custom_imports'):
+        # As under mmdet's tools, a project's modules are found from the working directory.
+        if os.getcwd() not in sys.path:
+            sys.path.append(os.getcwd())
+        import_modules_from_strings(**config.custom_imports)
+    return config

@@ -1,0 +1,31 @@
+"""Make small scenes, and train and evaluate a detector on them with two ranks."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from .config import positive_int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument('--work-dir', default='work_dirs/demo', help='where everything goes')
+    parser.add_argument('--nproc', type=positive_int, default=2, help='ranks to train with')
+    parser.add_argument('--epochs', type=positive_int, help='train shorter or longer')
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from ..demo import write_demo
+
+    work_dir = Path(args.work_dir).absolute()
+    config = write_demo(work_dir, args.epochs)
+    print(f'Made the scenes, their labels and the config {config}', flush=True)
+
+    env = dict(os.environ)
+    if torch.cuda.device_count() < args.nproc:  # Ranks cannot share a GPU, but can share the CPU.
+        env['CUDA_VISIBLE_DEVICES'] = ''
+    train = ['train', str(config), '--nproc', str(args.nproc), '--work-dir', str(work_dir)]
+    return subprocess.run([sys.executable, '-m', 'mmext', *train], env=env).returncode

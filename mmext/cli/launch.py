@@ -1,0 +1,150 @@
+"""Starts the ranks of a job, and a Runner in each: NCCL on GPUs, and gloo without them."""
+
+import argparse
+import os
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from .config import add_config_arguments, load_config, positive_int
+
+
+def add_job_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument('--work-dir', help='for logs and checkpoints; work_dirs/CONFIG by default')
+    parser.add_argument(
+        '--nproc',
+        type=positive_int,
+        help='start this many ranks here; NNODES, NODE_RANK, MASTER_ADDR and PORT join machines',
+    )
+    parser.add_argument(
+        '--launcher',
+        choices=('none', 'pytorch', 'slurm', 'mpi'),
+        help='what started this process; torchrun is recognised without it',
+    )
+    parser.add_argument('--local-rank', '--local_rank', type=int, help=argparse.SUPPRESS)
+
+
+def _under_torchrun() -> bool:
+    return 'TORCHELASTIC_RUN_ID' in os.environ
+
+
+def job_config(args: argparse.Namespace) -> Any:
+    """The config for this rank. With ``--nproc``, this process turns into torchrun instead."""
+    config = load_config(args)
+    if args.nproc and not _under_torchrun():
+        _check_gpu_count(args.nproc)
+        os.execv(sys.executable, torchrun_command(args.nproc, args.argv))
+    if args.local_rank is not None:
+        os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
+    config.launcher = args.launcher or ('pytorch' if _under_torchrun() else 'none')
+    if config.launcher == 'none' and _under_torchrun() and os.environ['WORLD_SIZE'] != '1':
+        raise ValueError('--launcher none would make each rank a job of its own: leave it out')
+    default = os.path.join('work_dirs', Path(args.config).stem)
+    config.work_dir = args.work_dir or config.get('work_dir') or default
+    return config
+
+
+def torchrun_command(nproc: int, argv: list[str]) -> list[str]:
+    variables = dict(NNODES='1', NODE_RANK='0', MASTER_ADDR='127.0.0.1', PORT='')
+    nodes, node, address, port = (os.environ.get(k) or v for k, v in variables.items())
+    if not port:
+        # Alone, any free port will do, and two jobs on one machine do not collide.
+        port = str(_free_port()) if nodes == '1' else '29500'
+    return [
+        *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
+        *(f'--nnodes={nodes}', f'--node_rank={node}'),
+        *(f'--master_addr={address}', f'--master_port={port}'),
+        # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
+        *('-m', '--', 'mmext', *argv),
+    ]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
+
+
+def _check_gpu_count(nproc: int) -> None:
+    import torch
+
+    if 0 < (gpus := torch.cuda.device_count()) < nproc:
+        raise ValueError(
+            f'{nproc} ranks need {nproc} GPUs, but {gpus} are visible: lower the number of ranks, '
+            'or widen --devices, visible_devices or CUDA_VISIBLE_DEVICES'
+        )
+
+
+def build_runner(config: Any, args: argparse.Namespace) -> Any:
+    from mmengine.device import get_device
+    from mmengine.registry import RUNNERS
+    from mmengine.runner import Runner
+
+    args.job_started = True
+    if config.launcher != 'none' and get_device() == 'cpu':
+        _join_gloo_group(config)
+        adapt_to_cpu_ranks(config)
+    if 'runner_type' not in config:
+        return Runner.from_cfg(config)
+    with RUNNERS.switch_scope_and_registry(config.get('default_scope')) as runners:
+        return runners.build(config)
+
+
+def _join_gloo_group(config: Any) -> None:
+    """MMEngine's own ``init_dist`` selects a GPU even for gloo. It is skipped if a group exists."""
+    import torch.distributed as dist
+
+    env = os.environ
+    options = config.get('env_cfg', {}).get('dist_cfg', {})
+    names = dict(
+        slurm=('SLURM_PROCID', 'SLURM_NTASKS', 'SLURM_LOCALID'),
+        mpi=('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE', 'OMPI_COMM_WORLD_LOCAL_RANK'),
+        pytorch=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'),
+    )[config.launcher]
+    if missing := [name for name in names if name not in env]:
+        raise ValueError(
+            f'--launcher {config.launcher} needs {missing[0]}, which that launcher sets: '
+            'start through it, or use --nproc'
+        )
+    env['RANK'], env['WORLD_SIZE'], env['LOCAL_RANK'] = (env[name] for name in names)
+    if config.launcher == 'slurm' and 'MASTER_ADDR' not in env:
+        command = ['scontrol', 'show', 'hostname', env['SLURM_NODELIST']]
+        env['MASTER_ADDR'] = subprocess.check_output(command, text=True).split()[0]
+    if config.launcher != 'pytorch':
+        env['MASTER_PORT'] = str(options.get('port') or env.get('MASTER_PORT', 29500))
+    dist.init_process_group('gloo', timeout=timedelta(seconds=options.get('timeout') or 1800))
+
+
+def adapt_to_cpu_ranks(config: Any) -> None:
+    """Take the device ids out of DDP, and make SyncBN plain BN: both need a GPU."""
+    if config.get('model_wrapper_cfg') is None:
+        config.model_wrapper_cfg = dict(
+            broadcast_buffers=False,
+            find_unused_parameters=config.get('find_unused_parameters', False),
+        )
+    config.model_wrapper_cfg['device_ids'] = None
+    config.sync_bn = None
+    _unsync_batch_norm(config.model)
+
+
+def _unsync_batch_norm(node: Any) -> None:
+    if isinstance(node, dict):
+        kind = node.get('type')
+        if getattr(kind, '__name__', kind) in ('SyncBN', 'MMSyncBN', 'SyncBatchNorm'):
+            node['type'] = 'BN'
+        node = list(node.values())
+    for child in node if isinstance(node, list | tuple) else ():
+        _unsync_batch_norm(child)
+
+
+def leave_group() -> None:
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        # Nobody goes while another rank may still need the store, which rank 0 may be hosting.
+        dist.barrier()
+        dist.destroy_process_group()

@@ -1,0 +1,57 @@
+"""Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
+
+import argparse
+import os
+from typing import Any
+
+from .launch import add_job_arguments, build_runner, job_config, leave_group
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    parser.add_argument('checkpoint', help='the weights to evaluate')
+    parser.add_argument('--out', metavar='FILE.pkl', help='also keep the predictions')
+    parser.add_argument('--show', action='store_true', help='show the predictions in a window')
+    parser.add_argument('--show-dir', help="draw them into this folder, under the run's")
+    parser.add_argument('--wait-time', type=float, default=2, help='seconds to show each for')
+    parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.out and not args.out.endswith(('.pkl', '.pickle')):
+        raise ValueError(f'--out {args.out} must end in .pkl')
+    if ':' not in args.checkpoint and not os.path.isfile(args.checkpoint):
+        raise FileNotFoundError(f'there is no checkpoint at {os.path.abspath(args.checkpoint)}')
+    config = job_config(args)
+    config.load_from, config.resume = args.checkpoint, False
+    if args.show or args.show_dir:
+        from mmdet.engine.hooks.utils import trigger_visualization_hook
+
+        trigger_visualization_hook(config, args)
+    if args.tta:
+        _augment(config)
+
+    runner = build_runner(config, args)
+    if args.out:
+        from mmdet.evaluation import DumpDetResults
+
+        runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
+    runner.test()
+    leave_group()
+    return 0
+
+
+def _augment(config: Any) -> None:
+    """Use the config's ``tta_model`` and ``tta_pipeline``, or else add a horizontal flip."""
+    dataset = config.test_dataloader.dataset
+    while 'dataset' in dataset:
+        dataset = dataset.dataset
+    flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
+    pack = dict(type='PackDetInputs')
+    dataset.pipeline = config.get('tta_pipeline') or [
+        *dataset.pipeline[:-1],
+        dict(type='TestTimeAug', transforms=[flips, [pack]]),
+    ]
+    merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+    wrapper = config.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merging)
+    config.model = dict(wrapper, module=config.model)

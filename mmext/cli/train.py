@@ -1,0 +1,46 @@
+"""Train a model, with the flags of mmdet's tools/train.py."""
+
+import argparse
+
+from .launch import add_job_arguments, build_runner, job_config, leave_group
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_job_arguments(parser)
+    parser.add_argument('--amp', action='store_true', help='train in mixed precision, on a GPU')
+    parser.add_argument(
+        '--auto-scale-lr', action='store_true', help="scale the learning rate by the job's batch"
+    )
+    parser.add_argument(
+        '--resume',
+        nargs='?',
+        const='auto',
+        metavar='CHECKPOINT',
+        help="go on from this checkpoint, or from the work directory's latest",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    config = job_config(args)
+    from mmengine.device import get_device
+
+    amp_skipped = args.amp and get_device() == 'cpu'
+    if args.amp and not amp_skipped:
+        config.optim_wrapper.update(type='AmpOptimWrapper', loss_scale='dynamic')
+    if args.auto_scale_lr:
+        if 'base_batch_size' not in (config.get('auto_scale_lr') or {}):
+            raise ValueError(
+                f'--auto-scale-lr needs the batch that the learning rate of {args.config} was '
+                'tuned for: add auto_scale_lr = dict(base_batch_size=16), with your number'
+            )
+        config.auto_scale_lr.enable = True
+    if args.resume is not None:
+        config.resume = True
+        config.load_from = None if args.resume == 'auto' else args.resume
+
+    runner = build_runner(config, args)
+    if amp_skipped:
+        runner.logger.warning('--amp needs a GPU and there is none: training in full precision')
+    runner.train()
+    leave_group()
+    return 0
