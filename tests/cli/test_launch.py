@@ -1,0 +1,106 @@
+"""The launch scripts, run as a user runs them."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import mmdet
+import pytest
+from mmengine.config import Config
+
+from mmext.cli import main
+from mmext.cli.launch import adapt_to_cpu_ranks
+from mmext.demo import write_demo
+from tests.support.ranks import ROOT, command, free_port, output_of
+from tests.support.runs import log_text
+
+SHORT = (
+    *('--cfg-options', 'train_dataloader.dataset.datasets.0.indices=12'),
+    *('train_dataloader.dataset.datasets.1.indices=12', 'val_dataloader.dataset.indices=4'),
+    'test_dataloader.dataset.indices=5',
+)
+
+
+@pytest.fixture
+def config(tmp_path):
+    return write_demo(tmp_path / 'my data', epochs=1)
+
+
+@pytest.fixture
+def srun(tmp_path):
+    """Plays srun: shows its options, and runs the command as two tasks."""
+    path = tmp_path / 'bin/srun'
+    path.parent.mkdir()
+    path.write_text(
+        '#!/bin/bash\nwhile [[ $1 == -* ]]; do echo "srun $1"; shift; done\n'
+        'export SLURM_NTASKS=2 MASTER_ADDR=127.0.0.1\n'
+        'SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &\nSLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!\n'
+    )
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.timeout(360)
+def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
+    run = tmp_path / 'run'
+    words = (
+        'tools/dist_train.sh',
+        config,
+        1,
+        '--amp',
+        '--auto-scale-lr',
+        '--work-dir',
+        run,
+        *SHORT,
+    )
+    env = dict(NNODES=2, PORT=free_port(), MASTER_ADDR='127.0.0.1')
+    with command(*words, env=env | dict(NODE_RANK=1)) as second:
+        output = output_of(*words, env=env | dict(NODE_RANK=0))
+        second.communicate(timeout=30)
+    assert second.returncode == 0
+    assert '  rank 1: batch' in output and '--amp needs a GPU' in output
+    assert 'Scaling the original LR by 0.888' in output  # 2 ranks x 24 images / 9 batches / 6.
+
+    env = dict(PATH=f'{srun.parent}:/usr/bin:/bin', GPUS=2, GPUS_PER_NODE=2, PORT=free_port())
+    words = ('tools/slurm_train.sh', 'main', 'my job', config, run, '--resume', *SHORT)
+    output = output_of(*words, 'train_cfg.max_epochs=2', env=env | dict(SRUN_ARGS='--exclusive'))
+    for option in ('--partition=main', '--job-name=my job', '--gres=gpu:2', '--exclusive'):
+        assert f'srun {option}\n' in output
+    assert 'GPU number: 2' in output and 'resumed epoch: 1' in output
+
+    out = tmp_path / 'out.pkl'
+    words = ('tools/dist_test.sh', config, run / 'epoch_2.pth', 2, '--work-dir', run)
+    assert 'Memory(test)' in output_of(*words, '--out', out, '--tta', *SHORT)
+    assert len(pickle.loads(out.read_bytes())) == 5
+
+
+def test_stock_mmdet_train_script(config, tmp_path):
+    script = Path(mmdet.__file__).parent / '.mim/tools/train.py'
+    output_of(sys.executable, script, config, '--work-dir', tmp_path, *SHORT, 'visible_devices=[1]')
+    text = log_text(tmp_path)
+    assert "mmext replaces mmdet's" in text and 'Memory(val)' in text
+    assert 'visible_devices=[1] has NOT been applied' in text
+
+
+def test_gpu_config_is_adapted_to_cpu_ranks():
+    model = dict(
+        backbone=dict(norm_cfg=dict(type='SyncBN')), heads=[dict(norm=dict(type='SyncBN'))]
+    )
+    config = Config(dict(model=model, find_unused_parameters=True))
+    adapt_to_cpu_ranks(config)
+    assert config.model.backbone.norm_cfg.type == config.model.heads[0].norm.type == 'BN'
+    assert config.model_wrapper_cfg.find_unused_parameters
+
+
+@pytest.mark.parametrize(
+    ('words', 'message'),
+    [
+        (['train', 'absent.py'], 'no config file at'),
+        (['train', ROOT / 'configs/demo.py', '--cfg-options', 'lr'], "KEY=VALUE, not 'lr'"),
+        (['test', ROOT / 'configs/demo.py', 'absent.pth'], 'no checkpoint at'),
+    ],
+)
+def test_mistakes_get_one_line(words, message, capsys):
+    assert main(list(map(str, words))) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

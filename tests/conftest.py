@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Two test processes and their ranks share few cores.
+os.environ.setdefault('OMP_NUM_THREADS', '1')
+os.environ.setdefault('MKL_NUM_THREADS', '1')
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker('gpu') and not torch.cuda.is_available():
+        pytest.skip('needs a GPU')
+
+
+@pytest.fixture
+def real_data():
+    if 'MMEXT_TEST_DATA' not in os.environ:
+        pytest.skip('MMEXT_TEST_DATA is not set')
+    return Path(os.environ['MMEXT_TEST_DATA']).absolute()
+
+
+@pytest.fixture
+def log(request):
+    """Returns what has been logged since the test began."""
+    import logging
+
+    from mmengine.logging import MMLogger
+
+    lines = []
+    handler = logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger = MMLogger.get_instance(request.node.nodeid)
+    logger.handlers.append(handler)
+    return lambda: '\n'.join(lines)
+
+
+@pytest.fixture
+def fresh_cache():
+    """Makes the test a job of its own, whatever earlier tests' datasets are still alive."""
+    from mmext.raster import cache, cache_file
+
+    cache.attached.clear()
+    cache_file._TOKEN = os.urandom(12).hex()

@@ -1,0 +1,54 @@
+"""Stands in for the one seam that tests replace: the GPU probe."""
+
+import time
+
+from mmext.monitor.device import DeviceMemory
+from mmext.sizes import GIB
+
+
+class FakeProbe:
+    """Keeps a peak as torch's allocator does: the most allocated since the last reset."""
+
+    index = 0
+
+    def __init__(self):
+        self.allocated = self._peak = 1 * GIB
+        self.reserved, self.total, self.outside = 3 * GIB, 16 * GIB, GIB // 2
+        self.retries, self.visible, self.contexts = 0, 1, []
+        self.history_started = False
+
+    def use(self, size):
+        """Allocate ``size`` for a moment."""
+        self._peak = max(self._peak, self.allocated + size)
+        self.reserved = max(self.reserved, self._peak)
+
+    def peak(self):
+        return max(self._peak, self.allocated)
+
+    def reset_peak(self):
+        self._peak = self.allocated
+
+    def memory(self):
+        free = self.total - self.reserved - self.outside
+        return DeviceMemory(
+            self.allocated, self.reserved, self.peak(), self.retries, free, self.total
+        )
+
+    def visible_count(self):
+        return self.visible
+
+    def other_contexts(self):
+        return self.contexts
+
+    def mark(self):
+        return time.perf_counter()
+
+    def seconds_between(self, start, end):
+        return end - start
+
+    def start_history(self):
+        self.history_started = True
+
+    def dump_snapshot(self, path):
+        with open(path, 'wb') as file:
+            file.write(b'snapshot')

@@ -1,0 +1,10 @@
+"""What every rank of the tests imports."""
+
+import mmdet.engine
+import mmdet.evaluation
+import mmdet.visualization  # noqa: F401
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401
+
+import mmext.raster.dataset  # noqa: F401
+import tests.support.detectors  # noqa: F401

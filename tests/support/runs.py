@@ -1,0 +1,115 @@
+"""Runners for tests. This file needs mmengine alone."""
+
+import json
+import uuid
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
+from mmengine.model import BaseModel
+from mmengine.registry import DATASETS, METRICS, MODELS
+from mmengine.runner import Runner
+
+from mmext.cli.launch import adapt_to_cpu_ranks
+from mmext.monitor import records
+
+
+def build(work_dir, config, hooks=()):
+    config = Config(config, format_python_code=False)  # yapf would take most of a short run.
+    config.work_dir = str(work_dir)
+    config.experiment_name = uuid.uuid4().hex
+    if torch.distributed.is_initialized():
+        config.launcher = 'pytorch'
+        adapt_to_cpu_ranks(config)
+    runner = Runner.from_cfg(config)
+    for hook in hooks:
+        runner.register_hook(hook)
+    return runner
+
+
+class On(Hook):
+    """``On(after_train_iter=function)`` calls ``function(runner, **arguments)`` there."""
+
+    def __init__(self, priority='NORMAL', **callbacks):
+        self.priority = priority
+        vars(self).update(callbacks)
+
+
+def log_text(work_dir):
+    return '\n'.join(path.read_text() for path in sorted(Path(work_dir).glob('*/*.log')))
+
+
+def read_records(work_dir, channel):
+    folders = sorted(Path(work_dir).glob('*/mmext'))
+    return records.read(folders[-1], channel) if folders else {}
+
+
+def findings(work_dir):
+    return [f for found in read_records(work_dir, 'findings').values() for f in found]
+
+
+def scalars(work_dir):
+    (path,) = Path(work_dir).glob('*/vis_data/scalars.json')
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@MODELS.register_module(force=True)
+class PlainNet(BaseModel):
+    def __init__(self, width=8):
+        super().__init__()
+        self.layers = torch.nn.Sequential(
+            torch.nn.Conv2d(3, width, 3, padding=1),
+            torch.nn.ReLU(),
+            torch.nn.Conv2d(width, width, 3, padding=1),
+            torch.nn.ReLU(),
+        )
+
+    def forward(self, inputs, mode='tensor', **_):
+        features = self.layers(torch.stack(inputs))
+        return dict(loss=features.square().mean()) if mode == 'loss' else [{}] * len(inputs)
+
+
+@DATASETS.register_module(force=True)
+class Noise(torch.utils.data.Dataset):
+    def __init__(self, size=8, side=8):
+        self.size, self.side, self.metainfo = size, side, {}
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return dict(inputs=torch.rand(3, self.side, self.side))
+
+
+@METRICS.register_module(force=True)
+class Count(BaseMetric):
+    default_prefix = 'count'
+
+    def process(self, data_batch, data_samples):
+        self.results += [1] * len(data_samples)
+
+    def compute_metrics(self, results):
+        return dict(samples=len(results))
+
+
+def plain_config(hooks, size=8, side=8, val_side=8, width=8, epochs=1, **overrides):
+    def loader(size, side):
+        dataset = dict(type='Noise', size=size, side=side)
+        return dict(
+            batch_size=2, num_workers=0, sampler=dict(type='DefaultSampler'), dataset=dataset
+        )
+
+    config = dict(
+        model=dict(type='PlainNet', width=width),
+        train_dataloader=loader(size, side),
+        train_cfg=dict(by_epoch=True, max_epochs=epochs),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01, momentum=0.9)),
+        custom_hooks=hooks,
+        default_hooks=dict(checkpoint=None),
+    )
+    for mode in ('val', 'test'):
+        config |= {f'{mode}_dataloader': loader(4, val_side), f'{mode}_cfg': {}}
+        config[f'{mode}_evaluator'] = dict(type='Count')
+    return config | overrides

@@ -1,0 +1,84 @@
+"""Real GeoTIFFs and label files."""
+
+import json
+
+import numpy as np
+import rasterio
+import shapely
+from rasterio.transform import from_origin
+
+import mmext
+
+CRS = 'EPSG:32611'
+TRANSFORM = from_origin(400_000, 3_750_000, 0.5, 0.5)
+PIPELINE = [
+    dict(type='LoadRasterTile'),
+    dict(type='mmdet.LoadAnnotations'),
+    dict(type='mmdet.PackDetInputs'),
+]
+
+
+def write_scene(
+    path, width=300, height=200, count=3, dtype='uint8', seed=0, pixels=None, **profile
+):
+    """Returns the pixels, as H x W x C."""
+    if pixels is None:
+        pixels = np.random.default_rng(seed).integers(1, 120, (height, width, count)).astype(dtype)
+    height, width, count = pixels.shape
+    path.parent.mkdir(parents=True, exist_ok=True)
+    profile = dict(driver='GTiff', crs=CRS, transform=TRANSFORM) | profile
+    size = dict(width=width, height=height, count=count, dtype=pixels.dtype)
+    with rasterio.open(path, 'w', **size, **profile) as raster:
+        raster.write(pixels.transpose(2, 0, 1))
+    return pixels
+
+
+def on_map(geometry, transform=TRANSFORM):
+    return shapely.affinity.affine_transform(geometry, transform.to_shapely())
+
+
+def write_labels(path, geometries, kinds=None, transform=TRANSFORM, crs=CRS):
+    """``geometries`` are in pixels."""
+    features = [
+        dict(
+            type='Feature',
+            properties=dict(kind=kind, note='x'),
+            geometry=None
+            if geometry is None
+            else shapely.geometry.mapping(on_map(geometry, transform)),
+        )
+        for geometry, kind in zip(geometries, kinds or ['tree'] * len(geometries), strict=True)
+    ]
+    content = dict(type='FeatureCollection', features=features)
+    if crs:
+        content['crs'] = dict(type='name', properties=dict(name=crs))
+    path.write_text(json.dumps(content))
+
+
+def tiles(root, scenes='*.tif', classes=('tree',), **options):
+    options = dict(tile_size=128, pipeline=[mmext.LoadRasterTile()]) | options
+    return mmext.CachedRasterDataset(
+        data_root=root, scenes=scenes, metainfo=dict(classes=classes), **options
+    )
+
+
+def cut(pixels, window):
+    col, row, width, height = window
+    return pixels[row : row + height, col : col + width]
+
+
+def mosaic(dataset):
+    """The one scene of ``dataset``, put together from its tiles."""
+    grid = dataset.readers[0].scene.grid
+    samples = [dataset[i] for i in range(len(dataset))]
+    whole = np.zeros((grid.height, grid.width, samples[0]['img'].shape[2]), samples[0]['img'].dtype)
+    for sample in samples:
+        cut(whole, sample['window'])[...] = sample['img']
+    return whole
+
+
+def scene_boxes(dataset):
+    """The boxes of all tiles, in scene pixels."""
+    infos = map(dataset.get_data_info, range(len(dataset)))
+    boxes = [np.add(i['bbox'], info['window'][:2] * 2) for info in infos for i in info['instances']]
+    return np.reshape(boxes, (-1, 4))
