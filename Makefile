@@ -5,7 +5,7 @@ PYTHON ?= python3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: help env demo test lint format
+.PHONY: help env demo test lint format bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
@@ -26,6 +26,16 @@ lint: env ## Check style and types
 format: env ## Apply the style
 	$(ENV)/bin/ruff format .
 	$(ENV)/bin/ruff check --fix .
+
+bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
+	PROJ_DATA=$(CURDIR)/.envs/modern/share/proj .envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
+
+# The modern stack, and torchgeo as a peer.
+.envs/bench/.ready:
+	$(MAKE) env STACK=modern
+	.envs/modern/bin/python -m venv --system-site-packages .envs/bench
+	.envs/bench/bin/pip install --quiet torchgeo==0.8.1 torch==2.10.0 requests
+	touch $@
 
 $(BOOTSTRAP)/.ready:
 	$(PYTHON) -m pip install --quiet --upgrade --target $(BOOTSTRAP) py-rattler==0.30.0 'pyyaml==6.*'

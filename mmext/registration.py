@@ -21,6 +21,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'CachedRasterDataset': ('raster.dataset', 'DATASETS'),
     'LoadRasterTile': ('raster.transforms', 'TRANSFORMS'),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
+    'HostMemoryHook': ('monitor.host_memory_hook', 'HOOKS'),
 }
 REPLACED = ('AspectRatioBatchSampler', 'MultiDataAspectRatioBatchSampler', 'MultiDataSampler')
 

@@ -2,4 +2,5 @@
 custom_imports = dict(imports=['mmext'])
 custom_hooks = [
     dict(type='GPUMemoryHook'),
+    dict(type='HostMemoryHook'),
 ]

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from mmengine.hooks import Hook
@@ -29,12 +29,12 @@ class Run:
         self.probe: Any = None
         self.timeline: Any = None
         self.undo = ExitStack()
-        self._running = False
+        self.training = self._running = False
         runner._mmext_run = self
         self.undo.callback(delattr, runner, '_mmext_run')
         for loop in (runner._train_loop, runner._val_loop, runner._test_loop):
             if isinstance(loop, BaseLoop):
-                self.wrap(loop, 'run', self._around_loop)
+                self.wrap(loop, 'run', partial(self._around_loop, loop))
         _check_visible_devices(runner)
         self.probe = device.find_probe()
 
@@ -52,10 +52,11 @@ class Run:
 
         setattr(owner, name, wrapper)
 
-    def _around_loop(self, run_loop: Callable) -> Any:
+    def _around_loop(self, loop: BaseLoop, run_loop: Callable) -> Any:
         if self._running:  # Validation within training.
             return run_loop()
         self._running, crashed = True, True
+        self.training = loop is self.runner._train_loop
         try:
             for hook in self.hooks:
                 hook.active = True

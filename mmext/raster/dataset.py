@@ -189,28 +189,20 @@ class CachedRasterDataset(BaseDetDataset):
     def prepare_data(self, idx: int) -> Any:
         """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
         info = self.get_data_info(idx)
-        tile = int(self._tiles[idx])
-        number = int(self._index.scene_of(tile))
-        scene, index = self.readers[number].scene, self._index
-        _, objects = index.objects_of(tile, number)
-        meta = dict(
-            window=info['window'],
-            scene=(scene.id, scene.grid.width, scene.grid.height),
-            scene_objects=np.column_stack(
-                [objects - index.object_ends[number]]
-                + [
-                    a[objects]
-                    for a in (index.object_boxes, index.object_labels, index.object_ignored)
-                ]
-            ),
-        )
-        if self.test_mode:
-            meta['instances'] = info['instances']
+        meta = {
+            key: info[key] for key in (('window', 'instances') if self.test_mode else ('window',))
+        }
         packed = self.pipeline(info)
-        samples = packed.get('data_samples', []) if isinstance(packed, dict) else []
-        for sample in samples if isinstance(samples, list) else [samples]:
-            for key, value in meta.items():  # set_metainfo would deep-copy them.
-                sample.set_field(value, key, field_type='metainfo')
+        if isinstance(packed, dict) and 'data_samples' in packed:
+            tile = int(self._tiles[idx])
+            number = int(self._index.scene_of(tile))
+            scene = self.readers[number].scene
+            meta['scene'] = (scene.id, scene.grid.width, scene.grid.height)
+            meta['scene_objects'] = self._index.whole_objects(tile, number)
+            samples = packed['data_samples']
+            for sample in samples if isinstance(samples, list) else [samples]:
+                for key, value in meta.items():  # set_metainfo would deep-copy them.
+                    sample.set_field(value, key, field_type='metainfo')
         return packed
 
     @force_full_init

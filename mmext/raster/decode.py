@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cv2
 import numpy as np
 from rasterio import Affine
 from rasterio.enums import Resampling
@@ -16,9 +17,7 @@ from .scene import Scene, Window
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     read = _read_warped if scene.warped else _read
     try:
-        return with_raster(
-            scene.path, lambda r: read(r, scene, window), scene.overview, max_open, scene.version
-        )
+        return with_raster(scene.source, lambda raster: read(raster, scene, window), max_open)
     except RasterioIOError as error:
         raise OSError(
             f'{scene.path}: cannot read the window (col, row, width, height) = {window}; the file '
@@ -30,20 +29,22 @@ def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
     """Whether the file's own mask, if it has one, shows any pixel of the window."""
     if not scene.masked or scene.warped:
         return True
-    mask = with_raster(
-        scene.path,
-        lambda r: r.read_masks(1, window=GdalWindow(*window)),
-        None,
-        max_open,
-        scene.version,
-    )
+    area = GdalWindow(*window)
+    mask = with_raster(scene.source, lambda raster: raster.read_masks(1, window=area), max_open)
     return bool(mask.any())
 
 
 def _read(raster: Any, scene: Scene, window: Window) -> np.ndarray:
-    pixels = np.empty((window[3], window[2], len(scene.bands)), raster.dtypes[scene.bands[0] - 1])
-    raster.read(scene.bands, window=GdalWindow(*window), out=pixels.transpose(2, 0, 1))
-    return pixels if scene.palette is None else scene.palette[pixels[..., 0]]
+    planes = raster.read(scene.bands, window=GdalWindow(*window))
+    return _interleave(planes) if scene.palette is None else scene.palette[planes[0]]
+
+
+def _interleave(planes: np.ndarray) -> np.ndarray:
+    if not 2 <= len(planes) <= 4:
+        return np.ascontiguousarray(planes.transpose(1, 2, 0))
+    # OpenCV does it some ten times faster than numpy or GDAL, but lacks some types of each size.
+    stand_in = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}[planes.itemsize]
+    return cv2.merge(list(planes.view(stand_in))).view(planes.dtype)
 
 
 def _read_warped(raster: Any, scene: Scene, window: Window) -> np.ndarray:

@@ -16,7 +16,7 @@ from rasterio.transform import from_gcps
 from rasterio.warp import calculate_default_transform
 
 from ..sizes import MIB
-from .handles import with_raster
+from .handles import Source, with_raster
 from .scene_list import is_url
 
 Window = tuple[int, int, int, int]  # Column, row, width, height.
@@ -38,6 +38,7 @@ class Grid:
 @dataclass(frozen=True, eq=False)
 class Scene:
     path: str
+    driver: str
     grid: Grid  # As tiles see it.
     native: Grid  # As the file stores it.
     bands: tuple[int, ...]
@@ -51,6 +52,16 @@ class Scene:
     resampling: str = 'nearest'
     id: int = 0  # The same for the same view of the same path, and below 2**62.
     version: int = 0  # Also changes when the file is rewritten.
+
+    @property
+    def source(self) -> Source:
+        """How to open the file for its pixels."""
+        options: dict[str, Any] = dict(driver=self.driver)
+        if self.overview is not None:
+            options['overview_level'] = self.overview
+        elif self.driver == 'GTiff':  # Looking up its CRS again would be most of the opening.
+            options['GEOREF_SOURCES'] = 'NONE'
+        return Source(self.path, self.version, tuple(options.items()))
 
     @property
     def warped(self) -> bool:
@@ -95,7 +106,7 @@ def describe(
         return _warp(scene, raster.overviews(1), crs, resolution, resampling)
 
     try:
-        scene = with_raster(path, inspect)
+        scene = with_raster(Source(path), inspect)
     except RasterioIOError as error:
         raise OSError(f'{path} cannot be opened as a raster: {error}') from error
     view = (scene.bands, bands and tuple(bands), scene.grid, scene.resampling)
@@ -144,6 +155,7 @@ def _as_stored(path: str, raster: Any, bands: Sequence[int] | None) -> Scene:
     rows, cols = raster.block_shapes[chosen[0] - 1]
     return Scene(
         path=path,
+        driver=raster.driver,
         grid=grid,
         native=grid,
         bands=chosen,

@@ -65,6 +65,12 @@ class TileIndex:
         run = slice(*self.instance_ends[tile : tile + 2].tolist())
         return run, self.objects[run] + self.object_ends[scene]
 
+    def whole_objects(self, tile: int, scene: int) -> np.ndarray:
+        """For each object that a tile shows: number, box in the scene, label, whether ignored."""
+        run, objects = self.objects_of(tile, scene)
+        facts = (self.object_boxes, self.object_labels, self.object_ignored)
+        return np.column_stack([self.objects[run], *(array[objects] for array in facts)])
+
     def instances(self, tile: int, scene: int) -> list[dict]:
         """In mmdet's format."""
         run, objects = self.objects_of(tile, scene)

@@ -1,0 +1,137 @@
+"""The RAM that each rank and its workers take, and what the machine has left."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..checks import whole_number
+from ..host_memory import host_memory
+from ..sizes import KIB, MIB, format_size
+from ..wrappers import leaves
+from .hook import MonitorHook
+from .records import Finding
+from .trend import Trend
+
+
+def measure_tree() -> dict[str, int]:
+    """The proportional set size of this process and its descendants, and how much of it is heap.
+
+    psutil has only the sum, in which a cache that is filling up would look like a leak.
+    """
+    me = psutil.Process()
+    children = me.children(recursive=True)
+    pss = heap = 0
+    for process in (me, *children):
+        with suppress(OSError):  # It has just ended.
+            text = Path(f'/proc/{process.pid}/smaps_rollup').read_text()
+            sizes = {name: int(n) * KIB for name, n in re.findall(r'(\w+): +(\d+) kB', text)}
+            pss += sizes.get('Pss', 0)
+            heap += sizes.get('Pss_Anon', sizes.get('Anonymous', 0))  # The first since Linux 5.3.
+    return dict(pss=pss, heap=heap, workers=len(children), **host_memory()._asdict())
+
+
+class HostMemoryHook(MonitorHook):
+    """Logs the RAM of all ranks and the raster cache's counters every ``interval`` steps."""
+
+    channel = 'host_memory'
+
+    def __init__(self, interval: int = 50) -> None:
+        self.interval = whole_number(interval, 'interval')
+
+    def begin(self) -> None:
+        runner = self.runner
+        loops = (runner._train_loop, runner._val_loop, runner._test_loop)
+        datasets = [loop.dataloader.dataset for loop in loops if hasattr(loop, 'dataloader')]
+        parts = [leaf for d in datasets if hasattr(d, '__len__') for leaf in leaves(d)]
+        self._cached = [leaf for leaf in parts if getattr(leaf, 'cache_budget', 0)][:1]
+        self._trends: dict[int, Trend] = defaultdict(Trend)
+        self._steps = 0
+        self._pending: tuple[dict, Future] | None = None
+        # The kernel walks every page of every worker to answer, which can take longer than a step.
+        self._thread = self.run.undo.enter_context(ThreadPoolExecutor(1, 'mmext-host-memory'))
+
+    def _after_iter(
+        self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any, mode: str
+    ) -> None:
+        # Steps are counted in one mode only, in which all ranks take the same number.
+        if mode == 'val' and self.run.training:
+            return
+        self._steps += 1
+        self._mode, self._step = mode, (runner.iter if mode == 'train' else batch_idx) + 1
+        if self._steps % self.interval == 0:
+            self._sample()
+        elif self._pending and self._pending[1].done():
+            self._harvest()
+        self._report()
+
+    def end(self, crashed: bool) -> None:
+        if not crashed:
+            if self._steps % self.interval:
+                self._sample()
+            self._harvest()
+            self._report(final_wait=5)
+
+    def _sample(self) -> None:
+        self._harvest()
+        cache = self._cached[0].cache_counters() if self._cached else None
+        fields = dict(mode=self._mode, step=self._step, cache=cache)
+        self._pending = fields, self._thread.submit(measure_tree)
+
+    def _harvest(self) -> None:
+        if self._pending:
+            (fields, measurement), self._pending = self._pending, None
+            self.journal.write(fields | measurement.result())
+
+    def _report(self, final_wait: float | None = None) -> None:
+        for records in self.journal.rounds(final_wait):
+            first = records[0]
+            lines = '\n'.join(map(_line, records))
+            self.runner.logger.info(f'Host memory at step {first["step"]}\n{lines}')
+            scalars = {f'host_memory/rank{r["rank"]}_pss_mib': r['pss'] / MIB for r in records}
+            scalars['host_memory/available_mib'] = min(r['available'] for r in records) / MIB
+            scalars |= {f'cache/{name}': count for name, count in (first['cache'] or {}).items()}
+            self.runner.visualizer.add_scalars(scalars, step=first['step'])
+            for record in records:
+                for finding in self._findings(record):
+                    self.journal.warn(finding)
+
+    def _findings(self, record: dict) -> Iterator[Finding]:
+        rank, left = record['rank'], record['available']
+        self._trends[rank].add(record['step'], record['heap'])
+        if growth := self._trends[rank].growth(least=128 * MIB):
+            yield Finding(
+                'host_memory_growth',
+                rank,
+                f'The RAM of rank {rank} and its workers has grown steadily, by '
+                f'{format_size(growth.amount)} in {growth.span:.0f} steps, the cache aside. It alone '
+                f'would use up the {format_size(left)} that is left in '
+                f'{left / growth.amount * growth.span:.0f} more. Look for a list that grows in a '
+                'hook or transform, or a dataset with serialize_data=False.',
+            )
+        if left < 0.05 * record['limit']:
+            yield Finding(
+                'host_memory_low',
+                rank,
+                f'Only {format_size(left)} of {format_size(record["limit"])} of RAM is left where '
+                f'rank {rank} runs, and the kernel may kill the job. Lower num_workers, '
+                'prefetch_factor or cache.size.',
+            )
+
+
+def _line(record: dict) -> str:
+    line = (
+        f'  rank {record["rank"]}: {format_size(record["pss"])} with {record["workers"]} workers; '
+        f'{format_size(record["available"])} of {format_size(record["limit"])} left'
+    )
+    if cache := record['cache']:
+        line += (
+            f'; cache {format_size(cache["bytes"])} of {format_size(cache["size"])}, '
+            f'{cache["hits"]} hits, {cache["misses"]} misses, {cache["evictions"]} evictions'
+        )
+    return line
