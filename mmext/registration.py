@@ -11,7 +11,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-# Public name -> its module and its registry.
+# Public name -> its module, and its registry unless it is a function or replaces mmdet's.
 EXPORTS: dict[str, tuple[str, str | None]] = {
     'AspectRatioBatchSampler': ('sampling.batch_samplers', None),
     'MultiDataAspectRatioBatchSampler': ('sampling.batch_samplers', None),
@@ -20,6 +20,9 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'ResumableIterBasedTrainLoop': ('sampling.loop', 'LOOPS'),
     'CachedRasterDataset': ('raster.dataset', 'DATASETS'),
     'LoadRasterTile': ('raster.transforms', 'TRANSFORMS'),
+    'RescaleBands': ('raster.transforms', 'TRANSFORMS'),
+    'SceneCocoMetric': ('raster.metric', 'METRICS'),
+    'predict_scenes': ('raster.predict', None),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
     'HostMemoryHook': ('monitor.host_memory_hook', 'HOOKS'),
 }

@@ -44,7 +44,7 @@ print(before.__module__, DATA_SAMPLERS.get('MultiDataAspectRatioBatchSampler')._
     assert 'mmdet.datasets.samplers.batch_sampler mmext.sampling.batch_samplers' in output
 
 
-@pytest.mark.parametrize('name', mmext.registration.EXPORTS)
+@pytest.mark.parametrize('name', [n for n in mmext.registration.EXPORTS if n[0].isupper()])
 def test_mmdets_registries_give_the_classes(name):
     import mmdet.registry
 

@@ -35,6 +35,12 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def existing_checkpoint(path: str) -> str:
+    if '://' not in path and not os.path.isfile(path):
+        raise FileNotFoundError(f'there is no checkpoint at {os.path.abspath(path)}')
+    return path
+
+
 def load_config(args: argparse.Namespace) -> Any:
     from mmengine.config import Config, DictAction
     from mmengine.utils import import_modules_from_strings

@@ -1,4 +1,4 @@
-"""Make small scenes, and train and evaluate a detector on them with two ranks."""
+"""Make small scenes, train a detector on them with two ranks, evaluate it, and predict."""
 
 import argparse
 import os
@@ -28,4 +28,16 @@ def run(args: argparse.Namespace) -> int:
     if torch.cuda.device_count() < args.nproc:  # Ranks cannot share a GPU, but can share the CPU.
         env['CUDA_VISIBLE_DEVICES'] = ''
     train = ['train', str(config), '--nproc', str(args.nproc), '--work-dir', str(work_dir)]
-    return subprocess.run([sys.executable, '-m', 'mmext', *train], env=env).returncode
+    if status := subprocess.run([sys.executable, '-m', 'mmext', *train], env=env).returncode:
+        return status
+
+    from ..raster.pictures import draw_detections
+    from ..raster.predict import predict_scenes
+
+    checkpoint = (work_dir / 'last_checkpoint').read_text().strip()
+    scene, output = str(work_dir / 'data/val/val_0.tif'), work_dir / 'detections.gpkg'
+    count = predict_scenes(config, checkpoint, scene, output)
+    draw_detections(scene, output, output.with_suffix('.png'))
+    print(f'\n{count} detections in a whole scene: {output}')
+    print(f'A picture of them: {output.with_suffix(".png")}')
+    return 0

@@ -1,9 +1,9 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
-import os
 from typing import Any
 
+from .config import existing_checkpoint
 from .launch import add_job_arguments, build_runner, job_config, leave_group
 
 
@@ -20,10 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise ValueError(f'--out {args.out} must end in .pkl')
-    if ':' not in args.checkpoint and not os.path.isfile(args.checkpoint):
-        raise FileNotFoundError(f'there is no checkpoint at {os.path.abspath(args.checkpoint)}')
+    checkpoint = existing_checkpoint(args.checkpoint)
     config = job_config(args)
-    config.load_from, config.resume = args.checkpoint, False
+    config.load_from, config.resume = checkpoint, False
     if args.show or args.show_dir:
         from mmdet.engine.hooks.utils import trigger_visualization_hook
 

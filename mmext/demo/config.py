@@ -45,7 +45,7 @@ val_dataloader = test_dataloader = dict(
         **_tiles,
     ),
 )
-val_evaluator = test_evaluator = dict(type='CocoMetric')
+val_evaluator = test_evaluator = dict(type='SceneCocoMetric')
 
 model = dict(
     type='ATSS',

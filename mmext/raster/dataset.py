@@ -158,6 +158,10 @@ class CachedRasterDataset(BaseDetDataset):
         kinds = Counter(f'{scene.channels} x {scene.dtype}' for scene in scenes)
         if len(kinds) > 1:
             warnings.append(f'Scenes differ in channels or type, {dict(kinds)}: see `bands`')
+        steps = {type(step).__name__ for step in self.pipeline.transforms}
+        wide = {str(scene.dtype) for scene in scenes} & {'uint16', 'uint32', 'uint64'}
+        if wide and 'PackDetInputs' in steps and 'RescaleBands' not in steps:
+            warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
         for warning in warnings:
             logger.warning(warning)
 

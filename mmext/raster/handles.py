@@ -75,7 +75,7 @@ def _retry(source: Source, action: Callable[[Any], T], max_open: int) -> T:
 
 def _attempt(source: Source, action: Callable[[Any], T], max_open: int, settings: dict) -> T:
     with rasterio.Env(**settings):
-        raster, buffers = _open.pop(source, None) or _open_raster(source)
+        raster, buffers = _open.pop(source) if source in _open else _open_raster(source)
         least = _GEOTIFF_CACHE_BYTES if raster.driver == 'GTiff' else _OTHER_CACHE_BYTES
         set_gdal_config('GDAL_CACHEMAX', max(least, buffers))
         try:

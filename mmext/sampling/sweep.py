@@ -30,6 +30,7 @@ class Sweep:
 
         # A block stays in use until the rows of tiles have passed it.
         band = (1 + -(-layout[:, HEIGHT] // layout[:, BLOCK_HEIGHT])) * layout[:, BLOCK_HEIGHT]
+        band = np.maximum(band, 3 * layout[:, HEIGHT] // 2)  # Thin blocks arrive a tile at a time.
         column_bytes = band * layout[:, BLOCK_WIDTH] * layout[:, PIXEL_BYTES]
         overhang = -(-layout[:, WIDTH] // layout[:, BLOCK_WIDTH])
         widest = np.maximum(budget // (_WANTED_LANES * column_bytes), _NARROWEST * overhang)

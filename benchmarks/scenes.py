@@ -1,0 +1,126 @@
+"""Many labels, and large scenes. Usage: python -m benchmarks.scenes [PART...]"""
+
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyogrio
+import rasterio
+import shapely
+import torch
+from mmdet.apis import init_detector
+from mmengine.config import Config
+from rasterio.transform import from_origin
+from torch.utils.data import DataLoader
+
+import mmext
+from mmext.demo import write_demo
+from mmext.sizes import MIB
+from tests.support.scenes import CRS, TRANSFORM
+
+from .common import isolated, main, peak_rss, table
+
+SIDE, LABELS = 2048, 1000
+
+
+def _write_labelled(folder: Path, count: int) -> None:
+    """Empty scenes side by side, each with 1,000 octagons: in a GeoJSON each, and in one GeoPackage."""
+    rng, everything = np.random.default_rng(0), []
+    options = dict(geometry_type='Polygon', crs=CRS)
+    for number in range(count):
+        corner = np.array([400_000 + number % 32 * SIDE, 3_750_000 - number // 32 * SIDE])
+        place = dict(crs=CRS, transform=from_origin(*corner, 1, 1), sparse_ok=True, tiled=True)
+        rasterio.open(
+            folder / f'{number}.tif', 'w', 'GTiff', SIDE, SIDE, 3, dtype='uint8', **place
+        ).close()
+        centres = shapely.points(corner + rng.uniform(20, SIDE - 20, (LABELS, 2)) * (1, -1))
+        everything.append(shapely.to_wkb(shapely.buffer(centres, 12, quad_segs=2)))
+        pyogrio.raw.write(str(folder / f'{number}.geojson'), everything[-1], [], [], **options)
+    pyogrio.raw.write(str(folder / 'all.gpkg'), np.concatenate(everything), [], [], **options)
+
+
+def _private_bytes(_: Any) -> int:
+    return psutil.Process().memory_full_info().uss
+
+
+def _index(folder: Path, ann_file: str) -> tuple:
+    start = time.perf_counter()
+    dataset = mmext.CachedRasterDataset(
+        '*.tif', ann_file, folder, overlap=128, metainfo=dict(classes=('a',)), pipeline=[len]
+    )
+    seconds = time.perf_counter() - start
+    size = sum(array.nbytes for array in vars(dataset._index).values())
+    growth = []
+    for method in ('fork', 'spawn'):
+        # A worker's private memory after one tile, and after all of them.
+        batches = [[0], range(len(dataset))]
+        options = dict(num_workers=1, collate_fn=_private_bytes, multiprocessing_context=method)
+        growth.append(list(DataLoader(dataset, batch_sampler=batches, **options))[1])
+    return seconds, size, *growth
+
+
+def index() -> None:
+    rows = []
+    for count in (100, 1000):
+        with tempfile.TemporaryDirectory() as folder:
+            isolated(_write_labelled, Path(folder), count)
+            for ann_file in ('{stem}.geojson', 'all.gpkg'):
+                seconds, *sizes = isolated(_index, Path(folder), ann_file)
+                labels = f'{count * LABELS:,} in `{ann_file}`'
+                rows.append(
+                    [count, labels, f'{seconds:.1f} s', *(f'{s / MIB:.0f} MiB' for s in sizes)]
+                )
+    header = [
+        'scenes',
+        'polygons',
+        'time',
+        'index',
+        "a forked worker's own memory",
+        "a spawned one's",
+    ]
+    table('Indexing, and a worker that has gone through every tile', header, rows)
+
+
+def _predict(folder: Path, side: int) -> tuple:
+    scene = folder / f'{side}.tif'
+    place = dict(crs=CRS, transform=TRANSFORM, tiled=True, dtype='uint8')
+    with (
+        rasterio.Env(GDAL_CACHEMAX=MIB),
+        rasterio.open(scene, 'w', 'GTiff', side, side, 3, **place) as raster,
+    ):
+        for _, window in raster.block_windows():
+            raster.write(np.full((3, window.height, window.width), 120, np.uint8), window=window)
+    config = Config.fromfile(write_demo(folder))
+    config.test_dataloader.update(batch_size=1)
+    config.test_dataloader.dataset.update(tile_size=512, overlap=64, cache=dict(size='64MiB'))
+    weights = init_detector(config, device='cpu', palette='random')
+    weights.init_weights()
+    torch.save(dict(state_dict=weights.state_dict(), meta={}), folder / 'weights.pth')
+    start = time.perf_counter()
+    mmext.predict_scenes(config, folder / 'weights.pth', scene, folder / 'out.gpkg')
+    return time.perf_counter() - start, peak_rss()
+
+
+def predict() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        runs = {
+            side: isolated(_predict, Path(folder), side, method='spawn') for side in (2000, 20_000)
+        }
+    rows = [
+        [
+            f'{side:,} px',
+            f'{seconds:.0f} s',
+            f'{peak / MIB:.0f} MiB',
+            f'{peak / runs[2000][1]:.2f}x',
+        ]
+        for side, (seconds, peak) in runs.items()
+    ]
+    title = "predict with the demo's model, no detections, a 64 MiB cache included"
+    table(title, ['scene', 'time', 'peak memory', 'against 2,000 px'], rows)
+
+
+if __name__ == '__main__':
+    main(index, predict)

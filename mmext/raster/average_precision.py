@@ -1,0 +1,97 @@
+"""COCO's box AP, for scenes with thousands of objects.
+
+pycocotools compares every detection with every object in Python. This looks only at boxes that
+meet, and gives the same figures.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .merge import Detections, area, intersection, touching
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+# All, small, medium, large.
+_AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])
+_RECALLS = np.linspace(0, 1, 101)
+_FALSE, _TRUE, _IGNORED = 0, 1, 2
+
+
+@dataclass
+class Truth:
+    boxes: np.ndarray
+    labels: np.ndarray
+    crowd: np.ndarray
+
+
+def average_precision(
+    scenes: list[tuple[Truth, Detections]], classes: int, most: int | None = None
+) -> np.ndarray:
+    """AP by class, area range and IoU threshold; NaN where there is no object.
+
+    ``most`` caps the detections of each class in a scene.
+    """
+    ranked = [_best(found, most) for _, found in scenes]
+    pairs = zip(scenes, ranked, strict=True)
+    outcomes = np.concatenate([_match(truth, found) for (truth, _), found in pairs], axis=-1)
+    order = np.argsort(-np.concatenate([found.scores for found in ranked]), kind='stable')
+    labels = np.concatenate([found.labels for found in ranked])[order]
+    true_labels = np.concatenate([truth.labels for truth, _ in scenes])
+    counted = ~np.concatenate([_left_aside(truth) for truth, _ in scenes], axis=-1)
+
+    result = np.full((classes, len(_AREA_RANGES), len(IOU_THRESHOLDS)), np.nan)
+    for label in range(classes):
+        own = outcomes[..., order[labels == label]]
+        for size, objects in enumerate(counted[:, true_labels == label].sum(axis=1)):
+            if objects:
+                result[label, size] = [_area_under_curve(row, objects) for row in own[size]]
+    return result
+
+
+def _best(found: Detections, most: int | None) -> Detections:
+    order = np.lexsort((-found.scores, found.labels))
+    if most is not None:
+        labels = found.labels[order]
+        order = order[np.arange(len(order)) - np.searchsorted(labels, labels) < most]
+    return Detections(found.boxes[order], found.scores[order], found.labels[order])
+
+
+def _out_of_range(boxes: np.ndarray) -> np.ndarray:
+    return (area(boxes) < _AREA_RANGES[:, :1]) | (area(boxes) > _AREA_RANGES[:, 1:])
+
+
+def _left_aside(truth: Truth) -> np.ndarray:
+    return truth.crowd | _out_of_range(truth.boxes)
+
+
+def _match(truth: Truth, found: Detections) -> np.ndarray:
+    """The outcome of each detection, best first within its class, by area range and threshold."""
+    pairs = touching(found.boxes, truth.boxes)
+    guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
+    shared = area(intersection(found.boxes[guess], truth.boxes[real]))
+    # A crowd is matched by anything that lies within it.
+    rest = np.where(truth.crowd[real], 0, area(truth.boxes[real]) - shared)
+    iou = shared / np.maximum(area(found.boxes[guess]) + rest, 1e-12)
+
+    outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)
+    outcomes[...] = np.where(_out_of_range(found.boxes), _IGNORED, _FALSE)[:, None]
+    crowd = truth.crowd.tolist()
+    for size, aside in enumerate(_left_aside(truth)):
+        preferred = np.lexsort((-real, -iou, aside[real], guess))
+        for level, threshold in enumerate(IOU_THRESHOLDS):
+            close = preferred[iou[preferred] >= threshold]
+            matches, taken = {}, set()
+            for one, other in zip(guess[close].tolist(), real[close].tolist(), strict=True):
+                if one not in matches and (other not in taken or crowd[other]):
+                    matches[one] = other
+                    taken.add(other)
+            matched_aside = aside[list(matches.values())]
+            outcomes[size, level, list(matches)] = np.where(matched_aside, _IGNORED, _TRUE)
+    return outcomes
+
+
+def _area_under_curve(outcomes: np.ndarray, objects: int) -> float:
+    true = np.cumsum(outcomes[outcomes != _IGNORED] == _TRUE)
+    precision = np.append(true / np.arange(1, len(true) + 1), 0)
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    return float(best_from_here[np.searchsorted(true / objects, _RECALLS)].mean())

@@ -1,0 +1,105 @@
+"""Pictures of tiles and detections, to check by eye."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyogrio
+import shapely
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Rectangle
+
+from .label_files import apply_affine, reproject
+from .reader import SceneReader
+from .scene import describe
+from .scene_list import file_name
+
+_COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
+
+
+def _colour(label: int) -> str:
+    return _COLOURS[label % len(_COLOURS)]
+
+
+def _show(axes: Any, image: np.ndarray, title: str) -> None:
+    """The first three channels as B, G, R, which is how mmdet takes them, or the first as grey."""
+    shown = image[..., [2, 1, 0] if image.shape[-1] >= 3 else [0, 0, 0]]
+    if shown.dtype != np.uint8:
+        low, high = np.nanpercentile(shown, (2, 98))
+        shown = np.nan_to_num((shown.clip(low, high) - low) / (high - low or 1))
+        title += f' ({image.dtype}, stretched)'
+    axes.imshow(shown, extent=(0, image.shape[1], image.shape[0], 0))
+    axes.set_title(title, fontsize=8, parse_math=False)
+
+
+def _outline(axes: Any, boxes: np.ndarray, labels: Sequence[int], style: str = '-') -> None:
+    for (x0, y0, x1, y1), label in zip(boxes, labels, strict=True):
+        look = dict(fill=False, edgecolor=_colour(label), linestyle=style, linewidth=0.8)
+        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
+
+
+def _save(figure: Figure, classes: Sequence[str], output: str | os.PathLike) -> None:
+    names = [str(name).replace('$', r'\$') for name in classes[: len(_COLOURS)]]
+    if names:
+        lines = [Line2D([], [], color=_colour(label)) for label in range(len(names))]
+        figure.legend(lines, names, loc='lower center', ncol=len(names), facecolor='silver')
+    figure.tight_layout(rect=(0, 0.4 / figure.get_figheight(), 1, 1))
+    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(output, dpi=100)
+
+
+def draw_samples(dataset: Any, output: str | os.PathLike, count: int = 12, seed: int = 0) -> int:
+    """Draw samples as the pipeline hands them to the model, preferring those with labels."""
+    candidates = np.random.default_rng(seed).choice(
+        len(dataset), min(len(dataset), 50 * count), False
+    )
+    chosen = sorted(
+        candidates.tolist(), key=lambda i: not dataset.get_data_info(i).get('instances')
+    )
+    chosen = chosen[:count]
+    columns = math.ceil(math.sqrt(len(chosen)))
+    rows = math.ceil(len(chosen) / columns)
+    figure = Figure((3.4 * columns, 3.5 * rows + 0.4))
+    for number, index in enumerate(chosen, 1):
+        packed, axes = dataset[index], figure.add_subplot(rows, columns, number)
+        if 'inputs' not in packed:
+            raise ValueError("the dataset's pipeline must end in PackDetInputs")
+        sample = packed['data_samples']
+        place = f' at {sample.window[:2]}' if 'window' in sample else ''
+        name = file_name(sample.get('img_path', '')).name
+        _show(axes, packed['inputs'].permute(1, 2, 0).numpy(), name + place)
+        axes.set_axis_off()
+        for instances, style in ((sample.gt_instances, '-'), (sample.ignored_instances, ':')):
+            if len(instances):
+                boxes = getattr(instances.bboxes, 'tensor', instances.bboxes).numpy()
+                _outline(axes, boxes, instances.labels.tolist(), style)
+                masks = instances.masks.to_ndarray() if 'masks' in instances else ()
+                for mask, label in zip(masks, instances.labels.tolist(), strict=False):
+                    if mask.any():
+                        axes.contour(mask, [0.5], colors=_colour(label), linewidths=0.6)
+    metainfo = dataset.metainfo  # A list, where the parts of a concat differ.
+    _save(
+        figure, (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ()), output
+    )
+    return len(chosen)
+
+
+def draw_detections(
+    scene_path: str, detections: str | os.PathLike, output: str | os.PathLike
+) -> None:
+    """Draw a small scene under the boxes of a file that ``predict_scenes`` wrote."""
+    scene = describe(scene_path)
+    meta, _, wkb, (names,) = pyogrio.raw.read(os.fspath(detections), columns=['class'])
+    shapes = reproject(shapely.from_wkb(wkb), meta['crs'], scene.grid.crs)
+    classes, labels = np.unique(names, return_inverse=True)
+    figure = Figure((6, 6.4))
+    axes = figure.add_subplot()
+    pixels = SceneReader(scene).read((0, 0, scene.grid.width, scene.grid.height))
+    _show(axes, pixels, f'{len(shapes)} detections in {file_name(scene_path).name}')
+    axes.set_axis_off()
+    _outline(axes, shapely.bounds(apply_affine(shapes, ~scene.grid.transform)), labels.tolist())
+    _save(figure, classes.tolist(), output)

@@ -1,0 +1,103 @@
+import numpy as np
+import pytest
+import torch
+from mmdet.evaluation import CocoMetric
+from mmengine.dataset import DefaultSampler
+from mmengine.evaluator import Evaluator
+from mmengine.structures import InstanceData
+from shapely import Point, box
+
+import mmext
+from mmext.raster.merge import Detections, merge_tiles
+from tests.support.ranks import run_ranks
+from tests.support.scenes import PIPELINE, tiles, write_labels, write_scene
+
+
+def write_scenes(root, largest=28, count=300, side=500):
+    rng = np.random.default_rng(0)
+    for name in 'abc':
+        write_scene(root / f'{name}.tif', side, side, count=1)
+        places, sizes = rng.uniform(-10, side, (count, 2)), rng.uniform(4, largest, (count, 2))
+        shapes = [box(*p, *(p + s)) for p, s in zip(places, sizes, strict=True)]
+        shapes[::2] = [
+            Point(p).buffer(s[0] / 2) for p, s in zip(places[::2], sizes[::2], strict=True)
+        ]
+        write_labels(root / f'{name}.json', shapes, rng.choice(['a', 'b'], count).tolist())
+
+
+def score(root, metrics, noise=0.0, **tiling):
+    """Feeds each tile's own labels, slivers too, as its detections."""
+    options = dict(ann_file='{stem}.json', label_field='kind', test_mode=True, pipeline=PIPELINE)
+    dataset = tiles(root, classes=('a', 'b'), **options, **tiling)
+    evaluator = Evaluator(metrics)
+    evaluator.dataset_meta = dataset.metainfo
+    for index in DefaultSampler(dataset, shuffle=False, seed=0):
+        sample, rng = dataset[index]['data_samples'], np.random.default_rng(index)
+        instances = sample.instances * (2 if noise and 'overlap' not in tiling else 1)
+        boxes = np.reshape([i['bbox'] for i in instances], (-1, 4))
+        boxes += rng.normal(0, noise, boxes.shape) * np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+        sample.pred_instances = InstanceData(
+            bboxes=torch.tensor(boxes, dtype=torch.float32),
+            labels=torch.tensor([i['bbox_label'] for i in instances], dtype=torch.long),
+            scores=torch.tensor(rng.random(len(boxes)).round(2), dtype=torch.float32),
+        )
+        evaluator.process([sample])
+    return evaluator.evaluate(len(dataset))
+
+
+@pytest.mark.parametrize('overlap', [30, 64, 100])
+def test_clipped_ground_truth_scores_as_perfect(tmp_path, overlap):
+    write_scenes(tmp_path)
+    scores = score(tmp_path, mmext.SceneCocoMetric(), overlap=overlap)
+    assert scores['coco/bbox_mAP_50'] >= 0.99 and scores['coco/bbox_mAP'] >= 0.99
+
+
+@pytest.mark.parametrize('overlap', [0, 16])
+def test_objects_larger_than_the_overlap_are_joined(tmp_path, overlap):
+    write_scenes(tmp_path, largest=200, count=8)
+    assert score(tmp_path, mmext.SceneCocoMetric(), overlap=overlap)['coco/bbox_mAP'] >= 0.99
+
+
+@pytest.mark.parametrize('cap', [100, 1000])
+def test_one_tile_a_scene_equals_coco_metric(tmp_path, cap):
+    write_scenes(tmp_path, largest=130, count=130)
+    ours = mmext.SceneCocoMetric(cap, classwise=True, prefix='ours')
+    stock = CocoMetric(proposal_nums=(100, 100, cap), classwise=True)
+    scores = score(tmp_path, [ours, stock], noise=0.08, tile_size=500)
+    keys = [key[5:] for key in scores if key.startswith('coco/')]
+    if cap != 100:  # pycocotools gives this one at 100 whatever the cap.
+        keys.remove('bbox_mAP')
+    assert len(keys) >= 7 and all(0.05 < scores[f'coco/{key}'] < 0.95 for key in keys)
+    assert {k: scores[f'ours/{k}'] for k in keys} == {k: scores[f'coco/{k}'] for k in keys}
+
+
+def noisy_score(rank, root):
+    return score(root, mmext.SceneCocoMetric(), noise=0.05, overlap=40)
+
+
+def test_any_number_of_ranks_gives_the_same_figure(tmp_path):
+    write_scenes(tmp_path, side=400, count=100)
+    alone = noisy_score(0, tmp_path)
+    assert alone['coco/bbox_mAP'] < 0.9 < alone['coco/bbox_mAP_50']
+    assert run_ranks(noisy_score, 4, tmp_path) == [alone] * 4
+
+
+def found(*rows):
+    table = np.reshape(rows, (-1, 6))
+    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(int))
+
+
+def test_merging_by_hand():
+    left = found((85, 10, 100, 30, 0.9, 0), (70, 50, 80, 60, 0.5, 0), (71, 50, 81, 60, 0.4, 0))
+    right = found((25, 11, 50, 30, 0.6, 0), (10, 50, 20, 60, 0.7, 1))
+    merged, members = merge_tiles(
+        [((0, 0, 100, 100), left), ((60, 0, 100, 100), right)], (160, 100)
+    )
+    # The whole view wins over the cut one. Other classes, and a tile's own boxes, stay apart.
+    assert members == [[3], [1], [2], [4]]
+    assert merged.boxes[0].tolist() == [85, 11, 110, 30] and merged.scores[0] == 0.6
+
+
+def test_no_detection_at_all():
+    merged, members = merge_tiles([((0, 0, 9, 9), found())], (9, 9))
+    assert merged.boxes.shape == (0, 4) and members == []

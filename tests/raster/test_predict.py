@@ -1,0 +1,99 @@
+import json
+
+import matplotlib.image
+import numpy as np
+import pyogrio
+import pytest
+import rasterio
+import shapely
+from mmengine.config import Config
+
+import mmext
+from mmext.cli import main
+from mmext.demo import write_demo
+from mmext.raster.label_files import reproject
+from tests.support.mask_rcnn import mask_rcnn_config
+from tests.support.runs import On, build
+from tests.support.scenes import write_scene
+
+
+def read(path):
+    meta, _, wkb, values = pyogrio.raw.read(path)
+    return meta['crs'], shapely.from_wkb(wkb), dict(zip(meta['fields'], values, strict=True))
+
+
+def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tmp_path):
+    scene = real_data / 'buildings/sample_geotiff.tif'
+    config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)
+    losses = []
+    watch = On(after_train_iter=lambda *_, outputs, **__: losses.append(outputs['loss'].item()))
+    build(tmp_path, config, [watch]).train()
+    assert np.mean(losses[-10:]) < 0.8 * np.mean(losses[:10])
+
+    output = tmp_path / 'out.gpkg'
+    count = mmext.predict_scenes(Config(config), tmp_path / 'iter_40.pth', scene, output, 0.05)
+    crs, shapes, fields = read(output)
+    assert crs == 'EPSG:32616' and len(shapes) == count > 0 and set(fields['class']) == {'building'}
+    assert shapely.box(*rasterio.open(scene).bounds).buffer(0.5).contains(shapes).all()
+    assert shapely.is_valid(shapes).all() and (shapely.get_num_coordinates(shapes) > 5).any()
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+    """The demo's config and a checkpoint that has learned just enough."""
+    folder = tmp_path_factory.mktemp('demo')
+    path = write_demo(folder, epochs=2)
+    config = Config.fromfile(path)
+    config.train_dataloader.update(num_workers=0, persistent_workers=False)
+    config.update(val_cfg=None, val_dataloader=None, val_evaluator=None, custom_hooks=[])
+    build(folder, config.to_dict()).train()
+    return path, folder / 'epoch_2.pth', folder / 'data/val'
+
+
+def test_predict_command(trained, tmp_path, capsys):
+    config, checkpoint, scenes = trained
+    for name in ('out.gpkg', 'out.geojson'):
+        words = ['predict', config, checkpoint, scenes / 'val_0.tif', '-o', tmp_path / 'new' / name]
+        assert main([*map(str, words), '--score-thr', '0.2']) == 0
+    crs, shapes, fields = read(tmp_path / 'new/out.gpkg')
+    assert crs == 'EPSG:32611' and f'Wrote {len(shapes)} detections' in capsys.readouterr().out
+    assert set(fields['class']) == {'tree', 'building'} and fields['score'].min() >= 0.2
+    truth = shapely.centroid(read(scenes / 'val_0.geojson')[1])
+    hits = shapely.contains(shapes[:, None], truth).sum(axis=0)
+    assert (hits == 1).mean() > 0.7
+
+    assert 'crs' not in json.loads((tmp_path / 'new/out.geojson').read_text())
+    back = reproject(read(tmp_path / 'new/out.geojson')[1], 'EPSG:4326', crs)
+    np.testing.assert_allclose(shapely.bounds(back), shapely.bounds(shapes), atol=0.01, rtol=0)
+    assert sorted(path.name for path in (tmp_path / 'new').iterdir()) == ['out.geojson', 'out.gpkg']
+
+    output = tmp_path / 'out.gpkg'
+    write_scene(tmp_path / 'zone10.tif', crs='EPSG:32610')
+    mmext.predict_scenes(
+        config, checkpoint, [scenes / 'val_0.tif', tmp_path / 'zone10.tif'], output
+    )
+    assert read(output)[0] == 'EPSG:4326'
+    assert mmext.predict_scenes(config, checkpoint, tmp_path / 'zone10.tif', output, 1) == 0
+    assert len(read(output)[1]) == 0
+
+    def interrupt(done, total):
+        raise KeyboardInterrupt
+
+    before = output.read_bytes()
+    with pytest.raises(KeyboardInterrupt):
+        mmext.predict_scenes(config, checkpoint, scenes, output, progress=interrupt)
+    assert output.read_bytes() == before and not list(tmp_path.glob('.*'))
+
+    write_scene(tmp_path / 'plain.png', driver='PNG', crs=None, transform=None)
+    with pytest.raises(ValueError, match=r'plain\.png has no CRS.*\.gpkg'):
+        mmext.predict_scenes(config, checkpoint, tmp_path / 'plain.png', tmp_path / 'x.geojson')
+    with pytest.raises(ValueError, match=r'x\.csv must end in one of'):
+        mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.csv')
+
+
+def test_browse_shows_true_colours_and_labels(tmp_path):
+    config = write_demo(tmp_path)
+    assert main(['browse', str(config), '-o', str(tmp_path / 'b.png'), '--count', '4']) == 0
+    red, green, blue = matplotlib.image.imread(tmp_path / 'b.png')[:-60, :, :3].transpose(2, 0, 1)
+    assert red.mean() > blue.mean() + 0.05  # The ground is yellowish.
+    assert ((red > 0.9) & (green > 0.9) & (blue < 0.2)).sum() > 200  # Boxes around trees.
