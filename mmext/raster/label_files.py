@@ -1,6 +1,7 @@
 """Reads label files into geometries with class names."""
 
 import json
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cache
@@ -163,7 +164,7 @@ class CocoFile:
         names = {
             category['id']: _class_name(category['name']) for category in content['categories']
         }
-        annotations = [a for a in content['annotations'] if min(a['bbox'][2:]) > 0]
+        annotations = [a for a in content['annotations'] if _is_box(a['bbox'])]
         self.flaws = Counter(unusable=len(content['annotations']) - len(annotations))
         corners = np.array([a['bbox'] for a in annotations], float).reshape(-1, 4)
         corners[:, 2:] += corners[:, :2]
@@ -218,6 +219,11 @@ class CocoFile:
                 f"{actual}: COCO labels must be in the scene's own pixels"
             )
         return image
+
+
+def _is_box(bbox: list) -> bool:
+    x, y, width, height = (math.nan if value is None else float(value) for value in bbox)
+    return width > 0 and height > 0 and math.isfinite(x + y + width + height)
 
 
 def _coco_outline(segmentation: list | dict | None) -> shapely.Geometry | None:

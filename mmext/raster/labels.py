@@ -1,6 +1,7 @@
 """Finds each scene's objects, and accounts for every label that did not become one."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -27,6 +28,11 @@ class Objects:
         return cls(np.empty((0, 4)), np.empty(0, object), np.empty(0, np.int32), np.empty(0, bool))
 
 
+def _spelling(name: str) -> str:
+    """The same for names that differ only in case, spacing or how accents are encoded."""
+    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split())
+
+
 class LabelSource:
     """Call ``objects`` for every scene, and then ``conclude``."""
 
@@ -46,6 +52,7 @@ class LabelSource:
             )
         self._pattern, self._point_size = ann_file, point_size
         self._classes = {str(name): number for number, name in enumerate(classes)}
+        self._spellings = {_spelling(name): number for name, number in self._classes.items()}
         self._options = (label_field, len(classes) > 1, crs, layer)
         self._file: VectorFile | CocoFile | None = None
         self._paths: set[str] = set()
@@ -66,7 +73,7 @@ class LabelSource:
         points = shapely.get_type_id(outlines) == shapely.GeometryType.POINT
         labels = np.zeros(len(boxes), np.int32)
         if near.names is not None:
-            labels[:] = [self._classes.get(name, -1) for name in near.names]
+            labels[:] = [self._label(name) for name in near.names]
         if (points & (labels >= 0)).any():
             if self._point_size is None:
                 raise ValueError(
@@ -90,6 +97,10 @@ class LabelSource:
         self._counts['objects'] += int(keep.sum())
         return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep])
 
+    def _label(self, name: str) -> int:
+        exact = self._classes.get(name)
+        return self._spellings.get(_spelling(name), -1) if exact is None else exact
+
     def _open(self, path: str) -> VectorFile | CocoFile | None:
         if self._file is not None and self._file.path == path:
             return self._file
@@ -101,7 +112,7 @@ class LabelSource:
             self._paths.add(path)
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
             if file.labels.names is not None:
-                self._other_names.update(n for n in file.labels.names if n not in self._classes)
+                self._other_names.update(n for n in file.labels.names if self._label(n) < 0)
         return file
 
     def conclude(self) -> tuple[str, list[str]]:

@@ -151,6 +151,16 @@ def test_what_is_left_out_is_counted_in_one_line(tmp_path, log):
     ) in log()
 
 
+def test_class_names_as_people_type_them(tmp_path):
+    write_labels(
+        tmp_path / 'a.json', [box(1, 1, 9, 9)] * 4, ['CHÊNE  vert', 'che\u0302ne vert', 'A', 'a']
+    )
+    dataset = tiles(
+        tmp_path, classes=('chêne vert', 'a', 'A'), ann_file='a.json', label_field='kind'
+    )
+    assert dataset.get_cat_ids(0) == [0, 0, 2, 1]
+
+
 def test_numbers_as_classes(tmp_path):
     write_labels(tmp_path / 'a.json', [box(1, 1, 9, 9)] * 3, [2, None, 1])
     dataset = tiles(tmp_path, classes=('1', '2'), ann_file='a.json', label_field='kind')
@@ -164,8 +174,8 @@ def test_numbers_as_classes(tmp_path):
         (dict(label_field='class'), r"a\.json has no field 'class'.*\['kind', 'note'\]"),
         (dict(classes=('a', 'b')), r"must tell classes apart.*\['kind', 'note'\]"),
         (
-            dict(label_field='kind', classes=('Tree',)),
-            r"\['tree'\], match none of classes=\['Tree'\]",
+            dict(label_field='kind', classes=('palm',)),
+            r"\['tree'\], match none of classes=\['palm'\]",
         ),
         (dict(point_size=None), r'a\.json has point labels: set point_size'),
         (dict(classes=()), 'needs a tuple of class names'),
