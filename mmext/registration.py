@@ -24,6 +24,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'SceneCocoMetric': ('raster.metric', 'METRICS'),
     'predict_scenes': ('raster.predict', None),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
+    'OOMReportHook': ('monitor.oom_report_hook', 'HOOKS'),
     'HostMemoryHook': ('monitor.host_memory_hook', 'HOOKS'),
 }
 REPLACED = ('AspectRatioBatchSampler', 'MultiDataAspectRatioBatchSampler', 'MultiDataSampler')

@@ -3,4 +3,5 @@ custom_imports = dict(imports=['mmext'])
 custom_hooks = [
     dict(type='GPUMemoryHook'),
     dict(type='HostMemoryHook'),
+    dict(type='OOMReportHook'),
 ]

@@ -34,6 +34,9 @@ class CudaProbe:
         # memory_stats() and the functions on top of it flatten and sort this on every call.
         return torch.cuda.memory_stats_as_nested_dict(self.index)
 
+    def allocated(self) -> int:
+        return self._stats()['allocated_bytes']['all']['current']
+
     def peak(self) -> int:
         return self._stats()['allocated_bytes']['all']['peak']
 
@@ -78,6 +81,9 @@ class CudaProbe:
 
     def start_history(self) -> None:
         torch.cuda.memory._record_memory_history(max_entries=100_000)
+
+    def stop_history(self) -> None:
+        torch.cuda.memory._record_memory_history(enabled=None)
 
     def dump_snapshot(self, path: str) -> None:
         torch.cuda.memory._dump_snapshot(path)

@@ -103,7 +103,7 @@ def two_ranks(rank, work_dir, fault):
     def train(step):
         probe.use((1000 + 90 * (step * (rank + 1) % 7)) * MIB)
         if rank == 1 and fault == 'memory_growth':
-            probe.allocated += 8 * MIB
+            probe.held += 8 * MIB
         if rank == 1 and fault == 'rank_imbalance':
             probe.use(5 * GIB)
         if rank == 1 and fault == 'stray_context':

@@ -12,27 +12,28 @@ class FakeProbe:
     index = 0
 
     def __init__(self):
-        self.allocated = self._peak = 1 * GIB
+        self.held = self._peak = 1 * GIB
         self.reserved, self.total, self.outside = 3 * GIB, 16 * GIB, GIB // 2
         self.retries, self.visible, self.contexts = 0, 1, []
         self.history_started = False
 
     def use(self, size):
         """Allocate ``size`` for a moment."""
-        self._peak = max(self._peak, self.allocated + size)
+        self._peak = max(self._peak, self.held + size)
         self.reserved = max(self.reserved, self._peak)
 
+    def allocated(self):
+        return self.held
+
     def peak(self):
-        return max(self._peak, self.allocated)
+        return max(self._peak, self.held)
 
     def reset_peak(self):
-        self._peak = self.allocated
+        self._peak = self.held
 
     def memory(self):
         free = self.total - self.reserved - self.outside
-        return DeviceMemory(
-            self.allocated, self.reserved, self.peak(), self.retries, free, self.total
-        )
+        return DeviceMemory(self.held, self.reserved, self.peak(), self.retries, free, self.total)
 
     def visible_count(self):
         return self.visible
@@ -48,6 +49,9 @@ class FakeProbe:
 
     def start_history(self):
         self.history_started = True
+
+    def stop_history(self):
+        pass
 
     def dump_snapshot(self, path):
         with open(path, 'wb') as file:

@@ -125,10 +125,17 @@ def as_rank(rank, world_size):
 
 @contextmanager
 def command(*words, env=None, cwd=ROOT):
-    env = {**os.environ, 'PYTHON': sys.executable, 'PYTHONPATH': str(ROOT), **(env or {})}
+    """Runs on the CPU unless ``env`` says otherwise. A value of None unsets a variable."""
+    env = {
+        **os.environ,
+        'CUDA_VISIBLE_DEVICES': '',
+        'PYTHON': sys.executable,
+        'PYTHONPATH': str(ROOT),
+        **(env or {}),
+    }
     process = subprocess.Popen(
         [str(word) for word in words],
-        env={'CUDA_VISIBLE_DEVICES': '', **{k: str(v) for k, v in env.items() if v is not None}},
+        env={name: str(value) for name, value in env.items() if value is not None},
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -1,0 +1,70 @@
+"""Before the job is queued: steps a rank, host memory, and whether it fits on the GPU."""
+
+import argparse
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from ..sizes import MIB, format_size, parse_size
+from .config import add_config_arguments, load_config, positive_int
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument('--world-size', type=positive_int, default=1, help='ranks in the job')
+    parser.add_argument('--gpu-memory', help="of each GPU, as in 16GiB; by default this machine's")
+    parser.add_argument('--json', action='store_true', help='print the answer as JSON')
+
+
+def run(args: argparse.Namespace) -> int:
+    memory = None if args.gpu_memory is None else parse_size(args.gpu_memory, '--gpu-memory')
+    if memory is not None and memory < MIB:
+        raise ValueError(
+            f'--gpu-memory {args.gpu_memory} is {memory} bytes: add a unit, as in 16GiB'
+        )
+    with redirect_stdout(sys.stderr):  # Datasets and loggers print as they load.
+        config = load_config(args)
+        from ..monitor import device
+        from ..preflight.check import check_job
+
+        if memory is None and (probe := device.find_probe()):
+            memory = probe.memory().total
+        verdict = check_job(config, args.world_size, memory)
+    if args.json:
+        print(json.dumps(asdict(verdict), indent=2))
+    else:
+        _show(verdict)
+    return 1 if verdict.fits is False else 0
+
+
+def _show(verdict: Any) -> None:
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table('', '', box=None, show_header=False, pad_edge=False)
+    table.columns[1].overflow = 'fold'
+    table.add_row('steps an epoch', str(verdict.steps_per_epoch))
+    table.add_row(
+        'host memory',
+        f'{format_size(verdict.cache_bytes)} of cache a machine, '
+        f'{format_size(verdict.prefetch_bytes)} of batches a rank',
+    )
+    for mode, batch in verdict.worst_batches.items():
+        table.add_row(
+            f'worst {mode} batch',
+            f'{"x".join(map(str, batch["shape"]))} ({batch["file"]}), {batch["boxes"]} boxes an '
+            f'image: {format_size(batch["peak_tensor_bytes"])}',
+        )
+    parts = ', '.join(f'{name} {format_size(size)}' for name, size in verdict.parts.items())
+    table.add_row('peak a GPU', f'{format_size(verdict.peak_tensor_bytes)}: {parts}')
+    if verdict.fits is None:
+        answer = 'There is no GPU here to compare with: give --gpu-memory.'
+    else:
+        table.add_row('largest batch', str(verdict.max_batch_size or 'none fits'))
+        outcome = 'fits' if verdict.fits else "won't fit"
+        answer = f'The job {outcome} in {format_size(verdict.gpu_memory)}.'
+    print(verdict.split)
+    Console(markup=False, emoji=False, highlight=False).print(table)
+    print(verdict.left_out, answer, *verdict.advice, sep='\n')

@@ -1,0 +1,209 @@
+"""Answers, from a config alone, how a job will be split and whether it will fit."""
+
+import copy
+import math
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import torch
+from mmengine.dataset import InfiniteSampler
+from mmengine.device import get_device
+from mmengine.model import revert_sync_batchnorm
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import MODELS, init_default_scope
+from mmengine.runner import Runner
+
+from ..monitor.batch import size_divisor
+from ..monitor.gpu_memory_hook import describe_split
+from ..monitor.model_memory import model_memory, optim_wrappers
+from ..monitor.oom_causes import MORE_GPUS
+from ..wrappers import leaves
+from .counter import count_step
+from .forecast import Forecast, Load, largest
+from .worst_batch import WorstBatch, find_worst_batch
+
+_MOST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Sizes are in bytes. The last three are None or empty without a GPU size to compare with."""
+
+    split: str
+    steps_per_epoch: int
+    cache_bytes: int  # For each machine.
+    prefetch_bytes: int  # For each rank.
+    worst_batches: dict[str, dict]  # For train and val: shape, boxes, file, peak_tensor_bytes.
+    peak_tensor_bytes: int
+    parts: dict[str, int]
+    left_out: str
+    gpu_memory: int | None
+    fits: bool | None
+    max_batch_size: int | None
+    advice: list[str]
+
+
+class Rehearsal:
+    """A config's model and optimizer, ready for steps that change no weight."""
+
+    def __init__(self, config: Any) -> None:
+        model = copy.deepcopy(config.model)
+        if config.get('data_preprocessor'):
+            model.setdefault('data_preprocessor', config.data_preprocessor)
+        _keep_all_detections(model.get('test_cfg'))
+        self.model = revert_sync_batchnorm(MODELS.build(model)).to(get_device())
+
+        options = copy.deepcopy(config.optim_wrapper)
+        self.accumulates = options.pop('accumulative_counts', 1) > 1
+        self.skips_amp = get_device() == 'cpu' and 'Amp' in str(options.get('type'))
+        if self.skips_amp:
+            options = {k: v for k, v in options.items() if k not in ('type', 'loss_scale', 'dtype')}
+        self.wrapper = build_optim_wrapper(self.model, options)
+        self._optimizers = [wrapper.optimizer for wrapper in optim_wrappers(self.wrapper)]
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group['lr'] = 0.0
+                for parameter in filter(lambda p: p.requires_grad, group['params']):
+                    parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()  # Creates its state.
+            optimizer.zero_grad()
+
+    def measure(self, batch: dict, training: bool) -> dict[str, int]:
+        def step() -> None:
+            # A copy, as moving it to a GPU would make.
+            data = dict(batch, inputs=[image.clone() for image in batch['inputs']])
+            if training:
+                self.model.train_step(data, self.wrapper)
+            else:
+                self.model.val_step(data)
+
+        self.model.train(training)
+        with torch.set_grad_enabled(training), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            return count_step(self.model, self._optimizers, step)
+
+    def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
+        return Forecast(
+            lambda load: self.measure(worst.stand_in(load), training),
+            worst.load,
+            attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
+            pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
+        )
+
+
+def _keep_all_detections(test_cfg: Any) -> None:
+    """An untrained model detects nothing, where a trained one fills max_per_img."""
+    if isinstance(test_cfg, dict):
+        if 'score_thr' in test_cfg:
+            test_cfg['score_thr'] = 0.0
+        for child in test_cfg.values():
+            _keep_all_detections(child)
+
+
+def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -> Verdict:
+    if not config.get('train_dataloader'):
+        raise ValueError('the config has no train_dataloader: there is no job to check')
+    init_default_scope(config.get('default_scope') or 'mmdet')
+    # Samplers only ask how many ranks there are, and would refuse here what they refuse in the job.
+    with mock.patch('mmengine.dist.utils.get_world_size', return_value=world_size):
+        configs = {mode: config.get(f'{mode}_dataloader') for mode in ('train', 'val')}
+        loaders = {mode: Runner.build_dataloader(c, seed=0) for mode, c in configs.items() if c}
+    rehearsal = Rehearsal(config)
+    np.random.seed(0)
+    worst = {
+        m: find_worst_batch(loader, size_divisor(rehearsal.model)) for m, loader in loaders.items()
+    }
+    forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
+
+    parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
+    averages = any('EMA' in str(hook.get('type')) for hook in config.get('custom_hooks') or ())
+    parts['parameters'] *= 1 + averages
+    buffers = sum(b.numel() * b.element_size() for b in rehearsal.model.buffers())
+    # DDP keeps a second copy of the gradients, and accumulation keeps the first between steps.
+    kept_gradients = parts['gradients'] * ((world_size > 1) + rehearsal.accumulates)
+    resident = parts['parameters'] + parts['optimizer'] + buffers + kept_gradients
+    parts['gradients'] *= 1 + (world_size > 1)
+    peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
+    peak = max(peaks.values())
+    parts['activations'] = max(0, peak - sum(parts.values()))
+
+    most, advice = None, []
+    if gpu_memory is not None:
+        room = gpu_memory - resident
+        most = _largest_batch(forecasts['train'], worst['train'].load, room)
+        too_large = [mode for mode in worst if peaks[mode] > gpu_memory]
+        advice = [_advice(mode, worst[mode], forecasts[mode], room) for mode in too_large]
+        advice += [MORE_GPUS] if advice else []
+
+    train = loaders['train']
+    cached = [
+        leaf
+        for loader in loaders.values()
+        for leaf in leaves(loader.dataset)
+        if getattr(leaf, 'cache_budget', 0)
+    ]
+    return Verdict(
+        split=describe_split(train, world_size),
+        steps_per_epoch=_steps(train, world_size),
+        cache_bytes=min(cached[0].cache_budget, sum(c.decoded_bytes for c in cached))
+        if cached
+        else 0,
+        prefetch_bytes=worst['train'].input_bytes
+        * (1 + train.num_workers * (train.prefetch_factor or 0)),
+        worst_batches={
+            mode: dict(
+                shape=[found.load.batch, len(found.crowded['inputs']), *found.load.shape],
+                boxes=found.boxes,
+                file=found.largest_file,
+                peak_tensor_bytes=peaks[mode],
+            )
+            for mode, found in worst.items()
+        },
+        peak_tensor_bytes=peak,
+        parts=parts,
+        left_out=(
+            'Only tensors are counted. The CUDA context, cuDNN workspace and fragmentation come on '
+            'top, so leave some room.'
+            + ' Without a GPU, mixed precision is counted as full precision.'
+            * rehearsal.skips_amp
+        ),
+        gpu_memory=gpu_memory,
+        fits=None if gpu_memory is None else peak <= gpu_memory,
+        max_batch_size=most,
+        advice=advice,
+    )
+
+
+def _steps(loader: Any, world_size: int) -> int:
+    batch_sampler = loader.batch_sampler
+    endless = isinstance(getattr(batch_sampler, 'sampler', None), InfiniteSampler)
+    if endless and not hasattr(batch_sampler, 'plan'):  # Its len() is the whole dataset's.
+        return math.ceil(len(loader) / world_size)
+    return len(loader)
+
+
+def _largest_batch(forecast: Forecast, load: Load, room: int) -> int:
+    return largest(lambda batch: forecast(load._replace(batch=batch)) <= room, _MOST_BATCH)
+
+
+def _advice(mode: str, worst: WorstBatch, forecast: Forecast, room: int) -> str:
+    load = worst.load
+    height, width = load.shape
+
+    def shrunk(percent: int) -> Load:
+        return load._replace(shape=(height * percent // 100, width * percent // 100))
+
+    cures = []
+    if percent := largest(lambda percent: forecast(shrunk(percent)) <= room, 100):
+        new_height, new_width = shrunk(percent).shape
+        cures.append(f'resize, crop or tile them to at most {new_width} x {new_height}')
+    if batch := _largest_batch(forecast, load, room):
+        cures.append(f'set {mode}_dataloader.batch_size={batch}')
+    if not cures and forecast(load._replace(original=load.shape)) <= room:
+        cures.append('lower max_per_img, since masks are pasted at the size of the original image')
+    return (
+        f'In {mode}, images reach the model at {width} x {height} px, {load.batch} at a time: '
+        f'{", or ".join(cures or ["even small ones do not fit, so use a smaller model"])}.'
+    )

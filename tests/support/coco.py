@@ -1,0 +1,58 @@
+"""Stock mmdet configs on a few large photographs."""
+
+import json
+
+import cv2
+import numpy as np
+from mmengine.config import Config
+
+from .mask_rcnn import STOCK_CONFIGS
+
+
+def write_coco(root, width, height, images=64, boxes=12):
+    """Every image is the same file."""
+    rng = np.random.default_rng(0)
+    root.mkdir(parents=True, exist_ok=True)
+    small = rng.integers(0, 256, (height // 16, width // 16, 3), np.uint8)
+    cv2.imwrite(str(root / 'photo.jpg'), cv2.resize(small, (width, height)))
+    annotations = []
+    for number in range(images * boxes):
+        x, y, w, h = (
+            rng.uniform((0, 0, 0.05, 0.05), (0.7, 0.7, 0.3, 0.3)) * (width, height, width, height)
+        ).tolist()
+        outline = [[x, y, x + w, y, x + w / 2, y + h]]
+        fields = dict(bbox=[x, y, w, h], area=w * h, segmentation=outline, category_id=1, iscrowd=0)
+        annotations.append(dict(fields, id=number, image_id=number // boxes))
+    content = dict(
+        images=[
+            dict(id=i, file_name='photo.jpg', width=width, height=height) for i in range(images)
+        ],
+        categories=[dict(id=1, name='person')],
+        annotations=annotations,
+    )
+    (root / 'labels.json').write_text(json.dumps(content))
+
+
+def stock_config(name, root, scale=None, batch=2):
+    """``scale=None`` is the pipeline with its resize removed."""
+    config = Config.fromfile(STOCK_CONFIGS / name)
+    masks = 'mask' in name
+    for loader in (config.train_dataloader, config.val_dataloader):
+        resize = [dict(type='Resize', scale=scale or (1, 1), keep_ratio=True)]
+        training = loader is config.train_dataloader
+        if scale is None:
+            resize = [] if training else [dict(type='Resize', scale_factor=1.0)]
+        steps = [
+            dict(type='LoadImageFromFile'),
+            dict(type='LoadAnnotations', with_mask=masks),
+            *resize,
+        ]
+        loader.dataset.update(
+            data_root=str(root),
+            ann_file='labels.json',
+            data_prefix=dict(img=''),
+            pipeline=[*steps, dict(type='PackDetInputs')],
+        )
+    config.train_dataloader.batch_size = batch
+    config.custom_hooks = []
+    return config

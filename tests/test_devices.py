@@ -1,0 +1,63 @@
+import os
+import sys
+
+import pytest
+
+import mmext
+from mmext import devices
+from tests.support.ranks import output_of
+
+VISIBLE = 'CUDA_VISIBLE_DEVICES'
+
+
+@pytest.fixture(autouse=True)
+def _own_environment(monkeypatch):
+    monkeypatch.setattr(os, 'environ', {})
+    monkeypatch.setattr(devices, 'driver_started', lambda: False)
+
+
+def test_numbers_index_into_the_inherited_list():
+    os.environ[VISIBLE] = '4, 5,GPU-abc,7'
+    mmext.select_devices([2, 3])
+    assert os.environ[VISIBLE] == 'GPU-abc,7'
+    mmext.select_devices([2, 3])  # As each rank does again.
+    assert os.environ[VISIBLE] == 'GPU-abc,7'
+    mmext.select_devices(1)
+    assert os.environ[VISIBLE] == '5'
+
+
+@pytest.mark.parametrize('inherited', ['4,5', ''])
+def test_never_outside_the_inherited_list(inherited):
+    os.environ[VISIBLE] = inherited
+    with pytest.raises(ValueError, match=r'visible_devices=\[2\] reaches outside'):
+        mmext.select_devices([2])
+    assert os.environ[VISIBLE] == inherited
+
+
+@pytest.mark.parametrize('choice', [[], [1, 1], [-1], '2,3'])
+def test_bad_choices(choice):
+    with pytest.raises(ValueError, match='visible_devices'):
+        mmext.select_devices(choice)
+
+
+def test_too_late_is_an_error_unless_nothing_would_change(monkeypatch):
+    mmext.select_devices([2, 3])
+    monkeypatch.setattr(devices, 'driver_started', lambda: True)
+    mmext.select_devices([2, 3])
+    with pytest.raises(RuntimeError, match=r'too late .* CUDA_VISIBLE_DEVICES=1 in the shell'):
+        mmext.select_devices([1])
+    assert os.environ[VISIBLE] == '2,3'
+
+
+@pytest.mark.parametrize(('flags', 'expected'), [([], '6,7'), (['--devices', '0'], '4')])
+def test_commands_choose_before_any_import_can_start_cuda(tmp_path, monkeypatch, flags, expected):
+    monkeypatch.undo()
+    (tmp_path / 'spy.py').write_text(
+        'import os, sys\n'
+        f'print("sees", os.environ["{VISIBLE}"], "mmengine.device" in sys.modules)\nsys.exit(0)'
+    )
+    (tmp_path / 'c.py').write_text(
+        "custom_imports = dict(imports=['mmext', 'spy'])\nvisible_devices = [2, 3]"
+    )
+    words = (sys.executable, '-m', 'mmext', 'train', 'c.py', *flags)
+    assert f'sees {expected} False' in output_of(*words, cwd=tmp_path, env={VISIBLE: '4,5,6,7'})

@@ -1,0 +1,95 @@
+"""What only a GPU can show. These need torch and mmengine, but no mmcv or mmdet."""
+
+import os
+import re
+
+import pytest
+import torch
+
+from mmext.monitor.device import find_probe
+from mmext.preflight.counter import count_step
+from mmext.preflight.forecast import Forecast, Load
+from mmext.sizes import MIB
+from tests.support.ranks import python
+from tests.support.runs import On, PlainNet, build, findings, log_text, plain_config, read_records
+
+pytestmark = pytest.mark.gpu
+
+
+def test_peaks_equal_torchs_and_mmengines_figure_stays_right(tmp_path):
+    config = plain_config([dict(type='GPUMemoryHook', interval=3)], size=12, side=512, width=32)
+    config['default_hooks']['logger'] = dict(type='LoggerHook', interval=6)
+    peaks = []
+    watch = On(
+        54, after_train_iter=lambda *_, **__: peaks.append(torch.cuda.max_memory_allocated())
+    )
+    torch.cuda.reset_peak_memory_stats()
+    build(tmp_path, config, [watch]).train()
+    first, second, val = read_records(tmp_path, 'gpu_memory')[0]
+    assert [first['peak'], second['peak']] == [peaks[2], peaks[5]]
+    assert val['peak'] < second['peak'] and val['total'] == torch.cuda.mem_get_info(0)[1]
+    assert re.findall(r'Epoch\(train\).* memory: (\d+)', log_text(tmp_path)) == [
+        str(max(peaks) // MIB)
+    ]
+
+
+def test_real_out_of_memory(tmp_path):
+    config = plain_config([dict(type='OOMReportHook', snapshot=True)], side=3000, width=64)
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1024 * MIB / torch.cuda.mem_get_info(0)[1])
+    try:
+        with pytest.raises(torch.cuda.OutOfMemoryError):
+            build(tmp_path, config).train()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    (finding,) = findings(tmp_path)
+    assert finding['kind'] == 'oom_images_too_large' and 'asked for' in finding['details']
+    assert next(tmp_path.glob('*/mmext/oom.rank0.pickle')).stat().st_size
+
+
+def test_forecast_against_the_real_peak():
+    model = PlainNet(width=32).cuda()
+
+    def step(load):
+        images = [torch.rand(3, *load.shape, device='cuda') for _ in range(load.batch)]
+        model(images, mode='loss')['loss'].backward()
+        model.zero_grad()
+
+    target = Load(4, (1536, 1536), (1536, 1536))
+    forecast = Forecast(lambda load: count_step(model, [], lambda: step(load)), target)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.backends.cudnn.flags(enabled=False):  # Its workspace is not forecast.
+        step(target)
+    assert forecast(target) == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.15)
+
+
+def test_no_stray_context_and_marks_measure_the_device():
+    probe = find_probe()
+    start = probe.mark()
+    torch.cuda._sleep(200_000_000)
+    end = probe.mark()
+    assert probe.seconds_between(start, end) is None
+    torch.cuda.synchronize()
+    assert probe.seconds_between(start, end) > 0.01
+    assert probe.other_contexts() == []
+
+
+def test_device_selection():
+    last = torch.cuda.device_count() - 1
+    inherited = dict(CUDA_VISIBLE_DEVICES=os.environ.get('CUDA_VISIBLE_DEVICES'))
+    output = python(
+        f"""
+import mmext, torch
+assert not mmext.devices.driver_started()
+mmext.select_devices([{last}])
+import mmengine.runner
+assert mmext.devices.driver_started()
+torch.ones(1, device='cuda')
+print('count', torch.cuda.device_count())
+""",
+        env=inherited,
+    )
+    assert 'count 1' in output
+    late = 'import mmengine.runner, mmext; mmext.select_devices([0])'
+    assert 'too late' in python(late, env=dict(CUDA_VISIBLE_DEVICES=None), status=1)
