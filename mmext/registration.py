@@ -25,6 +25,8 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'predict_scenes': ('raster.predict', None),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
     'OOMReportHook': ('monitor.oom_report_hook', 'HOOKS'),
+    'PhaseTimerHook': ('monitor.phase_timer_hook', 'HOOKS'),
+    'HangWatchdogHook': ('monitor.hang_watchdog_hook', 'HOOKS'),
     'HostMemoryHook': ('monitor.host_memory_hook', 'HOOKS'),
 }
 REPLACED = ('AspectRatioBatchSampler', 'MultiDataAspectRatioBatchSampler', 'MultiDataSampler')

@@ -4,4 +4,6 @@ custom_hooks = [
     dict(type='GPUMemoryHook'),
     dict(type='HostMemoryHook'),
     dict(type='OOMReportHook'),
+    dict(type='PhaseTimerHook'),
+    dict(type='HangWatchdogHook', timeout=300),
 ]

@@ -11,7 +11,7 @@ from importlib import import_module
 from ..registration import naming_missing_packages
 from ..version import __version__
 
-_COMMANDS = ('demo', 'train', 'test', 'check', 'browse', 'predict')
+_COMMANDS = ('demo', 'train', 'test', 'check', 'browse', 'predict', 'report')
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from .config import positive_int
+from .report import write_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,4 +41,5 @@ def run(args: argparse.Namespace) -> int:
     draw_detections(scene, output, output.with_suffix('.png'))
     print(f'\n{count} detections in a whole scene: {output}')
     print(f'A picture of them: {output.with_suffix(".png")}')
+    print(f'The report on the run: {write_report(work_dir)}')
     return 0

@@ -106,4 +106,10 @@ auto_scale_lr = dict(base_batch_size=6)
 randomness = dict(seed=0)
 
 default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=4, max_keep_ckpts=1))
-custom_hooks = [dict(type='GPUMemoryHook')]
+custom_hooks = [
+    dict(type='GPUMemoryHook'),
+    dict(type='HostMemoryHook', interval=20),
+    dict(type='OOMReportHook'),
+    dict(type='PhaseTimerHook'),
+    dict(type='HangWatchdogHook', timeout=300),
+]

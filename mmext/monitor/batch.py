@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 
 @dataclass(frozen=True)
 class BatchInfo:
@@ -28,7 +26,7 @@ class BatchInfo:
         return f'{shape} with {self.boxes} boxes' if self.boxes else shape
 
 
-def size_divisor(model: torch.nn.Module) -> int:
+def size_divisor(model: Any) -> int:
     """To a multiple of what the model's preprocessor pads images."""
     preprocessor = getattr(getattr(model, 'module', model), 'data_preprocessor', None)
     return getattr(preprocessor, 'pad_size_divisor', getattr(preprocessor, 'size_divisor', 1)) or 1
@@ -47,10 +45,10 @@ def describe_batch(batch: Any, divisor: int = 1) -> BatchInfo:
         samples = _flat(batch.get('data_samples', []))
     elif isinstance(batch, list | tuple) and batch:
         inputs = batch[0]
-    if isinstance(inputs, torch.Tensor):
+    if hasattr(inputs, 'shape'):
         shape = list(inputs.shape)
     else:
-        shapes = [item.shape for item in _flat(inputs) if isinstance(item, torch.Tensor)]
+        shapes = [item.shape for item in _flat(inputs) if hasattr(item, 'shape')]
         shape = [len(shapes), *map(max, zip(*shapes, strict=False))] if shapes else []
     if len(shape) > 3:
         shape[-2:] = [-(-side // divisor) * divisor for side in shape[-2:]]

@@ -7,6 +7,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -23,7 +24,7 @@ T = TypeVar('T')
 # Drivers other than GeoTIFF decode a block again for each band that GDAL's cache has not kept.
 _GEOTIFF_CACHE_BYTES, _OTHER_CACHE_BYTES = 1 * MIB, 16 * MIB
 # Each open file also keeps buffers for its last block, raw and decoded.
-_BUFFER_BYTES = 20 * MIB
+_BUFFER_BYTES = 14 * MIB
 _RETRY_PAUSES = (0.25, 1, 4)
 
 # A damaged JPEG must not decode to grey, and GDAL's thread pool does not survive a fork.
@@ -74,7 +75,9 @@ def _retry(source: Source, action: Callable[[Any], T], max_open: int) -> T:
 
 
 def _attempt(source: Source, action: Callable[[Any], T], max_open: int, settings: dict) -> T:
-    with rasterio.Env(**settings):
+    # The settings cost a twentieth of a block's decoding, and a local GeoTIFF needs them only to open.
+    settled = source in _open and _open[source][0].driver == 'GTiff' and not is_url(source.path)
+    with nullcontext() if settled else rasterio.Env(**settings):
         raster, buffers = _open.pop(source) if source in _open else _open_raster(source)
         least = _GEOTIFF_CACHE_BYTES if raster.driver == 'GTiff' else _OTHER_CACHE_BYTES
         set_gdal_config('GDAL_CACHEMAX', max(least, buffers))

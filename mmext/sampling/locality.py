@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from mmengine.logging import MMLogger
 
 from ..ranks import machine_count
 from ..wrappers import gather, leaves
 from .sweep import SCENE, Sweep
+
+_FEW_LANES = 4
 
 
 def plan_sweeps(
@@ -33,10 +36,15 @@ def plan_sweeps(
         machines = 1
     # The cache forgets its oldest blocks, so a source's share of it is its share of the draws.
     shares = budget * np.multiply(weights, swept) / np.dot(weights, swept)
-    return [
+    sweeps = [
         Sweep(_layout(source), share, machines) if share else None
         for source, share in zip(sources, shares, strict=True)
-    ], machines
+    ]
+    lanes, logger = sum(sweep.lanes for sweep in sweeps if sweep), MMLogger.get_current_instance()
+    logger.info(f'The tiles do not fit in the cache: sweeping {lanes} regions at a time')
+    if lanes < _FEW_LANES:
+        logger.warning('Batches from so few regions can cost accuracy: raise cache.size')
+    return sweeps, machines
 
 
 def _layout(dataset: Any) -> np.ndarray:

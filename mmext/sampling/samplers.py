@@ -75,10 +75,6 @@ class TileSampler(GlobalOrderSampler):
         self._sweep = None
         if shuffle:
             (self._sweep,), self.machines = plan_sweeps([dataset], [1], self.world_size)
-        if self._sweep:
-            MMLogger.get_current_instance().info(
-                f'The tiles do not fit in the cache: sweeping {self._sweep.lanes} regions at a time'
-            )
 
     def global_order(self) -> np.ndarray:
         if not self.shuffle:

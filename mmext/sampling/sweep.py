@@ -29,7 +29,10 @@ class Sweep:
         np.maximum.at(across, scenes, right + 1)
 
         # A block stays in use until the rows of tiles have passed it.
-        band = (1 + -(-layout[:, HEIGHT] // layout[:, BLOCK_HEIGHT])) * layout[:, BLOCK_HEIGHT]
+        bottom = (self._rows + layout[:, HEIGHT] - 1) // layout[:, BLOCK_HEIGHT]
+        spanned = np.zeros_like(across)
+        np.maximum.at(spanned, scenes, bottom + 1 - self._rows // layout[:, BLOCK_HEIGHT])
+        band = spanned[scenes] * layout[:, BLOCK_HEIGHT]
         band = np.maximum(band, 3 * layout[:, HEIGHT] // 2)  # Thin blocks arrive a tile at a time.
         column_bytes = band * layout[:, BLOCK_WIDTH] * layout[:, PIXEL_BYTES]
         overhang = -(-layout[:, WIDTH] // layout[:, BLOCK_WIDTH])

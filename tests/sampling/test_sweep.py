@@ -57,6 +57,11 @@ def test_a_sweep_decodes_little_and_stays_varied(root):
     assert decodes(dataset, np.random.default_rng(0).permutation(len(dataset))[:500]) > 1
 
 
+def test_a_cache_for_very_few_regions_is_warned_of(root, log):
+    mmext.TileSampler(dataset_of(root, size='6MiB'), seed=0)
+    assert 'sweeping 2 regions' in log() and 'can cost accuracy' in log()
+
+
 def machine_orders(build, monkeypatch):
     """What each of two machines with two ranks reads, in step order."""
     monkeypatch.setenv('GROUP_WORLD_SIZE', '2')

@@ -1,0 +1,114 @@
+"""What the hooks and the report cost. Usage: python -m benchmarks.hooks [PART...]"""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+
+from mmext.cli.report import write_report
+from mmext.monitor import device, records
+from mmext.sizes import MIB
+from tests.support.detectors import detector_config
+from tests.support.gpu import FakeProbe
+from tests.support.ranks import ROOT, run_ranks
+from tests.support.runs import On, build
+
+from .common import main, table, timed
+
+NAMES = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
+
+
+def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list[int]]:
+    """mmdet's batches through a model that does next to nothing, so that the hooks stand out."""
+    device.find_probe = FakeProbe
+    config = detector_config((1000, 1000), loader=dict(batch_size=2), log_level='WARNING')
+    config.update(model=dict(type='PlainNet', width=1), log_processor=dict(by_epoch=False))
+    config['train_cfg'] = dict(type='ResumableIterBasedTrainLoop', max_iters=steps)
+    config['default_hooks']['logger'] = dict(type='LoggerHook', interval=50)
+    config['custom_hooks'] = [dict(type=f'{name}Hook') for name in NAMES * hooks]
+    for source in config['train_dataloader']['dataset']['datasets']:
+        source['sides'] = (8, 8)
+    times, memory = [], []
+
+    def watch(runner: object, batch_idx: int, data_batch: dict) -> None:
+        data_batch['inputs'] = [image.to(torch.float32) for image in data_batch['inputs']]
+        if batch_idx % (steps // 10) == 0 and batch_idx:
+            times.append(time.perf_counter())
+            memory.append(psutil.Process().memory_info().rss)
+
+    build(folder, config, [On(before_train_iter=watch)]).train()
+    return (times[-1] - times[0]) / (0.8 * steps), memory
+
+
+def _run(ranks: int, hooks: bool, steps: int) -> tuple[float, list[int]]:
+    with tempfile.TemporaryDirectory() as folder:
+        return run_ranks(_train, ranks, folder, hooks, steps, timeout=3000)[0]
+
+
+def overhead() -> None:
+    rows = []
+    for ranks in (1, 2):
+        runs = np.array(
+            [[_run(ranks, hooks, 2000)[0] for hooks in (False, True)] for _ in range(5)]
+        )
+        without, with_hooks = 1000 * np.median(runs, axis=0)
+        rows.append(
+            [ranks, *(f'{ms:.2f} ms' for ms in (without, with_hooks, with_hooks - without))]
+        )
+    title = 'A step, mean over 1,600 and median of 5 alternating runs'
+    table(title, ['ranks', 'without hooks', 'with all five', 'cost'], rows)
+
+
+def memory() -> None:
+    rows = []
+    for hooks in (False, True):
+        sizes = _run(1, hooks, 100_000)[1]
+        rows.append(
+            [
+                'all five' if hooks else 'none',
+                *(f'{(sizes[i] - sizes[0]) / MIB:+.1f} MiB' for i in (2, 4, 8)),
+            ]
+        )
+    table(
+        'Resident memory in a run of 100,000 steps, over that at step 10,000',
+        ['hooks', 'step 30,000', '50,000', '90,000'],
+        rows,
+    )
+
+
+def write_long_run(folder: Path, ranks: int, steps: int) -> None:
+    """Records as often as the hooks write them by default, made from a real run's."""
+    (real,) = ROOT.glob('tests/monitor/format_1/*/mmext')
+    rng = np.random.default_rng(0)
+    for channel, interval in (('gpu_memory', 50), ('host_memory', 50), ('phases', 5000)):
+        record = records.read(real, channel)[0][0]
+        for rank in range(ranks):
+            path = records.record_file(folder / 'run/mmext', channel, rank)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open('w') as file:
+                for step in range(interval, steps + 1, interval):
+                    record.update(rank=rank, step=step)
+                    if channel == 'gpu_memory':
+                        record['peak'] = int(rng.normal(2000, 20) * MIB)
+                    print(json.dumps(record, separators=(',', ':')), file=file)
+
+
+def report() -> None:
+    rows = []
+    for ranks, steps in ((8, 1_000_000), (64, 1_000_000)):
+        with tempfile.TemporaryDirectory() as name:
+            write_long_run(Path(name), ranks, steps)
+            page = Path(name, 'page.html')
+            seconds = timed(lambda name=name, page=page: write_report(Path(name), page))
+            rows.append(
+                [ranks, f'{steps:,}', f'{seconds:.1f} s', f'{page.stat().st_size / 1024:.0f} KiB']
+            )
+    table('mmext report', ['ranks', 'steps', 'time', 'page'], rows)
+
+
+if __name__ == '__main__':
+    main(overhead, memory, report)

@@ -1,0 +1,182 @@
+"""Which phase a rank is in, and how long it has spent in each."""
+
+import os
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .hook import MonitorHook, Run
+from .model_memory import optim_wrappers
+
+PHASES = (
+    *('data', 'compute', 'wait', 'workers'),
+    *('val_data', 'val_step', 'metric', 'checkpoint', 'hooks', 'other'),
+)
+# Ranks wait in these as well as in backward: many losses average a count, and SyncBN its statistics.
+_COLLECTIVES = (
+    *('all_reduce', 'all_gather', 'all_gather_into_tensor', 'all_gather_object', 'barrier'),
+    *('broadcast', 'broadcast_object_list', 'gather', 'gather_object', 'reduce'),
+)
+
+
+def _phases_after_hooks(runner: Any) -> dict[str, str]:
+    """What a loop does once each set of hooks has run. Testing counts as validation."""
+    # In the iteration loop, the wait for the next batch follows validation directly.
+    phases = dict(after_val='data')
+    for mode in ('train', 'val', 'test'):
+        step, data = ('compute', 'data') if mode == 'train' else ('val_step', 'val_data')
+        loader = getattr(getattr(runner, f'_{mode}_loop'), 'dataloader', None)
+        phases[f'before_{mode}_epoch'] = 'workers' if getattr(loader, 'num_workers', 0) else data
+        phases[f'before_{mode}_iter'], phases[f'after_{mode}_iter'] = step, data
+    return phases
+
+
+class Timeline:
+    """Follows a run by wrapping what its loops call. The watchdog reads it from another thread."""
+
+    def __init__(self, run: Run) -> None:
+        self.phase = 'other'
+        self.waiting_in: str | None = None
+        self.stage = 0  # Hook calls so far that every rank makes.
+        self.moved = run.started  # When the phase last changed, or a wait began or ended.
+        self.seconds: dict[str, float] = defaultdict(float)
+        self.unscheduled: dict[str, float] = defaultdict(float)  # Of those, waiting for a CPU.
+        self._probe, self._bucket = run.probe, 'other'
+        self._next = _phases_after_hooks(run.runner)
+        self._wait_mark: Any = None
+        self._device_waits: deque[tuple[Any, Any]] = deque()
+        self._schedstat = -1
+        with suppress(OSError):
+            self._schedstat = os.open('/proc/thread-self/schedstat', os.O_RDONLY)
+            run.undo.callback(os.close, self._schedstat)
+        self._delay = self._scheduler_delay()
+        self._follow(run)
+
+    def _scheduler_delay(self) -> float:
+        return 0 if self._schedstat < 0 else int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
+
+    def _charge(self, next_bucket: str) -> None:
+        now, delay = time.perf_counter(), self._scheduler_delay()
+        self.seconds[self._bucket] += now - self.moved
+        self.unscheduled[self._bucket] += delay - self._delay
+        self._bucket, self.moved, self._delay = next_bucket, now, delay
+
+    def enter(self, phase: str) -> None:
+        self._charge(phase)
+        self.phase = phase
+
+    def settle(self) -> None:
+        """Bring ``seconds`` up to now, as far as the device has got."""
+        self._charge(self._bucket)
+        while self._device_waits:
+            waited = self._probe.seconds_between(*self._device_waits[0])
+            if waited is None:
+                return
+            self._device_waits.popleft()
+            self.seconds['compute'] -= waited
+            self.seconds['wait'] += waited
+
+    def begin_wait(self, where: str) -> None:
+        if self.waiting_in is None:
+            self.waiting_in = where
+            # On a GPU the host only queues a step's collectives, so they are timed on the device.
+            if self._probe and self.phase == 'compute':
+                self._wait_mark = self._probe.mark()
+            else:
+                self._charge('wait')
+
+    def end_wait(self) -> None:
+        if self._wait_mark is not None:
+            self._device_waits.append((self._wait_mark, self._probe.mark()))
+        elif self.waiting_in is not None:
+            self._charge(self.phase)
+        self.waiting_in = self._wait_mark = None
+
+    def _follow(self, run: Run) -> None:
+        runner = run.runner
+        run.wrap(runner, 'call_hook', self._around_hooks)
+        run.wrap(runner, 'save_checkpoint', partial(self._within, 'checkpoint'))
+        for loop in (runner._val_loop, runner._test_loop):
+            if hasattr(loop, 'evaluator'):
+                run.wrap(loop.evaluator, 'evaluate', partial(self._within, 'metric'))
+        # Under torch.compile, these wrappers would break its graphs.
+        if runner.world_size > 1 and not runner.cfg.get('compile'):
+            for name in _COLLECTIVES:
+                run.wrap(dist, name, partial(self.waiting, name))
+            if run.training and isinstance(runner.model, DistributedDataParallel):
+                self._follow_backward(run)
+
+    def _around_hooks(self, call_hook: Callable, fn_name: str, **kwargs: Any) -> None:
+        if self.phase == 'checkpoint':  # On rank 0 alone.
+            return call_hook(fn_name, **kwargs)
+        self.stage += 1
+        # A step's GPU work ends in the first hook, which reads the loss. See TimelineHook.
+        if fn_name != 'after_train_iter':
+            self.enter('hooks')
+        call_hook(fn_name, **kwargs)
+        self.enter(self._next.get(fn_name, 'other'))
+        return None
+
+    def _within(self, phase: str, action: Callable, *args: Any, **kwargs: Any) -> Any:
+        outer = self.phase
+        self.enter(phase)
+        try:
+            return action(*args, **kwargs)
+        finally:
+            self.enter(outer)
+
+    def waiting(self, where: str, action: Callable, *args: Any, **kwargs: Any) -> Any:
+        self.begin_wait(where)
+        try:
+            return action(*args, **kwargs)
+        finally:
+            self.end_wait()
+
+    def _follow_backward(self, run: Run) -> None:
+        """From a rank's last gradient to the end of backward, it waits for the others.
+
+        A hook on every parameter would be dear, so the first step finds the one that comes last.
+        """
+        parameters = [p for p in run.runner.model.parameters() if p.requires_grad]
+        arrivals: list[torch.Tensor] = []
+        handles = [p.register_hook(lambda _, p=p: arrivals.append(p)) for p in parameters]
+
+        def remove_hooks() -> None:
+            while handles:
+                handles.pop().remove()
+
+        def around_backward(backward: Callable, *args: Any, **kwargs: Any) -> None:
+            try:
+                backward(*args, **kwargs)
+            finally:
+                self.end_wait()
+            if arrivals:
+                remove_hooks()
+                handles.append(arrivals[-1].register_hook(lambda _: self.begin_wait('backward')))
+                arrivals.clear()
+
+        run.undo.callback(remove_hooks)
+        for wrapper in optim_wrappers(run.runner.optim_wrapper):
+            run.wrap(wrapper, 'backward', around_backward)
+
+
+class TimelineHook(MonitorHook):
+    """A hook that reads the run's one timeline."""
+
+    # Just after RuntimeInfoHook, whose reading of the loss waits for the GPU.
+    priority = 11
+
+    def open(self, run: Run) -> None:
+        self.timeline = run.timeline = run.timeline or Timeline(run)
+        super().open(run)
+
+    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any) -> None:
+        self.timeline.enter('hooks')
+        self.timeline.settle()

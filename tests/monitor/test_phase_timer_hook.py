@@ -1,0 +1,170 @@
+"""Faults planted in real two-rank runs."""
+
+import multiprocessing
+import os
+import time
+
+import pytest
+from mmengine.registry import DATASETS
+
+from mmext.monitor import device
+from mmext.monitor.summary import RunRecords
+from tests.support.detectors import detector_config
+from tests.support.gpu import FakeProbe
+from tests.support.ranks import run_ranks, started
+from tests.support.runs import Noise, On, build, findings, log_text, plain_config
+
+HOOK = [dict(type='PhaseTimerHook')]
+
+
+def slow_down(owner, name, seconds):
+    """``seconds`` is a function, so that it can grow."""
+    original = getattr(owner, name)
+
+    def slower(*args, **kwargs):
+        time.sleep(seconds())
+        return original(*args, **kwargs)
+
+    setattr(owner, name, slower)
+
+
+def found(work_dir):
+    return sorted((finding['kind'], finding['rank']) for finding in findings(work_dir))
+
+
+def slow_rank(rank, work_dir, config, on_gpu):
+    device.find_probe = FakeProbe if on_gpu else lambda: None
+    runner = build(work_dir, config)
+    if rank == 1:
+        slow_down(runner.model.module, 'forward', lambda: 0.1)
+    runner.train()
+
+
+@pytest.mark.parametrize('on_gpu', [False, True])
+@pytest.mark.parametrize('waits_in', ['backward', 'the loss'])
+def test_slow_rank(tmp_path, waits_in, on_gpu):
+    config = plain_config(HOOK, size=80)
+    if waits_in == 'the loss':  # ATSS averages its number of positives over the ranks.
+        config = detector_config(custom_hooks=HOOK, train_cfg=dict(by_epoch=True, max_epochs=2))
+    run_ranks(slow_rank, 2, tmp_path, config, on_gpu)
+    assert found(tmp_path) == [('straggler', 1)]
+    phases = RunRecords.load(tmp_path).phases()
+    assert phases[0]['wait'] > 1 and phases[1]['compute'] > 2
+
+
+@DATASETS.register_module(force=True)
+class SlowNoise(Noise):
+    delay = staticmethod(lambda: 0)
+
+    def __getitem__(self, index):
+        time.sleep(self.delay())
+        return super().__getitem__(index)
+
+
+def planted(rank, work_dir, fault):
+    config = plain_config(HOOK, size=20, epochs=3)
+    config['default_hooks']['checkpoint'] = dict(type='CheckpointHook', interval=3)
+    if fault in ('data', 'val_data'):
+        config['train_dataloader' if fault == 'data' else 'val_dataloader']['dataset']['type'] = (
+            'SlowNoise'
+        )
+    runner = build(work_dir, config)
+    growing = lambda: 0.6 * (runner.epoch - 1)  # noqa: E731
+    if rank == 1 and fault in ('data', 'val_data'):
+        SlowNoise.delay = staticmethod((lambda: 0.06) if fault == 'data' else lambda: growing() / 2)
+    if rank == 1 and fault == 'val_step':
+        slow_down(runner.model, 'val_step', growing)
+    if fault == 'metric':
+        runner.train_loop.val_interval = 3
+        slow_down(runner.val_evaluator.metrics[0], 'compute_metrics', lambda: 1.5)
+    if fault == 'checkpoint':
+        runner.register_hook(On(before_save_checkpoint=lambda *_, **__: time.sleep(1.5)))
+    times = []
+    clock = lambda _: times.append(time.perf_counter())  # noqa: E731
+    runner.register_hook(On('HIGHEST', before_run=clock))
+    runner.register_hook(On('LOWEST', after_train=clock))
+    runner.train()
+    return times[1] - times[0]
+
+
+@pytest.mark.parametrize(
+    ('phase', 'kind', 'rank', 'words'),
+    [
+        ('data', 'data_starved', 1, 'num_workers'),
+        ('val_step', 'val_slowdown', 1, 'in its steps'),
+        ('val_data', 'val_slowdown', 1, 'in its data'),
+        ('metric', 'slow_metric', 0, 'Computing metrics'),
+        ('checkpoint', 'slow_checkpoint', 0, 'Saving checkpoints'),
+    ],
+)
+def test_fault_is_named_with_its_rank_and_phase(tmp_path, phase, kind, rank, words):
+    wall_times = run_ranks(planted, 2, tmp_path, phase)
+    assert found(tmp_path) == [(kind, rank)] and words in findings(tmp_path)[0]['message']
+    phases = RunRecords.load(tmp_path).phases()
+    assert phases[rank][phase] >= 1.5 > phases[1 - rank][phase]
+    for own, wall_time in zip(phases.values(), wall_times, strict=True):
+        assert sum(own.values()) == pytest.approx(wall_time, rel=0.01)
+    assert log_text(tmp_path).count('Seconds by phase') == 3
+
+
+def spin():
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        pass
+
+
+def healthy(rank, work_dir):
+    # Rank 1 shares its core with two busy processes.
+    os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[-rank]})
+    for _ in range(2 * rank):
+        multiprocessing.get_context('fork').Process(target=spin, daemon=True).start()
+    names = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
+    hooks = [dict(type=f'{name}Hook') for name in names]
+    build(work_dir, plain_config(hooks, size=32, side=96, val_side=96, width=32, epochs=4)).train()
+
+
+def test_healthy_run_on_a_noisy_machine_has_no_finding(tmp_path):
+    run_ranks(healthy, 2, tmp_path)
+    assert not findings(tmp_path) and 'failed and is off' not in log_text(tmp_path)
+    unscheduled = [p['unscheduled']['compute'] for p in RunRecords.load(tmp_path).periods[1]]
+    assert len(unscheduled) == 4
+
+
+def test_iteration_loop_gets_a_table_each_validation(tmp_path, no_gpu):
+    loop = dict(type='ResumableIterBasedTrainLoop', max_iters=9, val_interval=3)
+    runner = build(tmp_path, plain_config(HOOK, train_cfg=loop))
+    runner.train()
+    assert [(p['step'], p['steps']) for p in RunRecords.load(tmp_path).periods[0]] == [
+        (3, 3),
+        (6, 3),
+        (9, 3),
+    ]
+    assert 'call_hook' not in vars(runner)
+
+
+@pytest.mark.parametrize(('visible', 'expected'), [(1, []), (8, [('idle_gpu', 0)])])
+def test_forgotten_launcher(tmp_path, probe, visible, expected):
+    probe.visible = visible
+    build(tmp_path, plain_config(HOOK)).train()
+    assert found(tmp_path) == expected
+
+
+def stock_samplers(rank, work_dir):
+    stock = 'mmdet.datasets.samplers.'
+    loader = dict(
+        sampler=dict(type=f'{stock}MultiDataSampler', dataset_ratio=[1, 1], seed=0),
+        batch_sampler=dict(type=f'{stock}MultiDataAspectRatioBatchSampler', num_datasets=2),
+    )
+    config = detector_config(
+        loader=loader, custom_hooks=HOOK, train_cfg=dict(by_epoch=True, max_epochs=20)
+    )
+    build(work_dir, config).train()
+
+
+def test_mmdets_uneven_sampler_is_stopped_before_it_hangs(tmp_path):
+    with started(stock_samplers, 2, tmp_path) as job:
+        for returned, error in job.outcomes():
+            assert not returned and 'would hang: the ranks have different numbers' in error
+    assert [finding['kind'] for finding in findings(tmp_path)] == ['uneven_steps']
+    steps = [sum(p['steps'] for p in own) for own in RunRecords.load(tmp_path).periods.values()]
+    assert steps[0] == steps[1]
