@@ -43,7 +43,8 @@ def _write_labelled(folder: Path, count: int) -> None:
 
 
 def _private_bytes(_: Any) -> int:
-    return psutil.Process().memory_full_info().uss
+    # Not USS, which also counts pages of libraries that no other process happens to have mapped.
+    return sum(m.private_dirty for m in psutil.Process().memory_maps())
 
 
 def _index(folder: Path, ann_file: str) -> tuple:
@@ -55,10 +56,8 @@ def _index(folder: Path, ann_file: str) -> tuple:
     size = sum(array.nbytes for array in vars(dataset._index).values())
     growth = []
     for method in ('fork', 'spawn'):
-        # A worker's private memory after one tile, and after all of them.
-        batches = [[0], range(len(dataset))]
         options = dict(num_workers=1, collate_fn=_private_bytes, multiprocessing_context=method)
-        growth.append(list(DataLoader(dataset, batch_sampler=batches, **options))[1])
+        growth += DataLoader(dataset, batch_size=len(dataset), **options)
     return seconds, size, *growth
 
 

@@ -2,6 +2,7 @@ import os
 import sys
 
 import pytest
+import torch
 
 import mmext
 from mmext import devices
@@ -52,6 +53,8 @@ def test_too_late_is_an_error_unless_nothing_would_change(monkeypatch):
 @pytest.mark.parametrize(('flags', 'expected'), [([], '6,7'), (['--devices', '0'], '4')])
 def test_commands_choose_before_any_import_can_start_cuda(tmp_path, monkeypatch, flags, expected):
     monkeypatch.undo()
+    if torch.cuda.is_available():
+        pytest.skip('names GPUs that this machine may not have')
     (tmp_path / 'spy.py').write_text(
         'import os, sys\n'
         f'print("sees", os.environ["{VISIBLE}"], "mmengine.device" in sys.modules)\nsys.exit(0)'
@@ -60,4 +63,14 @@ def test_commands_choose_before_any_import_can_start_cuda(tmp_path, monkeypatch,
         "custom_imports = dict(imports=['mmext', 'spy'])\nvisible_devices = [2, 3]"
     )
     words = (sys.executable, '-m', 'mmext', 'train', 'c.py', *flags)
-    assert f'sees {expected} False' in output_of(*words, cwd=tmp_path, env={VISIBLE: '4,5,6,7'})
+    output = output_of(*words, cwd=tmp_path, env={VISIBLE: '4,5,6,7'})
+    assert f'sees {expected} False' in output and 'running on the CPU' in output
+
+
+def test_a_gpu_that_does_not_exist(tmp_path, monkeypatch, capsys):
+    from mmext.cli import main
+
+    monkeypatch.setattr(torch.cuda, 'device_count', lambda: 1)
+    (tmp_path / 'c.py').write_text('visible_devices = [2, 7]')
+    assert main(['train', str(tmp_path / 'c.py')]) == 2
+    assert 'visible_devices=[2, 7] gives 1 usable GPUs' in capsys.readouterr().err

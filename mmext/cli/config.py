@@ -57,9 +57,22 @@ def load_config(args: argparse.Namespace) -> Any:
         config.visible_devices = args.devices
     if config.get('visible_devices') is not None:
         select_devices(config.visible_devices)
+        _check_that_devices_exist(config.visible_devices)
     if config.get('custom_imports'):
         # As under mmdet's tools, a project's modules are found from the working directory.
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
         import_modules_from_strings(**config.custom_imports)
     return config
+
+
+def _check_that_devices_exist(devices: Any) -> None:
+    """CUDA passes over a number that it does not know, and all that follow it."""
+    import torch
+
+    found = torch.cuda.device_count()
+    if found < len(os.environ['CUDA_VISIBLE_DEVICES'].split(',')):
+        problem = f'visible_devices={devices} gives {found} usable GPUs'
+        if found or (torch.version.cuda and os.path.exists('/dev/nvidiactl')):
+            raise ValueError(f'{problem}: choose among those that nvidia-smi lists')
+        print(f'{problem}, as there is none here: running on the CPU', file=sys.stderr)

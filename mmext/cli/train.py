@@ -22,11 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = job_config(args)
-    from mmengine.device import get_device
+    from ..amp import drop_amp_on_cpu
 
-    amp_skipped = args.amp and get_device() == 'cpu'
-    if args.amp and not amp_skipped:
+    if not config.get('optim_wrapper'):
+        raise ValueError(f'{args.config} has no optim_wrapper: it is not a config for training')
+    if args.amp:
         config.optim_wrapper.update(type='AmpOptimWrapper', loss_scale='dynamic')
+    amp_skipped = drop_amp_on_cpu(config.optim_wrapper)
     if args.auto_scale_lr:
         if 'base_batch_size' not in (config.get('auto_scale_lr') or {}):
             raise ValueError(
@@ -40,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
     runner = build_runner(config, args)
     if amp_skipped:
-        runner.logger.warning('--amp needs a GPU and there is none: training in full precision')
+        runner.logger.warning('Mixed precision needs a GPU: training in full precision')
     runner.train()
     leave_group()
     return 0

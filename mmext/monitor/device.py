@@ -65,7 +65,7 @@ class CudaProbe:
                 device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
                 driver.cuDeviceGet(ctypes.byref(device), index)
                 driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))
-                if active.value:
+                if active.value == 1:
                     found.append(index)
         return found
 
@@ -79,8 +79,11 @@ class CudaProbe:
         """None until the device has passed both marks."""
         return start.elapsed_time(end) / 1000 if start.query() and end.query() else None
 
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.index).synchronize()
+
     def start_history(self) -> None:
-        torch.cuda.memory._record_memory_history(max_entries=100_000)
+        torch.cuda.memory._record_memory_history(stacks='python', max_entries=100_000)
 
     def stop_history(self) -> None:
         torch.cuda.memory._record_memory_history(enabled=None)

@@ -27,6 +27,8 @@ class RankState:
     phase: str = 'other'
     waiting_in: str | None = None
     stage: int = 0
+    waits: int = 0
+    skipping: bool = False
     epoch: int = 0
     step: int = 0
     stalled: float = 0.0  # Seconds without progress.
@@ -40,7 +42,7 @@ class RankState:
 
 
 def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
-    """A finding of kind ``hang``, or ``long_wait`` if the ranks only wait for rank 0's own work."""
+    """A finding of kind ``hang``, or ``long_wait`` for work that is known to be slow."""
     first = states[0]
     # While the store is lost, only the machine that hosts it is known to be in trouble.
     silent = [state for state in (states[:1] if store_lost else states) if state.silent]
@@ -50,6 +52,13 @@ def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
     if busy_alone and all(state is first for state in silent):
         sentence = f'rank 0 has {_activity(first)}{_others(states, first)}. This is not a hang.'
         return Finding('long_wait', 0, sentence)
+
+    if not silent and (skipping := [state for state in states if state.skipping]):
+        sentence = (
+            f'rank {skipping[0].rank} has spent {skipping[0].stalled:.0f} s loading the batches '
+            'before its checkpoint. ResumableIterBasedTrainLoop resumes at once.'
+        )
+        return Finding('long_wait', skipping[0].rank, sentence)
 
     active = [state for state in states if not state.finished]
     working = [state for state in active if not state.waiting_in]
@@ -85,8 +94,9 @@ def _odd_one_out(states: list[RankState]) -> tuple[RankState, str]:
         return ahead, (
             f'has run ahead to {ahead.waiting_in} at step {ahead.step}, so it skipped a collective'
         )
+    # A GPU's host runs past a collective, so the rank that has issued fewest is the one awaited.
     stacks = Counter(tuple(state.stack) for state in states)
-    odd = min(states, key=lambda state: (state.stage, stacks[tuple(state.stack)]))
+    odd = min(states, key=lambda state: (state.stage, state.waits, stacks[tuple(state.stack)]))
     return odd, f'has {_activity(odd)} (compare the stacks)'
 
 

@@ -67,6 +67,8 @@ class HangWatchdogHook(TimelineHook):
             phase=timeline.phase,
             waiting_in=timeline.waiting_in,
             stage=timeline.stage,
+            waits=timeline.waits,
+            skipping=timeline.skipping,
             epoch=getattr(loop, 'epoch', 0) + ahead,
             step=getattr(loop, 'iter', 0) + ahead,
             stalled=time.perf_counter() - timeline.moved,
@@ -96,7 +98,7 @@ class HangWatchdogHook(TimelineHook):
         if any(state.aborting for state in states):
             self._exit()
         store_lost = heartbeat.store_lost
-        reporter = next(state for state in states if not (state.silent or state.finished)) is own
+        reporter = next((s for s in states if not (s.silent or s.finished)), None) is own
         # Without news, only a rank's own stall counts.
         watched = states if reporter and not store_lost else [own]
         stalled = [s for s in watched if s.stalled >= self.timeout and not s.finished]

@@ -1,7 +1,7 @@
 """Why a step ran out of memory, as a pure function of the evidence."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -29,9 +29,19 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and _OOM_TEXT.search(str(error)) is not None
 
 
+def _stated(pattern: str, error: BaseException) -> int | None:
+    match = re.search(pattern.format(size=r'([\d.]+ ?(?:[KMG]iB)?)'), str(error))
+    return parse_size(match[1], "the error's size") if match else None
+
+
 def requested_bytes(error: BaseException) -> int:
-    match = re.search(r'[Tt]ried to allocate ([\d.]+ ?(?:[KMG]iB)?)', str(error))
-    return parse_size(match[1], 'the request') if match else 0
+    return _stated('[Tt]ried to allocate {size}', error) or 0
+
+
+def at_the_failure(memory: DeviceMemory, error: BaseException) -> DeviceMemory:
+    """What unwinding the error has freed since would look like fragmentation."""
+    unused = _stated('{size}(?:bytes)? is reserved by PyTorch but unallocated', error)
+    return memory if unused is None else replace(memory, allocated=max(0, memory.reserved - unused))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from ..sizes import MIB, format_size
 from .batch import BatchInfo, describe_batch, size_divisor
 from .hook import MonitorHook
 from .model_memory import model_memory
-from .oom_causes import Evidence, is_out_of_memory, likeliest_cause, requested_bytes
+from .oom_causes import Evidence, at_the_failure, is_out_of_memory, likeliest_cause, requested_bytes
 from .records import Finding
 from .trend import Trend
 
@@ -72,7 +72,7 @@ class OOMReportHook(MonitorHook):
         if probe and not on_host:
             # A failed CUDA call can leave the device unable to answer.
             with suppress(RuntimeError):
-                memory = probe.memory()
+                memory = at_the_failure(probe.memory(), error)
         evidence = Evidence(
             mode,
             self._batch,

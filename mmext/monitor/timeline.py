@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mmengine.runner import IterBasedTrainLoop
 from torch.nn.parallel import DistributedDataParallel
 
 from .hook import MonitorHook, Run
@@ -45,6 +46,10 @@ class Timeline:
         self.phase = 'other'
         self.waiting_in: str | None = None
         self.stage = 0  # Hook calls so far that every rank makes.
+        self.waits = 0  # Begun since the last of those.
+        # The stock iteration loop resumes by loading every earlier batch, without calling a hook.
+        stock = getattr(type(run.runner._train_loop), 'run', None) is IterBasedTrainLoop.run
+        self.skipping = run.training and stock and run.runner.iter > 0
         self.moved = run.started  # When the phase last changed, or a wait began or ended.
         self.seconds: dict[str, float] = defaultdict(float)
         self.unscheduled: dict[str, float] = defaultdict(float)  # Of those, waiting for a CPU.
@@ -85,7 +90,7 @@ class Timeline:
 
     def begin_wait(self, where: str) -> None:
         if self.waiting_in is None:
-            self.waiting_in = where
+            self.waiting_in, self.waits = where, self.waits + 1
             # On a GPU the host only queues a step's collectives, so they are timed on the device.
             if self._probe and self.phase == 'compute':
                 self._wait_mark = self._probe.mark()
@@ -116,12 +121,13 @@ class Timeline:
     def _around_hooks(self, call_hook: Callable, fn_name: str, **kwargs: Any) -> None:
         if self.phase == 'checkpoint':  # On rank 0 alone.
             return call_hook(fn_name, **kwargs)
-        self.stage += 1
+        self.stage, self.waits = self.stage + 1, 0
+        self.skipping &= fn_name != 'before_train_iter'
         # A step's GPU work ends in the first hook, which reads the loss. See TimelineHook.
         if fn_name != 'after_train_iter':
             self.enter('hooks')
         call_hook(fn_name, **kwargs)
-        self.enter(self._next.get(fn_name, 'other'))
+        self.enter('other' if self.skipping else self._next.get(fn_name, 'other'))
         return None
 
     def _within(self, phase: str, action: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -135,7 +141,10 @@ class Timeline:
     def waiting(self, where: str, action: Callable, *args: Any, **kwargs: Any) -> Any:
         self.begin_wait(where)
         try:
-            return action(*args, **kwargs)
+            result = action(*args, **kwargs)
+            if self._probe and self.phase == 'metric':  # Or the wait would end when it is queued.
+                self._probe.synchronize()
+            return result
         finally:
             self.end_wait()
 

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -10,11 +11,13 @@ import numpy as np
 import torch
 from mmengine.dataset import InfiniteSampler
 from mmengine.device import get_device
+from mmengine.logging import MessageHub
 from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import MODELS, init_default_scope
 from mmengine.runner import Runner
 
+from ..amp import drop_amp_on_cpu
 from ..monitor.batch import size_divisor
 from ..monitor.gpu_memory_hook import describe_split
 from ..monitor.model_memory import model_memory, optim_wrappers
@@ -53,13 +56,14 @@ class Rehearsal:
         if config.get('data_preprocessor'):
             model.setdefault('data_preprocessor', config.data_preprocessor)
         _keep_all_detections(model.get('test_cfg'))
+        self.batch_side = _take_random_batch_resize(model.get('data_preprocessor') or {})
+        # Some heads ask how far training has come.
+        MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))
         self.model = revert_sync_batchnorm(MODELS.build(model)).to(get_device())
 
         options = copy.deepcopy(config.optim_wrapper)
         self.accumulates = options.pop('accumulative_counts', 1) > 1
-        self.skips_amp = get_device() == 'cpu' and 'Amp' in str(options.get('type'))
-        if self.skips_amp:
-            options = {k: v for k, v in options.items() if k not in ('type', 'loss_scale', 'dtype')}
+        self.skips_amp = drop_amp_on_cpu(options)
         self.wrapper = build_optim_wrapper(self.model, options)
         self._optimizers = [wrapper.optimizer for wrapper in optim_wrappers(self.wrapper)]
         for optimizer in self._optimizers:
@@ -85,12 +89,30 @@ class Rehearsal:
             return count_step(self.model, self._optimizers, step)
 
     def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
-        return Forecast(
+        fit = partial(
+            Forecast,
             lambda load: self.measure(worst.stand_in(load), training),
             worst.load,
             attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
             pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
         )
+        try:
+            return fit()
+        except ValueError as error:
+            if 'more than 1 value per channel' not in str(error):
+                raise
+            return fit(least_batch=2)  # For batch norm on a 1 x 1 map, as in SSDLite.
+
+
+def _take_random_batch_resize(preprocessor: dict) -> int | None:
+    """Remove YOLOX's resize of whole batches, which would undo a probe's size. Returns its largest."""
+    for augment in preprocessor.get('batch_augments') or ():
+        if 'random_size_range' in augment:
+            preprocessor['batch_augments'] = [
+                a for a in preprocessor['batch_augments'] if a is not augment
+            ]
+            return max(augment['random_size_range'])
+    return None
 
 
 def _keep_all_detections(test_cfg: Any) -> None:
@@ -115,6 +137,10 @@ def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -
     worst = {
         m: find_worst_batch(loader, size_divisor(rehearsal.model)) for m, loader in loaders.items()
     }
+    if side := rehearsal.batch_side:
+        worst['train'] = replace(
+            worst['train'], load=worst['train'].load._replace(shape=(side, side))
+        )
     forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
 
     parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)

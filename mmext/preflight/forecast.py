@@ -36,15 +36,20 @@ class Forecast:
         target: Load,
         attention: bool = False,
         pastes_masks: bool = False,
+        least_batch: int = 1,
     ) -> None:
         # An image that is small anyway is run as it is, as models of a fixed input size need.
         scaled = np.prod(target.shape) > np.prod(LARGE)
         shapes = (SMALL, LARGE) if scaled else (target.shape,)
-        probes = [Load(batch, shape, shape) for shape in shapes for batch in (1, 2)]
+        probes = [
+            Load(batch, shape, shape)
+            for shape in shapes
+            for batch in (least_batch, least_batch + 1)
+        ]
         if attention and scaled:
-            probes.append(Load(1, MEDIUM, MEDIUM))
+            probes.append(Load(least_batch, MEDIUM, MEDIUM))
         if pastes_masks:
-            probes.append(Load(1, shapes[0], (2 * shapes[0][0], 2 * shapes[0][1])))
+            probes.append(Load(least_batch, shapes[0], (2 * shapes[0][0], 2 * shapes[0][1])))
         self._used = np.array([True, True, scaled, scaled, attention and scaled, pastes_masks])
 
         measured = [measure(probe) for probe in probes]

@@ -16,8 +16,11 @@ _TOKEN = secrets.token_hex(12)
 
 
 def job_file(folder: Path) -> Path:
-    """The same path on all ranks of a job, and another one in every other job."""
-    return folder / f'mmext-cache-{agree("job", f"{_TOKEN}-{os.getpid()}")}'
+    """The same path for a job's ranks on one machine, and for nobody else."""
+    # Machines must not share a file on a network disk. Containers on one machine share this id.
+    machine = Path('/proc/sys/kernel/random/boot_id').read_text()[:8]
+    job = agree('job', f'{_TOKEN}-{os.getpid()}')
+    return folder / f'mmext-cache-{job}-{machine}'
 
 
 def join(path: Path) -> int:

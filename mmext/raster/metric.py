@@ -14,8 +14,9 @@ from .merge import Detections, merge_tiles
 
 def as_detections(instances: Any) -> Detections:
     """From mmdet's ``pred_instances``."""
-    boxes, scores = (instances[key].double().cpu().numpy() for key in ('bboxes', 'scores'))
-    return Detections(boxes.reshape(-1, 4), scores, instances['labels'].cpu().numpy())
+    # Copies: small tensors that are kept pin the heap between a model's large ones.
+    boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
+    return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
 
 
 class SceneCocoMetric(BaseMetric):

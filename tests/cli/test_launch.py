@@ -58,7 +58,7 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
         output = output_of(*words, env=env | dict(NODE_RANK=0))
         second.communicate(timeout=30)
     assert second.returncode == 0
-    assert '  rank 1: batch' in output and '--amp needs a GPU' in output
+    assert '  rank 1: batch' in output and 'Mixed precision needs a GPU' in output
     assert 'Scaling the original LR by 0.888' in output  # 2 ranks x 24 images / 9 batches / 6.
 
     env = dict(PATH=f'{srun.parent}:/usr/bin:/bin', GPUS=2, GPUS_PER_NODE=2, PORT=free_port())

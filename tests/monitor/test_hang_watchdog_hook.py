@@ -104,6 +104,22 @@ def test_waiting_for_rank_0s_own_work_is_not_aborted(tmp_path, fault, doing):
     assert 'rank 1 waits for it' in finding['message']
 
 
+def slow_stock_resume(rank, work_dir):
+    hooks = [dict(type='HangWatchdogHook', timeout=1, abort=True)]
+    config = plain_config(hooks, size=60, train_cfg=dict(by_epoch=False, max_iters=21))
+    config['train_dataloader'].update(num_workers=1, dataset=dict(type='SlowNoise', size=60))
+    SlowNoise.delay = staticmethod(lambda: 0.05)
+    runner = build(work_dir, config)
+    runner.train_loop._iter = 20
+    runner.train()
+
+
+def test_the_stock_loops_slow_resume_is_not_aborted(tmp_path):
+    run_ranks(slow_stock_resume, 1, tmp_path)
+    (finding,) = findings(tmp_path)
+    assert finding['kind'] == 'long_wait' and 'ResumableIterBasedTrainLoop' in finding['message']
+
+
 def test_it_stops_watching_after_a_crash(tmp_path):
     run_ranks(hanging, 1, tmp_path, 'crash', 0, True)
     assert not findings(tmp_path / '0')
@@ -113,6 +129,8 @@ def test_on_gpus_waiting_ranks_look_busy():
     states = [RankState(rank, 'compute', step=9, stack=['item']) for rank in range(3)]
     states[2].stack = ['my_loss']
     assert diagnose(states).rank == 2
+    states[0].waits = states[2].waits = 1
+    assert diagnose(states).rank == 1
     states[1].phase = 'data'
     assert diagnose(states).message.startswith('rank 1 has waited for data at step 9')
 

@@ -15,8 +15,8 @@ from tests.support.scenes import write_labels, write_scene
 HOOK = [dict(type='OOMReportHook')]
 
 
-def out_of_memory(*_, size='512.00 MiB', **__):
-    raise torch.cuda.OutOfMemoryError(f'CUDA out of memory. Tried to allocate {size}. GPU 0 has')
+def out_of_memory(*_, size='512.00 MiB', more='', **__):
+    raise torch.cuda.OutOfMemoryError(f'CUDA out of memory. Tried to allocate {size}. {more}')
 
 
 def failing_at(step, each_step=None, **request):
@@ -101,6 +101,12 @@ def test_leak(tmp_path, probe):
 def test_fragmentation(tmp_path, full):
     full.held = 9 * GIB
     assert report(tmp_path, plain_config(HOOK), failing_at(2))['kind'] == 'oom_fragmentation'
+
+
+def test_memory_freed_while_the_error_unwound_is_not_fragmentation(tmp_path, full):
+    full.held = 9 * GIB
+    failing = failing_at(2, more='and 20.50 MiB is reserved by PyTorch but unallocated.')
+    assert report(tmp_path, plain_config(HOOK), failing)['kind'] == 'oom_batch_too_large'
 
 
 def test_another_process(tmp_path, probe):

@@ -126,8 +126,8 @@ def healthy(rank, work_dir):
 def test_healthy_run_on_a_noisy_machine_has_no_finding(tmp_path):
     run_ranks(healthy, 2, tmp_path)
     assert not findings(tmp_path) and 'failed and is off' not in log_text(tmp_path)
-    unscheduled = [p['unscheduled']['compute'] for p in RunRecords.load(tmp_path).periods[1]]
-    assert len(unscheduled) == 4
+    periods = RunRecords.load(tmp_path).periods[1]
+    assert sum(period['unscheduled']['compute'] for period in periods) > 0  # The noise was real.
 
 
 def test_iteration_loop_gets_a_table_each_validation(tmp_path, no_gpu):

@@ -14,6 +14,7 @@ from mmext.preflight.worst_batch import find_worst_batch
 from mmext.sizes import MIB
 from tests.support.coco import stock_config, write_coco
 from tests.support.detectors import detector_config
+from tests.support.mask_rcnn import STOCK_CONFIGS
 
 
 def test_counter_follows_allocations_views_and_frees():
@@ -110,3 +111,18 @@ def test_without_the_resize_no_number_of_gpus_helps(tmp_path, capsys):
 def test_gpu_memory_needs_a_unit(capsys):
     assert main(['check', 'any.py', '--gpu-memory', '16']) == 2
     assert 'add a unit' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ('name', 'side'),
+    [
+        ('yolox/yolox_nano_8xb8-300e_coco.py', 640),
+        ('ssd/ssdlite_mobilenetv2-scratch_8xb24-600e_coco.py', 128),
+    ],
+)
+def test_stock_models_with_a_batch_resize_or_batch_norm_on_one_pixel(tmp_path, name, side):
+    write_coco(tmp_path, 128, 128, images=4)
+    config = stock_config('retinanet/retinanet_r18_fpn_1x_coco.py', tmp_path)
+    config.val_dataloader = None
+    config.model = Config.fromfile(STOCK_CONFIGS / name).model
+    assert check_job(config).worst_batches['train']['shape'] == [2, 3, side, side]

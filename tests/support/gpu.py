@@ -47,6 +47,9 @@ class FakeProbe:
     def seconds_between(self, start, end):
         return end - start
 
+    def synchronize(self):
+        pass
+
     def start_history(self):
         self.history_started = True
 
