@@ -6,7 +6,8 @@ from pathlib import Path
 
 from mmengine.runner import Runner
 
-from mmext.preflight.check import Rehearsal, check_job
+from mmext.preflight.check import check_job
+from mmext.preflight.rehearsal import Rehearsal
 from mmext.sizes import MIB
 from tests.support.coco import stock_config, write_coco
 

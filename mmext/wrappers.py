@@ -20,7 +20,8 @@ def _inner(dataset: Any) -> tuple[Any, np.ndarray] | None:
     if 'MultiImageMixDataset' in names:
         return dataset.dataset, np.arange(size)
     if '_SlicedDataset' in names:
-        return dataset._dataset, np.arange(size)
+        # It only shortens len(), and MultiDataSampler still draws from all of it.
+        return dataset._dataset, np.arange(len(dataset._dataset))
     return None
 
 

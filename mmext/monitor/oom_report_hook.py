@@ -30,14 +30,13 @@ class OOMReportHook(MonitorHook):
         self.snapshot = snapshot
 
     def begin(self) -> None:
-        model = self.runner.model
-        self._divisor = size_divisor(model)
+        self._divisor = size_divisor(self.runner.model)
         self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=101))
         self._held, self._batch, self._step = Trend(), BatchInfo(), 0
-        # On the outermost model: the DDP wrapper's train_step does not call its module's.
+        # On the loops, not the model: a deep copy of the model would go on calling the original.
         for mode in ('train', 'val', 'test'):
-            if hasattr(model, f'{mode}_step'):
-                self.run.wrap(model, f'{mode}_step', partial(self._around_step, mode))
+            if hasattr(loop := getattr(self.runner, f'_{mode}_loop'), 'run_iter'):
+                self.run.wrap(loop, 'run_iter', partial(self._around_step, mode))
         if self.snapshot and self.run.probe:
             self.run.probe.start_history()
             self.run.undo.callback(self.run.probe.stop_history)

@@ -1,30 +1,22 @@
 """Answers, from a config alone, how a job will be split and whether it will fit."""
 
-import copy
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 from unittest import mock
 
 import numpy as np
-import torch
 from mmengine.dataset import InfiniteSampler
-from mmengine.device import get_device
-from mmengine.logging import MessageHub
-from mmengine.model import revert_sync_batchnorm
-from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS, init_default_scope
+from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
-from ..amp import drop_amp_on_cpu
 from ..monitor.batch import size_divisor
 from ..monitor.gpu_memory_hook import describe_split
-from ..monitor.model_memory import model_memory, optim_wrappers
+from ..monitor.model_memory import model_memory
 from ..monitor.oom_causes import MORE_GPUS
 from ..wrappers import leaves
-from .counter import count_step
 from .forecast import Forecast, Load, largest
+from .rehearsal import Rehearsal
 from .worst_batch import WorstBatch, find_worst_batch
 
 _MOST_BATCH = 4096
@@ -46,82 +38,6 @@ class Verdict:
     fits: bool | None
     max_batch_size: int | None
     advice: list[str]
-
-
-class Rehearsal:
-    """A config's model and optimizer, ready for steps that change no weight."""
-
-    def __init__(self, config: Any) -> None:
-        model = copy.deepcopy(config.model)
-        if config.get('data_preprocessor'):
-            model.setdefault('data_preprocessor', config.data_preprocessor)
-        _keep_all_detections(model.get('test_cfg'))
-        self.batch_side = _take_random_batch_resize(model.get('data_preprocessor') or {})
-        # Some heads ask how far training has come.
-        MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))
-        self.model = revert_sync_batchnorm(MODELS.build(model)).to(get_device())
-
-        options = copy.deepcopy(config.optim_wrapper)
-        self.accumulates = options.pop('accumulative_counts', 1) > 1
-        self.skips_amp = drop_amp_on_cpu(options)
-        self.wrapper = build_optim_wrapper(self.model, options)
-        self._optimizers = [wrapper.optimizer for wrapper in optim_wrappers(self.wrapper)]
-        for optimizer in self._optimizers:
-            for group in optimizer.param_groups:
-                group['lr'] = 0.0
-                for parameter in filter(lambda p: p.requires_grad, group['params']):
-                    parameter.grad = torch.zeros_like(parameter)
-            optimizer.step()  # Creates its state.
-            optimizer.zero_grad()
-
-    def measure(self, batch: dict, training: bool) -> dict[str, int]:
-        def step() -> None:
-            # A copy, as moving it to a GPU would make.
-            data = dict(batch, inputs=[image.clone() for image in batch['inputs']])
-            if training:
-                self.model.train_step(data, self.wrapper)
-            else:
-                self.model.val_step(data)
-
-        self.model.train(training)
-        with torch.set_grad_enabled(training), torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            return count_step(self.model, self._optimizers, step)
-
-    def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
-        fit = partial(
-            Forecast,
-            lambda load: self.measure(worst.stand_in(load), training),
-            worst.load,
-            attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
-            pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
-        )
-        try:
-            return fit()
-        except ValueError as error:
-            if 'more than 1 value per channel' not in str(error):
-                raise
-            return fit(least_batch=2)  # For batch norm on a 1 x 1 map, as in SSDLite.
-
-
-def _take_random_batch_resize(preprocessor: dict) -> int | None:
-    """Remove YOLOX's resize of whole batches, which would undo a probe's size. Returns its largest."""
-    for augment in preprocessor.get('batch_augments') or ():
-        if 'random_size_range' in augment:
-            preprocessor['batch_augments'] = [
-                a for a in preprocessor['batch_augments'] if a is not augment
-            ]
-            return max(augment['random_size_range'])
-    return None
-
-
-def _keep_all_detections(test_cfg: Any) -> None:
-    """An untrained model detects nothing, where a trained one fills max_per_img."""
-    if isinstance(test_cfg, dict):
-        if 'score_thr' in test_cfg:
-            test_cfg['score_thr'] = 0.0
-        for child in test_cfg.values():
-            _keep_all_detections(child)
 
 
 def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -> Verdict:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from .label_files import CocoFile, VectorFile, footprint, read_labels, whereabouts
+from .geometry import footprint, whereabouts
+from .label_files import CocoFile, VectorFile, read_labels
 from .scene import Scene
 from .scene_list import file_name, is_url
 

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
 
-from .label_files import apply_affine, reproject
+from .geometry import apply_affine, reproject
 from .reader import SceneReader
 from .scene import describe
 from .scene_list import file_name

@@ -22,7 +22,7 @@ from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 
 from .dataset import CachedRasterDataset
-from .label_files import apply_affine, mask_outline, reproject
+from .geometry import apply_affine, mask_outline, reproject
 from .merge import Detections, merge_tiles
 from .metric import as_detections
 from .scene import Scene

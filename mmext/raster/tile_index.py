@@ -13,7 +13,7 @@ import numpy as np
 import shapely
 import torch
 
-from .label_files import polygonal
+from .geometry import polygonal
 from .labels import Objects
 from .scene import Grid
 

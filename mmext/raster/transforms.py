@@ -1,9 +1,11 @@
 """Pipeline steps for rasters."""
 
+import logging
 from collections.abc import Sequence
 
 import numpy as np
 from mmcv.transforms import BaseTransform
+from mmengine.dist import get_rank
 from mmengine.logging import MMLogger
 
 from .cache import Piece
@@ -36,9 +38,11 @@ class LoadRasterTile(BaseTransform):
                 tile[~finite] = self.nan_value
             if not self._warned:
                 fate = 'are kept' if self.nan_value is None else f'become {self.nan_value}'
-                MMLogger.get_current_instance().warning(
+                # Only errors are shown from other ranks, and rank 0 may never meet this scene.
+                MMLogger.get_current_instance().log(
+                    logging.ERROR if get_rank() else logging.WARNING,
                     f'{reader.scene.path} has NaN or infinite pixels. There and in other scenes '
-                    f'they {fate}; see nan_value of LoadRasterTile.'
+                    f'they {fate}; see nan_value of LoadRasterTile.',
                 )
             self._warned = True
         results['img'] = tile

@@ -58,4 +58,4 @@ def _layout(dataset: Any) -> np.ndarray:
         layout[:, SCENE] += scenes
         scenes = layout[:, SCENE].max(initial=scenes) + 1
         layouts.append(layout)
-    return gather(dataset, iter(layouts))
+    return gather(dataset, iter(layouts))[: len(dataset)]

@@ -82,7 +82,9 @@ def usual_counts(sampler: Any, order: Order, sources: np.ndarray, count: int) ->
     """Draws from each source in a typical epoch: the same on every rank, whatever the seed."""
     if hasattr(sampler, 'source_counts'):
         return [int(draws) for draws in sampler.source_counts]
-    if order is not permutation:
+    if order is permutation:
+        sources = sources[: len(sampler.dataset)]
+    else:
         typical = copy.copy(sampler)
         typical.seed = typical.epoch = 0
         sources = sources[order(typical)]

@@ -135,7 +135,7 @@ def test_snapshot(tmp_path, full):
 def test_healthy_run_and_other_errors_are_left_alone(tmp_path, full):
     runner = build(tmp_path, plain_config(HOOK))
     runner.train()
-    assert 'train_step' not in vars(runner.model)
+    assert 'run_iter' not in vars(runner.train_loop)
     runner.model.forward = lambda *_, **__: torch.ones(2) @ torch.ones(3)
     with pytest.raises(RuntimeError, match='size'):
         runner.test()

@@ -7,9 +7,10 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
 from mmext.cli import main
-from mmext.preflight.check import Rehearsal, check_job
+from mmext.preflight.check import check_job
 from mmext.preflight.counter import count_step
 from mmext.preflight.forecast import Forecast, Load
+from mmext.preflight.rehearsal import Rehearsal
 from mmext.preflight.worst_batch import find_worst_batch
 from mmext.sizes import MIB
 from tests.support.coco import stock_config, write_coco

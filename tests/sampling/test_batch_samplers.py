@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from mmdet.datasets.samplers import AspectRatioBatchSampler as StockAspectRatioBatchSampler
 from mmengine.dataset import DefaultSampler, InfiniteSampler, RepeatDataset
+from mmengine.runner import Runner
 from torch.utils.data import RandomSampler
 
 from mmext import AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler, MultiDataSampler
@@ -139,3 +140,15 @@ def test_otherwise_the_batches_are_mmdets(drop_last):
 def test_replacement_is_logged_once(log):
     MultiDataAspectRatioBatchSampler(MultiDataSampler(mix(4, 4), [1, 1], seed=0), 2)
     assert log().count("mmext replaces mmdet's") == 1
+
+
+@pytest.mark.parametrize('kind', [AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler])
+@pytest.mark.parametrize(
+    'sampler', [dict(type=DefaultSampler), dict(type=MultiDataSampler, dataset_ratio=[1, 1])]
+)
+def test_num_batch_per_epoch(kind, sampler):
+    options = dict(batch_size=2, num_workers=0, num_batch_per_epoch=4, dataset=mix(30, 30))
+    loader = Runner.build_dataloader(
+        dict(options, sampler=sampler, batch_sampler=dict(type=kind)), 0
+    )
+    assert len(list(loader.batch_sampler)) == len(loader) == 4
