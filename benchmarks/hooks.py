@@ -3,7 +3,6 @@
 import json
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -23,9 +22,7 @@ from .common import main, table, timed
 NAMES = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
 
 
-def _train(
-    rank: int, folder: str, hooks: bool, steps: int, clock: Callable = time.perf_counter
-) -> tuple[float, list[int]]:
+def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list[int]]:
     """mmdet's batches through a model that does next to nothing, so that the hooks stand out."""
     device.find_probe = FakeProbe
     config = detector_config((1000, 1000), loader=dict(batch_size=2), log_level='WARNING')
@@ -40,18 +37,16 @@ def _train(
     def watch(runner: object, batch_idx: int, data_batch: dict) -> None:
         data_batch['inputs'] = [image.to(torch.float32) for image in data_batch['inputs']]
         if batch_idx % (steps // 10) == 0 and batch_idx:
-            times.append(clock())
+            times.append(time.perf_counter())
             memory.append(psutil.Process().memory_info().rss)
 
     build(folder, config, [On(before_train_iter=watch)]).train()
     return (times[-1] - times[0]) / (0.8 * steps), memory
 
 
-def _run(
-    ranks: int, hooks: bool, steps: int, clock: Callable = time.perf_counter
-) -> tuple[float, list[int]]:
+def _run(ranks: int, hooks: bool, steps: int) -> tuple[float, list[int]]:
     with tempfile.TemporaryDirectory() as folder:
-        return run_ranks(_train, ranks, folder, hooks, steps, clock, timeout=3000)[0]
+        return run_ranks(_train, ranks, folder, hooks, steps, timeout=3000)[0]
 
 
 def overhead() -> None:
@@ -66,20 +61,6 @@ def overhead() -> None:
         )
     title = 'A step, mean over 1,600 and median of 5 alternating runs'
     table(title, ['ranks', 'without hooks', 'with all five', 'cost'], rows)
-
-
-def cpu() -> None:
-    """Two ranks on two cores mostly wait to be woken, which makes their wall time noisy."""
-    runs = [
-        [_run(2, hooks, 800, time.process_time)[0] for hooks in (False, True)] for _ in range(3)
-    ]
-    without, with_hooks = 1000 * np.median(runs, axis=0)
-    row = [f'{ms:.2f} ms' for ms in (without, with_hooks, with_hooks - without)]
-    table(
-        "Rank 0's CPU time a step, all threads, on 2 ranks",
-        ['without hooks', 'with all five', 'cost'],
-        [row],
-    )
 
 
 def memory() -> None:
@@ -130,4 +111,4 @@ def report() -> None:
 
 
 if __name__ == '__main__':
-    main(overhead, cpu, memory, report)
+    main(overhead, memory, report)
