@@ -4,6 +4,7 @@ Usage: build_env.py ENVIRONMENT_FILE PREFIX
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -24,3 +25,5 @@ async def build(environment_file: Path, prefix: Path) -> None:
 
 if __name__ == '__main__':
     asyncio.run(build(Path(sys.argv[1]), Path(sys.argv[2])))
+    # rattler's threads can crash the interpreter while it shuts down, after all is installed.
+    os._exit(0)
