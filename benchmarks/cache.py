@@ -297,7 +297,8 @@ def memory() -> None:
         for colour, (ranks, workers) in enumerate([(1, 2), (1, 8), (1, 16), (2, 8)]):
             if name == 'torchgeo' and ranks > 1:  # It has no notion of ranks: see 16 workers.
                 continue
-            by_rank = run_ranks(_memory, ranks, name, workers, budget, 5, timeout=900)
+            size = budget if name == 'mmext' else None  # torchgeo as it comes, with GDAL's default.
+            by_rank = run_ranks(_memory, ranks, name, workers, size, 5, timeout=900)
             readings = np.sum(by_rank, axis=0)
             growth = (readings - readings[0]) / MIB
             label = f'{name}, {ranks} x {workers} workers'
@@ -307,11 +308,7 @@ def memory() -> None:
             rows.append(
                 [label, *(f'{g:,.0f}' for g in (growth[4], growth[-1], growth.max())), bound]
             )
-    axes.set(
-        xlabel='epoch',
-        ylabel='growth over idle, MiB',
-        title='RAM of the job, 256 MiB cache setting',
-    )
+    axes.set(xlabel='epoch', ylabel='growth over idle, MiB')
     figure.legend(loc='outside right upper')
     figure.savefig(FOLDER / 'cache-memory.png', dpi=90)
     header = ['', 'after epoch 1', 'after epoch 5', 'most', 'budget + 32 a worker']
