@@ -1,6 +1,6 @@
 """Sees through dataset wrappers, so that facts about samples can be gathered as arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,12 @@ def leaves(dataset: Any) -> Iterator[Any]:
         yield from leaves(inner[0])
     else:
         yield dataset
+
+
+def cached_leaves(datasets: Iterable[Any]) -> list[Any]:
+    """The leaves of these datasets that read through the raster cache."""
+    found = (leaf for dataset in datasets for leaf in leaves(dataset))
+    return [leaf for leaf in found if getattr(leaf, 'cache_budget', 0)]
 
 
 def gather(dataset: Any, values: Iterator[np.ndarray]) -> np.ndarray:

@@ -13,7 +13,7 @@ import psutil
 from ..checks import whole_number
 from ..host_memory import host_memory
 from ..sizes import KIB, MIB, format_size
-from ..wrappers import leaves
+from ..wrappers import cached_leaves
 from .hook import MonitorHook
 from .records import Finding
 from .trend import Trend
@@ -48,8 +48,7 @@ class HostMemoryHook(MonitorHook):
         runner = self.runner
         loops = (runner._train_loop, runner._val_loop, runner._test_loop)
         datasets = [loop.dataloader.dataset for loop in loops if hasattr(loop, 'dataloader')]
-        parts = [leaf for d in datasets if hasattr(d, '__len__') for leaf in leaves(d)]
-        self._cached = [leaf for leaf in parts if getattr(leaf, 'cache_budget', 0)][:1]
+        self._cached = cached_leaves(d for d in datasets if hasattr(d, '__len__'))
         self._trends: dict[int, Trend] = defaultdict(Trend)
         self._steps = 0
         self._pending: tuple[dict, Future] | None = None

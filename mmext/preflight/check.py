@@ -14,7 +14,7 @@ from ..monitor.batch import size_divisor
 from ..monitor.gpu_memory_hook import describe_split
 from ..monitor.model_memory import model_memory
 from ..monitor.oom_causes import MORE_GPUS
-from ..wrappers import leaves
+from ..wrappers import cached_leaves
 from .forecast import Forecast, Load, largest
 from .rehearsal import Rehearsal
 from .worst_batch import WorstBatch, find_worst_batch
@@ -80,12 +80,7 @@ def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -
         advice += [MORE_GPUS] if advice else []
 
     train = loaders['train']
-    cached = [
-        leaf
-        for loader in loaders.values()
-        for leaf in leaves(loader.dataset)
-        if getattr(leaf, 'cache_budget', 0)
-    ]
+    cached = cached_leaves(loader.dataset for loader in loaders.values())
     return Verdict(
         split=describe_split(train, world_size),
         steps_per_epoch=_steps(train, world_size),

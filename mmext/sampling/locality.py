@@ -11,7 +11,7 @@ import numpy as np
 from mmengine.logging import MMLogger
 
 from ..ranks import machine_count
-from ..wrappers import gather, leaves
+from ..wrappers import cached_leaves, gather, leaves
 from .sweep import SCENE, Sweep
 
 _FEW_LANES = 4
@@ -21,12 +21,11 @@ def plan_sweeps(
     sources: Sequence[Any], weights: Sequence[float], world_size: int
 ) -> tuple[list[Sweep | None], int]:
     """A sweep for each source that needs one, and the number of machines that they are split for."""
-    parts = [list(leaves(source)) for source in sources]
-    cached = {id(leaf): leaf for part in parts for leaf in part if getattr(leaf, 'cache_budget', 0)}
+    cached = {id(leaf): leaf for leaf in cached_leaves(sources)}
     budget = min((leaf.cache_budget for leaf in cached.values()), default=0)
     swept = [
-        weight > 0 and any(id(leaf) in cached for leaf in part)
-        for part, weight in zip(parts, weights, strict=True)
+        weight > 0 and bool(cached_leaves([source]))
+        for source, weight in zip(sources, weights, strict=True)
     ]
     if not any(swept) or sum(leaf.decoded_bytes for leaf in cached.values()) <= budget:
         return [None] * len(sources), 1
