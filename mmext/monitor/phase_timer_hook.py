@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.runner import EpochBasedTrainLoop
 
 from ..ranks import machine_count
-from .even_steps import count_batches, unequal_counts
+from .even_steps import RollCall, count_batches
 from .hook import DeliberateError
 from .records import Finding
 from .tables import text_table
@@ -54,14 +54,10 @@ class PhaseTimerHook(TimelineHook):
         runner, journal = self.runner, self.journal
         if not hasattr(runner.train_dataloader.dataset, '__len__'):
             return
-        where = (
-            journal.store,
-            f'{journal.prefix}/steps/{runner.epoch}',
-            runner.rank,
-            runner.world_size,
-        )
+        prefix = f'{journal.prefix}/steps/{runner.epoch}'
+        roll_call = RollCall(journal.store, prefix, runner.rank, runner.world_size)
         count = count_batches(runner.train_dataloader)
-        ranks = self.timeline.waiting('the start of the epoch', unequal_counts, *where, count)
+        ranks = self.timeline.waiting('the start of the epoch', roll_call.unequal_counts, count)
         if ranks:
             counts = '; '.join(f'{n} on ranks {ranks[n][:8]}' for n in sorted(ranks))
             sampler = type(runner.train_dataloader.batch_sampler)
@@ -70,8 +66,9 @@ class PhaseTimerHook(TimelineHook):
                 f'({counts}) from {sampler.__module__}.{sampler.__name__}. Use the samplers of mmext '
                 'with round_up=True, or the iteration loop.'
             )
-            if runner.rank == min(map(min, ranks.values())):
+            if roll_call.is_reporter(min(map(min, ranks.values()))):
                 journal.alarm(Finding('uneven_steps', ranks[min(ranks)][0], message))
+            roll_call.leave()
             raise DeliberateError(message)
 
     def before_train_epoch(self, runner: Any) -> None:

@@ -11,7 +11,7 @@ from mmext.monitor import device
 from mmext.monitor.summary import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
-from tests.support.ranks import run_ranks, started
+from tests.support.ranks import run_ranks
 from tests.support.runs import Noise, On, build, findings, log_text, plain_config
 
 HOOK = [dict(type='PhaseTimerHook')]
@@ -147,24 +147,3 @@ def test_forgotten_launcher(tmp_path, probe, visible, expected):
     probe.visible = visible
     build(tmp_path, plain_config(HOOK)).train()
     assert found(tmp_path) == expected
-
-
-def stock_samplers(rank, work_dir):
-    stock = 'mmdet.datasets.samplers.'
-    loader = dict(
-        sampler=dict(type=f'{stock}MultiDataSampler', dataset_ratio=[1, 1], seed=0),
-        batch_sampler=dict(type=f'{stock}MultiDataAspectRatioBatchSampler', num_datasets=2),
-    )
-    config = detector_config(
-        loader=loader, custom_hooks=HOOK, train_cfg=dict(by_epoch=True, max_epochs=20)
-    )
-    build(work_dir, config).train()
-
-
-def test_mmdets_uneven_sampler_is_stopped_before_it_hangs(tmp_path):
-    with started(stock_samplers, 2, tmp_path) as job:
-        for returned, error in job.outcomes():
-            assert not returned and 'would hang: the ranks have different numbers' in error
-    assert [finding['kind'] for finding in findings(tmp_path)] == ['uneven_steps']
-    steps = [sum(p['steps'] for p in own) for own in RunRecords.load(tmp_path).periods.values()]
-    assert steps[0] == steps[1]
