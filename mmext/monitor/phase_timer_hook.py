@@ -49,6 +49,8 @@ class PhaseTimerHook(TimelineHook):
         # After every other hook: one of them sets the epoch, on which the count may depend.
         if fn_name == 'before_train_epoch' and self._by_epoch and self.journal.store is not None:
             self.attempt(self._check_even_steps)
+        elif fn_name == 'after_train_iter' and self._warm_up is None:
+            self.attempt(self._note_warm_up)
 
     def _check_even_steps(self) -> None:
         runner, journal = self.runner, self.journal
@@ -77,16 +79,19 @@ class PhaseTimerHook(TimelineHook):
         self._epoch = runner.epoch + 1
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any) -> None:
+        super().before_train_iter(runner, batch_idx, data_batch)
         never_validates = not self._by_epoch and runner._val_loop is None
         if self._validated or (never_validates and self._steps == _STEPS_WITHOUT_VALIDATION):
             self._close_period()
         self._report()
 
     def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any) -> None:
-        super().after_train_iter(runner, batch_idx, data_batch, outputs)
         self._steps += 1
-        if self._warm_up is None:  # The first step also loads kernels and waits for late ranks.
-            self._warm_up = self.timeline.seconds['compute'] - self.timeline.unscheduled['compute']
+
+    def _note_warm_up(self) -> None:
+        """The first step also loads kernels and waits for late ranks."""
+        self.timeline.settle()
+        self._warm_up = self.timeline.seconds['compute'] - self.timeline.unscheduled['compute']
 
     def after_val(self, runner: Any) -> None:
         self._validated = True

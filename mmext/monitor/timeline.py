@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from mmengine.hooks import RuntimeInfoHook
 from mmengine.runner import IterBasedTrainLoop
 from torch.nn.parallel import DistributedDataParallel
 
@@ -107,6 +108,10 @@ class Timeline:
     def _follow(self, run: Run) -> None:
         runner = run.runner
         run.wrap(runner, 'call_hook', self._around_hooks)
+        # A step's GPU work ends only when this hook reads the loss.
+        self._loss_readers = [hook for hook in runner.hooks if isinstance(hook, RuntimeInfoHook)]
+        for hook in self._loss_readers:
+            run.wrap(hook, 'after_train_iter', self._around_loss_reading)
         run.wrap(runner, 'save_checkpoint', partial(self._within, 'checkpoint'))
         for loop in (runner._val_loop, runner._test_loop):
             if hasattr(loop, 'evaluator'):
@@ -123,12 +128,15 @@ class Timeline:
             return call_hook(fn_name, **kwargs)
         self.stage, self.waits = self.stage + 1, 0
         self.skipping &= fn_name != 'before_train_iter'
-        # A step's GPU work ends in the first hook, which reads the loss. See TimelineHook.
-        if fn_name != 'after_train_iter':
+        if fn_name != 'after_train_iter' or not self._loss_readers:
             self.enter('hooks')
         call_hook(fn_name, **kwargs)
         self.enter('other' if self.skipping else self._next.get(fn_name, 'other'))
         return None
+
+    def _around_loss_reading(self, read: Callable, *args: Any, **kwargs: Any) -> None:
+        read(*args, **kwargs)
+        self.enter('hooks')
 
     def _within(self, phase: str, action: Callable, *args: Any, **kwargs: Any) -> Any:
         outer = self.phase
@@ -179,13 +187,12 @@ class Timeline:
 class TimelineHook(MonitorHook):
     """A hook that reads the run's one timeline."""
 
-    # Just after RuntimeInfoHook, whose reading of the loss waits for the GPU.
-    priority = 11
+    # Before RuntimeInfoHook, whose before_run formats the config and calls git.
+    priority = 9
 
     def open(self, run: Run) -> None:
         self.timeline = run.timeline = run.timeline or Timeline(run)
         super().open(run)
 
-    def after_train_iter(self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any) -> None:
-        self.timeline.enter('hooks')
+    def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any) -> None:
         self.timeline.settle()

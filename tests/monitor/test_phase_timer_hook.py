@@ -5,6 +5,7 @@ import os
 import time
 
 import pytest
+from mmengine.hooks import RuntimeInfoHook
 from mmengine.registry import DATASETS
 
 from mmext.monitor import device
@@ -105,6 +106,17 @@ def test_fault_is_named_with_its_rank_and_phase(tmp_path, phase, kind, rank, wor
     for own, wall_time in zip(phases.values(), wall_times, strict=True):
         assert sum(own.values()) == pytest.approx(wall_time, rel=0.01)
     assert log_text(tmp_path).count('Seconds by phase') == 3
+
+
+def test_runtime_info_hook_is_accounted_for(tmp_path, probe):
+    runner = build(tmp_path, plain_config(HOOK))
+    (hook,) = [hook for hook in runner.hooks if isinstance(hook, RuntimeInfoHook)]
+    slow_down(hook, 'before_run', lambda: 0.3)
+    slow_down(hook, 'after_train_iter', lambda: 0.1)  # As reading the loss does on a busy GPU.
+    runner.register_hook(On(after_train_iter=lambda *_, **__: time.sleep(0.05)))
+    runner.train()
+    phases = RunRecords.load(tmp_path).phases()[0]
+    assert phases['other'] >= 0.3 and phases['compute'] >= 0.4 and phases['hooks'] >= 0.2
 
 
 def spin():
