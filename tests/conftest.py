@@ -15,6 +15,14 @@ def pytest_runtest_setup(item):
         pytest.skip('needs a GPU')
 
 
+@pytest.fixture(autouse=True)
+def _no_default_scope():
+    """A Runner's scope outlives it, and would decide which names the next test can find."""
+    from mmengine.registry import DefaultScope
+
+    DefaultScope._instance_dict.clear()
+
+
 @pytest.fixture
 def real_data():
     if 'MMEXT_TEST_DATA' not in os.environ:

@@ -58,7 +58,9 @@ def test_infinite_sampler_gives_a_new_order_each_pass():
 
 def test_nested_wrappers():
     balanced = dict(type='ClassBalancedDataset', dataset=Pictures(20), oversample_thr=0.9)
-    mosaic = dict(type='MultiImageMixDataset', dataset=Pictures(9, first_id=1000), pipeline=[])
+    mosaic = dict(
+        type='mmdet.MultiImageMixDataset', dataset=Pictures(9, first_id=1000), pipeline=[]
+    )
     dataset = RepeatDataset(dict(type='mmdet.ConcatDataset', datasets=[balanced, mosaic]), 3)
     sampler = MultiDataAspectRatioBatchSampler(DefaultSampler(dataset, seed=0), [2, 3], 2)
     mixed = 0

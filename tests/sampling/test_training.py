@@ -10,7 +10,7 @@ from mmengine.logging import MessageHub
 
 from mmext.sampling import run_state
 from tests.support.detectors import detector_config, recorder
-from tests.support.ranks import run_ranks, started
+from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
 
 EPOCHS = dict(type='EpochBasedTrainLoop', max_epochs=3)
@@ -37,6 +37,9 @@ def test_jobs_finish_with_gradient_accumulation(tmp_path, world, machines, loop)
 def logged_run(rank, work_dir, config, name, kill_at):
     def before(runner, batch_idx, data_batch):
         if runner.iter == kill_at:
+            # Both at once, or the slower rank could fail on its own, still in the step before.
+            (work_dir / f'doomed{rank}').touch()
+            wait_until((work_dir / f'doomed{1 - rank}').exists)
             os.kill(os.getpid(), signal.SIGKILL)
         with open(work_dir / f'{name}{rank}', 'a') as file:
             print([runner.iter, [s.img_id for s in data_batch['data_samples']]], file=file)
