@@ -43,11 +43,7 @@ class Verdict:
 def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -> Verdict:
     if not config.get('train_dataloader'):
         raise ValueError('the config has no train_dataloader: there is no job to check')
-    init_default_scope(config.get('default_scope') or 'mmdet')
-    # Samplers only ask how many ranks there are, and would refuse here what they refuse in the job.
-    with mock.patch('mmengine.dist.utils.get_world_size', return_value=world_size):
-        configs = {mode: config.get(f'{mode}_dataloader') for mode in ('train', 'val')}
-        loaders = {mode: Runner.build_dataloader(c, seed=0) for mode, c in configs.items() if c}
+    loaders = _loaders(config, world_size)
     rehearsal = Rehearsal(config)
     np.random.seed(0)
     worst = {
@@ -59,14 +55,7 @@ def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -
         )
     forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
 
-    parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
-    averages = any('EMA' in str(hook.get('type')) for hook in config.get('custom_hooks') or ())
-    parts['parameters'] *= 1 + averages
-    buffers = sum(b.numel() * b.element_size() for b in rehearsal.model.buffers())
-    # DDP keeps a second copy of the gradients, and accumulation keeps the first between steps.
-    kept_gradients = parts['gradients'] * ((world_size > 1) + rehearsal.accumulates)
-    resident = parts['parameters'] + parts['optimizer'] + buffers + kept_gradients
-    parts['gradients'] *= 1 + (world_size > 1)
+    parts, resident = _model_bytes(config, rehearsal, world_size)
     peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
     peak = max(peaks.values())
     parts['activations'] = max(0, peak - sum(parts.values()))
@@ -80,13 +69,10 @@ def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -
         advice += [MORE_GPUS] if advice else []
 
     train = loaders['train']
-    cached = cached_leaves(loader.dataset for loader in loaders.values())
     return Verdict(
         split=describe_split(train, world_size),
         steps_per_epoch=_steps(train, world_size),
-        cache_bytes=min(cached[0].cache_budget, sum(c.decoded_bytes for c in cached))
-        if cached
-        else 0,
+        cache_bytes=_cache_bytes(loaders),
         prefetch_bytes=worst['train'].input_bytes
         * (1 + train.num_workers * (train.prefetch_factor or 0)),
         worst_batches={
@@ -111,6 +97,31 @@ def check_job(config: Any, world_size: int = 1, gpu_memory: int | None = None) -
         max_batch_size=most,
         advice=advice,
     )
+
+
+def _loaders(config: Any, world_size: int) -> dict[str, Any]:
+    init_default_scope(config.get('default_scope') or 'mmdet')
+    configs = {mode: config.get(f'{mode}_dataloader') for mode in ('train', 'val')}
+    # Samplers only ask how many ranks there are, and would refuse here what they refuse in the job.
+    with mock.patch('mmengine.dist.utils.get_world_size', return_value=world_size):
+        return {mode: Runner.build_dataloader(c, seed=0) for mode, c in configs.items() if c}
+
+
+def _model_bytes(config: Any, rehearsal: Rehearsal, world_size: int) -> tuple[dict[str, int], int]:
+    """The model's parts at the peak, and what it holds between steps."""
+    parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
+    averages = any('EMA' in str(hook.get('type')) for hook in config.get('custom_hooks') or ())
+    parts['parameters'] *= 1 + averages
+    buffers = sum(b.numel() * b.element_size() for b in rehearsal.model.buffers())
+    # DDP keeps a second copy of the gradients, and accumulation keeps the first between steps.
+    kept_gradients = parts['gradients'] * ((world_size > 1) + rehearsal.accumulates)
+    parts['gradients'] *= 1 + (world_size > 1)
+    return parts, parts['parameters'] + parts['optimizer'] + buffers + kept_gradients
+
+
+def _cache_bytes(loaders: dict[str, Any]) -> int:
+    cached = cached_leaves(loader.dataset for loader in loaders.values())
+    return min(cached[0].cache_budget, sum(leaf.decoded_bytes for leaf in cached)) if cached else 0
 
 
 def _steps(loader: Any, world_size: int) -> int:
