@@ -36,6 +36,12 @@ def leaves(dataset: Any) -> Iterator[Any]:
         yield dataset
 
 
+def leaf_configs(options: Any) -> list[Any]:
+    """Like ``leaves``, for a dataset's config."""
+    parts = [options['dataset']] if 'dataset' in options else options.get('datasets')
+    return [leaf for part in parts for leaf in leaf_configs(part)] if parts else [options]
+
+
 def cached_leaves(datasets: Iterable[Any]) -> list[Any]:
     """The leaves of these datasets that read through the raster cache."""
     found = (leaf for dataset in datasets for leaf in leaves(dataset))

@@ -13,15 +13,15 @@ import numpy as np
 import pyogrio
 import shapely
 import torch
-from mmdet.apis import init_detector
 from mmdet.registry import DATASETS
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
-from mmengine.device import get_device
 from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 
+from ..wrappers import leaf_configs
 from .dataset import CachedRasterDataset
+from .detector import load_detector
 from .geometry import apply_affine, mask_outline, reproject
 from .merge import Detections, merge_tiles
 from .metric import as_detections
@@ -57,9 +57,8 @@ def predict_scenes(
     loader = _tile_loader(config, scenes)
     by_id = {reader.scene.id: reader.scene for reader in loader.dataset.readers}
     crs = _output_crs(list(by_id.values()), driver)
-    # A palette keeps init_detector from building the config's own dataset.
-    model = init_detector(config, os.fspath(checkpoint), palette='random', device=get_device())
-    classes = loader.dataset.metainfo.get('classes') or model.dataset_meta['classes']
+    classes = loader.dataset.metainfo.get('classes')
+    model, classes = load_detector(config.model, os.fspath(checkpoint), classes)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix='.mmext-', dir=output.parent) as scratch:
@@ -97,9 +96,7 @@ def predict_scenes(
 
 def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:
     loader = config.get('test_dataloader') or config.get('val_dataloader') or {}
-    options = loader.get('dataset', {})
-    while 'dataset' in options or 'datasets' in options:
-        options = options.get('dataset') or options['datasets'][0]
+    options = leaf_configs(loader.get('dataset', {}))[0]
     kind = options.get('type')
     kind = DATASETS.get(kind) if isinstance(kind, str) else kind
     if not (isinstance(kind, type) and issubclass(kind, CachedRasterDataset)):

@@ -6,6 +6,7 @@ import pyogrio
 import pytest
 import rasterio
 import shapely
+import torch
 from mmengine.config import Config
 
 import mmext
@@ -89,6 +90,37 @@ def test_predict_command(trained, tmp_path, capsys):
         mmext.predict_scenes(config, checkpoint, tmp_path / 'plain.png', tmp_path / 'x.geojson')
     with pytest.raises(ValueError, match=r'x\.csv must end in one of'):
         mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.csv')
+
+
+def test_checkpoint_of_another_model_is_refused(trained, tmp_path):
+    config, checkpoint, scenes = trained
+    output = tmp_path / 'out.gpkg'
+    other = Config.fromfile(config)
+    other.model.bbox_head.num_classes = 5
+    with pytest.raises(ValueError, match=r'epoch_2\.pth has no usable values for 2 .*atss_cls'):
+        mmext.predict_scenes(other, checkpoint, scenes, output)
+    for content in (b'', b'/some/text', checkpoint.read_bytes()[:5000]):
+        (tmp_path / 'cut.pth').write_bytes(content)
+        with pytest.raises(ValueError, match=r'cut\.pth cannot be read as a checkpoint'):
+            mmext.predict_scenes(config, tmp_path / 'cut.pth', scenes, output)
+    assert not output.exists()
+
+
+def test_class_names_are_the_configs_or_else_the_checkpoints(trained, tmp_path, log):
+    path, checkpoint, scenes = trained
+    config, output = Config.fromfile(path), tmp_path / 'out.gpkg'
+
+    def names(classes, weights=checkpoint):
+        config.test_dataloader.dataset.metainfo = classes and dict(classes=classes)
+        mmext.predict_scenes(config, weights, scenes / 'val_0.tif', output, 0.2)
+        return set(read(output)[2]['class'])
+
+    assert names(None) == {'tree', 'building'} and 'was trained on' not in log()
+    assert names(('a', 'b')) == {'a', 'b'} and 'was trained on' in log()
+    bare = tmp_path / 'bare.pth'
+    torch.save(torch.load(checkpoint, weights_only=False)['state_dict'], bare)
+    with pytest.raises(ValueError, match='names the classes'):
+        names(None, bare)
 
 
 def test_browse_shows_true_colours_and_labels(tmp_path):
