@@ -4,11 +4,12 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Sequence
+from inspect import signature
 from typing import Any
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
-from mmengine.dataset import force_full_init
+from mmengine.dataset import BaseDataset, force_full_init
 from mmengine.logging import MMLogger
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
@@ -26,6 +27,7 @@ from .tile_index import TileIndex, tile_count
 MAX_TILES = 20_000_000
 _RESAMPLINGS = ('nearest', 'bilinear', 'cubic', 'average')
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
+_WHOLE_FILE_LOADERS = {'LoadImageFromFile', 'LoadMultiChannelImageFromFiles'}
 
 
 class CachedRasterDataset(BaseDetDataset):
@@ -56,6 +58,7 @@ class CachedRasterDataset(BaseDetDataset):
         cache: dict | None = None,
         **kwargs: Any,
     ) -> None:
+        _check_option_names(kwargs)
         self.tile_size = whole_number(tile_size, 'tile_size')
         self.overlap = whole_number(overlap, 'overlap', least=0)
         if overlap >= tile_size:
@@ -90,6 +93,11 @@ class CachedRasterDataset(BaseDetDataset):
     def full_init(self) -> None:
         if self._fully_initialized:
             return
+        if loaders := self._step_names() & _WHOLE_FILE_LOADERS:
+            raise ValueError(
+                f"{min(loaders)} would load the whole scene for one tile's boxes: "
+                "put dict(type='LoadRasterTile') in its place in the pipeline"
+            )
         scenes = self._describe_scenes()
         self._cache = self._cache_config.open(scenes)
         self.readers = [
@@ -112,6 +120,9 @@ class CachedRasterDataset(BaseDetDataset):
         if self._indices is not None:
             self.get_subset_(self._indices)
         self._log(scenes, labels, warnings)
+
+    def _step_names(self) -> set[str]:
+        return {type(step).__name__ for step in self.pipeline.transforms}
 
     def _describe_scenes(self) -> list[Scene]:
         scenes, tiles = [], 0
@@ -158,7 +169,7 @@ class CachedRasterDataset(BaseDetDataset):
         kinds = Counter(f'{scene.channels} x {scene.dtype}' for scene in scenes)
         if len(kinds) > 1:
             warnings.append(f'Scenes differ in channels or type, {dict(kinds)}: see `bands`')
-        steps = {type(step).__name__ for step in self.pipeline.transforms}
+        steps = self._step_names()
         wide = {str(scene.dtype) for scene in scenes} & {'uint16', 'uint32', 'uint64'}
         if wide and 'PackDetInputs' in steps and 'RescaleBands' not in steps:
             warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
@@ -256,6 +267,16 @@ class CachedRasterDataset(BaseDetDataset):
     def cache_counters(self) -> dict[str, int] | None:
         """Hits, misses, evictions, bytes held and size, for the whole machine."""
         return self._cache.counters() if self._cache else None
+
+
+def _check_option_names(options: dict) -> None:
+    """Or a misspelt option would fail in mmengine's base class, under that class's name."""
+    owners = (CachedRasterDataset, BaseDetDataset, BaseDataset)
+    known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
+    if unknown := sorted(set(options) - known):
+        raise ValueError(
+            f'CachedRasterDataset has no option {unknown}: choose from {sorted(known)}'
+        )
 
 
 def _checked_crs(crs: str | int | None, name: str) -> str | None:

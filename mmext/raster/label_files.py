@@ -80,7 +80,10 @@ def _read_vector(
     if len(wkb) and not len(values) and (label_field is not None or need_field):
         problem = f'has no field {label_field!r}' if label_field else 'must tell classes apart'
         fields = pyogrio.read_info(path, layer=layer)['fields'].tolist()
-        raise ValueError(f'{path} {problem}: set label_field to one of its fields, {fields}')
+        remedy = f'set label_field to one of its fields, {fields}'
+        if not fields:
+            remedy = 'it has no fields at all, so add one, or give one class and no label_field'
+        raise ValueError(f'{path} {problem}: {remedy}')
 
     geometries = shapely.from_wkb(wkb, on_invalid='ignore')
     geometries, origins, flaws = _usable(geometries)

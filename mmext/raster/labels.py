@@ -125,7 +125,8 @@ class LabelSource:
         if not self._paths:
             raise FileNotFoundError(
                 f'no label file matches ann_file={self._pattern!r} (looked for '
-                f'{os.path.abspath(self._missing[0])}): correct it, or leave it out for no labels'
+                f'{os.path.abspath(self._missing[0])}): give one file or a pattern such as '
+                "'labels/{stem}.json', or leave it out for no labels"
             )
         if counts['objects'] == 0:
             if others and (others == counts['labels'] or not misplaced):

@@ -37,8 +37,8 @@ def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str
             paths += found
         else:
             raise FileNotFoundError(
-                f'no scene matches {os.path.abspath(join(folder, entry))!r}: check data_root and '
-                f'scenes (folders and wildcards pick up {", ".join(SUFFIXES)})'
+                f'no scene matches {os.path.abspath(join(folder, entry))!r}: correct the path '
+                f'(folders and wildcards pick up {", ".join(SUFFIXES)})'
             )
     if not paths:
         raise ValueError(f'scenes={scenes!r} names no scene: give a glob, a folder or a list')

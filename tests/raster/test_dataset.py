@@ -144,6 +144,8 @@ def test_coco_metric_on_a_concat_of_two(labelled, tmp_path):
         (dict(resolution=1e-6), r'tiles, past the limit of 20,000,000.*resolution=1e-06'),
         (dict(crs='EPSG:4326', resolution=0.5), 'in the unit of the CRS, degree'),
         (dict(min_visible=30), 'min_visible=30'),
+        (dict(tilesize=64), r"no option \['tilesize'\].*'test_mode', 'tile_size'"),
+        (dict(pipeline=[dict(type='LoadImageFromFile')]), 'whole scene.*LoadRasterTile'),
     ],
 )
 def test_bad_options(tmp_path, pixels, options, message):
