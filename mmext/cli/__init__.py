@@ -10,6 +10,7 @@ from importlib import import_module
 
 from ..registration import naming_missing_packages
 from ..version import __version__
+from .launch import run_rank
 
 _COMMANDS = ('demo', 'train', 'test', 'check', 'browse', 'predict', 'report')
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.argv = argv
     try:
         with naming_missing_packages(f'mmext {args.command}'):
-            return args.run(args)
+            return run_rank(args)
     except (ImportError, OSError, ValueError) as error:
         # Once a job runs, an error may well be in the user's own code.
         if args.traceback or getattr(args, 'job_started', False):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
@@ -26,9 +27,14 @@ def run(args: argparse.Namespace) -> int:
         )
     with redirect_stdout(sys.stderr):  # Datasets and loggers print as they load.
         config = load_config(args)
+        import torch
+
         from ..monitor import device
         from ..preflight.check import check_job
 
+        # On a busy login node, threads that spin for one another are many times slower than one.
+        if 'OMP_NUM_THREADS' not in os.environ:
+            torch.set_num_threads(1)
         if memory is None and (probe := device.find_probe()):
             memory = probe.memory().total
         verdict = check_job(config, args.world_size, memory)

@@ -38,6 +38,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
 def existing_checkpoint(path: str) -> str:
     if '://' not in path and not os.path.isfile(path):
         raise FileNotFoundError(f'there is no checkpoint at {os.path.abspath(path)}')
+    if os.path.basename(path) == 'last_checkpoint':
+        raise ValueError(f'{path} only names a checkpoint: give the .pth file that it names')
     return path
 
 
@@ -47,7 +49,13 @@ def load_config(args: argparse.Namespace) -> Any:
 
     if not os.path.isfile(args.config):
         raise FileNotFoundError(f'there is no config file at {os.path.abspath(args.config)}')
-    config = Config.fromfile(args.config, import_custom_modules=False)
+    try:
+        config = Config.fromfile(args.config, import_custom_modules=False)
+    except SyntaxError as error:  # MMEngine parses the text, so the error names no file.
+        raise ValueError(
+            f'{args.config} or one of its bases is not valid Python: {error.msg} in line '
+            f'{error.lineno}, {(error.text or "").strip()!r}'
+        ) from error
     if bad := [option for option in args.cfg_options if '=' not in option]:
         raise ValueError(f'--cfg-options takes KEY=VALUE, not {bad[0]!r}')
     parsed = argparse.Namespace()

@@ -32,6 +32,15 @@ def _under_torchrun() -> bool:
     return 'TORCHELASTIC_RUN_ID' in os.environ
 
 
+def run_rank(args: argparse.Namespace) -> int:
+    """Run the command so that torchrun, if it started it, ends its own output with the error."""
+    if not _under_torchrun():
+        return args.run(args)
+    from torch.distributed.elastic.multiprocessing.errors import record
+
+    return record(args.run)(args)
+
+
 def job_config(args: argparse.Namespace) -> Any:
     """The config for this rank. With ``--nproc``, this process turns into torchrun instead."""
     config = load_config(args)

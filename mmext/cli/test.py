@@ -24,9 +24,7 @@ def run(args: argparse.Namespace) -> int:
     config = job_config(args)
     config.load_from, config.resume = checkpoint, False
     if args.show or args.show_dir:
-        from mmdet.engine.hooks.utils import trigger_visualization_hook
-
-        trigger_visualization_hook(config, args)
+        _draw_predictions(config, args)
     if args.tta:
         _augment(config)
 
@@ -40,17 +38,36 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _draw_predictions(config: Any, args: argparse.Namespace) -> None:
+    from mmdet.engine.hooks.utils import trigger_visualization_hook
+
+    from ..wrappers import leaf_configs
+
+    if any('scenes' in dataset for dataset in leaf_configs(config.test_dataloader.dataset)):
+        raise ValueError(
+            "--show and --show-dir would draw a tile's boxes on its whole scene: "
+            'use `mmext predict`, and open its output over the scene'
+        )
+    if not config.get('default_hooks', {}).get('visualization'):
+        raise ValueError(
+            f'--show and --show-dir need a hook that {args.config} lacks: add '
+            "visualization=dict(type='DetVisualizationHook') to default_hooks, and "
+            "visualizer = dict(type='DetLocalVisualizer')"
+        )
+    trigger_visualization_hook(config, args)
+
+
 def _augment(config: Any) -> None:
     """Use the config's ``tta_model`` and ``tta_pipeline``, or else add a horizontal flip."""
-    dataset = config.test_dataloader.dataset
-    while 'dataset' in dataset:
-        dataset = dataset.dataset
+    from ..wrappers import leaf_configs
+
     flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
     pack = dict(type='PackDetInputs')
-    dataset.pipeline = config.get('tta_pipeline') or [
-        *dataset.pipeline[:-1],
-        dict(type='TestTimeAug', transforms=[flips, [pack]]),
-    ]
+    for dataset in leaf_configs(config.test_dataloader.dataset):
+        dataset.pipeline = config.get('tta_pipeline') or [
+            *dataset.pipeline[:-1],
+            dict(type='TestTimeAug', transforms=[flips, [pack]]),
+        ]
     merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
     wrapper = config.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merging)
     config.model = dict(wrapper, module=config.model)

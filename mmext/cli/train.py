@@ -2,6 +2,7 @@
 
 import argparse
 
+from .config import existing_checkpoint
 from .launch import add_job_arguments, build_runner, job_config, leave_group
 
 
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    checkpoint = None if args.resume in (None, 'auto') else existing_checkpoint(args.resume)
     config = job_config(args)
     from ..amp import drop_amp_on_cpu
 
@@ -37,8 +39,7 @@ def run(args: argparse.Namespace) -> int:
             )
         config.auto_scale_lr.enable = True
     if args.resume is not None:
-        config.resume = True
-        config.load_from = None if args.resume == 'auto' else args.resume
+        config.resume, config.load_from = True, checkpoint
 
     runner = build_runner(config, args)
     if amp_skipped:

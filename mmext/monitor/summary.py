@@ -22,6 +22,8 @@ class RunRecords:
     @classmethod
     def load(cls, work_dir: Path) -> 'RunRecords':
         """The latest run under ``work_dir``, which may also be one run's own folder."""
+        if not work_dir.is_dir():
+            raise FileNotFoundError(f'there is no folder at {work_dir.absolute()}')
         patterns = (f'*/{records.FOLDER}/*.jsonl', f'{records.FOLDER}/*.jsonl')
         folders = {path.parent for pattern in patterns for path in work_dir.glob(pattern)}
         if not folders:

@@ -74,6 +74,12 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
     assert len(pickle.loads(out.read_bytes())) == 5
 
 
+def test_torchruns_output_ends_with_the_ranks_error(config, tmp_path):
+    words = ('tools/dist_train.sh', config, 1, '--work-dir', tmp_path)
+    output = output_of(*words, *SHORT, 'train_dataloader.sampler.dataset_ratio=[1,2,3]', status=1)
+    assert 'dataset_ratio=[1, 2, 3] must list one number' in output.partition('Root Cause')[2]
+
+
 def test_stock_mmdet_train_script(config, tmp_path):
     script = Path(mmdet.__file__).parent / '.mim/tools/train.py'
     output_of(sys.executable, script, config, '--work-dir', tmp_path, *SHORT, 'visible_devices=[1]')
@@ -98,9 +104,20 @@ def test_gpu_config_is_adapted_to_cpu_ranks():
         (['train', 'absent.py'], 'no config file at'),
         (['train', ROOT / 'configs/demo.py', '--cfg-options', 'lr'], "KEY=VALUE, not 'lr'"),
         (['test', ROOT / 'configs/demo.py', 'absent.pth'], 'no checkpoint at'),
+        (['train', ROOT / 'configs/demo.py', '--resume', 'absent.pth'], 'no checkpoint at'),
+        (['test', ROOT / 'configs/demo.py', 'last_checkpoint'], 'only names a checkpoint'),
+        (['check', 'open.py'], "open.py or one of its bases is not valid Python: '(' was never"),
+        (['test', ROOT / 'configs/demo.py', 'a.pth', '--show-dir', 'x'], 'use `mmext predict`'),
+        (['test', 'plain.py', 'a.pth', '--show'], 'DetVisualizationHook'),
+        (['report', 'absent'], 'no folder at'),
     ],
 )
-def test_mistakes_get_one_line(words, message, capsys):
+def test_mistakes_get_one_line(words, message, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path('last_checkpoint').write_text('a.pth')
+    Path('a.pth').touch()
+    Path('open.py').write_text('model = dict(\n')
+    Path('plain.py').write_text("test_dataloader = dict(dataset=dict(type='CocoDataset'))")
     assert main(list(map(str, words))) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
