@@ -28,7 +28,7 @@ format: env ## Apply the style
 	$(ENV)/bin/ruff check --fix .
 
 bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
-	PROJ_DATA=$(CURDIR)/.envs/modern/share/proj .envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
+	.envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
 
 # The modern stack, and torchgeo as a peer.
 .envs/bench/.ready:
@@ -41,7 +41,7 @@ $(BOOTSTRAP)/.ready:
 	$(PYTHON) -m pip install --quiet --upgrade --target $(BOOTSTRAP) py-rattler==0.30.0 'pyyaml==6.*'
 	touch $@
 
-$(ENV)/.ready: $(wildcard envs/$(STACK)*) envs/$(STACK).yml | $(BOOTSTRAP)/.ready
+$(ENV)/.ready: $(wildcard envs/$(STACK)*) envs/$(STACK).yml tools/build_env.py | $(BOOTSTRAP)/.ready
 	rm -rf $(ENV)
 	PYTHONPATH=$(BOOTSTRAP) $(PYTHON) tools/build_env.py envs/$(STACK).yml $(ENV)
 ifeq ($(STACK),modern)

@@ -21,6 +21,12 @@ async def build(environment_file: Path, prefix: Path) -> None:
     )
     print(f'Installing {len(records)} packages into {prefix}', flush=True)
     await rattler.install(records, prefix.resolve(), show_progress=sys.stderr.isatty())
+    # What activating it would do: without this, PROJ prints errors, and a venv on top finds no data.
+    (packages,) = prefix.glob('lib/python3.??/site-packages')
+    data = str(prefix.resolve() / 'share/proj')
+    (packages / 'proj_data.pth').write_text(
+        f"import os; os.environ.setdefault('PROJ_DATA', {data!a})\n"
+    )
 
 
 if __name__ == '__main__':
