@@ -25,6 +25,7 @@ NAMES = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
 def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list[int]]:
     """mmdet's batches through a model that does next to nothing, so that the hooks stand out."""
     device.find_probe = FakeProbe
+    torch.set_num_threads(1)  # As under torchrun. More would spin on the other rank's core.
     config = detector_config((1000, 1000), loader=dict(batch_size=2), log_level='WARNING')
     config.update(model=dict(type='PlainNet', width=1), log_processor=dict(by_epoch=False))
     config['train_cfg'] = dict(type='ResumableIterBasedTrainLoop', max_iters=steps)
@@ -56,11 +57,11 @@ def overhead() -> None:
             [[_run(ranks, hooks, 2000)[0] for hooks in (False, True)] for _ in range(5)]
         )
         without, with_hooks = 1000 * np.median(runs, axis=0)
-        rows.append(
-            [ranks, *(f'{ms:.2f} ms' for ms in (without, with_hooks, with_hooks - without))]
-        )
+        medians = (f'{ms:.2f} ms' for ms in (without, with_hooks, with_hooks - without))
+        costs = 1000 * np.diff(runs)
+        rows.append([ranks, *medians, f'{costs.min():.2f} to {costs.max():.2f} ms'])
     title = 'A step, mean over 1,600 and median of 5 alternating runs'
-    table(title, ['ranks', 'without hooks', 'with all five', 'cost'], rows)
+    table(title, ['ranks', 'without hooks', 'with all five', 'cost', 'pair by pair'], rows)
 
 
 def memory() -> None:
