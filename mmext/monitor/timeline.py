@@ -81,6 +81,9 @@ class Timeline:
     def settle(self) -> None:
         """Bring ``seconds`` up to now, as far as the device has got."""
         self._charge(self._bucket)
+        self.collect_device_waits()
+
+    def collect_device_waits(self) -> None:
         while self._device_waits:
             waited = self._probe.seconds_between(*self._device_waits[0])
             if waited is None:
@@ -195,4 +198,4 @@ class TimelineHook(MonitorHook):
         super().open(run)
 
     def before_train_iter(self, runner: Any, batch_idx: int, data_batch: Any) -> None:
-        self.timeline.settle()
+        self.timeline.collect_device_waits()
