@@ -62,7 +62,7 @@ def torchrun_command(nproc: int, argv: list[str]) -> list[str]:
     nodes, node, address, port = (os.environ.get(k) or v for k, v in variables.items())
     if not port:
         # Alone, any free port will do, and two jobs on one machine do not collide.
-        port = str(_free_port()) if nodes == '1' else '29500'
+        port = str(free_port()) if nodes == '1' else '29500'
     return [
         *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
         *(f'--nnodes={nodes}', f'--node_rank={node}'),
@@ -72,7 +72,7 @@ def torchrun_command(nproc: int, argv: list[str]) -> list[str]:
     ]
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(('127.0.0.1', 0))
         return probe.getsockname()[1]

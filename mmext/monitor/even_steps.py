@@ -11,11 +11,14 @@ from mmengine.dataset import InfiniteSampler
 PATIENCE = 30.0
 
 
+def is_endless(batch_sampler: Any) -> bool:
+    return isinstance(getattr(batch_sampler, 'sampler', None), InfiniteSampler)
+
+
 def count_batches(loader: Any) -> int:
     batch_sampler = loader.batch_sampler
-    endless = isinstance(getattr(batch_sampler, 'sampler', None), InfiniteSampler)
     # The len() of mmdet's batch samplers can be more than they yield.
-    if type(batch_sampler).__module__.startswith('mmdet.') and not endless:
+    if type(batch_sampler).__module__.startswith('mmdet.') and not is_endless(batch_sampler):
         return sum(1 for _ in batch_sampler)
     return len(loader)
 

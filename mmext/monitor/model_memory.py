@@ -7,7 +7,7 @@ import torch
 from mmengine.optim import OptimWrapperDict
 
 
-def _bytes(values: Iterable[Any]) -> int:
+def tensor_bytes(values: Iterable[Any]) -> int:
     return sum(v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor))
 
 
@@ -23,7 +23,7 @@ def model_memory(model: torch.nn.Module, wrapper: Any, training: bool) -> dict[s
     gradients = (p if training and p.requires_grad else p.grad for p in parameters)
     states = (state for w in optim_wrappers(wrapper) for state in w.optimizer.state.values())
     return dict(
-        parameters=_bytes(parameters),
-        gradients=_bytes(gradients),
-        optimizer=_bytes(value for state in states for value in state.values()),
+        parameters=tensor_bytes(parameters),
+        gradients=tensor_bytes(gradients),
+        optimizer=tensor_bytes(value for state in states for value in state.values()),
     )

@@ -6,13 +6,13 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from mmengine.dataset import InfiniteSampler
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
 from ..monitor.batch import size_divisor
+from ..monitor.even_steps import is_endless
 from ..monitor.gpu_memory_hook import describe_split
-from ..monitor.model_memory import model_memory
+from ..monitor.model_memory import model_memory, tensor_bytes
 from ..monitor.oom_causes import MORE_GPUS
 from ..wrappers import cached_leaves
 from .forecast import Forecast, Load, largest
@@ -112,7 +112,7 @@ def _model_bytes(config: Any, rehearsal: Rehearsal, world_size: int) -> tuple[di
     parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
     averages = any('EMA' in str(hook.get('type')) for hook in config.get('custom_hooks') or ())
     parts['parameters'] *= 1 + averages
-    buffers = sum(b.numel() * b.element_size() for b in rehearsal.model.buffers())
+    buffers = tensor_bytes(rehearsal.model.buffers())
     # DDP keeps a second copy of the gradients, and accumulation keeps the first between steps.
     kept_gradients = parts['gradients'] * ((world_size > 1) + rehearsal.accumulates)
     parts['gradients'] *= 1 + (world_size > 1)
@@ -126,9 +126,8 @@ def _cache_bytes(loaders: dict[str, Any]) -> int:
 
 def _steps(loader: Any, world_size: int) -> int:
     batch_sampler = loader.batch_sampler
-    endless = isinstance(getattr(batch_sampler, 'sampler', None), InfiniteSampler)
-    if endless and not hasattr(batch_sampler, 'plan'):  # Its len() is the whole dataset's.
-        return math.ceil(len(loader) / world_size)
+    if is_endless(batch_sampler) and not hasattr(batch_sampler, 'plan'):
+        return math.ceil(len(loader) / world_size)  # Its len() is the whole dataset's.
     return len(loader)
 
 

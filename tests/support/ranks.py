@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,17 +14,13 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+from mmext.cli.launch import free_port
+
 ROOT = Path(__file__).parents[2]
 
 # Ranks fork from a clean process that has paid for the imports once.
 context = multiprocessing.get_context('forkserver')
 context.set_forkserver_preload(['tests.support.preload'])
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
 
 
 def _rank_main(function, args, env, result_file):
