@@ -29,8 +29,8 @@ from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchgeo.datasets import RasterDataset
 
 import mmext
-from mmext.raster.tile_index import tile_starts
-from mmext.sizes import MIB
+from mmext.core.sizes import MIB
+from mmext.raster.tiles.windows import tile_starts
 from tests.support.scenes import write_scene
 
 from .common import isolated, main, table

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from mmengine.runner import Runner
 
-from mmext.preflight.check import check_job
+from mmext.core.sizes import MIB
 from mmext.preflight.rehearsal import Rehearsal
-from mmext.sizes import MIB
+from mmext.preflight.verdict import check_job
 from tests.support.coco import stock_config, write_coco
 
 from .common import isolated, main, table

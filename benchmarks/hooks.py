@@ -10,8 +10,9 @@ import psutil
 import torch
 
 from mmext.cli.report import write_report
-from mmext.monitor import device, records
-from mmext.sizes import MIB
+from mmext.core.sizes import MIB
+from mmext.memory import device
+from mmext.monitor import records
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
 from tests.support.ranks import ROOT, run_ranks

@@ -17,8 +17,8 @@ from rasterio.transform import from_origin
 from torch.utils.data import DataLoader
 
 import mmext
+from mmext.core.sizes import MIB
 from mmext.demo import write_demo
-from mmext.sizes import MIB
 from tests.support.scenes import CRS, TRANSFORM
 
 from .common import isolated, main, peak_rss, table

@@ -1,17 +1,23 @@
 """Extensions for MMEngine and MMDetection. Importing this registers them and never starts CUDA."""
 
-from typing import Any
+from collections.abc import Callable
 
 from . import registration
-from .devices import select_devices
-from .version import __version__
+from .core import (  # noqa: F401  (mmext.devices and mmext.version are public)
+    devices,
+    moved,
+    version,
+)
+from .core.devices import select_devices
+from .core.version import __version__
 
 __all__ = ['__version__', 'select_devices']
 
+moved.serve_old_paths()
 registration.install()
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> Callable:
     if name not in registration.EXPORTS:
         raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
     return registration.load(name)

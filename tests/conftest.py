@@ -48,7 +48,8 @@ def log(request):
 @pytest.fixture
 def fresh_cache():
     """Makes the test a job of its own, whatever earlier tests' datasets are still alive."""
-    from mmext.raster import cache, cache_file
+    from mmext.raster import cache
+    from mmext.raster.cache import file as cache_file
 
     cache.attached.clear()
     cache_file._TOKEN = os.urandom(12).hex()

@@ -6,10 +6,10 @@ import re
 import pytest
 import torch
 
-from mmext.monitor.device import find_probe
+from mmext.core.sizes import MIB
+from mmext.memory.device import find_probe
 from mmext.preflight.counter import count_step
 from mmext.preflight.forecast import Forecast, Load
-from mmext.sizes import MIB
 from tests.support.ranks import python
 from tests.support.runs import On, PlainNet, build, findings, log_text, plain_config, read_records
 

@@ -1,8 +1,8 @@
 import psutil
 import pytest
 
-from mmext.host_memory import host_memory
-from mmext.sizes import parse_size
+from mmext.core.machine import host_memory
+from mmext.core.sizes import parse_size
 
 
 def write_cgroup(root, membership, folder, files):

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..registration import naming_missing_packages
-from ..version import __version__
+from mmext.core.errors import naming_missing_packages
+from mmext.core.version import __version__
+
 from .launch import run_rank
 
 _COMMANDS = ('demo', 'train', 'test', 'check', 'browse', 'predict', 'report')
@@ -27,13 +28,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    args.argv = argv
+    args.argv, args.job_started = argv, False
     try:
         with naming_missing_packages(f'mmext {args.command}'):
             return run_rank(args)
     except (ImportError, OSError, ValueError) as error:
         # Once a job runs, an error may well be in the user's own code.
-        if args.traceback or getattr(args, 'job_started', False):
+        if args.traceback or args.job_started:
             raise
         print(f'mmext {args.command}: {error}', file=sys.stderr)
         return 2

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
-    from ..raster.pictures import draw_samples
+    from mmext.raster.pictures import draw_samples
 
     init_default_scope(config.get('default_scope') or 'mmdet')
     count = draw_samples(DATASETS.build(loader['dataset']), args.output, args.count, args.seed)

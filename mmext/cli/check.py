@@ -6,10 +6,14 @@ import os
 import sys
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..sizes import MIB, format_size, parse_size
+from mmext.core.sizes import MIB, format_size, parse_size
+
 from .config import add_config_arguments, load_config, positive_int
+
+if TYPE_CHECKING:
+    from mmext.preflight.verdict import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,8 +33,8 @@ def run(args: argparse.Namespace) -> int:
         config = load_config(args)
         import torch
 
-        from ..monitor import device
-        from ..preflight.check import check_job
+        from mmext.memory import device
+        from mmext.preflight.verdict import check_job
 
         # On a busy login node, threads that spin for one another are many times slower than one.
         if 'OMP_NUM_THREADS' not in os.environ:
@@ -45,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if verdict.fits is False else 0
 
 
-def _show(verdict: Any) -> None:
+def _show(verdict: 'Verdict') -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -65,7 +69,7 @@ def _show(verdict: Any) -> None:
         )
     parts = ', '.join(f'{name} {format_size(size)}' for name, size in verdict.parts.items())
     table.add_row('peak a GPU', f'{format_size(verdict.peak_tensor_bytes)}: {parts}')
-    if verdict.fits is None:
+    if verdict.gpu_memory is None:
         answer = 'There is no GPU here to compare with: give --gpu-memory.'
     else:
         table.add_row('largest batch', str(verdict.max_batch_size or 'none fits'))

@@ -3,9 +3,12 @@
 import argparse
 import os
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..devices import select_devices
+from mmext.core.devices import select_devices
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def positive_int(text: str) -> int:
@@ -43,7 +46,7 @@ def existing_checkpoint(path: str) -> str:
     return path
 
 
-def load_config(args: argparse.Namespace) -> Any:
+def load_config(args: argparse.Namespace) -> 'Config':
     from mmengine.config import Config, DictAction
     from mmengine.utils import import_modules_from_strings
 
@@ -74,7 +77,7 @@ def load_config(args: argparse.Namespace) -> Any:
     return config
 
 
-def _check_that_devices_exist(devices: Any) -> None:
+def _check_that_devices_exist(devices: int | list[int]) -> None:
     """CUDA passes over a number that it does not know, and all that follow it."""
     import torch
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from ..demo import write_demo
+    from mmext.demo import write_demo
 
     work_dir = Path(args.work_dir).absolute()
     config = write_demo(work_dir, args.epochs)
@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> int:
     if status := subprocess.run([sys.executable, '-m', 'mmext', *train], env=env).returncode:
         return status
 
-    from ..raster.pictures import draw_detections
-    from ..raster.predict import predict_scenes
+    from mmext.raster.pictures import draw_detections
+    from mmext.raster.predict import predict_scenes
 
     checkpoint = (work_dir / 'last_checkpoint').read_text().strip()
     scene, output = str(work_dir / 'data/val/val_0.tif'), work_dir / 'detections.gpkg'

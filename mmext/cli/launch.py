@@ -3,13 +3,17 @@
 import argparse
 import os
 import socket
-import subprocess
 import sys
-from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, prepare_cpu_ranks  # noqa: F401
 
 from .config import add_config_arguments, load_config, positive_int
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+    from mmengine.runner import Runner
 
 
 def add_job_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +45,7 @@ def run_rank(args: argparse.Namespace) -> int:
     return record(args.run)(args)
 
 
-def job_config(args: argparse.Namespace) -> Any:
+def job_config(args: argparse.Namespace) -> 'Config':
     """The config for this rank. With ``--nproc``, this process turns into torchrun instead."""
     config = load_config(args)
     if args.nproc and not _under_torchrun():
@@ -88,66 +92,23 @@ def _check_gpu_count(nproc: int) -> None:
         )
 
 
-def build_runner(config: Any, args: argparse.Namespace) -> Any:
-    from mmengine.device import get_device
+def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     from mmengine.registry import RUNNERS
     from mmengine.runner import Runner
 
-    args.job_started = True
-    if config.launcher != 'none' and get_device() == 'cpu':
-        _join_gloo_group(config)
-        adapt_to_cpu_ranks(config)
-    if 'runner_type' not in config:
-        return Runner.from_cfg(config)
-    with RUNNERS.switch_scope_and_registry(config.get('default_scope')) as runners:
-        return runners.build(config)
-
-
-def _join_gloo_group(config: Any) -> None:
-    """MMEngine's own ``init_dist`` selects a GPU even for gloo. It is skipped if a group exists."""
-    import torch.distributed as dist
-
-    env = os.environ
-    options = config.get('env_cfg', {}).get('dist_cfg', {})
-    names = dict(
-        slurm=('SLURM_PROCID', 'SLURM_NTASKS', 'SLURM_LOCALID'),
-        mpi=('OMPI_COMM_WORLD_RANK', 'OMPI_COMM_WORLD_SIZE', 'OMPI_COMM_WORLD_LOCAL_RANK'),
-        pytorch=('RANK', 'WORLD_SIZE', 'LOCAL_RANK'),
-    )[config.launcher]
-    if missing := [name for name in names if name not in env]:
+    runner_class = kind = config.get('runner_type', Runner)
+    if isinstance(kind, str):
+        # Build it outside this block: leaving the block would undo the scope that a Runner sets.
+        with RUNNERS.switch_scope_and_registry(config.get('default_scope')) as runners:
+            runner_class = runners.get(kind)
+    if runner_class is None:
         raise ValueError(
-            f'--launcher {config.launcher} needs {missing[0]}, which that launcher sets: '
-            'start through it, or use --nproc'
+            f"runner_type={kind!r} is not a registered runner: write 'ResilientRunner' or "
+            "'Runner', or add the module that registers it to custom_imports"
         )
-    env['RANK'], env['WORLD_SIZE'], env['LOCAL_RANK'] = (env[name] for name in names)
-    if config.launcher == 'slurm' and 'MASTER_ADDR' not in env:
-        command = ['scontrol', 'show', 'hostname', env['SLURM_NODELIST']]
-        env['MASTER_ADDR'] = subprocess.check_output(command, text=True).split()[0]
-    if config.launcher != 'pytorch':
-        env['MASTER_PORT'] = str(options.get('port') or env.get('MASTER_PORT', 29500))
-    dist.init_process_group('gloo', timeout=timedelta(seconds=options.get('timeout') or 1800))
-
-
-def adapt_to_cpu_ranks(config: Any) -> None:
-    """Take the device ids out of DDP, and make SyncBN plain BN: both need a GPU."""
-    if config.get('model_wrapper_cfg') is None:
-        config.model_wrapper_cfg = dict(
-            broadcast_buffers=False,
-            find_unused_parameters=config.get('find_unused_parameters', False),
-        )
-    config.model_wrapper_cfg['device_ids'] = None
-    config.sync_bn = None
-    _unsync_batch_norm(config.model)
-
-
-def _unsync_batch_norm(node: Any) -> None:
-    if isinstance(node, dict):
-        kind = node.get('type')
-        if getattr(kind, '__name__', kind) in ('SyncBN', 'MMSyncBN', 'SyncBatchNorm'):
-            node['type'] = 'BN'
-        node = list(node.values())
-    for child in node if isinstance(node, list | tuple) else ():
-        _unsync_batch_norm(child)
+    args.job_started = True
+    prepare_cpu_ranks(config)
+    return runner_class.from_cfg(config)
 
 
 def leave_group() -> None:

@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args)
     from rich.progress import MofNCompleteColumn, Progress
 
-    from ..raster.predict import predict_scenes
+    from mmext.raster.predict import predict_scenes
 
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True) as bar:
         task = bar.add_task('Tiles', total=None)

@@ -1,10 +1,13 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .config import existing_checkpoint
 from .launch import add_job_arguments, build_runner, job_config, leave_group
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,10 +41,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _draw_predictions(config: Any, args: argparse.Namespace) -> None:
+def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:
     from mmdet.engine.hooks.utils import trigger_visualization_hook
 
-    from ..wrappers import leaf_configs
+    from mmext.upstream.datasets import leaf_configs
 
     if any('scenes' in dataset for dataset in leaf_configs(config.test_dataloader.dataset)):
         raise ValueError(
@@ -57,15 +60,15 @@ def _draw_predictions(config: Any, args: argparse.Namespace) -> None:
     trigger_visualization_hook(config, args)
 
 
-def _augment(config: Any) -> None:
+def _augment(config: 'Config') -> None:
     """Use the config's ``tta_model`` and ``tta_pipeline``, or else add a horizontal flip."""
-    from ..wrappers import leaf_configs
+    from mmext.upstream.datasets import leaf_configs
 
     flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
     pack = dict(type='PackDetInputs')
     for dataset in leaf_configs(config.test_dataloader.dataset):
-        dataset.pipeline = config.get('tta_pipeline') or [
-            *dataset.pipeline[:-1],
+        dataset['pipeline'] = config.get('tta_pipeline') or [
+            *dataset['pipeline'][:-1],
             dict(type='TestTimeAug', transforms=[flips, [pack]]),
         ]
     merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)

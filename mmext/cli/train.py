@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     checkpoint = None if args.resume in (None, 'auto') else existing_checkpoint(args.resume)
     config = job_config(args)
-    from ..amp import drop_amp_on_cpu
+    from mmext.core.amp import drop_amp_on_cpu
 
     if not config.get('optim_wrapper'):
         raise ValueError(f'{args.config} has no optim_wrapper: it is not a config for training')

@@ -1,1 +1,1 @@
-"""Probes feed records, records give findings, and both reach the log and the report."""
+"""Hooks that watch a job and explain it. May import memory, upstream and core."""

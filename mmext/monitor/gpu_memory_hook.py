@@ -1,15 +1,18 @@
 """Each rank's device memory, with the batch behind its peak."""
 
-from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any
 
-from ..checks import whole_number
-from ..sizes import MIB, format_size
-from .batch import BatchInfo, describe_batch, size_divisor
+from mmengine.runner import Runner
+
+from mmext.core.job_split import describe_split
+from mmext.core.options import whole_number
+from mmext.core.sizes import MIB, format_size
+from mmext.memory.batch import BatchInfo, describe_batch, size_divisor
+from mmext.memory.model import model_memory
+from mmext.upstream.runners import Mode, built_loops, raise_logged_memory
+
+from .findings.device_memory import MemoryJudge
 from .hook import MonitorHook
-from .memory_findings import MemoryJudge
-from .model_memory import model_memory
 
 _PARTS = ('parameters', 'gradients', 'optimizer')
 _SIDES = ('size', 'channels', 'height', 'width')
@@ -28,6 +31,7 @@ class GPUMemoryHook(MonitorHook):
 
     def begin(self) -> None:
         self._judge = MemoryJudge()
+        self._loops = built_loops(self.runner)
         self._divisor = size_divisor(self.runner.model)
         self._mode: str | None = None  # Of the open window of steps.
         self._batch = BatchInfo()
@@ -37,17 +41,17 @@ class GPUMemoryHook(MonitorHook):
                 'GPUMemoryHook: there is no GPU, so it logs only the sizes of model and batch'
             )
         else:
-            self.run.wrap(self.runner.log_processor, '_get_max_memory', self._with_hidden_peak)
+            raise_logged_memory(self.run.patches, self.runner, self._take_hidden_peak)
 
-    def _with_hidden_peak(self, mmengine_peak: Callable, *args: Any) -> int:
-        """MMEngine's `memory:` figure, as it would be had this hook not reset the peak."""
+    def _take_hidden_peak(self) -> int:
+        """The highest peak that this hook has reset before MMEngine's log could read it."""
         hidden, self._hidden_peak = self._hidden_peak, 0
-        return max(mmengine_peak(*args), hidden // MIB)
+        return hidden
 
-    def before_train(self, runner: Any) -> None:
+    def before_train(self, runner: Runner) -> None:
         runner.logger.info(describe_split(runner.train_dataloader, runner.world_size))
 
-    def _before_iter(self, runner: Any, batch_idx: int, data_batch: Any, mode: str) -> None:
+    def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
         if self._mode is None:
             self._mode, self._peak = mode, -1
             if probe := self.run.probe:
@@ -55,9 +59,9 @@ class GPUMemoryHook(MonitorHook):
                 probe.reset_peak()
 
     def _after_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any, mode: str
+        self, runner: Runner, batch_idx: int, data_batch: object, outputs: object, mode: Mode
     ) -> None:
-        if self.run.probe is None:  # Then the largest batch stands for the window.
+        if self.run.probe is None:  # Without a GPU, report the window's largest batch.
             batch = describe_batch(data_batch, self._divisor)
             if (elements := batch.size * max(1, batch.pixels)) > self._peak:
                 self._peak, self._batch = elements, batch
@@ -68,17 +72,18 @@ class GPUMemoryHook(MonitorHook):
             self._step = runner.iter + 1
             due = self._step % self.interval == 0
         else:
-            # Before the metric's gather, after which rank 0 is sure to have every rank's record.
-            self._step = runner.iter if hasattr(runner._train_loop, 'iter') else 0
-            due = batch_idx + 1 == len(getattr(runner, f'{mode}_dataloader'))
+            # Write at the last batch: once the metric has gathered its results, rank 0 is then
+            # sure to have every rank's record.
+            self._step = runner.iter if 'train' in self._loops else 0
+            due = batch_idx + 1 == len(self._loops[mode].dataloader)
         if due:
             self._close_window()
         self._report()
 
-    def before_val(self, runner: Any) -> None:
+    def before_val(self, runner: Runner) -> None:
         self._close_window()
 
-    def _after_epoch(self, runner: Any, mode: str) -> None:
+    def _after_epoch(self, runner: Runner, mode: str) -> None:
         if mode != 'train':
             self._close_window()
         self._report()
@@ -138,16 +143,4 @@ def _line(record: dict) -> str:
         f'{sizes("allocated", "reserved")} ({format_size(record["reserved"] - record["allocated"])} '
         f'unused), {sizes("free")}, other processes and contexts {format_size(record["outside"])}, '
         f'retries {record["retries"]}'
-    )
-
-
-def describe_split(loader: Any, world_size: int) -> str:
-    size = getattr(loader.batch_sampler, 'batch_size', loader.batch_size)
-    if not hasattr(loader.dataset, '__len__') or size is None:
-        return f'Job split: {world_size} ranks, each with the whole model and its own batch'
-    total = [s * world_size for s in size] if isinstance(size, list | tuple) else size * world_size
-    samples = len(loader.dataset)
-    return (
-        f'Job split: {samples} samples in all, {-(-samples // world_size)} a rank on {world_size} '
-        f'ranks; batch {size} a rank, {total} in all. Each rank holds the whole model and its batch.'
     )

@@ -11,14 +11,17 @@ from pathlib import Path
 
 import psutil
 
-from ..checks import positive_number
-from .hang import RankState, describe, diagnose
-from .heartbeat import Heartbeat
-from .timeline import TimelineHook
+from mmext.core.options import positive_number
+from mmext.upstream.runners import built_loops
+
+from .findings.hang import RankState, describe, diagnose
+from .hook import TimelineHook
+from .probes.heartbeat import Heartbeat
 
 ABORT_STATUS = 124
 _FRAMES = 14
-_OWN_FOLDER = str(Path(__file__).parent)
+# Frames in these folders only wrap the calls that users want to see.
+_WRAPPERS = (str(Path(__file__).parent), str(Path(__file__).parents[1] / 'upstream'))
 
 
 class HangWatchdogHook(TimelineHook):
@@ -46,21 +49,21 @@ class HangWatchdogHook(TimelineHook):
         ended = threading.Event()
         watcher = threading.Thread(target=self.attempt, args=(self._watch, ended), daemon=True)
         watcher.start()
-        self.run.undo.callback(self._heartbeat.stop)
-        self.run.undo.callback(ended.set)
+        self.run.patches.callback(self._heartbeat.stop)
+        self.run.patches.callback(ended.set)
 
     def end(self, crashed: bool) -> None:
         self._finished = not crashed
 
     def _own_state(self) -> RankState:
-        timeline, loop = self.timeline, self.runner._train_loop
+        timeline, loop = self.timeline, built_loops(self.runner).get('train')
         frames = traceback.walk_stack(sys._current_frames().get(self._main_thread))
         stack = [
             f'{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}'
             for frame, line in frames
-            if not frame.f_code.co_filename.startswith(_OWN_FOLDER)
+            if not frame.f_code.co_filename.startswith(_WRAPPERS)
         ]
-        # The counters have moved on by the time that validation runs.
+        # The loop counts finished steps and epochs, so the one under way is the next.
         ahead = timeline.phase not in ('val_data', 'val_step', 'metric') and not self._finished
         return RankState(
             rank=self.journal.rank,
@@ -69,8 +72,8 @@ class HangWatchdogHook(TimelineHook):
             stage=timeline.stage,
             waits=timeline.waits,
             skipping=timeline.skipping,
-            epoch=getattr(loop, 'epoch', 0) + ahead,
-            step=getattr(loop, 'iter', 0) + ahead,
+            epoch=(loop.epoch if loop else 0) + ahead,
+            step=(loop.iter if loop else 0) + ahead,
             stalled=time.perf_counter() - timeline.moved,
             stack=stack[:_FRAMES][::-1],
             finished=self._finished,
@@ -83,9 +86,8 @@ class HangWatchdogHook(TimelineHook):
         woke = time.monotonic()
         while not ended.wait(self._beat):
             overslept, woke = time.monotonic() - woke > 5 * self._beat, time.monotonic()
-            if (
-                overslept
-            ):  # This process was suspended. Give it time to move, and to hear the others.
+            if overslept:
+                # This process was suspended. Let it catch up, and hear the others, before judging.
                 ended.wait(self.timeout)
                 woke = time.monotonic()
             else:
@@ -99,7 +101,7 @@ class HangWatchdogHook(TimelineHook):
             self._exit()
         store_lost = heartbeat.store_lost
         reporter = next((s for s in states if not (s.silent or s.finished)), None) is own
-        # Without news, only a rank's own stall counts.
+        # Without the store, the other ranks' states are stale: only this rank's stall counts.
         watched = states if reporter and not store_lost else [own]
         stalled = [s for s in watched if s.stalled >= self.timeout and not s.finished]
         if not stalled:
@@ -112,7 +114,7 @@ class HangWatchdogHook(TimelineHook):
         finding = diagnose(states, store_lost)
         if self._reported != (finding.kind, finding.rank):
             self._reported = finding.kind, finding.rank
-            # Without the store, every rank is the first that it knows to be alive.
+            # Without the store every rank takes itself for the reporter, so let only two speak.
             if not store_lost or own.rank <= 1:
                 self.journal.alarm(finding, describe(states))
         if self.abort and finding.kind == 'hang':

@@ -1,22 +1,22 @@
 """The RAM that each rank and its workers take, and what the machine has left."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
+from mmengine.runner import Runner
 
-from ..checks import whole_number
-from ..host_memory import host_memory
-from ..sizes import KIB, MIB, format_size
-from ..wrappers import cached_leaves
+from mmext.core.machine import host_memory
+from mmext.core.options import whole_number
+from mmext.core.protocols import CountsCacheUse, Samples
+from mmext.core.sizes import KIB, MIB, format_size
+from mmext.upstream.datasets import cached_leaves
+from mmext.upstream.runners import built_loops
+
+from .findings.host_memory import HostJudge
 from .hook import MonitorHook
-from .records import Finding
-from .trend import Trend
 
 
 def measure_tree() -> dict[str, int]:
@@ -45,20 +45,19 @@ class HostMemoryHook(MonitorHook):
         self.interval = whole_number(interval, 'interval')
 
     def begin(self) -> None:
-        runner = self.runner
-        loops = (runner._train_loop, runner._val_loop, runner._test_loop)
-        datasets = [loop.dataloader.dataset for loop in loops if hasattr(loop, 'dataloader')]
-        self._cached = cached_leaves(d for d in datasets if hasattr(d, '__len__'))
-        self._trends: dict[int, Trend] = defaultdict(Trend)
+        datasets = (loop.dataloader.dataset for loop in built_loops(self.runner).values())
+        cached = cached_leaves(dataset for dataset in datasets if isinstance(dataset, Samples))
+        self._cached = [leaf for leaf in cached if isinstance(leaf, CountsCacheUse)]
+        self._judge = HostJudge()
         self._steps = 0
         self._pending: tuple[dict, Future] | None = None
         # The kernel walks every page of every worker to answer, which can take longer than a step.
-        self._thread = self.run.undo.enter_context(ThreadPoolExecutor(1, 'mmext-host-memory'))
+        self._thread = self.run.patches.enter_context(ThreadPoolExecutor(1, 'mmext-host-memory'))
 
     def _after_iter(
-        self, runner: Any, batch_idx: int, data_batch: Any, outputs: Any, mode: str
+        self, runner: Runner, batch_idx: int, data_batch: object, outputs: object, mode: str
     ) -> None:
-        # Steps are counted in one mode only, in which all ranks take the same number.
+        # Ranks must sample at the same steps, and their validation steps may differ in number.
         if mode == 'val' and self.run.training:
             return
         self._steps += 1
@@ -97,30 +96,8 @@ class HostMemoryHook(MonitorHook):
             scalars |= {f'cache/{name}': count for name, count in (first['cache'] or {}).items()}
             self.runner.visualizer.add_scalars(scalars, step=first['step'])
             for record in records:
-                for finding in self._findings(record):
+                for finding in self._judge.judge(record):
                     self.journal.warn(finding)
-
-    def _findings(self, record: dict) -> Iterator[Finding]:
-        rank, left = record['rank'], record['available']
-        self._trends[rank].add(record['step'], record['heap'])
-        if growth := self._trends[rank].growth(least=128 * MIB):
-            yield Finding(
-                'host_memory_growth',
-                rank,
-                f'The RAM of rank {rank} and its workers has grown steadily, by '
-                f'{format_size(growth.amount)} in {growth.span:.0f} steps, the cache aside. It alone '
-                f'would use up the {format_size(left)} that is left in '
-                f'{left / growth.amount * growth.span:.0f} more. Look for a list that grows in a '
-                'hook or transform, or a dataset with serialize_data=False.',
-            )
-        if left < 0.05 * record['limit']:
-            yield Finding(
-                'host_memory_low',
-                rank,
-                f'Only {format_size(left)} of {format_size(record["limit"])} of RAM is left where '
-                f'rank {rank} runs, and the kernel may kill the job. Lower num_workers, '
-                'prefetch_factor or cache.size.',
-            )
 
 
 def _line(record: dict) -> str:

@@ -1,20 +1,29 @@
-"""Explains an out-of-memory error, and lets it go on."""
+"""Explains an out-of-memory error. The error is still raised."""
 
 import traceback
 from collections import defaultdict, deque
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from statistics import median_low
-from typing import Any
 
-from ..sizes import MIB, format_size
-from .batch import BatchInfo, describe_batch, size_divisor
+from mmengine.runner import Runner
+
+from mmext.core.sizes import MIB, format_size
+from mmext.memory.batch import BatchInfo, describe_batch, size_divisor
+from mmext.memory.model import model_memory
+from mmext.memory.oom_causes import (
+    Evidence,
+    at_the_failure,
+    is_out_of_memory,
+    likeliest_cause,
+    requested_bytes,
+)
+from mmext.memory.trend import Trend
+from mmext.upstream.runners import built_loops
+from mmext.upstream.steps import Layer, Step, add_layer
+
+from .findings.finding import Finding
 from .hook import MonitorHook
-from .model_memory import model_memory
-from .oom_causes import Evidence, at_the_failure, is_out_of_memory, likeliest_cause, requested_bytes
-from .records import Finding
-from .trend import Trend
 
 
 class OOMReportHook(MonitorHook):
@@ -33,23 +42,21 @@ class OOMReportHook(MonitorHook):
         self._divisor = size_divisor(self.runner.model)
         self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=101))
         self._held, self._batch, self._step = Trend(), BatchInfo(), 0
-        # On the loops, not the model: a deep copy of the model would go on calling the original.
-        for mode in ('train', 'val', 'test'):
-            if hasattr(loop := getattr(self.runner, f'_{mode}_loop'), 'run_iter'):
-                self.run.wrap(loop, 'run_iter', partial(self._around_step, mode))
+        for mode, loop in built_loops(self.runner).items():
+            add_layer(self.run.patches, loop, Layer.OOM_REPORT, partial(self._around_step, mode))
         if self.snapshot and self.run.probe:
             self.run.probe.start_history()
-            self.run.undo.callback(self.run.probe.stop_history)
+            self.run.patches.callback(self.run.probe.stop_history)
 
-    def _before_iter(self, runner: Any, batch_idx: int, data_batch: Any, mode: str) -> None:
+    def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
         self._batch = describe_batch(data_batch, self._divisor)
         self._step = (runner.iter if mode == 'train' else batch_idx) + 1
         if mode == 'train' and self.run.probe:
             self._held.add(self._step, self.run.probe.allocated())
 
-    def _around_step(self, mode: str, step: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _around_step(self, mode: str, step: Step) -> object:
         try:
-            outputs = step(*args, **kwargs)
+            outputs = step()
         except Exception as error:
             if is_out_of_memory(error):
                 self.attempt(self._report, mode, error)
@@ -62,9 +69,8 @@ class OOMReportHook(MonitorHook):
         usual = None
         if recent:
             typical = sorted(recent, key=lambda batch: batch.pixels)[len(recent) // 2]
-            boxes, most_boxes = (
-                median_low(getattr(b, name) for b in recent) for name in ('boxes', 'most_boxes')
-            )
+            boxes = median_low(batch.boxes for batch in recent)
+            most_boxes = median_low(batch.most_boxes for batch in recent)
             usual = BatchInfo(typical.shape, boxes, most_boxes)
         on_host = isinstance(error, MemoryError) or 'CPUAllocator' in str(error)
         memory = None

@@ -1,1 +1,1 @@
-"""The forecast behind ``mmext check``."""
+"""The forecast behind ``mmext check``. May import any folder but cli, demo and runner."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten
+
+from mmext.upstream.torch_internals import TorchDispatchMode, tree_flatten
 
 
 class _Counter(TorchDispatchMode):
@@ -20,7 +19,9 @@ class _Counter(TorchDispatchMode):
         self._live: dict[StorageWeakRef, int] = {}
         self._at_most = 0
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
         outputs = func(*args, **(kwargs or {}))
         for tensor in tree_flatten(outputs)[0]:
             if (
@@ -32,7 +33,7 @@ class _Counter(TorchDispatchMode):
                 if (key := StorageWeakRef(storage)) not in self._resident:
                     self._at_most += storage.nbytes() - self._live.get(key, 0)
                     self._live[key] = storage.nbytes()
-        # torch 2.1 does not tell when a storage is freed, so look, but only when it could matter.
+        # torch 2.1 does not report freed storages. Look for them, but only if this may be a peak.
         if self._at_most > self.peaks.get(self.stage, 0):
             for key in [key for key in self._live if key.expired()]:
                 self._at_most -= self._live.pop(key)
@@ -41,7 +42,7 @@ class _Counter(TorchDispatchMode):
 
 
 def count_step(
-    model: torch.nn.Module, optimizers: Sequence[Any], step: Callable[[], Any]
+    model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], step: Callable[[], object]
 ) -> dict[str, int]:
     """The most bytes alive in each stage of ``step``, weights and optimizer state aside.
 

@@ -2,17 +2,17 @@
 
 import copy
 from functools import partial
-from typing import Any
 
 import torch
+from mmengine.config import Config
 from mmengine.device import get_device
 from mmengine.logging import MessageHub
-from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
-from mmengine.registry import MODELS
 
-from ..amp import drop_amp_on_cpu
-from ..monitor.model_memory import optim_wrappers
+from mmext.core.amp import drop_amp_on_cpu
+from mmext.core.models import build_model, model_options
+from mmext.memory.model import optim_wrappers
+
 from .counter import count_step
 from .forecast import Forecast
 from .worst_batch import WorstBatch
@@ -21,15 +21,13 @@ from .worst_batch import WorstBatch
 class Rehearsal:
     """A config's model and optimizer, ready for steps that change no weight."""
 
-    def __init__(self, config: Any) -> None:
-        model = copy.deepcopy(config.model)
-        if config.get('data_preprocessor'):
-            model.setdefault('data_preprocessor', config.data_preprocessor)
+    def __init__(self, config: Config) -> None:
+        model = model_options(config)
         _keep_all_detections(model.get('test_cfg'))
         self.batch_side = _take_random_batch_resize(model.get('data_preprocessor') or {})
         # Some heads ask how far training has come.
         MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))
-        self.model = revert_sync_batchnorm(MODELS.build(model)).to(get_device())
+        self.model = build_model(model).to(get_device())
 
         options = copy.deepcopy(config.optim_wrapper)
         self.accumulates = options.pop('accumulative_counts', 1) > 1
@@ -85,7 +83,7 @@ def _take_random_batch_resize(preprocessor: dict) -> int | None:
     return None
 
 
-def _keep_all_detections(test_cfg: Any) -> None:
+def _keep_all_detections(test_cfg: object) -> None:
     """An untrained model detects nothing, where a trained one fills max_per_img."""
     if isinstance(test_cfg, dict):
         if 'score_thr' in test_cfg:

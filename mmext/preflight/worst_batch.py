@@ -3,13 +3,16 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from mmengine.structures import PixelData
+from mmengine.structures import InstanceData, PixelData
+from torch.utils.data import DataLoader
 
-from ..wrappers import gather, image_sizes, leaves, sample_sources
+from mmext.core.protocols import HasRecords, Samples
+from mmext.upstream.classes import loaded_classes
+from mmext.upstream.datasets import gather, image_sizes, leaves, sample_sources
+
 from .forecast import Load
 
 # Draws of each candidate through a pipeline that resizes at random, and through one that does not.
@@ -34,8 +37,9 @@ class WorstBatch:
     def input_bytes(self) -> int:
         """What one batch takes in host memory."""
         image = self.crowded['inputs']
-        masks = getattr(self.crowded['data_samples'].get('gt_instances'), 'masks', None)
-        bitmaps = self.boxes if type(masks).__name__ == 'BitmapMasks' else 0
+        masks = self.crowded['data_samples'].get('gt_instances', {}).get('masks')
+        bitmap_masks = loaded_classes('mmdet.structures.mask.BitmapMasks')
+        bitmaps = self.boxes if isinstance(masks, bitmap_masks) else 0
         per_pixel = len(image) * image.element_size() + bitmaps
         return self.load.batch * self.load.shape[0] * self.load.shape[1] * per_pixel
 
@@ -68,11 +72,13 @@ def _resample(image: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
     return image[:, rows[:, None], cols]
 
 
-def _resized(instances: Any, factors: tuple[float, float], shape: tuple[int, int]) -> Any:
+def _resized(
+    instances: InstanceData, factors: tuple[float, float], shape: tuple[int, int]
+) -> InstanceData:
     instances = copy.copy(instances)
     if 'bboxes' in instances:
         boxes = instances.bboxes.clone()
-        getattr(boxes, 'tensor', boxes)[:, :4] *= torch.tensor(factors * 2)
+        (boxes if torch.is_tensor(boxes) else boxes.tensor)[:, :4] *= torch.tensor(factors * 2)
         instances.bboxes = boxes
     if 'masks' in instances:
         instances.masks = instances.masks.resize(shape)
@@ -83,16 +89,17 @@ def _boxes(packed: dict) -> int:
     return len(packed['data_samples'].get('gt_instances', ()))
 
 
-def _box_counts(leaf: Any) -> np.ndarray:
+def _box_counts(leaf: Samples) -> np.ndarray:
     counts = np.zeros(len(leaf), np.int32)
-    for index in range(0, len(leaf), 1 + len(leaf) // _MOST_RECORDS):
-        counts[index] = len(leaf.get_data_info(index).get('instances', ()))
+    if isinstance(leaf, HasRecords):
+        for index in range(0, len(leaf), 1 + len(leaf) // _MOST_RECORDS):
+            counts[index] = len(leaf.get_data_info(index).get('instances', ()))
     return counts
 
 
-def find_worst_batch(loader: Any, divisor: int) -> WorstBatch:
+def find_worst_batch(loader: DataLoader, divisor: int) -> WorstBatch:
     dataset, batch_sampler = loader.dataset, loader.batch_sampler
-    sizes = gather(dataset, map(image_sizes, leaves(dataset))).astype(np.int64)
+    sizes = gather(dataset, map(image_sizes, leaves(dataset))).astype(float)
     counts = gather(dataset, map(_box_counts, leaves(dataset)))
     sources, source_count = sample_sources(dataset)
     batch_sizes = np.broadcast_to(batch_sampler.batch_size, source_count)
@@ -108,7 +115,7 @@ def find_worst_batch(loader: Any, divisor: int) -> WorstBatch:
 
 
 def _draws(
-    dataset: Any, indices: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+    dataset: Samples, indices: np.ndarray, sizes: np.ndarray, counts: np.ndarray
 ) -> Iterator[dict]:
     """Run the pipeline on the samples that stand out in the metadata."""
     width, height = sizes.T
@@ -135,7 +142,8 @@ def _worst_of(draws: Iterator[dict], batch: int, divisor: int) -> WorstBatch:
     assert crowded is not None
     shape, _, file = max(seen, key=lambda draw: np.prod(draw[0]))
     if batch > 1:
-        # A wide and a tall image are padded to a square. Grouping makes that rare, but once is enough.
+        # A batch of a wide and a tall image is padded to a square. That is rare, but one such
+        # batch is enough to end the job.
         shape = np.max([draw[0] for draw in seen], axis=0)
     height, width = (-(-int(side) // divisor) * divisor for side in shape)
     original = max((draw[1] for draw in seen), key=np.prod)

@@ -1,1 +1,1 @@
-"""Scenes, their tiles and labels, the block cache, and the way back from tiles to scenes."""
+"""From large rasters to tiles, and from tiles to a map. May import memory, upstream and core."""

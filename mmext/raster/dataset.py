@@ -5,29 +5,37 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from inspect import signature
-from typing import Any
+from typing import cast
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
+from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, force_full_init
 from mmengine.logging import MMLogger
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
 
-from ..checks import positive_number, whole_number
-from ..ranks import agree
-from ..sizes import format_size
-from .cache_config import CacheConfig
-from .labels import LabelSource, Objects
-from .reader import SceneReader
-from .scene import Scene, describe
-from .scene_list import SceneSpec, find_scenes, join
-from .tile_index import TileIndex, tile_count
+from mmext.core.options import positive_number, whole_number
+from mmext.core.sizes import format_size
+from mmext.upstream.classes import loaded_classes
+from mmext.upstream.store import agree
+
+from .cache.config import CacheConfig
+from .cache.reader import SceneReader
+from .labels.source import LabelSource, Objects
+from .scenes.paths import SceneSpec, find_scenes, join
+from .scenes.scene import Scene, describe
+from .tiles.instances import TileIndex
+from .tiles.windows import tile_count
+from .transforms import RescaleBands
 
 MAX_TILES = 20_000_000
 _RESAMPLINGS = ('nearest', 'bilinear', 'cubic', 'average')
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
-_WHOLE_FILE_LOADERS = {'LoadImageFromFile', 'LoadMultiChannelImageFromFiles'}
+_WHOLE_FILE_LOADERS = loaded_classes(
+    'mmcv.transforms.LoadImageFromFile',
+    'mmdet.datasets.transforms.LoadMultiChannelImageFromFiles',
+)
 
 
 class CachedRasterDataset(BaseDetDataset):
@@ -56,7 +64,7 @@ class CachedRasterDataset(BaseDetDataset):
         resolution: float | None = None,
         resampling: str = 'nearest',
         cache: dict | None = None,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         _check_option_names(kwargs)
         self.tile_size = whole_number(tile_size, 'tile_size')
@@ -69,7 +77,7 @@ class CachedRasterDataset(BaseDetDataset):
             raise ValueError(f'resampling={resampling!r} must be one of {_RESAMPLINGS}')
         if bands is not None and (np.ndim(bands) != 1 or not len(bands)):
             raise ValueError(f'bands={bands!r} must be a list of band numbers, as in [3, 2, 1]')
-        if unknown := set(kwargs.get('filter_cfg') or ()) - set(_FILTERS):
+        if unknown := set(cast(dict, kwargs.get('filter_cfg') or {})) - set(_FILTERS):
             raise ValueError(f'filter_cfg has {sorted(unknown)}, but its keys are {_FILTERS}')
 
         self.scenes, self.min_visible, self.resampling = scenes, min_visible, resampling
@@ -93,9 +101,9 @@ class CachedRasterDataset(BaseDetDataset):
     def full_init(self) -> None:
         if self._fully_initialized:
             return
-        if loaders := self._step_names() & _WHOLE_FILE_LOADERS:
+        if loaders := self._step_types().intersection(_WHOLE_FILE_LOADERS):
             raise ValueError(
-                f"{min(loaders)} would load the whole scene for one tile's boxes: "
+                f"{loaders.pop().__name__} would load the whole scene for one tile's boxes: "
                 "put dict(type='LoadRasterTile') in its place in the pipeline"
             )
         scenes = self._describe_scenes()
@@ -121,8 +129,8 @@ class CachedRasterDataset(BaseDetDataset):
             self.get_subset_(self._indices)
         self._log(scenes, labels, warnings)
 
-    def _step_names(self) -> set[str]:
-        return {type(step).__name__ for step in self.pipeline.transforms}
+    def _step_types(self) -> set[type]:
+        return {type(step) for step in self.pipeline.transforms}
 
     def _describe_scenes(self) -> list[Scene]:
         scenes, tiles = [], 0
@@ -169,9 +177,9 @@ class CachedRasterDataset(BaseDetDataset):
         kinds = Counter(f'{scene.channels} x {scene.dtype}' for scene in scenes)
         if len(kinds) > 1:
             warnings.append(f'Scenes differ in channels or type, {dict(kinds)}: see `bands`')
-        steps = self._step_names()
+        steps = self._step_types()
         wide = {str(scene.dtype) for scene in scenes} & {'uint16', 'uint32', 'uint64'}
-        if wide and 'PackDetInputs' in steps and 'RescaleBands' not in steps:
+        if wide and PackDetInputs in steps and RescaleBands not in steps:
             warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
         for warning in warnings:
             logger.warning(warning)
@@ -187,7 +195,7 @@ class CachedRasterDataset(BaseDetDataset):
         reader = self.readers[number]
         window = tuple(self._index.windows[tile].tolist())
         info = dict(
-            # Not a running number: CocoMetric needs ids that differ across a ConcatDataset.
+            # Based on the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
             img_id=reader.scene.id + tile - int(self._index.tile_ends[number]),
             img_path=reader.scene.path,
             width=window[2],
@@ -201,7 +209,7 @@ class CachedRasterDataset(BaseDetDataset):
             info.update(text=self._metainfo['classes'], custom_entities=True)
         return info
 
-    def prepare_data(self, idx: int) -> Any:
+    def prepare_data(self, idx: int) -> dict | None:
         """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
         info = self.get_data_info(idx)
         meta = {
@@ -223,7 +231,7 @@ class CachedRasterDataset(BaseDetDataset):
     @force_full_init
     def get_cat_ids(self, idx: int) -> list[int]:
         tile = int(self._tiles[idx])
-        run, objects = self._index.objects_of(tile, self._index.scene_of(tile))
+        run, objects = self._index.objects_of(tile, int(self._index.scene_of(tile)))
         return self._index.object_labels[objects[~self._index.ignored[run]]].tolist()
 
     @force_full_init
@@ -239,7 +247,7 @@ class CachedRasterDataset(BaseDetDataset):
         subset.get_subset_(indices)
         return subset
 
-    # What samplers and hooks look for.
+    # What samplers and hooks may ask of a dataset: see core/protocols.py.
 
     @force_full_init
     def image_sizes(self) -> np.ndarray:
@@ -270,7 +278,7 @@ class CachedRasterDataset(BaseDetDataset):
 
 
 def _check_option_names(options: dict) -> None:
-    """Or a misspelt option would fail in mmengine's base class, under that class's name."""
+    """Refuse a misspelt option here: mmengine's base class would blame itself for it."""
     owners = (CachedRasterDataset, BaseDetDataset, BaseDataset)
     known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
     if unknown := sorted(set(options) - known):

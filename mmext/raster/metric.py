@@ -2,19 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
+from mmengine.structures import InstanceData
 
-from ..checks import whole_number
-from .average_precision import Truth, average_precision
-from .merge import Detections, merge_tiles
+from mmext.core.options import whole_number
+
+from .detections.average_precision import Truth, average_precision
+from .detections.merge import Detections, merge_tiles
 
 
-def as_detections(instances: Any) -> Detections:
+def as_detections(instances: InstanceData | dict) -> Detections:
     """From mmdet's ``pred_instances``."""
-    # Copies: small tensors that are kept pin the heap between a model's large ones.
+    # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
     boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
     return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
 
@@ -30,14 +31,14 @@ class SceneCocoMetric(BaseMetric):
     default_prefix = 'coco'
 
     def __init__(
-        self, max_per_scene: int | None = None, classwise: bool = False, **kwargs: Any
+        self, max_per_scene: int | None = None, classwise: bool = False, **kwargs: object
     ) -> None:
         super().__init__(**kwargs)
         if max_per_scene is not None:
             whole_number(max_per_scene, 'max_per_scene')
         self.max_per_scene, self.classwise = max_per_scene, classwise
 
-    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+    def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             if 'scene_objects' not in sample:
                 raise ValueError(

@@ -4,19 +4,21 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyogrio
 import shapely
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
+from mmdet.structures.bbox import get_box_tensor
+from mmengine.dataset import BaseDataset
 
-from .geometry import apply_affine, reproject
-from .reader import SceneReader
-from .scene import describe
-from .scene_list import file_name
+from .cache.reader import SceneReader
+from .scenes.geometry import apply_affine, reproject
+from .scenes.paths import file_name
+from .scenes.scene import describe
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
 
@@ -25,7 +27,7 @@ def _colour(label: int) -> str:
     return _COLOURS[label % len(_COLOURS)]
 
 
-def _show(axes: Any, image: np.ndarray, title: str) -> None:
+def _show(axes: Axes, image: np.ndarray, title: str) -> None:
     """The first three channels as B, G, R, which is how mmdet takes them, or the first as grey."""
     shown = image[..., [2, 1, 0] if image.shape[-1] >= 3 else [0, 0, 0]]
     if shown.dtype != np.uint8:
@@ -36,7 +38,7 @@ def _show(axes: Any, image: np.ndarray, title: str) -> None:
     axes.set_title(title, fontsize=8, parse_math=False)
 
 
-def _outline(axes: Any, boxes: np.ndarray, labels: Sequence[int], style: str = '-') -> None:
+def _outline(axes: Axes, boxes: np.ndarray, labels: Sequence[int], style: str = '-') -> None:
     for (x0, y0, x1, y1), label in zip(boxes, labels, strict=True):
         look = dict(fill=False, edgecolor=_colour(label), linestyle=style, linewidth=0.8)
         axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
@@ -52,7 +54,9 @@ def _save(figure: Figure, classes: Sequence[str], output: str | os.PathLike) -> 
     figure.savefig(output, dpi=100)
 
 
-def draw_samples(dataset: Any, output: str | os.PathLike, count: int = 12, seed: int = 0) -> int:
+def draw_samples(
+    dataset: BaseDataset, output: str | os.PathLike, count: int = 12, seed: int = 0
+) -> int:
     """Draw samples as the pipeline hands them to the model, preferring those with labels."""
     candidates = np.random.default_rng(seed).choice(
         len(dataset), min(len(dataset), 50 * count), False
@@ -75,7 +79,7 @@ def draw_samples(dataset: Any, output: str | os.PathLike, count: int = 12, seed:
         axes.set_axis_off()
         for instances, style in ((sample.gt_instances, '-'), (sample.ignored_instances, ':')):
             if len(instances):
-                boxes = getattr(instances.bboxes, 'tensor', instances.bboxes).numpy()
+                boxes = get_box_tensor(instances.bboxes).numpy()
                 _outline(axes, boxes, instances.labels.tolist(), style)
                 masks = instances.masks.to_ndarray() if 'masks' in instances else ()
                 for mask, label in zip(masks, instances.labels.tolist(), strict=False):

@@ -7,26 +7,29 @@ import warnings
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyogrio
 import shapely
 import torch
 from mmdet.registry import DATASETS
+from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
+from mmengine.model import BaseModel
 from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 
-from ..wrappers import leaf_configs
+from mmext.core.models import model_options
+from mmext.upstream.datasets import leaf_configs
+
 from .dataset import CachedRasterDataset
-from .detector import load_detector
-from .geometry import apply_affine, mask_outline, reproject
-from .merge import Detections, merge_tiles
+from .detections.detector import load_detector
+from .detections.merge import Detections, merge_tiles
 from .metric import as_detections
-from .scene import Scene
-from .scene_list import SceneSpec
+from .scenes.geometry import apply_affine, mask_outline, reproject
+from .scenes.paths import SceneSpec
+from .scenes.scene import Scene
 
 _DRIVERS = {'.gpkg': 'GPKG', '.geojson': 'GeoJSON', '.json': 'GeoJSON'}
 _LON_LAT = 'EPSG:4326'
@@ -58,7 +61,7 @@ def predict_scenes(
     by_id = {reader.scene.id: reader.scene for reader in loader.dataset.readers}
     crs = _output_crs(list(by_id.values()), driver)
     classes = loader.dataset.metainfo.get('classes')
-    model, classes = load_detector(config.model, os.fspath(checkpoint), classes)
+    model, classes = load_detector(model_options(config), os.fspath(checkpoint), classes)
 
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix='.mmext-', dir=output.parent) as scratch:
@@ -127,7 +130,9 @@ def _output_crs(scenes: list[Scene], driver: str) -> str | None:
     return _LON_LAT
 
 
-def _predictions(model: Any, loader: DataLoader, progress: Callable | None) -> Iterator[Any]:
+def _predictions(
+    model: BaseModel, loader: DataLoader, progress: Callable | None
+) -> Iterator[DetDataSample]:
     done = 0
     for batch in loader:
         with torch.no_grad():
@@ -139,7 +144,7 @@ def _predictions(model: Any, loader: DataLoader, progress: Callable | None) -> I
 
 
 def _detect(
-    scene: Scene, samples: Iterator[Any], score_thr: float, boxes_only: bool
+    scene: Scene, samples: Iterator[DetDataSample], score_thr: float, boxes_only: bool
 ) -> tuple[np.ndarray, Detections]:
     """One scene's detections, and their shapes in its CRS."""
     tiles, outlines = [], []

@@ -8,9 +8,9 @@ from mmcv.transforms import BaseTransform
 from mmengine.dist import get_rank
 from mmengine.logging import MMLogger
 
-from .cache import Piece
-from .reader import SceneReader
-from .scene import describe, fingerprint
+from .cache.blocks import Piece
+from .cache.reader import SceneReader
+from .scenes.scene import describe, fingerprint
 
 # Percentiles come from a grid of this many patches a side, each this many pixels a side.
 _PATCHES, _PATCH_SIDE = 6, 256

@@ -1,1 +1,1 @@
-"""Which rank gets which batch."""
+"""The order of a job's draws and batches. May import memory, upstream and core."""

@@ -1,23 +1,26 @@
 """Batch samplers that keep orientations apart. The contract is in docs/samplers.md."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from mmengine.dist import get_dist_info
 from mmengine.logging import MMLogger
 from torch.utils.data import BatchSampler, Sampler
 
-from ..checks import whole_number
-from ..wrappers import gather, image_sizes, leaves, sample_sources
+from mmext.core.options import true_or_false, whole_number
+from mmext.core.protocols import Batch, BatchSize, HasEpoch, Samples, Seeded
+from mmext.upstream.datasets import gather, image_sizes, leaves, sample_sources
+from mmext.upstream.samplers import rank_and_world_size
+from mmext.upstream.scale_lr import let_runner_scale_lr_by_mean_batch
+
 from .orders import order_of, usual_counts
 from .plan import Batching, Plan, plan_epoch
-from .run_state import announce_replacement, follow_checkpoint
-from .samplers import check_sources
-from .scale_lr import let_runner_scale_lr_by_mean_batch
+from .replacement_notice import announce_replacement
+from .samplers import check_sources, machines_of
+from .stored_seed import serve_stock_loops
 
 
-def _portrait(dataset: Any) -> np.ndarray:
+def _portrait(dataset: Samples) -> np.ndarray:
     return gather(dataset, (np.less(*image_sizes(leaf).T) for leaf in leaves(dataset)))
 
 
@@ -30,17 +33,23 @@ class AspectRatioBatchSampler(BatchSampler):
         super().__init__(sampler, whole_number(batch_size, 'batch_size'), bool(drop_last))
         self._portrait = _portrait(sampler.dataset).tobytes()
         announce_replacement()
+        serve_stock_loops()
 
-    def __iter__(self) -> Iterator[list[int]]:
-        follow_checkpoint(self.sampler)
-        waiting: list[list[int]] = [[], []]
-        for index in self.sampler:
+    def __iter__(self) -> Iterator[Batch]:
+        for batch in self.group(self.sampler, self.batch_size):
+            if len(batch) == self.batch_size or not self.drop_last:
+                yield batch
+
+    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+        """Full batches of one orientation, and then what is left of both."""
+        waiting: list[Batch] = [[], []]
+        for index in draws:
             side = self._portrait[index]
             waiting[side].append(index)
-            if len(waiting[side]) == self.batch_size:
+            if len(waiting[side]) == batch_size:
                 yield waiting[side]
                 waiting[side] = []
-        yield from BatchSampler(waiting[True] + waiting[False], self.batch_size, self.drop_last)
+        yield from BatchSampler(waiting[True] + waiting[False], batch_size, drop_last=False)
 
 
 class MultiDataAspectRatioBatchSampler(BatchSampler):
@@ -51,6 +60,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         num_datasets: If given, it is checked against the dataset.
         drop_last: Leave out what does not fill a step. False repeats batches to fill it.
         sync_sources: Give all ranks the same source in a step.
+        even_mix: Give every step each source's share of the batches, to within one.
     """
 
     def __init__(
@@ -60,7 +70,13 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         num_datasets: int | None = None,
         drop_last: bool = True,
         sync_sources: bool = False,
+        even_mix: bool = False,
     ) -> None:
+        if true_or_false(even_mix, 'even_mix') and sync_sources:
+            raise ValueError(
+                'even_mix=True mixes the sources in every step, and sync_sources=True gives a step '
+                'one source: set only one of them'
+            )
         self._order = order_of(sampler)
         self.sampler = sampler
         self.batch_size = batch_size
@@ -73,14 +89,14 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
             )
         check_sources(np.bincount(self._sources, minlength=self.num_datasets).tolist())
 
-        rank, world_size = get_dist_info()
-        self._rank = getattr(sampler, 'rank', rank)
+        self._rank, world_size = rank_and_world_size(sampler)
         self._batching = Batching(
             _batch_sizes(batch_size, self.num_datasets),
-            getattr(sampler, 'world_size', getattr(sampler, 'num_replicas', world_size)),
+            world_size,
             drop_last,
             sync_sources,
-            getattr(sampler, 'machines', 1),
+            machines_of(sampler),
+            even_mix,
         )
         counts = usual_counts(sampler, self._order, self._sources, self.num_datasets)
         self._steps = self._batching.steps(counts)
@@ -92,6 +108,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         if np.ndim(batch_size):
             let_runner_scale_lr_by_mean_batch()
         announce_replacement()
+        serve_stock_loops()
 
     def _check_enough(self, counts: list[int]) -> None:
         batching = self._batching
@@ -115,24 +132,37 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
     def plan(self) -> Plan:
         """The current epoch's batches for all ranks."""
         sampler = self.sampler
-        seed = [getattr(sampler, 'seed', 0) % 2**64, getattr(sampler, 'epoch', 0), 2]
+        seed = sampler.seed % 2**64 if isinstance(sampler, Seeded) else 0
+        epoch = sampler.epoch if isinstance(sampler, HasEpoch) else 0
         return plan_epoch(
             self._order(sampler),
             self._sources,
             self._portrait,
             self._batching,
             self._steps,
-            np.random.default_rng(seed),
+            np.random.default_rng([seed, epoch, 2]),  # The base sampler uses [seed, epoch].
         )
 
-    def __iter__(self) -> Iterator[list[int]]:
+    def __iter__(self) -> Iterator[Batch]:
         # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.
-        follow_checkpoint(self.sampler)
         yield from self.plan().batches(self._rank)
 
+    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+        """Full batches of one source and orientation, and then what is left of each source."""
+        sizes = _batch_sizes(batch_size, self.num_datasets)
+        waiting: dict[tuple[int, bool], Batch] = defaultdict(list)
+        for index in draws:
+            source = int(self._sources[index])
+            key = source, bool(self._portrait[index])
+            waiting[key].append(index)
+            if len(waiting[key]) == sizes[source]:
+                yield waiting.pop(key)
+        for source, size in enumerate(sizes):
+            yield from BatchSampler(waiting[source, True] + waiting[source, False], size, False)
 
-def _batch_sizes(batch_size: Any, sources: int) -> list[int]:
-    if not np.ndim(batch_size):
+
+def _batch_sizes(batch_size: BatchSize, sources: int) -> list[int]:
+    if isinstance(batch_size, str) or not isinstance(batch_size, Sequence | np.ndarray):
         return [whole_number(batch_size, 'batch_size')] * sources
     if len(batch_size) != sources:
         raise ValueError(

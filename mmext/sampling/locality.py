@@ -1,24 +1,21 @@
-"""Decides which datasets are swept and which are shuffled.
-
-A dataset takes part by offering ``tile_layout()`` (see ``sweep``), ``cache_budget`` (bytes, the
-same on every rank) and ``decoded_bytes``.
-"""
+"""Decides which datasets are swept (see sweep.py) and which are shuffled."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mmengine.logging import MMLogger
 
-from ..ranks import machine_count
-from ..wrappers import cached_leaves, gather, leaves
+from mmext.core.protocols import HasTiles, Samples
+from mmext.core.ranks import machine_count
+from mmext.upstream.datasets import cached_leaves, gather, leaves
+
 from .sweep import SCENE, Sweep
 
 _FEW_LANES = 4
 
 
 def plan_sweeps(
-    sources: Sequence[Any], weights: Sequence[float], world_size: int
+    sources: Sequence[Samples], weights: Sequence[float], world_size: int
 ) -> tuple[list[Sweep | None], int]:
     """A sweep for each source that needs one, and the number of machines that they are split for."""
     cached = {id(leaf): leaf for leaf in cached_leaves(sources)}
@@ -46,10 +43,10 @@ def plan_sweeps(
     return sweeps, machines
 
 
-def _layout(dataset: Any) -> np.ndarray:
+def _layout(dataset: Samples) -> np.ndarray:
     layouts, scenes = [], 0
     for leaf in leaves(dataset):
-        if hasattr(leaf, 'tile_layout'):
+        if isinstance(leaf, HasTiles):
             layout = np.array(leaf.tile_layout(), np.int64)
         else:  # Each plain image is a scene of its own, which takes no room in the cache.
             layout = np.ones((len(leaf), 8), np.int64)

@@ -9,7 +9,7 @@ from .plan import index_type
 # Gives one pass over a source: a permutation of its samples.
 Shuffle = Callable[[np.random.Generator], np.ndarray]
 
-# A source this small is shuffled many passes at a time, or a tiny one would cost a call a draw.
+# A source with fewer samples than this is shuffled many passes at a time, to save calls to numpy.
 _CHUNK = 4096
 
 

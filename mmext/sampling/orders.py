@@ -2,85 +2,65 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Sampler
+
+from mmext.core.protocols import CountsSources, HasGlobalOrder
+from mmext.upstream.samplers import Drawing, drawing_of, for_all_ranks, give_epochs, iterates_like
 
 from .plan import index_type
+from .samplers import GlobalOrderSampler
 
-Order = Callable[[Any], np.ndarray]
+Order = Callable[[Sampler], np.ndarray]
 
 
-def permutation(sampler: Any) -> np.ndarray:
+def permutation(sampler: Sampler) -> np.ndarray:
+    """The order of a DefaultSampler, without its padding or its list of Python ints."""
     size = len(sampler.dataset)
     if not sampler.shuffle:
         return np.arange(size, dtype=index_type(size))
-    # The order that the sampler itself gives, without its padding or its list of Python ints.
     generator = torch.Generator().manual_seed(int(sampler.seed + sampler.epoch))
     return torch.randperm(size, generator=generator).numpy().astype(index_type(size))
 
 
-def _as_only_rank(sampler: Any) -> np.ndarray:
-    whole = copy.copy(sampler)
-    whole.rank, whole.world_size, whole.num_samples = 0, 1, sampler.total_size
-    return np.fromiter(whole, np.int64)
+def _shared_list(sampler: Sampler) -> np.ndarray:
+    return np.fromiter(for_all_ranks(sampler), np.int64)
 
 
-def _offered(sampler: Any) -> np.ndarray:
+def _offered(sampler: HasGlobalOrder) -> np.ndarray:
     return np.asarray(sampler.global_order())
 
 
-# By the class that defines __iter__, so that a subclass with an order of its own is not mistaken.
-_ORDERS: dict[tuple[str, str], Order] = {
-    ('mmengine', 'DefaultSampler'): permutation,
-    ('mmengine', 'InfiniteSampler'): permutation,
-    ('torch', 'DistributedSampler'): permutation,
-    ('mmdet', 'ClassAwareSampler'): _as_only_rank,
-    ('mmdet', 'MultiDataSampler'): _as_only_rank,
-    ('mmext', 'GlobalOrderSampler'): _offered,
-}
-
-
-def iterates_as(sampler: Any) -> tuple[str, str]:
-    """The package and name of the class whose ``__iter__`` this object uses."""
-    owner = next((c for c in type(sampler).__mro__ if '__iter__' in vars(c)), type(sampler))
-    return owner.__module__.partition('.')[0], owner.__name__
-
-
-def has_fixed_epochs(sampler: Any) -> bool:
+def has_fixed_epochs(sampler: object) -> bool:
     """Whether each epoch is known to have ``len()`` draws that depend on seed and epoch alone."""
-    kind = iterates_as(sampler)
-    return kind in _ORDERS and kind != ('mmengine', 'InfiniteSampler')
+    stock = drawing_of(sampler) in (Drawing.PERMUTATION, Drawing.SHARED_LIST)
+    return stock or iterates_like(sampler, GlobalOrderSampler)
 
 
-def order_of(sampler: Any) -> Order:
+def order_of(sampler: Sampler) -> Order:
     """The function that gives this sampler's draws for all ranks in its current epoch."""
-    kind = iterates_as(sampler)
-    if hasattr(sampler, 'global_order'):
+    if isinstance(sampler, HasGlobalOrder):
         return _offered
-    if kind not in _ORDERS:
+    drawing = drawing_of(sampler)
+    if drawing is Drawing.SHARED_LIST:
+        return _shared_list
+    if drawing is Drawing.ENDLESS_PERMUTATIONS:
+        give_epochs(sampler)  # Or every pass would be the same.
+    elif drawing is not Drawing.PERMUTATION:
         raise TypeError(
             f'MultiDataAspectRatioBatchSampler cannot give all ranks equal batches on top of '
             f'{type(sampler).__name__}, because it cannot tell what other ranks draw. Use '
             'MultiDataSampler, TileSampler, DefaultSampler, InfiniteSampler, ClassAwareSampler or '
             'DistributedSampler, or give your sampler a global_order() method'
         )
-    if kind == ('mmengine', 'InfiniteSampler'):
-        # It ignores set_epoch, so every pass would be the same.
-        sampler.epoch = 0
-        sampler.set_epoch = partial(_set_epoch, sampler)
-    return _ORDERS[kind]
+    return permutation
 
 
-def _set_epoch(sampler: Any, epoch: int) -> None:
-    sampler.epoch = epoch
-
-
-def usual_counts(sampler: Any, order: Order, sources: np.ndarray, count: int) -> list[int]:
+def usual_counts(sampler: Sampler, order: Order, sources: np.ndarray, count: int) -> list[int]:
     """Draws from each source in a typical epoch: the same on every rank, whatever the seed."""
-    if hasattr(sampler, 'source_counts'):
+    if isinstance(sampler, CountsSources):
         return [int(draws) for draws in sampler.source_counts]
     if order is permutation:
         sources = sources[: len(sampler.dataset)]

@@ -21,6 +21,7 @@ class Batching:
     drop_last: bool = True
     sync_sources: bool = False
     machines: int = 1
+    even_mix: bool = False
 
     def divide(self, count: int, size: int) -> int:
         return count // size if self.drop_last else -(-count // size)
@@ -61,8 +62,12 @@ def plan_epoch(
     ``sources`` and ``portrait`` describe the dataset's samples, which ``draws`` index.
     """
     indices, groups = _cut_batches(draws, sources[draws], portrait[draws], batching, rng)
-    if not len(indices):  # A tiny mix that varies can fill no batch. Short ones beat a hang.
+    if not len(indices):
+        # A tiny epoch of a varying mix may fill no batch. Other ranks expect steps: use short ones.
         return plan_epoch(draws, sources, portrait, replace(batching, drop_last=False), steps, rng)
+    if batching.even_mix:
+        grid = _deal_evenly(groups, steps, batching, rng)
+        return Plan(indices, grid[..., _START], grid[..., _LENGTH])
     world_size = batching.world_size
     if batching.sync_sources:
         wanted = np.array([batching.divide(len(group), world_size) for group in groups])
@@ -108,7 +113,7 @@ def _cut_batches(
     for source, size in enumerate(batching.batch_sizes):
         line = np.flatnonzero(sources == source).astype(dtype)
         if batching.drop_last:
-            # At random: the leftovers of each orientation would be the same rare images each time.
+            # Drop at random. Dropping the tail would lose a rare orientation's images every epoch.
             line = np.delete(line, rng.choice(len(line), len(line) % size, replace=False))
         if batching.machines > 1:
             line = line[np.argsort(line % batching.machines, kind='stable')]
@@ -151,3 +156,22 @@ def _deal(batches: np.ndarray, world_size: int, machines: int) -> np.ndarray:
     shares = np.take_along_axis(shares, np.argsort(positions[shares], kind='stable'), axis=1)
     by_step = shares.reshape(machines, steps, world_size // machines).transpose(1, 0, 2)
     return batches[by_step.reshape(steps, world_size)]
+
+
+def _deal_evenly(
+    groups: list[np.ndarray], steps: int, batching: Batching, rng: np.random.Generator
+) -> np.ndarray:
+    """Arrange batches as steps x ranks, so that steps differ by at most one batch of a source."""
+    shares = apportion(steps * batching.world_size, [len(group) for group in groups])
+    pairs = zip(groups, shares.tolist(), strict=True)
+    batches = np.concatenate([_resize(group, share, batching, rng) for group, share in pairs])
+    # A queue holds one source's batches for one machine, in order of drawing.
+    queues = batches[:, _SOURCE] * batching.machines + batches[:, _POSITION] % batching.machines
+    order = np.lexsort((batches[:, _POSITION], queues))
+    batches, queues = batches[order], queues[order]
+    # Dealt like cards: round and round the steps, which sit in a random circle.
+    step_of = np.resize(rng.permutation(steps), len(batches))
+    step_of = step_of[np.lexsort((step_of, queues))]  # Earlier draws go to earlier steps.
+    # Ranks are numbered machine by machine. Chance decides which of them gets which source.
+    seats = np.lexsort((rng.random(len(batches)), queues % batching.machines, step_of))
+    return batches[seats].reshape(steps, batching.world_size, -1)

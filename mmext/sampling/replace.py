@@ -2,7 +2,7 @@
 
 from mmdet.registry import DATA_SAMPLERS
 
-from ..registration import REPLACED, load
+from mmext.registration import REPLACED, load
 
 for _name in REPLACED:
     for _registry in (DATA_SAMPLERS, DATA_SAMPLERS.parent):

@@ -3,18 +3,20 @@
 import math
 from collections.abc import Iterator, Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 from mmengine.dist import get_dist_info, sync_random_seed
 from mmengine.logging import MMLogger
-from torch.utils.data import Sampler
+from torch.utils.data import ConcatDataset, Sampler
 
-from ..checks import whole_number
+from mmext.core.options import whole_number
+from mmext.core.protocols import Samples, SplitsByMachine
+
 from .locality import plan_sweeps
 from .mix import interleave, stream
 from .plan import apportion, index_type
-from .run_state import announce_replacement, follow_checkpoint
+from .replacement_notice import announce_replacement
+from .stored_seed import serve_stock_loops
 
 
 class GlobalOrderSampler(Sampler):
@@ -23,7 +25,7 @@ class GlobalOrderSampler(Sampler):
     # Draw p is for machine p % machines.
     machines = 1
 
-    def __init__(self, dataset: Any, seed: int | None, round_up: bool) -> None:
+    def __init__(self, dataset: Samples, seed: int | None, round_up: bool) -> None:
         if len(dataset) == 0:
             raise ValueError(
                 f'{type(dataset).__name__} has no samples: check its ann_file and filter_cfg'
@@ -34,6 +36,7 @@ class GlobalOrderSampler(Sampler):
         self.epoch = 0
         self.round_up = round_up
         self.total_size = len(dataset) + (-len(dataset) % self.world_size if round_up else 0)
+        serve_stock_loops()
 
     def global_order(self) -> np.ndarray:
         """This epoch's draws for all ranks, without padding."""
@@ -51,7 +54,6 @@ class GlobalOrderSampler(Sampler):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
-        follow_checkpoint(self)
         order = np.resize(self.global_order(), self.total_size)
         return map(int, order[self._positions().start :: self.world_size].copy())
 
@@ -68,7 +70,7 @@ class TileSampler(GlobalOrderSampler):
     """
 
     def __init__(
-        self, dataset: Any, shuffle: bool = True, seed: int | None = None, round_up: bool = True
+        self, dataset: Samples, shuffle: bool = True, seed: int | None = None, round_up: bool = True
     ) -> None:
         super().__init__(dataset, seed, round_up)
         self.shuffle = shuffle
@@ -95,7 +97,7 @@ class MultiDataSampler(GlobalOrderSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: ConcatDataset,
         dataset_ratio: Sequence[float],
         seed: int | None = None,
         round_up: bool = True,
@@ -137,12 +139,17 @@ class MultiDataSampler(GlobalOrderSampler):
             if self.replacement:
                 draws = rng.integers(size, size=count)
             else:
-                # The 1 keeps these seeds apart from the epoch's: numpy ignores trailing 0s.
+                # numpy ignores a seed's trailing 0s, so without the 1 this could equal the epoch's.
                 seed = (self.seed, source, 1)
                 draws = stream(size, self.epoch * count, count, seed, self._sweeps[source])
             order[sources == source] = draws.astype(order.dtype, copy=False) + offset
             offset += size
         return order
+
+
+def machines_of(sampler: object) -> int:
+    """The number of machines among which a sampler divides its draws."""
+    return sampler.machines if isinstance(sampler, SplitsByMachine) else 1
 
 
 def check_sources(sizes: Sequence[int]) -> None:
@@ -154,7 +161,7 @@ def check_sources(sizes: Sequence[int]) -> None:
             )
 
 
-def _check_ratio(ratio: Any, sources: int) -> None:
+def _check_ratio(ratio: Sequence[float], sources: int) -> None:
     if np.ndim(ratio) != 1 or len(ratio) != sources:
         raise ValueError(
             f'dataset_ratio={ratio!r} must list one number for each of {sources} sources'

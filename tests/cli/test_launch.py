@@ -9,8 +9,9 @@ import pytest
 from mmengine.config import Config
 
 from mmext.cli import main
-from mmext.cli.launch import adapt_to_cpu_ranks, free_port
+from mmext.cli.launch import free_port
 from mmext.demo import write_demo
+from mmext.runner.cpu_ranks import adapt_to_cpu_ranks
 from tests.support.ranks import ROOT, command, output_of
 from tests.support.runs import log_text
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mmext.monitor import device
+from mmext.memory import device
 from tests.support.gpu import FakeProbe
 
 

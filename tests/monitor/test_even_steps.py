@@ -3,8 +3,9 @@
 import time
 from types import SimpleNamespace
 
-from mmext.monitor import even_steps
-from mmext.monitor.summary import RunRecords
+from mmext.monitor.probes import even_steps
+from mmext.monitor.records.summary import RunRecords
+from mmext.upstream import store
 from tests.support.detectors import detector_config
 from tests.support.ranks import started
 from tests.support.runs import On, build, findings, plain_config
@@ -46,7 +47,7 @@ def train_unevenly(rank, work_dir, late_rank, delay):
 
 def slow_to_wake(rank, work_dir):
     if rank == 1:
-        even_steps.time = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(2))
+        store.time = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(2))
     train_unevenly(rank, work_dir, late_rank=0, delay=0.5)
 
 

@@ -3,8 +3,8 @@ import re
 import pytest
 from mmengine.runner import log_processor
 
-from mmext.monitor import device
-from mmext.sizes import GIB, MIB
+from mmext.core.sizes import GIB, MIB
+from mmext.memory import device
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
 from tests.support.ranks import run_ranks

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmext.monitor.hang import RankState, diagnose
+from mmext.monitor.findings.hang import RankState, diagnose
 from tests.monitor.test_phase_timer_hook import SlowNoise, slow_down
 from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, findings, log_text, plain_config

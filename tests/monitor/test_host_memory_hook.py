@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from mmext.sizes import MIB
+from mmext.core.sizes import MIB
 from tests.support.detectors import detector_config
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text, plain_config, read_records
@@ -52,7 +52,7 @@ def test_steady_growth_is_found_and_a_sawtooth_is_not(tmp_path, most, found):
 
 
 def test_little_memory_left_is_found(tmp_path, monkeypatch):
-    from mmext.host_memory import host_memory
+    from mmext.core.machine import host_memory
     from mmext.monitor import host_memory_hook
     from tests.test_host_memory import write_cgroup
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from mmext.sizes import GIB, MIB
+from mmext.core.sizes import GIB, MIB
 from tests.support.detectors import detector_config
 from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.ranks import started

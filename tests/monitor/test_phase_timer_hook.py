@@ -8,8 +8,8 @@ import pytest
 from mmengine.hooks import RuntimeInfoHook
 from mmengine.registry import DATASETS
 
-from mmext.monitor import device
-from mmext.monitor.summary import RunRecords
+from mmext.memory import device
+from mmext.monitor.records.summary import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
 from tests.support.ranks import run_ranks

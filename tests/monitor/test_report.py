@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from mmext.cli import main
+from mmext.core.sizes import GIB
 from mmext.monitor import records
-from mmext.monitor.plots import PLOTS
-from mmext.sizes import GIB
+from mmext.monitor.report.plots import PLOTS
 from tests.support.detectors import detector_config
 from tests.support.runs import On, build
 

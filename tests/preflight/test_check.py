@@ -7,12 +7,12 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
 from mmext.cli import main
-from mmext.preflight.check import check_job
+from mmext.core.sizes import MIB
 from mmext.preflight.counter import count_step
 from mmext.preflight.forecast import Forecast, Load
 from mmext.preflight.rehearsal import Rehearsal
+from mmext.preflight.verdict import check_job
 from mmext.preflight.worst_batch import find_worst_batch
-from mmext.sizes import MIB
 from tests.support.coco import stock_config, write_coco
 from tests.support.detectors import detector_config
 from tests.support.mask_rcnn import STOCK_CONFIGS

@@ -9,7 +9,7 @@ from pycocotools import mask as coco_mask
 from shapely import LineString, MultiPoint, MultiPolygon, Point, Polygon, box
 
 import mmext
-from mmext.raster.geometry import reproject
+from mmext.raster.scenes.geometry import reproject
 from tests.support.scenes import CRS, on_map, scene_boxes, tiles, write_labels, write_scene
 
 WITH_MASKS = [mmext.LoadRasterTile(), LoadAnnotations(with_mask=True)]

@@ -8,7 +8,7 @@ from mmengine.structures import InstanceData
 from shapely import Point, box
 
 import mmext
-from mmext.raster.merge import Detections, merge_tiles
+from mmext.raster.detections.merge import Detections, merge_tiles
 from tests.support.ranks import run_ranks
 from tests.support.scenes import PIPELINE, tiles, write_labels, write_scene
 

@@ -12,7 +12,7 @@ from mmengine.config import Config
 import mmext
 from mmext.cli import main
 from mmext.demo import write_demo
-from mmext.raster.geometry import reproject
+from mmext.raster.scenes.geometry import reproject
 from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.runs import On, build
 from tests.support.scenes import write_scene

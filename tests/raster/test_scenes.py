@@ -11,7 +11,7 @@ from rasterio.warp import transform
 from shapely import Point
 
 import mmext
-from mmext.raster.scene_list import find_scenes
+from mmext.raster.scenes.paths import find_scenes
 from tests.support.scenes import (
     CRS,
     TRANSFORM,

@@ -8,7 +8,7 @@ import pytest
 import torch
 from mmengine.logging import MessageHub
 
-from mmext.sampling import run_state
+from mmext.sampling import stored_seed
 from tests.support.detectors import detector_config, recorder
 from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
@@ -138,10 +138,10 @@ def test_resume_on_another_world_size_says_so(tmp_path):
 def test_stored_order_formats():
     hub = MessageHub('formats')
     hub.update_info('mmext/sample_order', dict(format=1, seed=5, world_size=1))
-    assert run_state.resumed_seed(hub) == 5
+    assert stored_seed.resumed_seed(hub) == 5
     hub.update_info('mmext/sample_order', dict(format=2))
     with pytest.raises(ValueError, match='upgrade mmext'):
-        run_state.resumed_seed(hub)
+        stored_seed.resumed_seed(hub)
 
 
 @pytest.mark.parametrize('loop', [EPOCHS | dict(max_epochs=1), RESUMABLE | dict(max_iters=1)])

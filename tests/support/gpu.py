@@ -2,8 +2,8 @@
 
 import time
 
-from mmext.monitor.device import DeviceMemory
-from mmext.sizes import GIB
+from mmext.core.sizes import GIB
+from mmext.memory.device import DeviceMemory
 
 
 class FakeProbe:

@@ -12,8 +12,8 @@ from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS
 from mmengine.runner import Runner
 
-from mmext.cli.launch import adapt_to_cpu_ranks
 from mmext.monitor import records
+from mmext.runner.cpu_ranks import adapt_to_cpu_ranks
 
 
 def build(work_dir, config, hooks=()):

@@ -1,0 +1,21 @@
+"""Checks of config values, with errors that name the value."""
+
+from numbers import Integral, Real
+
+
+def whole_number(value: object, name: str, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f'{name}={value!r} must be a whole number, {least} or more')
+    return int(value)
+
+
+def positive_number(value: object, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1e300:
+        raise ValueError(f'{name}={value!r} must be a number above 0')
+    return float(value)
+
+
+def true_or_false(value: object, name: str) -> bool:
+    if value not in (True, False):
+        raise ValueError(f'{name}={value!r} must be True or False')
+    return bool(value)

@@ -1,0 +1,159 @@
+"""What one folder may ask of another's objects, and of a user's. Test with ``isinstance``."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol, runtime_checkable
+
+import numpy as np
+
+from .position import Position
+
+Batch = list[int]  # Indices into a dataset.
+BatchSize = int | Sequence[int]  # One for all sources, or one for each.
+
+
+# Datasets
+
+
+@runtime_checkable
+class Samples(Protocol):
+    """Any dataset that is read by index."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> dict: ...
+
+
+@runtime_checkable
+class HasRecords(Samples, Protocol):
+    """MMEngine's kind of dataset, which can describe a sample without loading it."""
+
+    def get_data_info(self, index: int, /) -> dict: ...
+
+
+@runtime_checkable
+class HasImageSizes(Protocol):
+    def image_sizes(self) -> np.ndarray:
+        """The width and height of every sample, which is quicker than reading each record."""
+
+
+@runtime_checkable
+class NamesSources(Protocol):
+    def get_dataset_source(self, index: int, /) -> int:
+        """The number of the source that a sample belongs to."""
+
+
+@runtime_checkable
+class HasTiles(Protocol):
+    def tile_layout(self) -> np.ndarray:
+        """A row for each sample, with the columns that ``sampling/sweep.py`` names."""
+
+
+@runtime_checkable
+class UsesCache(Protocol):
+    @property
+    def cache_budget(self) -> int:
+        """The bytes of cache on a machine, or 0 without a cache. The same on every rank."""
+
+    @property
+    def decoded_bytes(self) -> int:
+        """The bytes that a cache would need to hold the whole dataset."""
+
+
+@runtime_checkable
+class CountsCacheUse(Protocol):
+    def cache_counters(self) -> dict[str, int] | None:
+        """Hits, misses, evictions, bytes held and size, for the whole machine."""
+
+
+# Samplers
+
+
+@runtime_checkable
+class Seeded(Protocol):
+    seed: int
+
+
+@runtime_checkable
+class FollowsEpochs(Protocol):
+    def set_epoch(self, epoch: int, /) -> None: ...
+
+
+@runtime_checkable
+class HasEpoch(Protocol):
+    epoch: int
+
+
+@runtime_checkable
+class HasGlobalOrder(Protocol):
+    def global_order(self) -> np.ndarray:
+        """The current epoch's draws for all ranks. They follow from the seed and epoch alone."""
+
+
+@runtime_checkable
+class CountsSources(Protocol):
+    source_counts: np.ndarray  # The draws from each source in a typical epoch.
+
+
+@runtime_checkable
+class SplitsByMachine(Protocol):
+    machines: int  # Draw p of the global order is for machine p % machines.
+
+
+# Batch samplers
+
+
+class Batches(Protocol):
+    """Any batch sampler."""
+
+    def __iter__(self) -> Iterator[Batch]: ...
+
+    def __len__(self) -> int: ...
+
+
+@runtime_checkable
+class WrapsSampler(Protocol):
+    sampler: Iterable[int]
+
+
+@runtime_checkable
+class HasBatchSize(Protocol):
+    batch_size: BatchSize
+
+
+@runtime_checkable
+class DropsLast(Protocol):
+    drop_last: bool
+
+
+@runtime_checkable
+class HasMeanBatchSize(Protocol):
+    mean_batch_size: float
+
+
+@runtime_checkable
+class GroupsDraws(Protocol):
+    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+        """Batch all of these draws by the batch sampler's own rule, such as by orientation."""
+
+
+class JobPlan(Protocol):
+    def batches(self, rank: int) -> Iterator[Batch]: ...
+
+
+@runtime_checkable
+class PlansEpochs(Protocol):
+    def plan(self) -> JobPlan:
+        """The current epoch's batches for all ranks: exactly ``len()`` for each."""
+
+
+# Loops
+
+
+@runtime_checkable
+class OwnsPosition(Protocol):
+    position: Position
+
+
+def base_sampler(batch_sampler: Batches) -> object:
+    """The object that holds the seed and the epoch."""
+    return batch_sampler.sampler if isinstance(batch_sampler, WrapsSampler) else batch_sampler

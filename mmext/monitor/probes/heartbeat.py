@@ -1,0 +1,84 @@
+"""Exchanges the ranks' states through the job's store, on a thread that may get stuck doing so."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+import torch.distributed as dist
+
+from mmext.monitor.findings.hang import RankState
+from mmext.upstream.store import second_connection
+
+
+class Heartbeat:
+    """Publishes ``own_state()`` every ``beat`` seconds, and keeps the latest of other ranks.
+
+    Ranks 0 and 1 read all ranks, so that one of them has the whole picture if the other stops. Any
+    other rank reads only up to the first that is alive, unless it is that one itself.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store | None,
+        prefix: str,
+        world_size: int,
+        beat: float,
+        own_state: Callable[[], RankState],
+    ) -> None:
+        self._job_store, self._prefix, self._world_size = store, prefix, world_size
+        self._beat, self._own_state = beat, own_state
+        self._heard: dict[int, tuple[int, float, RankState]] = {}  # Beat number, when, state.
+        self._started = self._contact = time.monotonic()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name='mmext-heartbeat', daemon=True)
+        if store is not None:
+            self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join(
+                2
+            )  # The thread publishes one last state, which says that it finished.
+
+    def _too_long(self, since: float) -> float:
+        seconds = time.monotonic() - since
+        return seconds if seconds > 5 * self._beat else 0
+
+    @property
+    def store_lost(self) -> bool:
+        return self._job_store is not None and self._too_long(self._contact) > 0
+
+    def state_of(self, rank: int) -> RankState:
+        _, when, state = self._heard.get(rank) or (0, self._started, RankState(rank))
+        silent = 0 if state.finished else self._too_long(when)
+        return replace(state, silent=silent, stalled=state.stalled + time.monotonic() - when)
+
+    def _run(self) -> None:
+        # If the store fails, stop: ``store_lost`` will say so, and retries would flood the console.
+        with suppress(RuntimeError):
+            store = second_connection(self._job_store)
+            while True:
+                last = self._stopping.is_set()
+                own = self._own_state()
+                store.set(f'{self._prefix}/state/{own.rank}', json.dumps(asdict(own)))
+                store.add(f'{self._prefix}/beat/{own.rank}', 1)
+                if last:
+                    return
+                for rank in range(self._world_size):
+                    self._contact = time.monotonic()
+                    if rank != own.rank and self._listen(store, rank) and 1 < own.rank > rank:
+                        break
+                self._stopping.wait(self._beat)
+
+    def _listen(self, store: dist.Store, rank: int) -> bool:
+        """Whether that rank is alive and still running."""
+        beat = store.add(f'{self._prefix}/beat/{rank}', 0)
+        if beat > self._heard.get(rank, (0,))[0]:
+            state = RankState(**json.loads(store.get(f'{self._prefix}/state/{rank}')))
+            self._heard[rank] = beat, time.monotonic(), state
+        state = self.state_of(rank)
+        return not (state.silent or state.finished)

@@ -1,0 +1,99 @@
+"""Carries each rank's records to its file and to rank 0, without a collective."""
+
+import json
+import logging
+import time
+from collections import Counter, defaultdict
+from dataclasses import asdict
+from pathlib import Path
+
+from mmengine.runner import Runner
+
+from mmext.monitor.findings.finding import Finding
+from mmext.upstream.store import job_store
+
+from .files import FOLDER, append, record_file, stamp
+
+# Ranks open their journals in the same order, so this count gives them the same keys in the store.
+_opened: Counter = Counter()
+# A round that some rank never completes is released when this many newer ones exist.
+_PATIENCE = 3
+
+
+class Journal:
+    """One hook's channel for one run. The n-th records of all ranks make up *round* n."""
+
+    def __init__(self, runner: Runner, channel: str) -> None:
+        self.folder = Path(runner.log_dir) / FOLDER
+        self.rank, self.world_size = runner.rank, runner.world_size
+        _opened[runner.timestamp, channel] += 1
+        self.prefix = f'mmext/{runner.timestamp}/{channel}/{_opened[runner.timestamp, channel]}'
+        self.store = job_store() if self.world_size > 1 else None
+        self._channel, self._logger = channel, runner.logger
+        self._written = self._fetched = self._released = 0
+        self._rounds: dict[int, dict[int, dict]] = defaultdict(dict)
+        self._found: set[tuple[str, int]] = set()
+
+    def write(self, fields: dict, share: bool = True) -> None:
+        record = stamp({'round': self._written, **fields}, self.rank)
+        self._written += 1
+        append(record_file(self.folder, self._channel, self.rank), record)
+        if self.rank == 0:
+            self._rounds[record['round']][0] = record
+        elif share and self.store is not None:
+            number = self.store.add(f'{self.prefix}/posted', 1)
+            self.store.set(f'{self.prefix}/{number}', json.dumps(record))
+
+    def rounds(self, final_wait: float | None = None) -> list[list[dict]]:
+        """On rank 0, the rounds that are newly complete. The last call may wait for the rest."""
+        deadline = time.monotonic() + (final_wait or 0)
+        released = []
+        while self._rounds:
+            self._fetch()
+            last_call = final_wait is not None and time.monotonic() >= deadline
+            for number in sorted(self._rounds):
+                overdue = last_call or number < self._written - _PATIENCE
+                if len(self._rounds[number]) < self.world_size and not overdue:
+                    break
+                released.append([record for _, record in sorted(self._rounds.pop(number).items())])
+                self._released = number + 1
+            if final_wait is None or not self._rounds:
+                break
+            time.sleep(0.01)
+        return released
+
+    def _fetch(self) -> None:
+        if self.store is None:
+            return
+        posted = self.store.add(f'{self.prefix}/posted', 0)
+        while self._fetched < posted:
+            self._fetched += 1
+            key = f'{self.prefix}/{self._fetched}'
+            record = json.loads(self.store.get(key))
+            self.store.delete_key(key)
+            if record['round'] >= self._released:
+                self._rounds[record['round']][record['rank']] = record
+            # Without a shared disk, this machine's report would lack the other machines.
+            if not record_file(self.folder, self._channel, record['rank']).exists():
+                append(record_file(self.folder, self._channel, record['rank'], True), record)
+
+    def warn(self, finding: Finding) -> None:
+        """Record and log a finding, once for each kind and rank."""
+        if (finding.kind, finding.rank) not in self._found:
+            self._found.add((finding.kind, finding.rank))
+            self._record(finding, '')
+            self._logger.warning(f'[{finding.kind}] {finding.message}')
+
+    def alarm(self, finding: Finding, details: str = '') -> None:
+        """Record a finding, and get it to the console and the log file from any rank."""
+        self._record(finding, details)
+        text = f'[{finding.kind}] {finding.message}\n{details}'.rstrip()
+        logger = self._logger
+        if logger.log_file and not any(isinstance(h, logging.FileHandler) for h in logger.handlers):
+            with open(logger.log_file, 'a', encoding='utf-8') as file:
+                file.write(f'{time.strftime("%Y/%m/%d %H:%M:%S")} - rank {self.rank} - {text}\n')
+        logger.error(text)
+
+    def _record(self, finding: Finding, details: str) -> None:
+        record = stamp({**asdict(finding), 'details': details}, self.rank)
+        append(record_file(self.folder, 'findings', self.rank), record)

@@ -1,0 +1,102 @@
+"""One self-contained HTML page about a run."""
+
+import base64
+import io
+import time
+from html import escape
+
+from matplotlib.figure import Figure
+
+from mmext.core.sizes import format_size
+from mmext.memory.batch import BatchInfo
+from mmext.monitor.records.summary import RunRecords
+
+from .plots import PLOTS, finish
+
+_MOST_ROWS = 12
+_STYLE = """
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 1.5em auto; padding: 0 1em;
+       color: #222; background: #fff; }
+h1 { margin-bottom: 0; } h2 { margin: 1.2em 0 .4em; font-size: 1.15em; }
+.quiet { color: #666; overflow-wrap: anywhere; }
+.finding { border-left: 4px solid #e45756; background: #fdf3f2; padding: .5em .8em; margin: .5em 0;
+           overflow-wrap: anywhere; }
+.plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr));
+         gap: 0 2em; }
+img { width: 100%; } pre { overflow-x: auto; font-size: 12px; }
+table { border-collapse: collapse; width: 100%; }
+th, td { text-align: left; padding: .25em .8em .25em 0; border-bottom: 1px solid #ddd;
+         vertical-align: top; white-space: nowrap; }
+td:last-child { white-space: normal; overflow-wrap: anywhere; }
+"""
+
+
+def render(run: RunRecords) -> str:
+    channels = (run.device, run.host, run.periods)
+    latest = [own[-1] for channel in channels for own in channel.values()] + run.findings
+    ranks = len({record['rank'] for record in latest})
+    step = max((record.get('step', 0) for record in latest), default=0)
+    when = time.localtime(max((record['time'] for record in latest), default=0))
+    state = f'{ranks} ranks, step {step:,}, last record {time.strftime("%Y-%m-%d %H:%M:%S", when)}'
+    return f"""<!DOCTYPE html>
+<html lang="en"><head><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>mmext: {escape(run.log_dir.name)}</title><style>{_STYLE}</style></head><body>
+<h1>Run {escape(run.log_dir.name)}</h1>
+<p class="quiet">{escape(str(run.log_dir.parent))}: {state if latest else 'no whole record yet'}</p>
+<h2>Findings</h2>
+{_findings(run.findings)}
+<div class="plots">{''.join(_plot(title, run) for title in PLOTS)}</div>
+{_peaks(run.peaks())}
+</body></html>
+"""
+
+
+def _findings(findings: list[dict]) -> str:
+    by_kind: dict[str, list[dict]] = {}
+    for finding in findings:
+        by_kind.setdefault(finding['kind'], []).append(finding)
+    blocks = []
+    # What ended the run comes first, and what many ranks share is shown once.
+    for kind in sorted(by_kind, key=lambda kind: not kind.startswith(('oom', 'hang', 'uneven'))):
+        first, *more = map(_finding, by_kind[kind])
+        if more:
+            first += (
+                f'<details><summary>{len(more)} more like it</summary>{"<hr>".join(more)}</details>'
+            )
+        blocks.append(f'<div class="finding"><b>{escape(kind)}</b>, {first}</div>')
+    return '\n'.join(blocks) or '<p>None.</p>'
+
+
+def _finding(finding: dict) -> str:
+    details = f'<pre>{escape(finding["details"])}</pre>' if finding['details'] else ''
+    return f'rank {escape(str(finding["rank"]))}: {escape(finding["message"])}{details}'
+
+
+def _plot(title: str, run: RunRecords) -> str:
+    figure = Figure((7, 3), layout='constrained')
+    axes = figure.subplots()
+    if not PLOTS[title](axes, run):
+        return ''
+    finish(axes)
+    picture = io.BytesIO()
+    figure.savefig(picture, format='png', dpi=130)
+    source = f'data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}'
+    return f'<section><h2>{title}</h2><img alt="{title}" src="{source}"></section>'
+
+
+def _peaks(peaks: list[dict]) -> str:
+    if not peaks:
+        return ''
+    rows = []
+    for record in peaks[:_MOST_ROWS]:
+        batch = BatchInfo(**record['batch'])
+        peak = format_size(record['peak']) if 'peak' in record else 'no GPU'
+        files = ', '.join(batch.files[:4]) + (', ...' if len(batch.files) > 4 else '')
+        cells = (record['rank'], record['mode'], record['step'], peak, batch, files)
+        rows.append(''.join(f'<td>{escape(str(cell))}</td>' for cell in cells))
+    header = ''.join(
+        f'<th>{name}</th>' for name in ('rank', 'mode', 'by step', 'peak', 'batch', 'files')
+    )
+    body = ''.join(f'<tr>{row}</tr>' for row in (header, *rows))
+    return f'<h2>The batches behind the peaks</h2><table>{body}</table>'

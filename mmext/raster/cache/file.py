@@ -1,0 +1,59 @@
+"""The life of a job's cache file.
+
+Every process that opens the file holds a shared ``flock`` on it, which the kernel drops however
+the process ends. A file that nobody holds is a leftover, and anyone of the same user removes it.
+"""
+
+import fcntl
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from mmext.upstream.store import agree
+
+_TOKEN = secrets.token_hex(12)
+
+
+def job_file(folder: Path) -> Path:
+    """The same path for a job's ranks on one machine, and for nobody else."""
+    # Machines must not share a file on a network disk. Containers on one machine share this id.
+    machine = Path('/proc/sys/kernel/random/boot_id').read_text()[:8]
+    job = agree('job', f'{_TOKEN}-{os.getpid()}')
+    return folder / f'mmext-cache-{job}-{machine}'
+
+
+def join(path: Path) -> int:
+    """Open or create the file, and hold it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    for other in path.parent.glob('mmext-cache-*'):
+        if other != path:
+            _remove_if_unheld(other)
+    while True:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+        if os.fstat(fd).st_uid != os.geteuid():
+            os.close(fd)
+            raise PermissionError(f'{path} belongs to another user: choose another cache.dir')
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        if os.fstat(fd).st_nlink:
+            return fd
+        os.close(fd)  # It was removed as a leftover before the lock was ours.
+
+
+def leave(path: Path, fd: int) -> None:
+    # Closing is not enough: forked workers share the lock.
+    fcntl.flock(fd, fcntl.LOCK_UN)
+    os.close(fd)
+    _remove_if_unheld(path)
+
+
+def _remove_if_unheld(path: Path) -> None:
+    with suppress(OSError):  # Held, gone already, or another user's.
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stat = os.fstat(fd)
+            if stat.st_uid == os.geteuid() and stat.st_nlink:
+                path.unlink()
+        finally:
+            os.close(fd)

@@ -1,0 +1,90 @@
+"""Puts tiles together from blocks."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mmext.raster.scenes.decode import decode, unmasked_anywhere
+from mmext.raster.scenes.scene import Scene, Window
+
+from .blocks import BlockCache, Key, Piece
+
+
+@dataclass(frozen=True, eq=False)
+class SceneReader:
+    scene: Scene
+    cache: BlockCache | None = None
+    max_open_files: int = 1
+    ranges: dict = field(default_factory=dict, repr=False)  # Percentiles that have been measured.
+
+    def __deepcopy__(self, memo: dict) -> 'SceneReader':
+        return self  # A reader travels in a pipeline's results, which Mosaic deep-copies.
+
+    def read(self, window: Window) -> np.ndarray:
+        """A fresh H x W x C array."""
+        scene, cache = self.scene, self.cache
+        col, row, width, height = window
+        if min(col, row) < 0 or col + width > scene.grid.width or row + height > scene.grid.height:
+            raise ValueError(
+                f'window {window} reaches outside the {scene.grid.width} x {scene.grid.height} '
+                f'pixels of {scene.path}'
+            )
+        # A warp always goes by blocks, so that its pixels do not depend on the cache.
+        block_bytes = scene.block[0] * scene.block[1] * scene.pixel_bytes
+        if not scene.warped and (cache is None or block_bytes > cache.capacity):
+            return decode(scene, window, self.max_open_files)
+
+        tile = np.empty((height, width, scene.channels), scene.dtype)
+        pieces = self._pieces(window, tile)
+        if cache is None:
+            for piece in pieces:
+                piece.target[...] = self._decode_block(piece.key)[piece.part]
+        elif scene.sequential and 2 * scene.decoded_bytes <= cache.capacity:
+            self._fill_top_down(cache, pieces)
+        else:
+            cache.fill(pieces, self._decode_block)
+        return tile
+
+    def has_valid_pixel(self, window: Window) -> bool:
+        scene = self.scene
+        if not unmasked_anywhere(scene, window, self.max_open_files):
+            return False
+        if scene.nodata is None and scene.dtype.kind != 'f':
+            return True
+        return bool(scene.valid(self.read(window)).any())
+
+    def _fill_top_down(self, cache: BlockCache, pieces: list[Piece]) -> None:
+        """On a miss, keep the whole scene: its decoder starts from the top for every block."""
+        if missing := cache.copy_present(pieces):
+            grid = self.scene.grid
+            nothing = np.empty((0, 0, self.scene.channels), self.scene.dtype)
+            blocks = self._pieces((0, 0, grid.width, grid.height), nothing)
+            cache.fill([b._replace(part=np.s_[:0, :0]) for b in blocks], self._decode_block)
+            cache.fill(missing, self._decode_block)
+
+    def _pieces(self, window: Window, tile: np.ndarray) -> list[Piece]:
+        scene = self.scene
+        col, row, width, height = window
+        block_width, block_height = scene.block
+        pieces = []
+        for top in range(row - row % block_height, row + height, block_height):
+            rows = min(block_height, scene.grid.height - top)
+            y0, y1 = max(row, top), min(row + height, top + rows)
+            for left in range(col - col % block_width, col + width, block_width):
+                cols = min(block_width, scene.grid.width - left)
+                x0, x1 = max(col, left), min(col + width, left + cols)
+                pieces.append(
+                    Piece(
+                        (scene.version, top * scene.grid.width + left),
+                        (rows, cols, tile.shape[2]),
+                        (slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)),
+                        tile[y0 - row : y1 - row, x0 - col : x1 - col],
+                    )
+                )
+        return pieces
+
+    def _decode_block(self, key: Key) -> np.ndarray:
+        grid, (width, height) = self.scene.grid, self.scene.block
+        top, left = divmod(key[1], grid.width)
+        window = (left, top, min(width, grid.width - left), min(height, grid.height - top))
+        return decode(self.scene, window, self.max_open_files)

@@ -1,0 +1,27 @@
+"""Chooses the reader for a label file. A new format is a module beside this, and an entry here."""
+
+from collections.abc import Callable
+
+from .coco import read_coco
+from .label_file import LabelFile, LabelOptions, OtherFormat
+from .vector import read_vector
+
+# Format -> its reader. Each is tried in turn, and raises OtherFormat for a file that is not its own.
+READERS: dict[str, Callable[[str, LabelOptions], LabelFile]] = {
+    'GeoJSON, GeoPackage, Shapefile': read_vector,
+    'COCO JSON': read_coco,
+}
+
+
+def read_labels(
+    path: str, label_field: str | None, need_field: bool, crs: str | None, layer: str | None
+) -> LabelFile:
+    problem = ''
+    for read in READERS.values():
+        try:
+            return read(path, LabelOptions(label_field, need_field, crs, layer))
+        except OtherFormat as error:
+            problem = str(error) or problem
+    raise ValueError(
+        f'{path} cannot be read as labels ({problem}): save it as UTF-8 {" or ".join(READERS)}'
+    )

@@ -1,0 +1,50 @@
+"""What the reader of any label format takes and gives."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mmext.raster.scenes.scene import Scene
+
+
+class LabelOptions(NamedTuple):
+    """From the dataset's options. A format ignores those that it has no use for."""
+
+    field: str | None  # The attribute that holds the class.
+    need_field: bool  # There are several classes, so labels without a class are an error.
+    crs: str | None  # Overrides the file's.
+    layer: str | None
+
+
+class OtherFormat(Exception):
+    """The file is not in this reader's format. The message, if any, says what is wrong with it."""
+
+
+@dataclass
+class Labels:
+    """A row for each label. The geometries are shapely points and polygons."""
+
+    geometries: np.ndarray
+    names: np.ndarray | None  # None if the labels have no class.
+    crowd: np.ndarray
+    boxes: np.ndarray | None = None  # COCO states boxes apart from outlines.
+
+
+class LabelFile(Protocol):
+    path: str
+    labels: Labels  # All of them, in the file's own coordinates.
+    flaws: Counter  # How many labels were 'unusable', and how many were 'repaired'.
+
+    def near(self, scene: Scene, margin: float) -> Labels:
+        """The labels within ``margin`` pixels of a scene, in the pixels of ``scene.grid``."""
+
+    def whereabouts(self) -> str:
+        """Where the labels lie, for the error that says that they miss every scene."""
+
+
+def class_name(value: object) -> str:
+    # A column of whole numbers with a gap in it is read as floats.
+    whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    return f'{value:.0f}' if whole else str(value).strip()

@@ -1,0 +1,152 @@
+"""Finds each scene's objects, and accounts for every label that did not become one."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+
+from mmext.raster.scenes.geometry import footprint, whereabouts
+from mmext.raster.scenes.paths import file_name, is_url
+from mmext.raster.scenes.scene import Scene
+
+from .formats import read_labels
+from .label_file import LabelFile
+
+
+@dataclass
+class Objects:
+    """The objects of one scene, in its pixels."""
+
+    boxes: np.ndarray
+    outlines: np.ndarray  # None for the box around a point.
+    labels: np.ndarray
+    crowd: np.ndarray
+
+    @classmethod
+    def none(cls) -> 'Objects':
+        return cls(np.empty((0, 4)), np.empty(0, object), np.empty(0, np.int32), np.empty(0, bool))
+
+
+def _spelling(name: str) -> str:
+    """The same for names that differ only in case, spacing or how accents are encoded."""
+    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split())
+
+
+class LabelSource:
+    """Call ``objects`` for every scene, and then ``conclude``."""
+
+    def __init__(
+        self,
+        ann_file: str,
+        classes: Sequence[object],
+        label_field: str | None = None,
+        point_size: float | None = None,
+        crs: str | None = None,
+        layer: str | None = None,
+    ) -> None:
+        if not classes or isinstance(classes, str):
+            raise ValueError(
+                f'ann_file={ann_file!r} needs a tuple of class names, not {classes!r}: '
+                "give metainfo=dict(classes=('tree',))"
+            )
+        self._pattern, self._point_size = ann_file, point_size
+        self._classes = {str(name): number for number, name in enumerate(classes)}
+        self._spellings = {_spelling(name): number for name, number in self._classes.items()}
+        self._options = (label_field, len(classes) > 1, crs, layer)
+        self._file: LabelFile | None = None
+        self._paths: set[str] = set()
+        self._missing: list[str] = []
+        self._counts: Counter = Counter()
+        self._other_names: Counter = Counter()
+        self._misplaced: dict[str, str] = {}
+        self._placed: set[str] = set()
+
+    def objects(self, scene: Scene) -> Objects:
+        file = self._open(self._pattern.replace('{stem}', file_name(scene.path).stem))
+        if file is None:
+            return Objects.none()
+        near = file.near(scene, self._point_size or 0)
+        # Rounding keeps an edge that lies on a pixel's border from reaching into the next tile.
+        outlines = shapely.transform(near.geometries, lambda xy: xy.round(4))
+        boxes = shapely.bounds(outlines if near.boxes is None else near.boxes).round(4)
+        points = shapely.get_type_id(outlines) == shapely.GeometryType.POINT
+        labels = np.zeros(len(boxes), np.int32)
+        if near.names is not None:
+            labels[:] = [self._label(name) for name in near.names]
+        if (points & (labels >= 0)).any():
+            if self._point_size is None:
+                raise ValueError(
+                    f'{file.path} has point labels: set point_size to the side, in pixels, '
+                    'of the box to put around each'
+                )
+            boxes[points] += np.array([-0.5, -0.5, 0.5, 0.5]) * self._point_size
+            outlines[points] = None
+
+        grid = scene.grid
+        inside = ((boxes[:, :2] < (grid.width, grid.height)) & (boxes[:, 2:] > 0)).all(axis=1)
+        if inside.any():
+            self._placed.add(file.path)
+        elif len(file.labels.crowd) and file.path not in self._misplaced:
+            self._misplaced[file.path] = (
+                f'{file.path}: none of its {len(file.labels.crowd)} labels falls in any scene '
+                f'(labels are {file.whereabouts()}; {file_name(scene.path).name} is '
+                f'{whereabouts(footprint(grid), grid.crs)})'
+            )
+        keep = inside & (labels >= 0)
+        self._counts['objects'] += int(keep.sum())
+        return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep])
+
+    def _label(self, name: str) -> int:
+        exact = self._classes.get(name)
+        return self._spellings.get(_spelling(name), -1) if exact is None else exact
+
+    def _open(self, path: str) -> LabelFile | None:
+        if self._file is not None and self._file.path == path:
+            return self._file
+        if not is_url(path) and not os.path.exists(path):
+            self._missing.append(path)
+            return None
+        self._file = file = read_labels(path, *self._options)
+        if path not in self._paths:
+            self._paths.add(path)
+            self._counts.update(file.flaws, labels=len(file.labels.crowd))
+            if file.labels.names is not None:
+                self._other_names.update(n for n in file.labels.names if self._label(n) < 0)
+        return file
+
+    def conclude(self) -> tuple[str, list[str]]:
+        """A line for the log, and warnings. Raises if no object was found at all."""
+        counts, others = self._counts, sum(self._other_names.values())
+        other_names = [name for name, _ in self._other_names.most_common(20)]
+        misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
+        remedy = "; if the labels' CRS is wrong, state the right one as label_crs"
+        if not self._paths:
+            raise FileNotFoundError(
+                f'no label file matches ann_file={self._pattern!r} (looked for '
+                f'{os.path.abspath(self._missing[0])}): give one file or a pattern such as '
+                "'labels/{stem}.json', or leave it out for no labels"
+            )
+        if counts['objects'] == 0:
+            if others and (others == counts['labels'] or not misplaced):
+                raise ValueError(
+                    f'{self._pattern}: the class names in the scenes, {other_names}, match none of '
+                    f'classes={list(self._classes)}: correct metainfo or label_field'
+                )
+            if misplaced:
+                raise ValueError(misplaced[0] + remedy)
+            raise ValueError(
+                f'{self._pattern} holds no point or polygon ({counts["unusable"]} empty or other '
+                'geometries): give a file with labels, or leave ann_file out'
+            )
+        line = (
+            f'{counts["objects"]} objects; {len(self._missing)} scenes without a label file; '
+            f'left out {others} labels of other classes{f" {other_names}" if others else ""} and '
+            f'{counts["unusable"]} empty or unusable geometries; '
+            f'repaired {counts["repaired"]} invalid ones'
+        )
+        warning = f'{len(misplaced)} label files miss their scenes, such as '
+        return line, [warning + text + remedy for text in misplaced[:1]]

@@ -1,0 +1,1 @@
+"""Finding, describing and decoding scenes. May import no other room of raster."""

@@ -1,0 +1,83 @@
+"""Reads a window of a scene through GDAL, as H x W x C."""
+
+import cv2
+import numpy as np
+from rasterio import Affine
+from rasterio.enums import Resampling
+from rasterio.errors import RasterioIOError
+from rasterio.io import DatasetReader
+from rasterio.warp import reproject, transform_bounds
+from rasterio.windows import Window as GdalWindow
+
+from .handles import with_raster
+from .scene import Scene, Window
+
+
+def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
+    read = _read_warped if scene.warped else _read
+    try:
+        return with_raster(scene.source, lambda raster: read(raster, scene, window), max_open)
+    except RasterioIOError as error:
+        raise OSError(
+            f'{scene.path}: cannot read the window (col, row, width, height) = {window}; the file '
+            f'is truncated, corrupt or out of reach: {error.__cause__ or error}'
+        ) from error
+
+
+def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
+    """Whether the file's own mask, if it has one, shows any pixel of the window."""
+    if not scene.masked or scene.warped:
+        return True
+    area = GdalWindow(*window)
+    mask = with_raster(scene.source, lambda raster: raster.read_masks(1, window=area), max_open)
+    return bool(mask.any())
+
+
+def _read(raster: DatasetReader, scene: Scene, window: Window) -> np.ndarray:
+    planes = raster.read(scene.bands, window=GdalWindow(*window))
+    return _interleave(planes) if scene.palette is None else scene.palette[planes[0]]
+
+
+def _interleave(planes: np.ndarray) -> np.ndarray:
+    if not 2 <= len(planes) <= 4:
+        return np.ascontiguousarray(planes.transpose(1, 2, 0))
+    # OpenCV does it some ten times faster than numpy or GDAL, but lacks some types of each size.
+    stand_in = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}[planes.itemsize]
+    return cv2.merge(list(planes.view(stand_in))).view(planes.dtype)
+
+
+def _read_warped(raster: DatasetReader, scene: Scene, window: Window) -> np.ndarray:
+    """Warps arrays, not the file: GDAL's warper would apply the file's nodata value and alpha."""
+    col, row, width, height = window
+    grid, native = scene.grid, scene.native
+    target = grid.transform * Affine.translation(col, row)
+    source = native.transform * Affine.scale(
+        native.width / raster.width, native.height / raster.height
+    )
+    (left, top), (right, bottom) = target * (0, 0), target * (width, height)
+    west, south, east, north = transform_bounds(grid.crs, native.crs, left, bottom, right, top)
+    corners = np.array([~source * (x, y) for x in (west, east) for y in (south, north)])
+    size = np.array([raster.width, raster.height])
+    if not np.isfinite(corners).all():  # Partly beyond where the file's CRS is defined.
+        corners = np.array([(0, 0), size])
+    reach = 4 * max(1, np.ptp(corners, axis=0).max() / max(width, height))  # Of a wide kernel.
+    low = np.clip(corners.min(axis=0) - reach, 0, size).astype(int).tolist()
+    high = np.clip(corners.max(axis=0) + reach, 0, size).astype(int).tolist()
+
+    fill = scene.nodata if scene.palette is None else scene.palette[int(scene.nodata or 0)]
+    pixels = np.full((height, width, scene.channels), fill, scene.dtype)
+    if high[0] > low[0] and high[1] > low[1]:
+        stored = _read(raster, scene, (low[0], low[1], high[0] - low[0], high[1] - low[1]))
+        planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
+        reproject(
+            np.ascontiguousarray(stored.transpose(2, 0, 1)),
+            planes,
+            src_transform=source * Affine.translation(*low),
+            src_crs=native.crs,
+            dst_transform=target,
+            dst_crs=grid.crs,
+            resampling=Resampling[scene.resampling],
+            init_dest_nodata=False,
+        )
+        pixels[...] = planes.transpose(1, 2, 0)
+    return pixels

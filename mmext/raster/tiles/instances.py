@@ -1,0 +1,184 @@
+"""The objects that each tile shows, as boxes and outlines in flat arrays.
+
+Forked workers share arrays, whereas reading Python objects copies their pages into each worker.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from multiprocessing.context import get_spawning_popen
+
+import numpy as np
+import shapely
+import torch
+
+from mmext.raster.labels.source import Objects
+from mmext.raster.scenes.geometry import polygonal
+from mmext.raster.scenes.scene import Grid
+
+from .windows import Tiling
+
+
+@dataclass
+class TileIndex:
+    """An *instance* is the part of an object in one tile.
+
+    The instances of tile ``t`` are rows ``instance_ends[t]`` to ``instance_ends[t + 1]`` of the
+    arrays of instances. The other ``*_ends`` arrays work in the same way.
+    """
+
+    windows: np.ndarray
+    instance_ends: np.ndarray  # For each tile.
+    objects: np.ndarray  # For each instance, like the next three. Counted within the scene.
+    boxes: np.ndarray
+    ignored: np.ndarray
+    ring_ends: np.ndarray
+    vertex_ends: np.ndarray  # For each ring.
+    vertices: np.ndarray
+    object_ends: np.ndarray  # For each scene, like the next.
+    tile_ends: np.ndarray
+    object_boxes: np.ndarray  # For each object, clipped to its scene, like the next two.
+    object_labels: np.ndarray
+    object_ignored: np.ndarray
+
+    @classmethod
+    def build(
+        cls, scenes: Iterable[tuple[Grid, Objects]], size: int, overlap: int, min_visible: float
+    ) -> 'TileIndex':
+        parts = [_index_scene(*scene, size, overlap, min_visible) for scene in scenes]
+        arrays = {f.name: np.concatenate([part.pop(f.name) for part in parts]) for f in fields(cls)}
+        for name, counts in arrays.items():
+            if name.endswith('_ends'):
+                arrays[name] = np.concatenate([[0], np.cumsum(counts)])
+        return cls(**arrays)
+
+    def scene_of(self, tiles: int | np.ndarray) -> np.ndarray:
+        return self.tile_ends.searchsorted(tiles, side='right') - 1
+
+    def objects_of(self, tile: int, scene: int) -> tuple[slice, np.ndarray]:
+        """Where a tile's instances are, and where their objects are."""
+        run = slice(*self.instance_ends[tile : tile + 2].tolist())
+        return run, self.objects[run] + self.object_ends[scene]
+
+    def whole_objects(self, tile: int, scene: int) -> np.ndarray:
+        """For each object that a tile shows: number, box in the scene, label, whether ignored."""
+        run, objects = self.objects_of(tile, scene)
+        facts = (self.object_boxes, self.object_labels, self.object_ignored)
+        return np.column_stack([self.objects[run], *(array[objects] for array in facts)])
+
+    def instances(self, tile: int, scene: int) -> list[dict]:
+        """In mmdet's format."""
+        run, objects = self.objects_of(tile, scene)
+        if not len(objects):
+            return []
+        ring_ends = self.ring_ends[run.start : run.stop + 1]
+        vertex_ends = self.vertex_ends[ring_ends[0] : ring_ends[-1] + 1]
+        numbers = self.vertices[vertex_ends[0] : vertex_ends[-1]].ravel().tolist()
+        cuts = (2 * (vertex_ends - vertex_ends[0])).tolist()
+        rings = [numbers[start:end] for start, end in pairwise(cuts)]
+        cuts = (ring_ends - ring_ends[0]).tolist()
+        return [
+            dict(
+                bbox=[x0, y0, x1, y1],
+                bbox_label=label,
+                ignore_flag=int(ignored),
+                mask=rings[start:end] or [[x0, y0, x1, y0, x1, y1, x0, y1]],
+            )
+            for (x0, y0, x1, y1), label, ignored, start, end in zip(
+                self.boxes[run].tolist(),
+                self.object_labels[objects].tolist(),
+                self.ignored[run].tolist(),
+                cuts,
+                cuts[1:],
+                strict=False,
+            )
+        ]
+
+    def __getstate__(self) -> dict:
+        arrays = {f.name: getattr(self, f.name) for f in fields(self)}
+        if get_spawning_popen() is None:
+            return arrays
+        # Spawned workers get tensors as shared memory, where arrays would be copied.
+        if not hasattr(self, '_shared'):
+            self._shared = {
+                name: torch.from_numpy(array.copy()).share_memory_()
+                for name, array in arrays.items()
+            }
+            self.__setstate__(self._shared)
+        return self._shared
+
+    def __setstate__(self, state: dict) -> None:
+        vars(self).update({name: np.asarray(array) for name, array in state.items()})
+
+
+def _index_scene(
+    grid: Grid, objects: Objects, size: int, overlap: int, min_visible: float
+) -> dict[str, np.ndarray]:
+    tiling = Tiling.of(grid, size, overlap)
+    windows, count = tiling.windows(), len(objects.boxes)
+    tiles, numbers = tiling.meeting(objects.boxes)
+    boxes, outlines, visible = _clip(objects, numbers, windows[tiles])
+    seen = visible > 0
+    tiles, numbers, origins = tiles[seen], numbers[seen], windows[tiles[seen], :2]
+    ring_counts, vertex_counts, vertices = _rings(outlines[seen], origins)
+    whole = np.tile([0, 0, grid.width, grid.height], (count, 1))
+    object_boxes, _, object_visible = _clip(objects, np.arange(count), whole)
+    return dict(
+        windows=windows,
+        instance_ends=np.bincount(tiles, minlength=len(windows)),
+        objects=numbers.astype(np.int32),
+        boxes=boxes[seen] - np.tile(origins, 2),
+        ignored=objects.crowd[numbers] | (visible[seen] < min_visible),
+        ring_ends=ring_counts,
+        vertex_ends=vertex_counts,
+        vertices=vertices,
+        object_ends=np.array([count]),
+        tile_ends=np.array([len(windows)]),
+        object_boxes=object_boxes,
+        object_labels=objects.labels,
+        object_ignored=objects.crowd | (object_visible < min_visible),
+    )
+
+
+def _clip(
+    objects: Objects, numbers: np.ndarray, windows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The box, the outline and the visible share of each numbered object in its window."""
+    low, high = windows[:, :2], windows[:, :2] + windows[:, 2:]
+    full, outlines = objects.boxes[numbers], objects.outlines[numbers]
+    boxes = np.clip(full, np.tile(low, 2), np.tile(high, 2))
+    area, full_area = (np.prod(b[:, 2:] - b[:, :2], axis=1) for b in (boxes, full))
+    visible = area / np.maximum(full_area, 1e-12)
+
+    cut = np.flatnonzero((boxes != full).any(axis=1) & shapely.is_geometry(outlines))
+    whole = outlines[cut]
+    bent = ~shapely.is_valid(whole)  # By reprojection or rounding.
+    whole[bent] = polygonal(whole[bent])
+    parts = shapely.intersection(whole, shapely.box(*low[cut].T, *high[cut].T))
+    mixed = shapely.get_type_id(parts) == shapely.GeometryType.GEOMETRYCOLLECTION
+    parts[mixed] = polygonal(parts[mixed])
+    outlines[cut] = parts
+    visible[cut] = shapely.area(parts) / np.maximum(shapely.area(whole), 1e-12)
+    showing = visible[cut] > 0
+    boxes[cut[showing]] = shapely.bounds(parts[showing])
+    return boxes, outlines, visible
+
+
+def _rings(outlines: np.ndarray, origins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """COCO's polygons: the rings of each outline, the vertices of each ring, and the vertices.
+
+    They cannot have holes, so a hole is joined to its shell by a path that goes there and back.
+    """
+    polygons, owners = shapely.get_parts(outlines, return_index=True)
+    vertices, polygon_of = shapely.get_coordinates(polygons, return_index=True)
+    vertices -= origins[owners[polygon_of]]
+    counts = shapely.get_num_coordinates(polygons)
+    holes = shapely.get_num_interior_rings(polygons)
+    starts = np.cumsum(counts) - counts
+    places, returns = [], []
+    for holed in np.flatnonzero(holes):
+        ends = np.cumsum(shapely.get_num_coordinates(shapely.get_rings(polygons[holed])))
+        places += (starts[holed] + ends[1:]).tolist()
+        returns += [starts[holed]] * holes[holed]
+    vertices = np.insert(vertices, places, vertices[returns], axis=0)
+    return np.bincount(owners, minlength=len(outlines)), counts + holes, vertices.astype(np.float32)

@@ -1,0 +1,55 @@
+"""Where a scene's tiles lie, whatever their targets are."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mmext.raster.scenes.scene import Grid
+
+
+def tile_count(length: int, size: int, overlap: int) -> int:
+    return 1 + max(0, -(-(length - size) // (size - overlap)))
+
+
+def tile_starts(length: int, size: int, overlap: int) -> np.ndarray:
+    """The last tile is shifted back to end at the edge."""
+    starts = np.arange(tile_count(length, size, overlap)) * (size - overlap)
+    return np.minimum(starts, max(0, length - size))
+
+
+class Tiling(NamedTuple):
+    """Tiles are numbered row by row."""
+
+    cols: np.ndarray  # Where each column of tiles starts.
+    rows: np.ndarray
+    width: int
+    height: int
+
+    @classmethod
+    def of(cls, grid: Grid, size: int, overlap: int) -> 'Tiling':
+        cols, rows = tile_starts(grid.width, size, overlap), tile_starts(grid.height, size, overlap)
+        return cls(cols, rows, min(size, grid.width), min(size, grid.height))
+
+    def windows(self) -> np.ndarray:
+        """The column, row, width and height of each tile."""
+        cols, rows, width, height = self
+        windows = np.empty((len(rows) * len(cols), 4), np.int32)
+        windows[:, 0], windows[:, 1] = np.tile(cols, len(rows)), np.repeat(rows, len(cols))
+        windows[:, 2:] = width, height
+        return windows
+
+    def meeting(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tile and the row of ``bounds`` for each pair of them that overlap, by tile."""
+        cols, rows, width, height = self
+        x0, y0, x1, y1 = bounds.T
+        # The tiles that one rectangle meets form a rectangle too.
+        first_col = np.searchsorted(cols + width, x0, 'right')
+        first_row = np.searchsorted(rows + height, y0, 'right')
+        across, down = np.searchsorted(cols, x1) - first_col, np.searchsorted(rows, y1) - first_row
+        counts = across * down
+        numbers = np.repeat(np.arange(len(counts)), counts)
+        nth = np.arange(len(numbers)) - np.repeat(np.cumsum(counts) - counts, counts)
+        row, col = np.divmod(nth, across[numbers])
+        tiles = (first_row[numbers] + row) * len(cols) + first_col[numbers] + col
+        order = np.argsort(tiles, kind='stable')
+        return tiles[order], numbers[order]

@@ -1,0 +1,1 @@
+"""ResilientRunner and the resumable loops. May import any folder but cli, demo and preflight."""

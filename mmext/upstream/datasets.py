@@ -1,0 +1,99 @@
+"""Sees through dataset wrappers, so that facts about samples can be gathered as arrays."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+from mmengine.dataset import ClassBalancedDataset, RepeatDataset
+from torch.utils.data import ConcatDataset
+
+from mmext.core.protocols import HasImageSizes, HasRecords, NamesSources, Samples, UsesCache
+
+from .classes import loaded_classes
+
+_MIXERS = ('mmdet.datasets.MultiImageMixDataset', 'mmseg.datasets.MultiImageMixDataset')
+
+
+def _inner(dataset: Samples) -> tuple[Samples, np.ndarray] | None:
+    """The one dataset that a wrapper holds, and the index in it of each of the wrapper's samples."""
+    size = len(dataset)  # Also completes a lazy_init.
+    if isinstance(dataset, ClassBalancedDataset):
+        return dataset.dataset, np.asarray(dataset.repeat_indices, dtype=np.int64)
+    if isinstance(dataset, RepeatDataset):
+        return dataset.dataset, np.arange(size) % max(1, len(dataset.dataset))
+    if isinstance(dataset, loaded_classes(*_MIXERS)):
+        return vars(dataset)['dataset'], np.arange(size)
+    if isinstance(dataset, loaded_classes('mmengine.runner.runner._SlicedDataset')):
+        # num_batch_per_epoch only shortens len(): MultiDataSampler still draws from all samples.
+        whole = vars(dataset)['_dataset']
+        return whole, np.arange(len(whole))
+    return None
+
+
+def leaves(dataset: Samples) -> Iterator[Samples]:
+    """The datasets that hold the samples, in order."""
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from leaves(part)
+    elif inner := _inner(dataset):
+        yield from leaves(inner[0])
+    else:
+        yield dataset
+
+
+def leaf_configs(options: dict) -> list[dict]:
+    """Like ``leaves``, for a dataset's config."""
+    parts = [options['dataset']] if 'dataset' in options else options.get('datasets')
+    return [leaf for part in parts for leaf in leaf_configs(part)] if parts else [options]
+
+
+def cached_leaves(datasets: Iterable[Samples]) -> list[UsesCache]:
+    """The leaves of these datasets that read through the raster cache."""
+    found = (leaf for dataset in datasets for leaf in leaves(dataset))
+    return [leaf for leaf in found if isinstance(leaf, UsesCache) and leaf.cache_budget]
+
+
+def gather(dataset: Samples, values: Iterator[np.ndarray]) -> np.ndarray:
+    """A row for each sample of ``dataset``, given an array of rows for each of its ``leaves``."""
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate([gather(part, values) for part in dataset.datasets])
+    if inner := _inner(dataset):
+        return gather(inner[0], values)[inner[1]]
+    return next(values)
+
+
+def sample_sources(dataset: Samples) -> tuple[np.ndarray, int]:
+    """The source of each sample, and how many there are: the parts of the outermost concat."""
+    if isinstance(dataset, ConcatDataset):
+        sizes = [len(part) for part in dataset.datasets]
+        numbers = np.arange(len(sizes), dtype=np.min_scalar_type(len(sizes)))
+        return np.repeat(numbers, sizes), len(sizes)
+    if inner := _inner(dataset):
+        sources, count = sample_sources(inner[0])
+        return sources[inner[1]], count
+    if isinstance(dataset, NamesSources):
+        sources = np.array([dataset.get_dataset_source(i) for i in range(len(dataset))], np.int32)
+        return sources, int(sources.max(initial=0)) + 1
+    return np.zeros(len(dataset), np.uint8), 1
+
+
+def image_sizes(dataset: Samples) -> np.ndarray:
+    """The width and height of each sample of a leaf. They need not be whole numbers."""
+    if isinstance(dataset, HasImageSizes):
+        return dataset.image_sizes()
+    if not isinstance(dataset, HasRecords):
+        raise TypeError(
+            f'{type(dataset).__name__} does not give the sizes of its images: give it a method '
+            'get_data_info(index) or image_sizes(), or set batch_sampler=None'
+        )
+    sizes = np.empty((len(dataset), 2))
+    for index in range(len(sizes)):
+        info = dataset.get_data_info(index)
+        sizes[index] = info.get('width'), info.get('height')  # numpy stores None as NaN.
+    if (unknown := np.isnan(sizes).any(axis=1)).any():
+        index = int(unknown.argmax())
+        path = dataset.get_data_info(index).get('img_path', 'no path')
+        raise ValueError(
+            f'image {index} of {type(dataset).__name__} ({path}) has no width and height: '
+            'add both to its annotation, or set batch_sampler=None'
+        )
+    return sizes

@@ -1,0 +1,54 @@
+"""What mmext reads and sets of MMEngine's Runner, its loops and its optimizer wrappers."""
+
+from collections.abc import Callable
+from typing import Literal, TypeVar
+
+from mmengine.hooks import Hook
+from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
+
+from mmext.core.sizes import MIB
+
+from .patches import Patches
+
+Mode = Literal['train', 'val', 'test']
+MODES: tuple[Mode, ...] = ('train', 'val', 'test')
+HookType = TypeVar('HookType', bound=Hook)
+
+
+def built_loops(runner: Runner) -> dict[Mode, BaseLoop]:
+    """The loops that exist by now. Reading ``runner.train_loop`` would build it and its dataset."""
+    loops = runner._train_loop, runner._val_loop, runner._test_loop
+    return {m: loop for m, loop in zip(MODES, loops, strict=True) if isinstance(loop, BaseLoop)}
+
+
+def build_train_loader(runner: Runner, loader: DataLoader | dict) -> DataLoader:
+    """The dataloader as a stock loop's constructor would build it."""
+    return runner.build_dataloader(
+        loader, runner.seed, runner._randomness_cfg.get('diff_rank_seed', False)
+    )
+
+
+def reloads_batches_to_resume(loop: BaseLoop) -> bool:
+    """The stock iteration loop resumes by loading every earlier batch, without calling a hook."""
+    return type(loop).run is IterBasedTrainLoop.run and loop.iter > 0
+
+
+def add_hook(runner: Runner, hook: HookType) -> HookType:
+    """Register ``hook`` unless the runner has one of its class, and return the runner's."""
+    for other in runner.hooks:
+        if isinstance(other, type(hook)):
+            return other
+    # The runner may be looping over its hooks right now, and would then call one of them twice.
+    runner._hooks = list(runner._hooks)
+    runner.register_hook(hook)
+    return hook
+
+
+def raise_logged_memory(patches: Patches, runner: Runner, least_bytes: Callable[[], int]) -> None:
+    """Make the `memory:` figure of MMEngine's log lines at least ``least_bytes()``."""
+
+    def around(measure: Callable[[Runner], int], runner: Runner) -> int:
+        return max(measure(runner), least_bytes() // MIB)
+
+    patches.wrap(runner.log_processor, '_get_max_memory', around)

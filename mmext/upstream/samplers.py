@@ -1,0 +1,99 @@
+"""What is known of the samplers that torch, MMEngine and mmdet ship."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from functools import partial
+
+import mmengine.dist.utils
+import torch.distributed
+from mmengine.dataset import DefaultSampler, InfiniteSampler
+from mmengine.dist import get_dist_info
+from torch.utils.data import DistributedSampler, Sampler
+
+from mmext.core.protocols import Batches, PlansEpochs, base_sampler
+
+from .classes import loaded_classes
+from .patches import Patches
+
+_MMDET = 'mmdet.datasets.samplers'
+
+
+class Drawing(Enum):
+    """How a sampler draws."""
+
+    PERMUTATION = auto()  # Each epoch, ranks take turns at torch.randperm(seed + epoch).
+    SHARED_LIST = auto()  # Each epoch, ranks take turns at another list made from seed and epoch.
+    ENDLESS_PERMUTATIONS = auto()  # For ever, ranks take turns at permutations made from the seed.
+    ENDLESS = auto()  # For ever, in some other way.
+    UNKNOWN = auto()
+
+
+def drawing_of(sampler: object) -> Drawing:
+    """A subclass counts as its parent only if it has no ``__iter__`` of its own."""
+    lists = f'{_MMDET}.ClassAwareSampler', f'{_MMDET}.multi_data_sampler.MultiDataSampler'
+    endless = f'{_MMDET}.MultiSourceSampler', f'{_MMDET}.GroupMultiSourceSampler'
+    known = {
+        Drawing.PERMUTATION: (DefaultSampler, DistributedSampler),
+        Drawing.SHARED_LIST: loaded_classes(*lists),
+        Drawing.ENDLESS_PERMUTATIONS: (InfiniteSampler,),
+        Drawing.ENDLESS: loaded_classes(*endless),
+    }
+    kinds = (kind for kind, classes in known.items() if iterates_like(sampler, *classes))
+    return next(kinds, Drawing.UNKNOWN)
+
+
+def iterates_like(sampler: object, *classes: type[Sampler]) -> bool:
+    return any(isinstance(sampler, c) and type(sampler).__iter__ is c.__iter__ for c in classes)
+
+
+def is_endless(batch_sampler: Batches) -> bool:
+    """Whether it is known to draw for ever, whatever its ``len()`` says."""
+    endless = Drawing.ENDLESS, Drawing.ENDLESS_PERMUTATIONS
+    plans = isinstance(batch_sampler, PlansEpochs)
+    return not plans and drawing_of(base_sampler(batch_sampler)) in endless
+
+
+def most_batches(length: int) -> int:
+    """A batch sampler of this ``len()`` that yields more batches than this is taken to be endless."""
+    return 2 * length + 100
+
+
+def overstates_length(batch_sampler: Batches) -> bool:
+    """Whether it is one of mmdet's batch samplers, which can yield fewer batches than ``len()``."""
+    names = 'AspectRatio', 'TrackAspectRatio', 'MultiDataAspectRatio'
+    paths = (f'{_MMDET}.batch_sampler.{name}BatchSampler' for name in names)
+    return iterates_like(batch_sampler, *loaded_classes(*paths))
+
+
+def rank_and_world_size(sampler: object) -> tuple[int, int]:
+    """The rank that a sampler draws for and the number of ranks, which may differ from the job's."""
+    rank, world_size = get_dist_info()
+    own = vars(sampler)
+    return own.get('rank', rank), own.get('world_size', own.get('num_replicas', world_size))
+
+
+def for_all_ranks(sampler: Sampler) -> Sampler:
+    """A copy of a ``SHARED_LIST`` sampler that yields the whole list."""
+    whole = copy.copy(sampler)
+    whole.rank, whole.world_size, whole.num_samples = 0, 1, sampler.total_size
+    return whole
+
+
+def give_epochs(sampler: InfiniteSampler) -> None:
+    """Make ``set_epoch`` set ``sampler.epoch``. InfiniteSampler's own does nothing."""
+    sampler.epoch = 0
+    sampler.set_epoch = partial(setattr, sampler, 'epoch')
+
+
+@contextmanager
+def pretending(rank: int, world_size: int, machines: int | None = None) -> Iterator[None]:
+    """Samplers that are built within this take themselves for that rank of such a job."""
+    with Patches() as patches:
+        for module in (mmengine.dist.utils, torch.distributed):
+            patches.set(module, 'get_rank', lambda group=None: rank)
+            patches.set(module, 'get_world_size', lambda group=None: world_size)
+        if machines is not None:
+            patches.set_variable('GROUP_WORLD_SIZE', str(machines))
+        yield

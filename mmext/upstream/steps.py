@@ -1,0 +1,59 @@
+"""The one seam around a step: whatever guards, reports on or seeds a step is a layer here.
+
+A step is a loop's ``run_iter``: the hooks before it, the model's step, and the hooks after it. The
+seam is on the loop and not on the model, whose deep copies would go on calling the original.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum, auto
+from functools import partial
+from typing import Protocol, runtime_checkable
+
+from mmengine.runner import BaseLoop
+
+from .patches import Patches
+
+Step = Callable[[], object]
+
+
+class Layer(IntEnum):
+    """From the outermost layer to the innermost."""
+
+    EPOCH_LIMIT = auto()  # Stops a stock epoch loop whose sampler never ends.
+    OOM_REPORT = auto()  # Explains an out-of-memory error on its way out.
+    SEED = auto()  # Seeds the random generators from the step's number and the rank.
+
+
+@runtime_checkable
+class _RunsSteps(Protocol):
+    run_iter: Callable
+
+
+class _Seam:
+    def __init__(self, loop: _RunsSteps) -> None:
+        self.layers: dict[Layer, Callable[[Step], object]] = {}
+        self.patches = Patches()
+        self._run_iter = loop.run_iter
+        self.patches.set(loop, 'run_iter', self)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        step: Step = partial(self._run_iter, *args, **kwargs)
+        for layer in sorted(self.layers, reverse=True):
+            step = partial(self.layers[layer], step)
+        return step()
+
+    def remove(self, layer: Layer) -> None:
+        self.layers.pop(layer, None)
+        if not self.layers:
+            self.patches.close()
+
+
+def add_layer(
+    patches: Patches, loop: BaseLoop, layer: Layer, around: Callable[[Step], object]
+) -> None:
+    """Until ``patches`` is closed, each step of ``loop`` runs as ``around(step)``."""
+    if not isinstance(loop, _RunsSteps):  # A loop of the user's own need not have steps.
+        return
+    seam = loop.run_iter if isinstance(loop.run_iter, _Seam) else _Seam(loop)
+    seam.layers[layer] = around
+    patches.callback(seam.remove, layer)

@@ -1,0 +1,43 @@
+"""torch.distributed's key-value store, through which ranks talk without a collective."""
+
+import time
+from datetime import timedelta
+
+import torch.distributed as dist
+
+
+def job_store() -> dist.Store | None:
+    """The store behind the default process group, or None without a group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    return None
+
+
+def second_connection(store: dist.Store) -> dist.Store:
+    """The same store for another thread, which would block while the first thread waits on it."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, dist.TCPStore):
+        return store
+    return dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=60))
+
+
+def agree(key: str, proposal: str) -> str:
+    """The proposal of whichever rank came first. It waits for no rank that comes later."""
+    store = job_store()
+    if store is None:
+        return proposal
+    # store.compare_set would do this in one call, but crashes the interpreter in torch 2.1.2.
+    if store.add(f'mmext/{key}/proposals', 1) == 1:
+        store.set(f'mmext/{key}', proposal)
+    return store.get(f'mmext/{key}').decode()
+
+
+def meet(store: dist.Store, key: str, ranks: int, patience: float) -> bool:
+    """Sign in under ``key``, and say whether ``ranks`` ranks have within ``patience`` seconds."""
+    came, deadline, pause = store.add(key, 1), time.monotonic() + patience, 0.001
+    while came < ranks and time.monotonic() < deadline:
+        time.sleep(pause)
+        # Adding 0 reads a counter, and unlike store.get it never blocks.
+        came, pause = store.add(key, 0), min(2 * pause, 0.05)
+    return came >= ranks

@@ -1,0 +1,25 @@
+"""Functions of torch that have no public name."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten
+
+__all__ = [
+    'TorchDispatchMode',
+    'dump_allocator_history',
+    'start_allocator_history',
+    'stop_allocator_history',
+    'tree_flatten',
+]
+
+
+def start_allocator_history() -> None:
+    torch.cuda.memory._record_memory_history(stacks='python', max_entries=100_000)
+
+
+def stop_allocator_history() -> None:
+    torch.cuda.memory._record_memory_history(enabled=None)
+
+
+def dump_allocator_history(path: str) -> None:
+    torch.cuda.memory._dump_snapshot(path)
