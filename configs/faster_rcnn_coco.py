@@ -1,2 +1,5 @@
-# A stock mmdet config, with only the import and the hooks added.
-_base_ = ['mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py', '_base_/hooks.py']
+# A stock mmdet config, with only mmext's two lines added.
+_base_ = 'mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'
+
+custom_imports = dict(imports=['mmext'])
+runner_type = 'ResilientRunner'

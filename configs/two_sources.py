@@ -14,7 +14,7 @@ train_dataloader = dict(
         datasets=[_train, {**_train, 'tile_size': 128, 'filter_cfg': dict(filter_empty_gt=True)}],
     ),
 )
-train_cfg = dict(_delete_=True, type='ResumableIterBasedTrainLoop', max_iters=500, val_interval=250)
+train_cfg = dict(_delete_=True, type='IterBasedTrainLoop', max_iters=500, val_interval=250)
 param_scheduler = [dict(type='CosineAnnealingLR', T_max=500, by_epoch=False)]
 default_hooks = dict(
     checkpoint=dict(by_epoch=False, interval=250),

@@ -1,5 +1,8 @@
 # Trees in NAIP aerial imagery, straight from GeoTIFFs and GeoJSON points. See docs/rasters.md.
-_base_ = ['_base_/tiny_atss.py', '_base_/hooks.py']
+_base_ = '_base_/tiny_atss.py'
+
+custom_imports = dict(imports=['mmext'])
+runner_type = 'ResilientRunner'
 
 # Holds train/ and val/, each with NAME.tif and NAME.json. The variable URBAN_TREES overrides it.
 data_root = '{{$URBAN_TREES:data/urban-trees}}'

@@ -18,6 +18,8 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'MultiDataAspectRatioBatchSampler': ('sampling.batch_samplers', None),
     'MultiDataSampler': ('sampling.samplers', None),
     'TileSampler': ('sampling.samplers', 'DATA_SAMPLERS'),
+    'ResilientRunner': ('runner.resilient_runner', 'RUNNERS'),
+    'ResumableEpochBasedTrainLoop': ('runner.loops', 'LOOPS'),
     'ResumableIterBasedTrainLoop': ('runner.loops', 'LOOPS'),
     'CachedRasterDataset': ('raster.dataset', 'DATASETS'),
     'LoadRasterTile': ('raster.transforms', 'TRANSFORMS'),

@@ -1,4 +1,4 @@
-# Turns on all of mmext's hooks.
+# Turns on all of mmext's hooks under the stock Runner. ResilientRunner adds them by itself.
 custom_imports = dict(imports=['mmext'])
 custom_hooks = [
     dict(type='GPUMemoryHook'),

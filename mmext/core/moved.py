@@ -15,7 +15,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     'host_memory': 'core.machine',
     'monitor.batch': 'memory.batch',
     'monitor.device': 'memory.device',
-    'monitor.even_steps': 'monitor.probes.even_steps',
+    'monitor.even_steps': ('monitor.probes.even_steps', 'upstream.samplers'),
     'monitor.hang': 'monitor.findings.hang',
     'monitor.heartbeat': 'monitor.probes.heartbeat',
     'monitor.journal': 'monitor.records.journal',

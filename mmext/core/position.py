@@ -1,6 +1,6 @@
 """How far training is in its data. The loop owns this, and a checkpoint stores it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 
@@ -41,6 +41,3 @@ class Position:
         if legs and legs[-1].split == split:
             return Position(self.seed, epoch, (*legs[:-1], Leg(split, legs[-1].steps + 1)))
         return Position(self.seed, epoch, (*legs, Leg(split, 1)))
-
-    def at_next_epoch(self) -> 'Position':
-        return replace(self, epoch=self.epoch + 1, legs=())

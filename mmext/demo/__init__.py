@@ -1,4 +1,4 @@
-"""Synthetic aerial scenes with trees and buildings, and a config to train on them."""
+"""Synthetic scenes of trees and buildings, and a config to train on them. Imports none of mmext."""
 
 import json
 from pathlib import Path

@@ -1,5 +1,6 @@
 # What `mmext demo` trains: a small ATSS on a mix of two raster datasets. It needs no other file.
 custom_imports = dict(imports=['mmext'])
+runner_type = 'ResilientRunner'
 default_scope = 'mmdet'
 
 data_root = 'work_dirs/demo/data'
@@ -106,10 +107,5 @@ auto_scale_lr = dict(base_batch_size=6)
 randomness = dict(seed=0)
 
 default_hooks = dict(checkpoint=dict(type='CheckpointHook', interval=4, max_keep_ckpts=1))
-custom_hooks = [
-    dict(type='GPUMemoryHook'),
-    dict(type='HostMemoryHook', interval=20),
-    dict(type='OOMReportHook'),
-    dict(type='PhaseTimerHook'),
-    dict(type='HangWatchdogHook', timeout=300),
-]
+# ResilientRunner adds the other hooks.
+custom_hooks = [dict(type='HostMemoryHook', interval=20)]

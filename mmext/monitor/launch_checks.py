@@ -8,10 +8,11 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmext.core.errors import DeliberateError
 from mmext.core.ranks import machine_count
 from mmext.upstream.endless_epochs import refuse_endless_epochs
+from mmext.upstream.samplers import count_batches
 
 from .findings.finding import Finding
 from .hook import TimelineHook
-from .probes.even_steps import RollCall, count_batches
+from .probes.even_steps import RollCall
 
 
 class LaunchChecks(TimelineHook):

@@ -1,133 +1,169 @@
-"""An iteration loop that resumes by skipping indices instead of samples."""
+"""MMEngine's two training loops, made to stop after any step and go on from there.
 
-import copy
-import itertools
+Both inherit ``run_iter``, the step. Whatever mmext adds to a step is a layer: see upstream/steps.py.
+"""
+
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
 
-from mmengine.registry import DATA_SAMPLERS
-from mmengine.runner import IterBasedTrainLoop, Runner
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+import torch
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
 
-from mmext.core.protocols import PlansEpochs
-from mmext.sampling.batch_samplers import AspectRatioBatchSampler
-from mmext.sampling.orders import has_fixed_epochs
-from mmext.sampling.stored_seed import resumed_seed, save_seed
-from mmext.upstream.samplers import iterates_like
+from mmext.core.position import Position
+from mmext.upstream.hidden_state import stateful_transforms
+from mmext.upstream.loaders import IdleLoader, draw_workers_seed, loads_by_index
+from mmext.upstream.loops import set_epoch, set_last_step, validation_is_due
+from mmext.upstream.patches import Patches
+from mmext.upstream.runners import build_train_loader, seed_for_samplers
+from mmext.upstream.steps import Layer, Step, add_layer
 
-
-class EndlessBatches:
-    """A batch sampler's epochs one after another, from batch number ``start``."""
-
-    def __init__(self, batch_sampler: Any, start: int) -> None:
-        self.batch_sampler = batch_sampler
-        self.start = start
-
-    def __iter__(self) -> Iterator[list[int]]:
-        # Epochs of unknown length have to be replayed, though only as indices.
-        epoch, skip = 0, self.start
-        if self._length_is_exact() and len(self.batch_sampler):
-            epoch, skip = divmod(self.start, len(self.batch_sampler))
-        yield from itertools.islice(self._batches(epoch), skip, None)
-
-    def _length_is_exact(self) -> bool:
-        if iterates_like(self.batch_sampler, BatchSampler, AspectRatioBatchSampler):
-            return has_fixed_epochs(self.batch_sampler.sampler)
-        return isinstance(self.batch_sampler, PlansEpochs)
-
-    def _batches(self, first_epoch: int) -> Iterator[list[int]]:
-        sampler = getattr(self.batch_sampler, 'sampler', self.batch_sampler)
-        for epoch in itertools.count(first_epoch):
-            if hasattr(sampler, 'set_epoch'):
-                sampler.set_epoch(epoch)
-            batch = None
-            for batch in self.batch_sampler:
-                yield batch
-            if batch is None:
-                raise ValueError(
-                    f'{type(self.batch_sampler).__name__} gave no batch in epoch {epoch}: '
-                    'lower batch_size or set drop_last=False'
-                )
+from .options import HasResilience
+from .ordered_sum import average_in_rank_order
+from .pacing import Pace, pace_schedules
+from .recipe import SamplerRecipe
+from .seeds import seed_generators
+from .tracker import Tracker
 
 
-class _Idle(tuple):
-    """Stands in for the dataloader while the parent's constructor would start its workers."""
+class LoaderWithoutIndices(TypeError):
+    def __init__(self, loader: DataLoader) -> None:
+        super().__init__(
+            'a resumable loop needs a DataLoader with batches of indices, which this '
+            f'{type(loader).__name__} of {type(loader.dataset).__name__} is not: '
+            'use IterBasedTrainLoop or EpochBasedTrainLoop'
+        )
+        self.loader = loader
 
-    dataset: Any
+
+class ResumableLoop(BaseLoop):
+    """What the two loops share."""
+
+    def _track(self, runner: Runner, dataloader: DataLoader | dict, by_epoch: bool) -> DataLoader:
+        """Build the loader and its tracker."""
+        loader = build_train_loader(runner, dataloader)
+        if not loads_by_index(loader):
+            raise LoaderWithoutIndices(loader)
+        config = dataloader if isinstance(dataloader, dict) else {}
+        recipe = SamplerRecipe(loader, config, seed_for_samplers(runner))
+        self._resilience = runner.resilience if isinstance(runner, HasResilience) else None
+        self.tracker = Tracker(runner, loader, recipe, by_epoch, self._resilience)
+        return loader
+
+    @property
+    def position(self) -> Position:
+        return self.tracker.progress.position
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Everything before the first epoch, and after the last."""
+        runner = self.runner
+        with Patches() as self._patches:
+            self.tracker.start()
+            runner.call_hook('before_train')
+            if self.tracker.seeds:
+                add_layer(self._patches, self, Layer.SEED, self._seed_step)
+                average_in_rank_order(runner.model)
+                if names := stateful_transforms(self.dataloader.dataset):
+                    runner.logger.info(
+                        f'{", ".join(names)} in the pipeline keep state that no checkpoint holds: '
+                        'a resumed run will see the same images, but augmented in other ways.'
+                    )
+            yield
+            runner.call_hook('after_train')
+
+    def _seed_step(self, step: Step) -> object:
+        seed_generators('step', self.runner.seed, self.iter, self.runner.rank)
+        return step()
+
+    def _call_epoch_hooks(self, name: str) -> None:
+        if self.tracker.seeds:
+            seed_generators(name, self.runner.seed, self.epoch)
+        self.runner.call_hook(name)
+
+    def _validate_if_due(self) -> None:
+        if validation_is_due(self):
+            if self.tracker.seeds:
+                seed_generators('validation', self.runner.seed, self.iter, self.runner.rank)
+            self.runner.val_loop.run()
+
+    def _validate_if_missed(self) -> None:
+        """A checkpoint is saved before the validation that is due, on which a schedule may depend."""
+        if self._resilience and self.iter and not self.tracker.progress.validated:
+            self._validate_if_due()
 
 
-class ResumableIterBasedTrainLoop(IterBasedTrainLoop):
+class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
+    """``EpochBasedTrainLoop``, with the same arguments, that also resumes within an epoch."""
+
+    def __init__(
+        self, runner: Runner, dataloader: DataLoader | dict, *args: object, **kwargs: object
+    ) -> None:
+        super().__init__(runner, self._track(runner, dataloader, by_epoch=True), *args, **kwargs)
+
+    def run(self) -> torch.nn.Module:
+        self._has_fitted = False
+        with self._training():
+            if self.tracker.progress.epoch_ended:
+                self._validate_if_missed()
+            while self.epoch < self.max_epochs and not self.stop_training:
+                self.run_epoch()
+                self._validate_if_due()
+        return self.runner.model
+
+    def run_epoch(self) -> None:
+        self._call_epoch_hooks('before_train_epoch')
+        self.runner.model.train()
+        batches, left = self.tracker.load_epoch()
+        if self.iter and not self._has_fitted:
+            self._fit_schedules(left)
+        self._has_fitted = True
+        # Hooks find the end of an epoch by comparing the index with the loader's length.
+        for index, batch in enumerate(batches, max(0, len(self.dataloader) - left)):
+            self.run_iter(index, batch)
+        self.tracker.progress.epochs = self.epoch + 1
+        self._call_epoch_hooks('after_train_epoch')
+        set_epoch(self, self.epoch + 1)
+
+    def _fit_schedules(self, left: int) -> None:
+        """If the epochs' length has changed, let the schedules still end where training ends."""
+        progress, length = self.tracker.progress, len(self.dataloader)
+        if progress.epoch_steps != length or self.position.steps + left != length:
+            progress.pace = progress.pace or Pace(progress.epoch_steps, taken=self.iter)
+            progress.epoch_steps = length
+        if progress.pace:
+            pace_schedules(self._patches, self.runner, progress.pace)
+            later = (self.max_epochs - self.epoch - 1) * length
+            set_last_step(self, self.iter + max(0, left) + later)
+
+
+class ResumableIterBasedTrainLoop(ResumableLoop, IterBasedTrainLoop):
     """``IterBasedTrainLoop``, with the same arguments, that resumes at once and in the same order.
 
     Its workers also run on from one epoch into the next, without a pause or a restart.
     """
 
     def __init__(
-        self, runner: Runner, dataloader: DataLoader | dict, *args: Any, **kwargs: Any
+        self, runner: Runner, dataloader: DataLoader | dict, *args: object, **kwargs: object
     ) -> None:
-        self._loader_config = dataloader if isinstance(dataloader, dict) else {}
-        diff_rank_seed = runner._randomness_cfg.get('diff_rank_seed', False)
-        # What the Runner hands to the sampler.
-        self._runner_seed = None if diff_rank_seed else runner.seed
-        loader = runner.build_dataloader(dataloader, runner.seed, diff_rank_seed)
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            raise TypeError(
-                f'ResumableIterBasedTrainLoop needs batches of indices, which this loader of '
-                f'{type(loader.dataset).__name__} does not have: use IterBasedTrainLoop'
-            )
-        idle = _Idle()
-        idle.dataset = loader.dataset
+        loader = self._track(runner, dataloader, by_epoch=False)
+        idle = IdleLoader(loader)
         super().__init__(runner, idle, *args, **kwargs)
         self.dataloader = loader
-        self.position = None
+        # seed_steps=False promises the stock loop's weights. So the workers must start when that
+        # loop starts them: each start takes a number from the generator that the model uses too.
+        self._as_stock = self._resilience is not None and not self._resilience.seed_steps
+        starts_now = self._as_stock and idle.was_started and loader.generator is None
+        self._start_state = draw_workers_seed() if starts_now else None
 
-    def run(self) -> Any:
-        runner = self.runner
-        batch_sampler = self._seeded_batch_sampler()
-        runner.call_hook('before_train')
-        runner.call_hook('before_train_epoch')
-        # A twin, because hooks measure self.dataloader. DataLoader forbids plain assignment here.
-        endless = copy.copy(self.dataloader)
-        vars(endless)['batch_sampler'] = EndlessBatches(batch_sampler, self._iter)
-        for data_batch in itertools.islice(endless, max(0, self._max_iters - self._iter)):
-            runner.model.train()
-            self.run_iter(data_batch)
-            self._decide_current_val_interval()
-            due = self._iter % self.val_interval == 0 or self._iter == self._max_iters
-            if due and self._iter >= self.val_begin and runner.val_loop is not None:
-                runner.val_loop.run()
-            if self.stop_training:
-                break
-        runner.call_hook('after_train_epoch')
-        runner.call_hook('after_train')
-        return runner.model
-
-    def _seeded_batch_sampler(self) -> Any:
-        """The loader's batch sampler, built again if the checkpoint's seed is another one."""
-        runner, batch_sampler = self.runner, self.dataloader.batch_sampler
-        sampler = getattr(batch_sampler, 'sampler', batch_sampler)
-        current = getattr(sampler, 'seed', self._runner_seed)
-        seed: Any = resumed_seed(runner.message_hub)
-        if seed is None:
-            # A stock loop's checkpoint has only the Runner's seed, which is restored by now.
-            seed = runner.seed if current in (None, self._runner_seed) else current
-        if self._iter and seed != current:
-            if isinstance(self._loader_config.get('sampler'), dict):
-                batch_sampler = self._rebuild(seed)
-            elif hasattr(sampler, 'seed'):
-                sampler.seed = seed
-        save_seed(runner.message_hub, seed)
-        return batch_sampler
-
-    def _rebuild(self, seed: int) -> Any:
-        loader, config = self.dataloader, self._loader_config
-        # Setting the seed would not do: some samplers use it up in their constructor.
-        sampler = DATA_SAMPLERS.build(
-            {**config['sampler'], 'seed': seed}, default_args=dict(dataset=loader.dataset)
-        )
-        if config.get('batch_sampler') is None:
-            return BatchSampler(sampler, loader.batch_size, loader.drop_last)
-        return DATA_SAMPLERS.build(
-            config['batch_sampler'],
-            default_args=dict(sampler=sampler, batch_size=config['batch_size']),
-        )
+    def run(self) -> torch.nn.Module:
+        with self._training():
+            self._call_epoch_hooks('before_train_epoch')
+            self._validate_if_missed()
+            batches = self.tracker.load_all_epochs(self._as_stock, self._start_state)
+            while self.iter < self.max_iters and not self.stop_training:
+                self.runner.model.train()
+                self.run_iter(next(batches))
+                self._validate_if_due()
+            self._call_epoch_hooks('after_train_epoch')
+        return self.runner.model

@@ -40,6 +40,15 @@ def leaves(dataset: Samples) -> Iterator[Samples]:
         yield dataset
 
 
+def wrappers_and_leaves(dataset: Samples) -> Iterator[Samples]:
+    yield dataset
+    if isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from wrappers_and_leaves(part)
+    elif inner := _inner(dataset):
+        yield from wrappers_and_leaves(inner[0])
+
+
 def leaf_configs(options: dict) -> list[dict]:
     """Like ``leaves``, for a dataset's config."""
     parts = [options['dataset']] if 'dataset' in options else options.get('datasets')

@@ -24,9 +24,12 @@ def built_loops(runner: Runner) -> dict[Mode, BaseLoop]:
 
 def build_train_loader(runner: Runner, loader: DataLoader | dict) -> DataLoader:
     """The dataloader as a stock loop's constructor would build it."""
-    return runner.build_dataloader(
-        loader, runner.seed, runner._randomness_cfg.get('diff_rank_seed', False)
-    )
+    return runner.build_dataloader(loader, runner.seed, seed_for_samplers(runner) is None)
+
+
+def seed_for_samplers(runner: Runner) -> int | None:
+    """None under ``diff_rank_seed``: the sampler must then agree on a seed with the other ranks."""
+    return None if runner._randomness_cfg.get('diff_rank_seed') else runner.seed
 
 
 def reloads_batches_to_resume(loop: BaseLoop) -> bool:

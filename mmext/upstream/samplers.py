@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
+from itertools import islice
 
 import mmengine.dist.utils
 import torch.distributed
 from mmengine.dataset import DefaultSampler, InfiniteSampler
 from mmengine.dist import get_dist_info
-from torch.utils.data import DistributedSampler, Sampler
+from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
 from mmext.core.protocols import Batches, PlansEpochs, base_sampler
 
@@ -67,11 +68,32 @@ def overstates_length(batch_sampler: Batches) -> bool:
     return iterates_like(batch_sampler, *loaded_classes(*paths))
 
 
+def count_batches(loader: DataLoader) -> int:
+    """The batches in the loader's next epoch. Counting them does not move its samplers on."""
+    batches, length = loader.batch_sampler, len(loader)
+    if not overstates_length(batches) or is_endless(batches):
+        return length
+    twin = copy.copy(batches)
+    for name in {'_aspect_ratio_buckets', '_buckets'} & set(vars(twin)):
+        vars(twin)[name] = [[] for _ in vars(twin)[name]]
+    try:
+        twin.sampler = copy.deepcopy(batches.sampler, {id(loader.dataset): loader.dataset})
+    except TypeError:  # It draws from a generator, which cannot be copied.
+        return length
+    count = sum(1 for _ in islice(twin, most_batches(length) + 1))
+    return count if count <= most_batches(length) else length
+
+
 def rank_and_world_size(sampler: object) -> tuple[int, int]:
     """The rank that a sampler draws for and the number of ranks, which may differ from the job's."""
     rank, world_size = get_dist_info()
     own = vars(sampler)
     return own.get('rank', rank), own.get('world_size', own.get('num_replicas', world_size))
+
+
+def splits_evenly(sampler: Sampler) -> bool:
+    """Whether a sampler with fixed epochs has the same ``len()`` on every rank."""
+    return sampler.total_size % rank_and_world_size(sampler)[1] == 0
 
 
 def for_all_ranks(sampler: Sampler) -> Sampler:

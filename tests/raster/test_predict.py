@@ -106,6 +106,14 @@ def test_checkpoint_of_another_model_is_refused(trained, tmp_path):
     assert not output.exists()
 
 
+def test_preprocessor_beside_the_model_is_used_as_in_training(trained, tmp_path):
+    path, checkpoint, scenes = trained
+    config, output = Config.fromfile(path), tmp_path / 'out.gpkg'
+    count = mmext.predict_scenes(config, checkpoint, scenes / 'val_0.tif', output, 0.2)
+    config.data_preprocessor = config.model.pop('data_preprocessor')
+    assert mmext.predict_scenes(config, checkpoint, scenes / 'val_0.tif', output, 0.2) == count > 0
+
+
 def test_class_names_are_the_configs_or_else_the_checkpoints(trained, tmp_path, log):
     path, checkpoint, scenes = trained
     config, output = Config.fromfile(path), tmp_path / 'out.gpkg'

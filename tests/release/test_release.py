@@ -17,7 +17,7 @@ from . import freeze
 RELEASE = Path(__file__).parent / '0.1.0'
 
 # Plumbing that no doc or config ever named, and that nothing has taken the place of.
-RETIRED = {'mmext.sampling.orders': ['iterates_as']}
+RETIRED = {'mmext.sampling.loop': ['EndlessBatches'], 'mmext.sampling.orders': ['iterates_as']}
 
 
 def frozen(name):

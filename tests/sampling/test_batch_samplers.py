@@ -50,6 +50,28 @@ def test_sources_stay_interleaved(sync):
         assert 0.15 < quarter.mean() < 0.55
 
 
+@pytest.mark.parametrize(('ratio', 'counts'), [([1, 3], {1}), ([3, 5], {1, 2}), ([1, 15], {0, 1})])
+def test_even_mix_gives_each_step_and_each_rank_its_share(ratio, counts):
+    dataset, firsts = mix(400, 1200), []
+    for rank in range(4):
+        with as_rank(rank, 4):
+            base = MultiDataSampler(dataset, ratio, seed=0)
+            sampler = MultiDataAspectRatioBatchSampler(base, 2, even_mix=True)
+        firsts.append([batch[0] < 400 for batch in sampler])
+    assert set(np.sum(firsts, axis=0)) == counts
+    share = ratio[0] / sum(ratio)
+    assert np.mean(firsts, axis=1) == pytest.approx([share] * 4, rel=0.5)  # By rank.
+    assert np.array(firsts)[:, :100].mean() == pytest.approx(share, rel=0.3)
+
+
+@pytest.mark.parametrize('kind', [AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler])
+@pytest.mark.parametrize('sides', [(0.3, 0.8), (480.2, 480.7), (2.0**31, 2.0**32)])
+def test_sizes_need_not_be_small_whole_numbers(kind, sides):
+    dataset = Pictures(np.arange(100) % 2 == 0, sides=sides, pipeline=[])
+    batches = list(kind(DefaultSampler(dataset, seed=0), 5))
+    assert [len({index % 2 for index in batch}) for batch in batches] == [1] * 20
+
+
 def test_infinite_sampler_gives_a_new_order_each_pass():
     sampler = MultiDataAspectRatioBatchSampler(InfiniteSampler(mix(12, 12), seed=0), 2)
     first, second = epochs(sampler, 2)
@@ -99,6 +121,7 @@ def test_unsafe_sampler_is_refused_by_name(unsafe):
         ((8, 8), dict(batch_size=[2, 0]), r'batch_size\[1\]=0 must be'),
         ((8, 8), dict(batch_size=2.5), 'batch_size=2.5'),
         ((8, 8), dict(batch_size=2, num_datasets=3), 'num_datasets=3, but the dataset has 2'),
+        ((8, 8), dict(batch_size=1, even_mix=True, sync_sources=True), 'set only one of them'),
         ((8, 0), dict(batch_size=1), 'source 1 is empty'),
         ((8, 8), dict(batch_size=8), r'too little data .* \[8, 8\] .* 4 ranks; lower batch_size'),
     ],
@@ -109,9 +132,11 @@ def test_bad_input(rank, sizes, options, message):
 
 
 @pytest.mark.parametrize('kind', [AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler])
-def test_image_without_a_size(kind):
+@pytest.mark.parametrize('height', [{}, dict(height=None), dict(height=np.nan)])
+def test_image_without_a_size(kind, height):
     dataset = mix(4, 4)
     del dataset.datasets[1].data_list[2]['height']
+    dataset.datasets[1].data_list[2].update(height)
     with pytest.raises(ValueError, match=r'picture_2\.png\) has no width and height'):
         kind(DefaultSampler(dataset, seed=0), 2)
 

@@ -94,7 +94,7 @@ def job_draws(name, dataset, world, epoch):
     return Counter(int(index) for base in bases for index in base)
 
 
-def check_contract(name, sources, world, epoch, drop_last, sync):
+def check_contract(name, sources, world, epoch, drop_last, sync, even=False):
     dataset, sizes = make_dataset(sources), [size for _, size, _ in sources]
     source_of = np.repeat(np.arange(len(sources)), [size for size, _, _ in sources])
     portrait = np.concatenate([part.portrait for part in dataset.datasets])
@@ -102,7 +102,7 @@ def check_contract(name, sources, world, epoch, drop_last, sync):
 
     def build(rank):
         base = BASES[name](dataset, rank, world)
-        return mmext.MultiDataAspectRatioBatchSampler(base, sizes, None, drop_last, sync)
+        return mmext.MultiDataAspectRatioBatchSampler(base, sizes, None, drop_last, sync, even)
 
     try:
         samplers = on_all_ranks(world, build)
@@ -130,6 +130,10 @@ def check_contract(name, sources, world, epoch, drop_last, sync):
     assert not (short and drop_last and name in STEADY)
     if sync:
         assert all(len({source_of[b[0]] for b in step}) == 1 for step in zip(*by_rank, strict=True))
+    if even:
+        steps = source_of[[[batch[0] for batch in own] for own in by_rank]]
+        for source in range(len(sizes)):
+            assert np.ptp((steps == source).sum(axis=0)) <= 1
 
     used = Counter(index for batch in batches for index in batch)
     assert set(used) <= set(draws)
@@ -147,6 +151,13 @@ def check_contract(name, sources, world, epoch, drop_last, sync):
 @given(**cases)
 def test_batch_sampler_keeps_the_contract(name, sources, world, epoch, drop_last, sync):
     check_contract(name, sources, world, epoch, drop_last, sync)
+
+
+@pytest.mark.parametrize('name', BASES)
+@quick
+@given(**{name: cases[name] for name in cases if name != 'sync'})
+def test_even_mix_keeps_the_contract(name, sources, world, epoch, drop_last):
+    check_contract(name, sources, world, epoch, drop_last, sync=False, even=True)
 
 
 @pytest.mark.parametrize('world', [64, 257, 1024])

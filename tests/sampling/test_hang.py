@@ -1,40 +1,17 @@
 """The hang and its cure, under MMEngine's own multi-process harness."""
 
-import os
 import tempfile
-from datetime import timedelta
-from unittest import mock
 
 import torch
-import torch.distributed as dist
 from mmdet.datasets import samplers as stock
 from mmengine.dist import all_gather_object
-from mmengine.testing._internal import MultiProcessTestCase
 
 from tests.support.detectors import detector_config, mix, recorder
-from tests.support.ranks import context
+from tests.support.harness import TwoRanks
 from tests.support.runs import build
 
 
-class TestTwoRanks(MultiProcessTestCase):
-    timeout = 60
-
-    def setUp(self):
-        super().setUp()
-        self._start_processes(context.Process)
-
-    def _check_return_codes(self, elapsed_time):
-        # The parent ends by skipping the test, whether the ranks passed or were killed.
-        with mock.patch.object(self, 'skipTest'):
-            super()._check_return_codes(elapsed_time)
-        assert [process.exitcode for process in self.processes] == [0, 0]
-
-    def join_group(self):
-        os.environ.update(LOCAL_RANK=str(self.rank), CUDA_VISIBLE_DEVICES='')
-        dist.init_process_group(
-            'gloo', f'file://{self.file_name}', timedelta(seconds=30), self.world_size, self.rank
-        )
-
+class TestTwoRanks(TwoRanks):
     def test_mmdets_sampler_gives_ranks_unequal_counts(self):
         self.join_group()
         base = stock.MultiDataSampler(mix(100, 100), [1, 1], seed=0)

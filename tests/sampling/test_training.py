@@ -1,17 +1,21 @@
 """Samplers under real Runners and process groups."""
 
+import itertools
 import json
 import os
 import signal
 
 import pytest
 import torch
+from mmengine.dataset import DefaultSampler
 from mmengine.logging import MessageHub
 
+from mmext.core.errors import DeliberateError
 from mmext.sampling import stored_seed
 from tests.support.detectors import detector_config, recorder
 from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
+from tests.support.toy import numbers_into, toy_config, toy_loader
 
 EPOCHS = dict(type='EpochBasedTrainLoop', max_epochs=3)
 RESUMABLE = dict(type='ResumableIterBasedTrainLoop', max_iters=30)
@@ -151,3 +155,60 @@ def test_auto_scale_lr_uses_the_mean_batch(tmp_path, loop):
     runner.train()
     # 24 images in 6 batches of 2 and 4 batches of 3.
     assert runner.optim_wrapper.get_lr()['lr'] == [pytest.approx(1e-3 * 2.4)]
+
+
+@pytest.mark.parametrize('loop', [EPOCHS, RESUMABLE | dict(val_interval=6)])
+def test_validation_sampler_leaves_the_training_seed_alone(tmp_path, loop):
+    by_epoch = loop is EPOCHS
+    config = toy_config(
+        loop,
+        toy_loader('TileSampler'),
+        val_dataloader=toy_loader(dict(type='TileSampler', seed=99)),
+        val_cfg={},
+        val_evaluator=dict(type='MeanError'),
+        default_hooks=dict(
+            checkpoint=dict(type='CheckpointHook', by_epoch=by_epoch, interval=1, save_best='auto')
+        ),
+    )
+    whole, rest = [], []
+    build(tmp_path, config, [numbers_into(whole)]).train()
+    checkpoint = tmp_path / ('epoch_1.pth' if by_epoch else 'iter_12.pth')
+    build(
+        tmp_path, config | dict(resume=True, load_from=str(checkpoint)), [numbers_into(rest)]
+    ).train()
+    assert rest == whole[12:]
+
+
+class Forever(DefaultSampler):
+    def __iter__(self):
+        return itertools.cycle(super().__iter__())
+
+
+ENDLESS = dict(
+    InfiniteSampler=dict(type='InfiniteSampler'),
+    MultiSourceSampler=dict(type='MultiSourceSampler', batch_size=2, source_ratio=[1, 1]),
+    Forever=dict(type=Forever),
+)
+
+
+def train_endless(rank, work_dir, name, batch_sampler, overrides):
+    loader = toy_loader(ENDLESS[name], batch_sampler)
+    runner = build(work_dir, toy_config(EPOCHS, loader, default_scope='mmdet', **overrides))
+    try:
+        runner.train()
+    except DeliberateError as error:
+        return str(error)
+    return runner.iter, runner.max_iters
+
+
+@pytest.mark.parametrize('name', ENDLESS)
+def test_endless_sampler_in_the_epoch_loop(tmp_path, name):
+    refusal = f'{name} draws without end'
+    assert refusal in train_endless(0, tmp_path, name, 'AspectRatioBatchSampler', {})
+    stock, hook = (
+        f'{STOCK}AspectRatioBatchSampler',
+        dict(custom_hooks=[dict(type='PhaseTimerHook')]),
+    )
+    assert all(refusal in end for end in run_ranks(train_endless, 2, tmp_path, name, stock, hook))
+    ends = run_ranks(train_endless, 2, tmp_path, name, stock, dict(runner_type='ResilientRunner'))
+    assert ends == [(18, 18) if name == 'Forever' else (36, 36)] * 2

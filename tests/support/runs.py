@@ -9,7 +9,7 @@ from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
-from mmengine.registry import DATASETS, METRICS, MODELS
+from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
 from mmengine.runner import Runner
 
 from mmext.monitor import records
@@ -22,8 +22,10 @@ def build(work_dir, config, hooks=()):
     config.experiment_name = uuid.uuid4().hex
     if torch.distributed.is_initialized():
         config.launcher = 'pytorch'
-        adapt_to_cpu_ranks(config)
-    runner = Runner.from_cfg(config)
+        if 'runner_type' not in config:
+            adapt_to_cpu_ranks(config)
+    # As mmdet's tools/train.py does.
+    runner = RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
     for hook in hooks:
         runner.register_hook(hook)
     return runner

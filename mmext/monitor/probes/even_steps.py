@@ -2,24 +2,13 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from itertools import islice
 
 from torch.distributed import Store
-from torch.utils.data import DataLoader
 
-from mmext.upstream.samplers import is_endless, most_batches, overstates_length
 from mmext.upstream.store import meet
 
 # Seconds that a rank waits for the others. One that comes later still finds any difference.
 PATIENCE = 30.0
-
-
-def count_batches(loader: DataLoader) -> int:
-    batches, length = loader.batch_sampler, len(loader)
-    if not overstates_length(batches) or is_endless(batches):
-        return length
-    count = sum(1 for _ in islice(batches, most_batches(length) + 1))
-    return count if count <= most_batches(length) else length
 
 
 class RollCall:

@@ -29,7 +29,7 @@ class RunRecords:
         if not folders:
             raise FileNotFoundError(
                 f'{work_dir.absolute()} has no records of a run: give the work directory of one '
-                "that had mmext's hooks, as in configs/_base_/hooks.py"
+                "that had mmext's hooks, which runner_type='ResilientRunner' adds"
             )
         folder = max(folders)  # Runs are named by their start time.
         findings = [f for found in files.read(folder, 'findings').values() for f in found]

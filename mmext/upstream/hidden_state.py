@@ -1,0 +1,52 @@
+"""State that MMEngine's and mmdet's classes carry from step to step, and leave out of checkpoints."""
+
+from collections.abc import Iterable, Iterator
+
+from mmext.core.protocols import Samples
+
+from .classes import loaded_classes
+from .datasets import wrappers_and_leaves
+
+# A class -> its attributes that a resumed run needs.
+_ATTRIBUTES = {
+    'mmengine.hooks.EarlyStoppingHook': ('wait_count', 'best_score'),
+    'mmengine.optim.OptimWrapper': ('_inner_count',),
+    'mmdet.models.BatchSyncRandomResize': ('_input_size',),
+}
+# What these make of a sample depends on what their worker loaded before, or on a generator of
+# their own. No checkpoint could bring that back for another number of workers.
+_STATEFUL_TRANSFORMS = ('CachedMosaic', 'CachedMixUp', 'Albu')
+
+
+def _places(objects: list[object]) -> Iterator[tuple[str, object, str]]:
+    for path, names in _ATTRIBUTES.items():
+        classes = loaded_classes(path)
+        for number, owner in enumerate(o for o in objects if isinstance(o, classes)):
+            yield from ((f'{path}/{number}/{name}', owner, name) for name in names)
+
+
+def read_hidden_state(objects: list[object]) -> dict[str, object]:
+    return {key: getattr(owner, name) for key, owner, name in _places(objects)}
+
+
+def write_hidden_state(objects: list[object], state: dict[str, object]) -> None:
+    for key, owner, name in _places(objects):
+        if key in state:
+            setattr(owner, name, state[key])
+
+
+def stateful_transforms(dataset: Samples) -> list[str]:
+    """The names of those in the dataset's pipelines."""
+    classes = loaded_classes(*(f'mmdet.datasets.transforms.{n}' for n in _STATEFUL_TRANSFORMS))
+    pipelines = [vars(part).get('pipeline') for part in wrappers_and_leaves(dataset)]
+    return sorted({type(step).__name__ for step in _nested(pipelines) if isinstance(step, classes)})
+
+
+def _nested(steps: Iterable[object]) -> Iterator[object]:
+    """Compose, RandomChoice and the like keep their steps in ``transforms``."""
+    for step in steps:
+        yield step
+        inner = getattr(step, 'transforms', None)
+        if inner is not None:
+            yield from _nested(inner if isinstance(inner, list) else [inner])
+        yield from _nested(getattr(step, 'branch_pipelines', {}).values())  # MultiBranch's.

@@ -1,0 +1,82 @@
+"""Runs a job whole, and again from a checkpoint, for comparison."""
+
+from typing import NamedTuple
+
+import torch
+from mmengine.hooks import EMAHook
+
+import mmext  # noqa: F401
+from tests.support.runs import On, build
+from tests.support.toy import numbers_into, toy_config, toy_loader
+
+EPOCHS = dict(type='EpochBasedTrainLoop', max_epochs=3)
+STEPS = dict(type='IterBasedTrainLoop', max_iters=20)
+LOOPS = dict(epochs=EPOCHS, steps=STEPS)
+EVERY_STEP = dict(type='CheckpointHook', by_epoch=False, interval=1)
+
+
+def job(loop, loader=None, **overrides):
+    """With accumulation, EMA, a warm-up, a schedule and no seed. It saves after every step."""
+    cosine = dict(by_epoch=True, T_max=3, end=3, convert_to_iter_based=True)
+    by_epoch = 'max_epochs' in loop
+    config = toy_config(
+        loop,
+        loader,
+        runner_type='ResilientRunner',
+        resilience=dict(hooks=False),
+        default_scope=None,
+        default_hooks=dict(checkpoint=EVERY_STEP),
+        custom_hooks=[dict(type='EMAHook', momentum=0.1, update_buffers=True)],
+        param_scheduler=[
+            dict(type='LinearLR', start_factor=0.1, by_epoch=False, end=4),
+            dict(type='CosineAnnealingLR', **(cosine if by_epoch else dict(by_epoch=False))),
+        ],
+        log_processor=dict(by_epoch=by_epoch),
+    )
+    config['optim_wrapper']['accumulative_counts'] = 4
+    return config | overrides
+
+
+def with_validation(config, interval):
+    return config | dict(
+        train_cfg=config['train_cfg'] | dict(val_interval=interval),
+        val_dataloader=toy_loader(sizes=(4,)),
+        val_cfg={},
+        val_evaluator=dict(type='MeanError'),
+    )
+
+
+def resuming(config, checkpoint):
+    return config | dict(resume=True, load_from=str(checkpoint))
+
+
+class Outcome(NamedTuple):
+    state: dict  # Weights, buffers and their averages, as lists.
+    batches: list
+    epochs: list  # Of each batch.
+    rates: list  # After each step.
+    seed: int
+    last_step: int  # As the runner foresaw it.
+
+
+def train(rank, work_dir, config, hooks=()):
+    batches, epochs, rates = [], [], []
+
+    def note(runner, **_):
+        epochs.append(runner.epoch)
+        rates.append(runner.optim_wrapper.get_lr()['lr'][0])
+
+    runner = build(
+        work_dir, config, [numbers_into(batches), On(100, after_train_iter=note), *hooks]
+    )
+    runner.train()
+    # Left to the garbage collector, each persistent worker takes 5 s to stop.
+    runner.train_dataloader._iterator = None
+    return Outcome(state_of(runner), batches, epochs, rates, runner.seed, runner.max_iters)
+
+
+def state_of(runner):
+    averages = [hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)]
+    state = torch.nn.ModuleList([runner.model, *averages]).state_dict()
+    assert all(tensor.isfinite().all() for tensor in state.values())
+    return {name: tensor.tolist() for name, tensor in state.items()}

@@ -1,0 +1,106 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+from importlib.util import resolve_name
+
+import pytest
+
+from tests.support.ranks import ROOT, python
+
+# Each folder or room may import those on later lines, and none on its own line.
+LAYERS = {
+    'mmext': [
+        'cli',
+        'runner preflight demo',
+        'monitor sampling raster',
+        'memory',
+        'upstream',
+        'core',
+    ],
+    'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
+    'mmext.raster': ['*', 'tiles', 'cache labels detections', 'scenes'],
+}
+SOURCES = {
+    '.'.join(path.relative_to(ROOT).with_suffix('').parts): ast.parse(path.read_text())
+    for path in ROOT.glob('mmext/**/*.py')
+}
+
+
+def imports(module, tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = resolve_name('.' * node.level + (node.module or ''), module.rpartition('.')[0])
+            yield from (f'{base}.{alias.name}' for alias in node.names)
+
+
+def points_backwards(importer, imported):
+    for package, lines in LAYERS.items():
+        depths = {name: depth for depth, line in enumerate(lines) for name in line.split()}
+        if importer.startswith(f'{package}.') and imported.startswith(f'{package}.'):
+            names = (
+                name.removeprefix(f'{package}.').split('.')[0] for name in (importer, imported)
+            )
+            source, target = (name if name in depths else '*' for name in names)
+            if source != target and {source, target} <= set(depths):
+                return depths[source] >= depths[target]
+    return False
+
+
+def test_imports_point_one_way():
+    pairs = ((module, name) for module, tree in SOURCES.items() for name in imports(module, tree))
+    assert [pair for pair in pairs if points_backwards(*pair)] == []
+
+
+@pytest.mark.parametrize(
+    ('module', 'line'),
+    [
+        ('mmext.core.sizes', 'from ..upstream import store'),
+        ('mmext.sampling.plan', 'import mmext.raster.dataset'),
+        ('mmext.preflight.verdict', 'from mmext import runner'),
+        ('mmext.raster.scenes.scene', 'from ..dataset import MAX_TILES'),
+    ],
+)
+def test_the_rule_would_notice(module, line):
+    assert points_backwards(module, *imports(module, ast.parse(line)))
+
+
+def test_every_folder_has_its_place_and_says_what_it_may_import():
+    for module, tree in SOURCES.items():
+        *parent, folder, name = ('', *module.split('.'))
+        if name == '__init__' and folder != 'mmext':
+            assert folder in ' '.join(LAYERS['.'.join(parent[1:])]).split()
+            assert 'import' in ast.get_docstring(tree).lower(), module
+
+
+def private_names(module, tree):
+    """Those that are imported, or read from anything but the object's own ``self``."""
+    parts = (part for name in imports(module, tree) for part in name.split('.'))
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    names = {node.attr for node in attributes if ast.unparse(node.value) != 'self'} | set(parts)
+    public = {'_asdict', '_replace', '_exit', '_current_frames'}  # Python's own, documented.
+    return {name for name in names - public if name[:1] == '_' and not name.endswith('__')}
+
+
+def test_private_names_of_other_packages_are_used_only_in_upstream():
+    found = {m: private_names(m, tree) for m, tree in SOURCES.items()}
+    assert '_train_loop' in found['mmext.upstream.runners']
+    assert {m: names for m, names in found.items() if names and '.upstream.' not in m} == {}
+
+
+def test_no_mocks_and_no_any():
+    names = {name for module, tree in SOURCES.items() for name in imports(module, tree)}
+    assert [name for name in names if name.startswith(('unittest', 'typing.Any'))] == []
+
+
+def test_report_needs_neither_torch_nor_mmdet():
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(['torch', 'mmengine', 'mmdet', 'mmcv']))
+from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.report import render
+from pathlib import Path
+print(render(RunRecords.load(Path('tests/release/0.1.0/run')))[:15])
+"""
+    assert python(code).endswith('<!DOCTYPE html>\n')
