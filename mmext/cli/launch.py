@@ -98,7 +98,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
 
     runner_class = kind = config.get('runner_type', Runner)
     if isinstance(kind, str):
-        # Build it outside this block: leaving the block would undo the scope that a Runner sets.
+        # Only look the class up here. A Runner that was built inside this block would lose its
+        # default scope when the block ends.
         with RUNNERS.switch_scope_and_registry(config.get('default_scope')) as runners:
             runner_class = runners.get(kind)
     if runner_class is None:

@@ -132,8 +132,11 @@ class HasMeanBatchSize(Protocol):
 
 @runtime_checkable
 class GroupsDraws(Protocol):
-    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
-        """Batch all of these draws by the batch sampler's own rule, such as by orientation."""
+    def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:
+        """Batch all of these draws by the batch sampler's own rule, such as by orientation.
+
+        With ``fill``, a batch that would be short repeats its own draws.
+        """
 
 
 class JobPlan(Protocol):

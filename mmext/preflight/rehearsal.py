@@ -73,7 +73,10 @@ class Rehearsal:
 
 
 def _take_random_batch_resize(preprocessor: dict) -> int | None:
-    """Remove YOLOX's resize of whole batches, which would undo a probe's size. Returns its largest."""
+    """Remove YOLOX's random resize of whole batches, and return the largest side that it may choose.
+
+    It would change the image sizes that the forecast is trying out.
+    """
     for augment in preprocessor.get('batch_augments') or ():
         if 'random_size_range' in augment:
             preprocessor['batch_augments'] = [

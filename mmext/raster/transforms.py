@@ -126,7 +126,7 @@ def _measure(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
         return [(int(centre - _PATCH_SIDE / 2), _PATCH_SIDE) for centre in centres]
 
     scene = reader.scene
-    # Around the cache: taking a block's lock while holding this range's could deadlock.
+    # Read without the cache. The caller holds a cache lock, and taking a second could deadlock.
     direct = SceneReader(scene, None, reader.max_open_files)
     samples = []
     for row, height in spans(scene.grid.height):

@@ -16,7 +16,8 @@ def progress_in_epoch_loop(runner: Runner, recipe: SamplerRecipe, ranks: int | N
     hub, split, length = runner.message_hub, recipe.split, len(runner.train_dataloader)
     old_length = round(hub.get_info('max_iters', length) / (hub.get_info('max_epochs') or 1))
     old_length = old_length or length
-    # If the data and the batch size are the same, the epoch's length gives the world size away.
+    # An unknown world size is inferred from how the epoch's length has changed, which assumes the
+    # same data and batch size.
     split = _on_ranks(split, ranks or max(1, round(split.world_size * length / old_length)))
     # The hub holds the epoch that ran last, and the runner the epoch that comes next.
     if hub.get_info('epoch', -1) < runner.epoch:

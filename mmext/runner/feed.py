@@ -27,7 +27,7 @@ def load(
     seed: int | None,
     start_state: torch.Tensor | None = None,
 ) -> Iterator[tuple[Drawn, object]]:
-    """Each of ``batches`` with its loaded samples. Workers run ahead, but this does not.
+    """Each of ``batches`` paired with its loaded samples, however far the workers have read ahead.
 
     Args:
         seed: If given, each sample is seeded from this, its step, its rank and its place.

@@ -1,7 +1,7 @@
 """Finds the batches that follow a position, without loading a sample."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -23,12 +23,18 @@ from .seeds import seed_generators
 class Rest(NamedTuple):
     """What an epoch has left for this rank."""
 
-    batches: Iterator[Batch | None]  # None marks the end of a pass: see Epochs.
-    last_used: Batch | None  # On rank 0, its batch in the step before these.
+    batches: Iterator[Batch | None]  # In an endless epoch, None follows each pass over the data.
+    last_used: Batch  # On rank 0, its batch in the step before these. Empty if there is none.
 
 
 class Finder:
-    """Arguments are those of ``Epochs``."""
+    """Knows this rank's epochs, and can work out those of any other job's ranks.
+
+    Args:
+        sets_epoch: Call the sampler's ``set_epoch`` before each pass.
+        seed_of_rank: If given, the global generators are seeded from this before each batch is
+            drawn, for the sake of samplers that use them.
+    """
 
     def __init__(
         self,
@@ -36,14 +42,16 @@ class Finder:
         recipe: SamplerRecipe,
         by_epoch: bool,
         sets_epoch: bool,
-        seeds_draws: bool,
+        seed_of_rank: Callable[[int], int] | None,
     ) -> None:
-        self._recipe, self._sets_epoch = recipe, sets_epoch
-        seed_batch = partial(seed_generators, 'draw', recipe.seed) if seeds_draws else None
-        self._epochs_of = partial(
-            Epochs, by_epoch=by_epoch, sets_epoch=sets_epoch, seed_batch=seed_batch
-        )
-        self.epochs = self._epochs_of(loader.batch_sampler)
+        self._recipe, self._by_epoch, self._sets_epoch = recipe, by_epoch, sets_epoch
+        self._seed_of_rank = seed_of_rank
+        self.epochs = self._epochs_of(loader.batch_sampler, get_rank())
+
+    def _epochs_of(self, batch_sampler: Batches, rank: int) -> Epochs:
+        seeds = self._seed_of_rank
+        seed_batch = partial(seed_generators, 'draw', seeds(rank)) if seeds else None
+        return Epochs(batch_sampler, self._by_epoch, self._sets_epoch, seed_batch)
 
     def needs_redeal(self, position: Position) -> bool:
         return any(leg.split != self._recipe.split for leg in position.legs)
@@ -52,16 +60,17 @@ class Finder:
         if not self.needs_redeal(position):
             batches = self.epochs.batches(position.epoch)
             used = deque(islice(filter(None, batches), position.steps), maxlen=1)
-            return Rest(batches, used[0] if used else None)
+            return Rest(batches, used[0] if used else [])
 
         recipe, split = self._recipe, position.legs[0].split
-        job, last_used = in_step_order(self._all_ranks(split, position.epoch)), None
+        job = in_step_order(self._all_ranks(split, position.epoch))
+        last_used: Batch = []
         for leg in (*position.legs, Leg(recipe.split, 0)):
             if leg.split != split:
                 job = redeal(job, split, leg.split, recipe.group, recipe.allows_short_batches)
             split = leg.split
             if leg.steps:
-                last_used = skip_steps(job, leg.steps, split.world_size)
+                last_used = skip_steps(job, leg.steps, split.world_size) or []
         return Rest(islice(job, get_rank(), None, split.world_size), last_used)
 
     def _all_ranks(self, split: Split, epoch: int) -> list[Iterator[Batch]]:
@@ -72,7 +81,7 @@ class Finder:
                 sampler.set_epoch(epoch)
             return list(map(first.plan().batches, ranks))
         samplers: list[Batches] = [first, *(self._recipe.build(split, r) for r in ranks[1:])]
-        return [filter(None, self._epochs_of(each).batches(epoch)) for each in samplers]
+        return [filter(None, self._epochs_of(samplers[r], r).batches(epoch)) for r in ranks]
 
 
 def rescaled(position: Position, split: Split) -> Position:

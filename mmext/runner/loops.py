@@ -11,16 +11,17 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from torch.utils.data import DataLoader
 
 from mmext.core.position import Position
-from mmext.upstream.hidden_state import stateful_transforms
+from mmext.upstream.hidden_state import count_before_saving, stateful_transforms
 from mmext.upstream.loaders import IdleLoader, draw_workers_seed, loads_by_index
-from mmext.upstream.loops import set_epoch, set_last_step, validation_is_due
+from mmext.upstream.loops import set_epoch_count, set_last_step, validation_is_due
 from mmext.upstream.patches import Patches
-from mmext.upstream.runners import build_train_loader, seed_for_samplers
+from mmext.upstream.runners import add_hook, build_train_loader, seed_for_samplers
 from mmext.upstream.steps import Layer, Step, add_layer
 
 from .options import HasResilience
 from .ordered_sum import average_in_rank_order
 from .pacing import Pace, pace_schedules
+from .progress_hook import ProgressHook
 from .recipe import SamplerRecipe
 from .seeds import seed_generators
 from .tracker import Tracker
@@ -46,8 +47,14 @@ class ResumableLoop(BaseLoop):
             raise LoaderWithoutIndices(loader)
         config = dataloader if isinstance(dataloader, dict) else {}
         recipe = SamplerRecipe(loader, config, seed_for_samplers(runner))
+        # None under the stock Runner, where only the order of samples is resumed.
         self._resilience = runner.resilience if isinstance(runner, HasResilience) else None
-        self.tracker = Tracker(runner, loader, recipe, by_epoch, self._resilience)
+        seed_steps = self._resilience is not None and self._resilience.seed_steps
+        self.tracker = Tracker(runner, loader, recipe, by_epoch, seed_steps)
+        self.progress_hook = add_hook(runner, ProgressHook(self.tracker))
+        self.progress_hook.tracker = (
+            self.tracker
+        )  # The runner may have had the hook of an earlier loop.
         return loader
 
     @property
@@ -60,8 +67,10 @@ class ResumableLoop(BaseLoop):
         runner = self.runner
         with Patches() as self._patches:
             self.tracker.start()
+            if self._resilience:
+                count_before_saving(runner)
             runner.call_hook('before_train')
-            if self.tracker.seeds:
+            if self.tracker.seed_steps:
                 add_layer(self._patches, self, Layer.SEED, self._seed_step)
                 average_in_rank_order(runner.model)
                 if names := stateful_transforms(self.dataloader.dataset):
@@ -77,13 +86,13 @@ class ResumableLoop(BaseLoop):
         return step()
 
     def _call_epoch_hooks(self, name: str) -> None:
-        if self.tracker.seeds:
+        if self.tracker.seed_steps:
             seed_generators(name, self.runner.seed, self.epoch)
         self.runner.call_hook(name)
 
     def _validate_if_due(self) -> None:
         if validation_is_due(self):
-            if self.tracker.seeds:
+            if self.tracker.seed_steps:
                 seed_generators('validation', self.runner.seed, self.iter, self.runner.rank)
             self.runner.val_loop.run()
 
@@ -123,7 +132,7 @@ class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
             self.run_iter(index, batch)
         self.tracker.progress.epochs = self.epoch + 1
         self._call_epoch_hooks('after_train_epoch')
-        set_epoch(self, self.epoch + 1)
+        set_epoch_count(self, self.epoch + 1)
 
     def _fit_schedules(self, left: int) -> None:
         """If the epochs' length has changed, let the schedules still end where training ends."""

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def average_in_rank_order(model: torch.nn.Module) -> None:
-    """Only on the CPU, since each rank then receives every rank's gradients."""
+    """Make DDP gather all ranks' gradients and add them in rank order. Too costly for GPUs."""
     is_ddp = isinstance(model, DistributedDataParallel)
     if is_ddp and model.device_type == 'cpu' and model.process_group.size() > 2:
         with suppress(RuntimeError):  # The model has a hook already, and DDP takes only one.

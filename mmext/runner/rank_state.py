@@ -27,13 +27,13 @@ Tensors = dict[str, torch.Tensor]
 _saves: Counter = Counter()  # By run and step. It gives each save the same name on all ranks.
 
 
-class RankState(TypedDict):
+class SavedRank(TypedDict):
     buffers: Tensors  # Only those that differ from rank 0's.
     gradients: Tensors
     hidden: dict[str, object]
 
 
-def gather_rank_states(runner: Runner) -> list[RankState] | None:
+def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
     """On rank 0 every rank's state, or None if not all ranks have made this call."""
     if not _all_ranks_are_saving(runner):
         runner.logger.warning(
@@ -44,7 +44,7 @@ def gather_rank_states(runner: Runner) -> list[RankState] | None:
     buffers = {name: buffer.cpu() for name, buffer in _buffers(runner).items()}
     shared = [buffers]
     dist.broadcast_object_list(shared)
-    state = RankState(
+    state = SavedRank(
         buffers={
             name: buffer.clone()
             for name, buffer in buffers.items()
@@ -90,7 +90,7 @@ def keeps_each_ranks_gradients(device: torch.device) -> bool:
     return device.type == 'cpu'
 
 
-def restore_rank_state(runner: Runner, states: list[RankState]) -> None:
+def restore_rank_state(runner: Runner, states: list[SavedRank]) -> None:
     same_ranks = len(states) == runner.world_size
     own = states[runner.rank if same_ranks else 0]
     write_hidden_state(_stateful_objects(runner), own['hidden'])
@@ -110,7 +110,7 @@ def restore_rank_state(runner: Runner, states: list[RankState]) -> None:
         )
 
 
-def _mean_gradients(states: list[RankState]) -> Tensors:
+def _mean_gradients(states: list[SavedRank]) -> Tensors:
     means: Tensors = {}
     for state in states:
         for name, gradient in state['gradients'].items():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from mmengine.dist import get_world_size
 from mmengine.registry import DATA_SAMPLERS
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import DataLoader
 
 from mmext.core.job_split import batch_size_of
 from mmext.core.position import Split
@@ -21,6 +21,7 @@ from mmext.core.protocols import (
 )
 from mmext.sampling.epochs import batches_in_order
 from mmext.sampling.orders import has_fixed_epochs
+from mmext.sampling.redeal import cut
 from mmext.sampling.samplers import machines_of
 from mmext.upstream.loaders import replace_batch_sampler
 from mmext.upstream.samplers import Drawing, drawing_of, pretending
@@ -56,12 +57,12 @@ class SamplerRecipe:
         batches = self._loader.batch_sampler
         return isinstance(batches, DropsLast) and not batches.drop_last
 
-    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+    def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:
         """Batch the draws as the loader's batch sampler would, as far as that is known."""
         batches = self._loader.batch_sampler
         if isinstance(batches, GroupsDraws):
-            return batches.group(draws, batch_size)
-        return iter(BatchSampler(draws, int(np.min(batch_size)), drop_last=False))
+            return batches.group(draws, batch_size, fill)
+        return cut(draws, int(np.min(batch_size)), fill)
 
     def reseed(self, seed: int, rank: int) -> None:
         """Make the loader's own batch sampler draw from ``seed``."""
@@ -69,7 +70,8 @@ class SamplerRecipe:
             return
         self.seed, sampler = seed, base_sampler(self._loader.batch_sampler)
         known = has_fixed_epochs(sampler) or drawing_of(sampler) is not Drawing.UNKNOWN
-        if self.can_build and not known:  # It may have used the seed up in its constructor.
+        # An unknown sampler may have made a generator from its seed, and never read it again.
+        if self.can_build and not known:
             replace_batch_sampler(self._loader, self.build(self.split, rank))
         elif isinstance(sampler, Seeded):
             sampler.seed = seed

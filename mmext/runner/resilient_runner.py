@@ -88,7 +88,7 @@ class ResilientRunner(Runner):
     def resume(self, filename: str, *args: object, **kwargs: object) -> None:
         # This also builds the loop, whose hook must be there to see the checkpoint.
         if isinstance(loop := self.train_loop, ResumableLoop):
-            loop.tracker.hook.source = str(filename)
+            loop.tracker.source = str(filename)
         super().resume(filename, *args, **kwargs)
 
     def save_checkpoint(
@@ -105,7 +105,7 @@ class ResilientRunner(Runner):
         with Patches() as patches:
             # Without the optimizer, no resume could be exact.
             if isinstance(loop, ResumableLoop) and save_optimizer:
-                patches.set(loop.tracker.hook, 'rank_states', gather_rank_states(self))
+                patches.set(loop.progress_hook, 'saved_ranks', gather_rank_states(self))
             super().save_checkpoint(
                 out_dir, filename, file_client_args, save_optimizer, *args, **kwargs
             )

@@ -3,8 +3,6 @@
 import logging
 from dataclasses import dataclass, field
 
-from mmengine.logging import MMLogger
-
 from mmext.core.position import Split
 from mmext.core.protocols import Batch
 
@@ -13,14 +11,19 @@ from .progress import Progress
 
 @dataclass
 class ResumeNote:
-    source: str
     parts: list[str]
     saved: Progress  # As the checkpoint has it.
-    replays_randomness: bool
     doubts: list[str] = field(default_factory=list)  # Reasons that samples may be repeated or lost.
 
-    def write(self, logger: MMLogger, split: Split, replayed_batch: Batch | None) -> None:
-        """``replayed_batch`` is what the sampler now gives for the checkpoint's last step."""
+    def line(
+        self, source: str, split: Split, replayed_batch: Batch | None, seed_steps: bool
+    ) -> tuple[int, str]:
+        """The level and the text.
+
+        Args:
+            replayed_batch: What the sampler now gives for the checkpoint's last step, or None if
+                that step was not drawn again.
+        """
         saved, doubts = self.saved, list(self.doubts)
         if saved.last_batch and replayed_batch is not None and replayed_batch != saved.last_batch:
             doubts.append(
@@ -37,16 +40,16 @@ class ResumeNote:
         else:
             order = 'is exact if the data and the number of ranks are the same as they were'
         sentences = [
-            f'Resumed {", ".join(self.parts)} from {self.source}, {self._where()}',
+            f'Resumed {", ".join(self.parts)} from {source}, {self._where()}',
             *changes,
             f'The order of samples {order}',
         ]
         if changes:
             sentences.append('The learning rate is not rescaled')
-        elif not self.replays_randomness:
+        elif not seed_steps:
             sentences.append("Random transforms and layers will differ from an unbroken run's")
         level = logging.WARNING if doubts or changes else logging.INFO
-        logger.log(level, '. '.join(sentences) + '.')
+        return level, '. '.join(sentences) + '.'
 
     def _where(self) -> str:
         saved, position = self.saved, self.saved.position

@@ -31,7 +31,8 @@ def seed_generators(purpose: str, *numbers: int) -> None:
 class SeededBatch:
     """A batch's indices, which seed the generators for each sample as the loader comes to it.
 
-    It is not a list, because pickling a list for a worker iterates over it in the rank's process.
+    It must not derive from list: pickle iterates over such an object to send it to a worker, which
+    would seed the generators of the rank's own process.
     """
 
     indices: Batch

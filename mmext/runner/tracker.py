@@ -1,9 +1,9 @@
-"""A loop's place in its data: resumes it, and loads what follows it."""
+"""A loop's place in its data: loads what follows it, and moves it on with each step."""
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
-from itertools import count, takewhile
+from functools import partial
+from itertools import count, islice, takewhile
 
 import torch
 from mmengine.hooks import DistSamplerSeedHook
@@ -12,22 +12,20 @@ from torch.utils.data import DataLoader
 
 from mmext.core.position import Position
 from mmext.core.protocols import Batch
-from mmext.sampling.stored_seed import save_seed, stored_order
-from mmext.upstream.loops import set_epoch, set_step
-from mmext.upstream.runners import add_hook
+from mmext.sampling.stored_seed import save_seed
+from mmext.upstream.runners import seed_of_rank
+from mmext.upstream.samplers import is_endless
 
-from . import counters, feed
-from .finder import Finder, rescaled
-from .options import Resilience
+from . import feed
+from .finder import Finder
 from .progress import Progress
-from .progress_hook import Loaded, ProgressHook
-from .rank_state import restore_rank_state
 from .recipe import SamplerRecipe
 from .resume_note import ResumeNote
+from .resuming import Loaded, resume
 
 
 class Tracker:
-    """``resilience`` is None under the stock Runner, where only the order of samples is resumed."""
+    """Owns the loop's ``progress``. ``ProgressHook`` tells it of steps, validations and checkpoints."""
 
     def __init__(
         self,
@@ -35,105 +33,44 @@ class Tracker:
         loader: DataLoader,
         recipe: SamplerRecipe,
         by_epoch: bool,
-        resilience: Resilience | None,
+        seed_steps: bool,
     ) -> None:
         self._runner, self._loader, self._recipe = runner, loader, recipe
-        self._by_epoch, self._resilient = by_epoch, resilience is not None
-        self.seeds = resilience is not None and resilience.seed_steps
-        self.hook = add_hook(runner, ProgressHook())
-        self.hook.progress = Progress(Position(recipe.seed), by_epoch, len(loader))
-        self.hook.count_step = self._count_step
-        self._note: ResumeNote | None = None  # Until the order has been checked.
-
-    @property
-    def progress(self) -> Progress:
-        return self.hook.progress
+        self.by_epoch, self.seed_steps = by_epoch, seed_steps
+        self.progress = Progress(Position(recipe.seed), by_epoch, len(loader))
+        self.loaded = Loaded()
+        self.source = 'the checkpoint'  # For the log. ResilientRunner knows the file's name.
+        self._unwritten_note: ResumeNote | None = None
 
     def start(self) -> None:
         """Take over the progress of the checkpoint that the runner has resumed, if it has."""
-        runner, loaded = self._runner, self.hook.loaded
-        self.hook.loaded = Loaded()
+        runner, loaded, self.loaded = self._runner, self.loaded, Loaded()
         if runner.iter:
-            self._resume(loaded)
-        elif self._by_epoch:
+            self.progress, note = resume(
+                runner, loaded, self._recipe, self.by_epoch, self._new_finder
+            )
+            # The note checks the checkpoint's last batch, which is rank 0's.
+            self._unwritten_note = note if runner.rank == 0 else None
+        elif self.by_epoch:
             self.progress.epochs = runner.epoch
         self._finder = self._new_finder()
         self._loaded_up_to = self.progress.position, self.progress.last_batch
         save_seed(runner.message_hub, self._recipe.seed)
 
-    def _new_finder(self) -> Finder:
-        # Without this hook, the stock epoch loop leaves set_epoch to the user.
-        has_hook = any(isinstance(hook, DistSamplerSeedHook) for hook in self._runner.hooks)
-        sets_epoch = has_hook or not self._by_epoch
-        return Finder(self._loader, self._recipe, self._by_epoch, sets_epoch, self.seeds)
-
-    def _resume(self, loaded: Loaded) -> None:
-        runner, recipe = self._runner, self._recipe
-        parts = [*loaded.parts, 'the place in the data']
-        doubts: list[str] = []
-        saved = Progress.from_record(loaded.record) if loaded.record else None
-        # MMEngine's counter is one off in a checkpoint that a hook saves before a step. If it is
-        # further off, somebody has set it on purpose.
-        if saved and saved.by_epoch == self._by_epoch and abs(saved.steps - runner.iter) <= 1:
-            recipe.reseed(saved.position.seed, runner.rank)
-            set_step(runner.train_loop, saved.steps)
-            if self._by_epoch:
-                set_epoch(runner.train_loop, saved.epochs)
-            if self._resilient and loaded.record and (states := loaded.record['ranks']):
-                restore_rank_state(runner, states)
-                parts.insert(-1, "each rank's buffers")
-                if any(state['gradients'] for state in states):
-                    parts.insert(-1, 'accumulated gradients')
-        else:
-            saved = self._progress_from_counters(doubts)
-
-        self._note = ResumeNote(self.hook.source, parts, saved, self.seeds, doubts)
-        self.hook.progress = progress = replace(saved)
-        split_changed = any(leg.split != recipe.split for leg in saved.position.legs)
-        if split_changed and not recipe.can_build and not saved.epoch_ended:
-            progress.position = rescaled(saved.position, recipe.split)
-            saved.last_batch = None
-            doubts.append('the sampler was not given as a config, so it cannot be built again')
-
-    def _progress_from_counters(self, doubts: list[str]) -> Progress:
-        runner, recipe = self._runner, self._recipe
-        if order := stored_order(runner.message_hub):
-            recipe.reseed(order.seed, runner.rank)
-        elif recipe.uses_runner_seed:  # Which the runner has restored by now.
-            recipe.reseed(runner.seed, runner.rank)
-        elif recipe.seed_was_drawn:
-            doubts.append("the checkpoint does not have the sampler's seed")
-        ranks = order.world_size if order else None
-        if self._by_epoch:
-            return counters.progress_in_epoch_loop(runner, recipe, ranks)
-        has_epochs = self._new_finder().epochs.jumps
-        return counters.progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
-
-    def _rest_of_epoch(self) -> Iterator[Batch | None]:
-        """The batches that the position's epoch has left. The first call writes the resume's note."""
-        progress, finder, note = self.progress, self._finder, self._note
-        if progress.epoch_ended:
-            # Replay the ended epoch only to check its last batch.
-            check = note and progress.last_batch and not finder.needs_redeal(progress.position)
-            ended, last_used = finder.rest(progress.position) if check else (iter(()), None)
-            deque(ended, maxlen=0)
-            progress.position = Position(progress.position.seed, progress.epochs)
-            progress.last_batch = None
-            rest = finder.rest(progress.position).batches
-        else:
-            rest, last_used = finder.rest(progress.position)
-            last_used = last_used or []
-        if note:
-            note.write(self._runner.logger, self._recipe.split, last_used)
-            self._note = None
-        return rest
+    def count_step(self) -> None:
+        """Move the position past the batch that the loop took last, which is now trained on."""
+        progress = self.progress
+        progress.position, progress.last_batch = self._loaded_up_to
+        progress.steps, progress.validated = self._runner.iter + 1, False
 
     def load_epoch(self) -> tuple[Iterator[object], int]:
         """What is left of the epoch, and how many steps that is if ``len()`` is right."""
         batches, position = filter(None, self._rest_of_epoch()), self.progress.position
         left = len(self._loader) - position.steps
         if self._finder.needs_redeal(position):
-            listed = list(batches)
+            # An endless sampler's epoch ends after len() steps, on any number of ranks.
+            most = max(0, left) if is_endless(self._loader.batch_sampler) else None
+            listed = list(islice(batches, most))
             batches, left = filter(None, listed), len(listed)
         return self._load(feed.Drawn(position.epoch, batch) for batch in batches), left
 
@@ -148,7 +85,43 @@ class Tracker:
             yield from self._load(filter(None, takewhile(bool, passes)), start_state)
             start_state = None
 
+    def _new_finder(self) -> Finder:
+        # Without this hook, the stock epoch loop leaves set_epoch to the user.
+        has_hook = any(isinstance(hook, DistSamplerSeedHook) for hook in self._runner.hooks)
+        seeds = partial(seed_of_rank, self._runner) if self.seed_steps else None
+        return Finder(
+            self._loader, self._recipe, self.by_epoch, has_hook or not self.by_epoch, seeds
+        )
+
+    def _rest_of_epoch(self) -> Iterator[Batch | None]:
+        """The batches that the position's epoch has left, or the next epoch's if it has ended."""
+        progress = self.progress
+        if progress.epoch_ended:
+            if self._unwritten_note:
+                self._write_note(self._replay_ended_epoch())
+            progress.position = Position(progress.position.seed, progress.epochs)
+            progress.last_batch = None
+        rest = self._finder.rest(progress.position)
+        self._write_note(rest.last_used)
+        return rest.batches
+
+    def _replay_ended_epoch(self) -> Batch | None:
+        """Its last batch as the sampler now gives it, or None if there is none to compare with."""
+        position = self.progress.position
+        if not self.progress.last_batch or self._finder.needs_redeal(position):
+            return None
+        rest = self._finder.rest(position)
+        deque(rest.batches, maxlen=0)  # A sampler that keeps state must reach the epoch's end.
+        return rest.last_used
+
+    def _write_note(self, replayed_batch: Batch | None) -> None:
+        if note := self._unwritten_note:
+            line = note.line(self.source, self._recipe.split, replayed_batch, self.seed_steps)
+            self._runner.logger.log(*line)
+            self._unwritten_note = None
+
     def _all_epochs(self, batches: Iterator[Batch | None]) -> Iterator[feed.Drawn | None]:
+        """``batches`` and then all later epochs, with a None after each pass over the data."""
         for epoch in count(self.progress.position.epoch):
             for batch in batches:
                 yield None if batch is None else feed.Drawn(epoch, batch)
@@ -159,14 +132,8 @@ class Tracker:
         self, batches: Iterator[feed.Drawn], start_state: torch.Tensor | None = None
     ) -> Iterator[object]:
         runner, position = self._runner, self.progress.position
-        seed = runner.seed if self.seeds else None
+        seed = runner.seed if self.seed_steps else None
         for drawn, samples in feed.load(self._loader, batches, runner.iter, seed, start_state):
             position = position.after_step(drawn.epoch, self._recipe.split)
             self._loaded_up_to = position, drawn.indices
             yield samples
-
-    def _count_step(self) -> None:
-        """The model has trained on the batch that was loaded last, and hooks may now save that."""
-        progress = self.progress
-        progress.position, progress.last_batch = self._loaded_up_to
-        progress.steps, progress.validated = self._runner.iter + 1, False

@@ -15,6 +15,7 @@ from mmext.upstream.scale_lr import let_runner_scale_lr_by_mean_batch
 
 from .orders import order_of, usual_counts
 from .plan import Batching, Plan, plan_epoch
+from .redeal import cut
 from .replacement_notice import announce_replacement
 from .samplers import check_sources, machines_of
 from .stored_seed import serve_stock_loops
@@ -36,11 +37,11 @@ class AspectRatioBatchSampler(BatchSampler):
         serve_stock_loops()
 
     def __iter__(self) -> Iterator[Batch]:
-        for batch in self.group(self.sampler, self.batch_size):
+        for batch in self.group(self.sampler, self.batch_size, fill=False):
             if len(batch) == self.batch_size or not self.drop_last:
                 yield batch
 
-    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+    def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:
         """Full batches of one orientation, and then what is left of both."""
         waiting: list[Batch] = [[], []]
         for index in draws:
@@ -49,7 +50,7 @@ class AspectRatioBatchSampler(BatchSampler):
             if len(waiting[side]) == batch_size:
                 yield waiting[side]
                 waiting[side] = []
-        yield from BatchSampler(waiting[True] + waiting[False], batch_size, drop_last=False)
+        yield from cut(waiting[True] + waiting[False], int(np.min(batch_size)), fill)
 
 
 class MultiDataAspectRatioBatchSampler(BatchSampler):
@@ -147,7 +148,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.
         yield from self.plan().batches(self._rank)
 
-    def group(self, draws: Iterable[int], batch_size: BatchSize) -> Iterator[Batch]:
+    def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:
         """Full batches of one source and orientation, and then what is left of each source."""
         sizes = _batch_sizes(batch_size, self.num_datasets)
         waiting: dict[tuple[int, bool], Batch] = defaultdict(list)
@@ -158,7 +159,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
             if len(waiting[key]) == sizes[source]:
                 yield waiting.pop(key)
         for source, size in enumerate(sizes):
-            yield from BatchSampler(waiting[source, True] + waiting[source, False], size, False)
+            yield from cut(waiting[source, True] + waiting[source, False], size, fill)
 
 
 def _batch_sizes(batch_size: BatchSize, sources: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""One rank's batches for any epoch, from a batch sampler that only knows how to go on."""
+"""One rank's batches for any epoch, from a batch sampler that can only be iterated from its start."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -77,7 +77,10 @@ class Epochs:
                 yield None
 
     def _at_most_one_epoch(self, epoch: int) -> Iterator[Batch]:
-        """A pass. If it turns out to be endless, the next epoch gets all but its first ``len()``."""
+        """One pass over the batch sampler, or only ``len()`` batches if the pass is endless.
+
+        Reading ahead tells an endless pass from a slightly long one. The next epoch goes on with it.
+        """
         source, ahead = self._unfinished or self._pass(epoch), self._ahead
         length = len(self._batch_sampler)
         for _ in range(length):

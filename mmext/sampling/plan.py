@@ -169,7 +169,7 @@ def _deal_evenly(
     queues = batches[:, _SOURCE] * batching.machines + batches[:, _POSITION] % batching.machines
     order = np.lexsort((batches[:, _POSITION], queues))
     batches, queues = batches[order], queues[order]
-    # Dealt like cards: round and round the steps, which sit in a random circle.
+    # Give the batches to the steps in turn, so that each queue is spread evenly over the steps.
     step_of = np.resize(rng.permutation(steps), len(batches))
     step_of = step_of[np.lexsort((step_of, queues))]  # Earlier draws go to earlier steps.
     # Ranks are numbered machine by machine. Chance decides which of them gets which source.

@@ -5,16 +5,23 @@ takes every ``w``-th batch, from the ``r``-th. All of this is lazy, since an epo
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice, zip_longest
+from itertools import chain, cycle, islice, zip_longest
 
 from mmext.core.position import Split
 from mmext.core.protocols import Batch, BatchSize
 
-Grouping = Callable[[Iterable[int], BatchSize], Iterator[Batch]]
+Grouping = Callable[[Iterable[int], BatchSize, bool], Iterator[Batch]]  # As ``cut``.
 
 
 def in_step_order(by_rank: Sequence[Iterable[Batch]]) -> Iterator[Batch]:
     return (batch for step in zip_longest(*by_rank) for batch in step if batch is not None)
+
+
+def cut(draws: Iterable[int], size: int, fill: bool) -> Iterator[Batch]:
+    """Batches of the draws as they come. With ``fill``, a short last one repeats its own draws."""
+    draws = iter(draws)
+    while batch := list(islice(draws, size)):
+        yield list(islice(cycle(batch), size)) if fill else batch
 
 
 def skip_steps(batches: Iterator[Batch], steps: int, world_size: int) -> Batch | None:
@@ -32,7 +39,7 @@ def redeal(
     The last step is filled by halving batches if ``may_shorten``, and failing that by repeats.
     """
     if old.batch_size != new.batch_size:
-        batches = group(chain.from_iterable(batches), new.batch_size)
+        batches = group(chain.from_iterable(batches), new.batch_size, not may_shorten)
     ranks, held = new.world_size, []
     # Hold a step back, so that the last one has batches to halve.
     for batch in batches:

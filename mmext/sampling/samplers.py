@@ -20,12 +20,16 @@ from .stored_seed import serve_stock_loops
 
 
 class GlobalOrderSampler(Sampler):
-    """Every rank computes the job's whole order, and takes each ``world_size``-th draw of it."""
+    """Every rank computes the job's whole order, and takes each ``world_size``-th draw of it.
+
+    A subclass defines ``global_order()`` and leaves ``__iter__`` alone, so that a resumed run can jump
+    straight to its epoch.
+    """
 
     # Draw p is for machine p % machines.
     machines = 1
 
-    def __init__(self, dataset: Samples, seed: int | None, round_up: bool) -> None:
+    def __init__(self, dataset: Samples, seed: int | None = None, round_up: bool = True) -> None:
         if len(dataset) == 0:
             raise ValueError(
                 f'{type(dataset).__name__} has no samples: check its ann_file and filter_cfg'
@@ -39,7 +43,10 @@ class GlobalOrderSampler(Sampler):
         serve_stock_loops()
 
     def global_order(self) -> np.ndarray:
-        """This epoch's draws for all ranks, without padding."""
+        """This epoch's ``len(dataset)`` draws for all ranks.
+
+        They must follow from ``self.seed`` and ``self.epoch`` as these are now: a resume sets both.
+        """
         raise NotImplementedError
 
     def _positions(self) -> range:
@@ -139,7 +146,7 @@ class MultiDataSampler(GlobalOrderSampler):
             if self.replacement:
                 draws = rng.integers(size, size=count)
             else:
-                # numpy ignores a seed's trailing 0s, so without the 1 this could equal the epoch's.
+                # The 1 keeps this apart from [seed, epoch] above: numpy ignores trailing 0s.
                 seed = (self.seed, source, 1)
                 draws = stream(size, self.epoch * count, count, seed, self._sweeps[source])
             order[sources == source] = draws.astype(order.dtype, copy=False) + offset

@@ -64,7 +64,11 @@ def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
 
 @cache
 def serve_stock_loops() -> None:
-    """Samplers call this, since they get no Runner and their config need not add a hook."""
+    """Make every Runner store and restore its training sampler's seed.
+
+    mmext's samplers call this when they are built. They are given no Runner, and the user's config
+    need not have any of mmext's hooks, so this patches a hook that every Runner has.
+    """
     process_patches.wrap(RuntimeInfoHook, 'before_train', _before_train)
 
 
@@ -80,6 +84,8 @@ def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner)
         return  # Training uses no sampler of mmext's.
     refuse_endless_epochs(Patches(), loop)
     if isinstance(sampler := samplers[-1], Seeded) and sampler.seed is not None:
-        if runner.iter == 0:  # Runners that start within one second share a message hub.
+        # A new run must not take up a seed that is in the hub already: Runners that start within
+        # one second share their message hub.
+        if runner.iter == 0:
             save_seed(runner.message_hub, sampler.seed)
         follow_checkpoint(sampler, runner.message_hub)

@@ -1,7 +1,8 @@
 """An order of tiles that a cache smaller than the data can follow.
 
 Scenes are cut into vertical strips, the regions. A region is read row by row, so only a band
-across it needs to be in the cache. Several regions are read in turn, to keep batches varied.
+across it needs to be in the cache. To keep batches varied, the line of regions is cut into several
+parts, the lanes, which are read side by side.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 # blocks, and the bytes of a pixel.
 SCENE, COL, ROW, WIDTH, HEIGHT, BLOCK_WIDTH, BLOCK_HEIGHT, PIXEL_BYTES = range(8)
 
-# Regions are narrowed until this many fit...
+# Regions are narrowed until the cache has room for this many lanes...
 _WANTED_LANES = 8
 # ...but not below this many blocks across, since a block on a border is decoded twice.
 _NARROWEST = 4
@@ -33,7 +34,8 @@ class Sweep:
         spanned = np.zeros_like(across)
         np.maximum.at(spanned, scenes, bottom + 1 - self._rows // layout[:, BLOCK_HEIGHT])
         band = spanned[scenes] * layout[:, BLOCK_HEIGHT]
-        band = np.maximum(band, 3 * layout[:, HEIGHT] // 2)  # Thin blocks arrive a tile at a time.
+        # Where blocks are only a few rows high, the next row of tiles needs room as well.
+        band = np.maximum(band, 3 * layout[:, HEIGHT] // 2)
         column_bytes = band * layout[:, BLOCK_WIDTH] * layout[:, PIXEL_BYTES]
         overhang = -(-layout[:, WIDTH] // layout[:, BLOCK_WIDTH])
         widest = np.maximum(budget // (_WANTED_LANES * column_bytes), _NARROWEST * overhang)
@@ -53,7 +55,7 @@ class Sweep:
         line = np.lexsort((self._cols * right, self._rows * down, turn))
         order = np.empty_like(line)
         for machine, share in enumerate(np.array_split(line, self._machines)):
-            # Cut the share into lanes. Each round takes the next tile of each, in a new order.
+            # Each round takes the next tile of every lane, with the lanes in a new random order.
             rounds = np.arange(len(share)) % max(1, -(-len(share) // self.lanes))
             order[machine :: self._machines] = share[np.argsort(rounds + rng.random(len(share)))]
         return order

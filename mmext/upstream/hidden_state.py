@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable, Iterator
 
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook
+from mmengine.runner import Runner
+
 from mmext.core.protocols import Samples
 
 from .classes import loaded_classes
@@ -33,6 +36,21 @@ def write_hidden_state(objects: list[object], state: dict[str, object]) -> None:
     for key, owner, name in _places(objects):
         if key in state:
             setattr(owner, name, state[key])
+
+
+def count_before_saving(runner: Runner) -> None:
+    """Move EarlyStoppingHook ahead of CheckpointHook.
+
+    With ``save_best``, CheckpointHook saves the last checkpoint again after a validation. The
+    counters in that file must include that validation, since a resumed run does not repeat it.
+    """
+    hooks = runner._hooks
+    if saver := next((hook for hook in hooks if isinstance(hook, CheckpointHook)), None):
+        for hook in hooks[hooks.index(saver) :]:
+            if isinstance(hook, EarlyStoppingHook):
+                hooks.remove(hook)
+                hook.priority = saver.priority
+                hooks.insert(hooks.index(saver), hook)
 
 
 def stateful_transforms(dataset: Samples) -> list[str]:

@@ -19,8 +19,8 @@ def loads_by_index(loader: object) -> bool:
 def load_batches(loader: DataLoader, batches: Iterator[Iterable[int]]) -> Iterator[object]:
     """Iterate over ``loader`` as if ``batches`` were its batch sampler.
 
-    It is the loader itself and not a copy, because mmdet's hooks that switch the pipeline restart
-    the loader's persistent workers.
+    A copy of the loader would not do. mmdet's hooks that switch the pipeline restart the persistent
+    workers of the loop's loader, so a copy's workers would keep the old pipeline.
     """
     with Patches() as patches:
         patches.set(loader, 'batch_sampler', batches)

@@ -8,11 +8,11 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 TrainLoop: TypeAlias = EpochBasedTrainLoop | IterBasedTrainLoop
 
 
-def set_epoch(loop: TrainLoop, epoch: int) -> None:
+def set_epoch_count(loop: TrainLoop, epoch: int) -> None:
     loop._epoch = epoch
 
 
-def set_step(loop: TrainLoop, step: int) -> None:
+def set_step_count(loop: TrainLoop, step: int) -> None:
     if step != loop.iter:
         loop._iter = step
         loop.runner.optim_wrapper.initialize_count_status(loop.runner.model, step, loop.max_iters)

@@ -32,6 +32,13 @@ def seed_for_samplers(runner: Runner) -> int | None:
     return None if runner._randomness_cfg.get('diff_rank_seed') else runner.seed
 
 
+def seed_of_rank(runner: Runner, rank: int) -> int:
+    """``runner.seed`` as that rank has it: ``diff_rank_seed`` adds the rank to the job's seed."""
+    return (
+        runner.seed if seed_for_samplers(runner) is not None else runner.seed - runner.rank + rank
+    )
+
+
 def reloads_batches_to_resume(loop: BaseLoop) -> bool:
     """The stock iteration loop resumes by loading every earlier batch, without calling a hook."""
     return type(loop).run is IterBasedTrainLoop.run and loop.iter > 0

@@ -22,12 +22,12 @@ _MMDET = 'mmdet.datasets.samplers'
 
 
 class Drawing(Enum):
-    """How a sampler draws."""
+    """How a sampler draws. In the first three, all ranks make one list and each takes its share."""
 
-    PERMUTATION = auto()  # Each epoch, ranks take turns at torch.randperm(seed + epoch).
-    SHARED_LIST = auto()  # Each epoch, ranks take turns at another list made from seed and epoch.
-    ENDLESS_PERMUTATIONS = auto()  # For ever, ranks take turns at permutations made from the seed.
-    ENDLESS = auto()  # For ever, in some other way.
+    PERMUTATION = auto()  # The list is torch.randperm, seeded with seed + epoch.
+    SHARED_LIST = auto()  # The list is made in another way, also from the seed and the epoch.
+    ENDLESS_PERMUTATIONS = auto()  # The list is one permutation after another, from the seed.
+    ENDLESS = auto()  # It never ends, and draws in some other way.
     UNKNOWN = auto()
 
 

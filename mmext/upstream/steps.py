@@ -1,7 +1,8 @@
-"""The one seam around a step: whatever guards, reports on or seeds a step is a layer here.
+"""Wraps a loop's ``run_iter`` once, in layers: whatever guards, reports on or seeds a step is one.
 
-A step is a loop's ``run_iter``: the hooks before it, the model's step, and the hooks after it. The
-seam is on the loop and not on the model, whose deep copies would go on calling the original.
+``run_iter`` is the hooks before a step, the model's step, and the hooks after it. Wrapping the
+model's ``train_step`` instead would be unsafe: a deep copy of the model would keep the wrapper,
+and so run the original model.
 """
 
 from collections.abc import Callable
@@ -29,7 +30,7 @@ class _RunsSteps(Protocol):
     run_iter: Callable
 
 
-class _Seam:
+class _LayeredStep:
     def __init__(self, loop: _RunsSteps) -> None:
         self.layers: dict[Layer, Callable[[Step], object]] = {}
         self.patches = Patches()
@@ -54,6 +55,6 @@ def add_layer(
     """Until ``patches`` is closed, each step of ``loop`` runs as ``around(step)``."""
     if not isinstance(loop, _RunsSteps):  # A loop of the user's own need not have steps.
         return
-    seam = loop.run_iter if isinstance(loop.run_iter, _Seam) else _Seam(loop)
-    seam.layers[layer] = around
-    patches.callback(seam.remove, layer)
+    layered = loop.run_iter if isinstance(loop.run_iter, _LayeredStep) else _LayeredStep(loop)
+    layered.layers[layer] = around
+    patches.callback(layered.remove, layer)

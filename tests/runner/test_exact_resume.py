@@ -5,6 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from mmengine.dataset import pseudo_collate
 from mmengine.registry import DATA_SAMPLERS, MODELS
 from torch.utils.data import DataLoader, DistributedSampler, Sampler
 
@@ -118,6 +119,25 @@ def test_three_ranks_with_a_seed_each(tmp_path, loop):
     assert outcomes[0][0].state != outcomes[1][0].state  # Each has its own BatchNorm statistics.
 
 
+def test_sampler_that_uses_the_global_generator_follows_each_ranks_seed(tmp_path):
+    randomness = dict(seed=None, diff_rank_seed=True)
+    config = job(STEPS, toy_loader('GlobalGenerator'), randomness=randomness)
+    outcomes = run_ranks(unbroken_and_resumed, 2, tmp_path, config, ['iter_5.pth'])
+    assert all(rest.batches == whole.batches[5:] for whole, (rest,) in outcomes)
+    first, second = (whole.batches for whole, _ in outcomes)
+    assert first != second and 'not exact' not in log_text(tmp_path / 'again')
+    alone = train(0, tmp_path / 'alone', resuming(config, tmp_path / 'iter_5.pth'))
+    assert alone.batches[:4] == [first[5], second[5], first[6], second[6]]
+
+
+def test_shuffling_loader_made_in_python_follows_the_runners_seed(tmp_path):
+    def order(seed):
+        loader = DataLoader(Numbered(24), 2, shuffle=True, collate_fn=pseudo_collate)
+        return train(0, tmp_path, job(STEPS, loader, randomness=dict(seed=seed))).batches
+
+    assert order(1) == order(1) != order(2)
+
+
 @MODELS.register_module(force=True)
 class Branching(ToyNet):
     def __init__(self):
@@ -182,6 +202,18 @@ def test_early_stopping_keeps_its_count(tmp_path):
     whole = train(0, tmp_path, config)
     rest = train(0, tmp_path / 'again', resuming(config, tmp_path / 'iter_30.pth'))
     assert len(whole.batches) == 48 and rest.batches == whole.batches[30:]
+
+
+def test_early_stopping_is_counted_in_a_checkpoint_that_is_saved_again(tmp_path):
+    # Each score is a new best for CheckpointHook, and no improvement for EarlyStoppingHook.
+    falling = On(20, after_val_epoch=lambda runner, metrics: metrics.update(loss=-runner.epoch))
+    stopping = dict(type='EarlyStoppingHook', monitor='loss', min_delta=1e9, patience=3)
+    saving = dict(type='CheckpointHook', interval=1, save_best='loss', rule='less')
+    config = job(EPOCHS | dict(max_epochs=9), custom_hooks=[stopping])
+    config = with_validation(config | dict(default_hooks=dict(checkpoint=saving)), 1)
+    whole = train(0, tmp_path, config, [falling])
+    rest = train(0, tmp_path / 'again', resuming(config, tmp_path / 'epoch_2.pth'), [falling])
+    assert len(whole.batches) == 48 and rest.batches == whole.batches[24:]
 
 
 @pytest.mark.parametrize('step', [7, 12, 19])
@@ -249,8 +281,6 @@ def test_saving_on_one_rank_hangs_nobody(tmp_path):
 
 
 def test_runner_and_loader_made_in_python(tmp_path):
-    from mmengine.dataset import pseudo_collate
-
     from mmext import ResilientRunner
 
     def runner(name):
@@ -287,6 +317,14 @@ def test_changed_dataset_is_not_called_exact(tmp_path, loop):
     assert 'not exact, and samples may be repeated or skipped: the sampler no' in log_text(
         tmp_path / 'again'
     )
+
+
+def test_gradients_that_are_not_brought_back_are_still_warned_of(tmp_path):
+    train(0, tmp_path, job(EPOCHS, param_scheduler=None))
+    other_loop = job(STEPS, param_scheduler=None)
+    train(0, tmp_path / 'again', resuming(other_loop, tmp_path / 'iter_7.pth'))
+    log = log_text(tmp_path / 'again')
+    assert 'some iterations is lost' in log and 'accumulated gradients' not in log
 
 
 def test_position_of_a_later_format_is_refused(tmp_path):

@@ -8,7 +8,7 @@ import torch
 from mmengine.dataset import DefaultSampler
 
 from tests.support.ranks import run_ranks
-from tests.support.runs import log_text
+from tests.support.runs import On, log_text
 from tests.support.toy import Numbered, toy_loader
 
 from .jobs import EPOCHS, STEPS, job, resuming, train
@@ -89,6 +89,30 @@ def test_iteration_loop_goes_on_with_the_unused_draws(tmp_path, sampler):
     second = run(3, tmp_path / 'b', config, 'a/iter_6.pth')
     assert images(first, steps=6) + images(second, steps=4) == ALL
     assert images(first, steps=6) + images(second) == ALL + ALL
+
+
+@pytest.mark.parametrize('batch_sampler', ['AspectRatioBatchSampler', PLANNED['type']])
+def test_drop_last_keeps_batches_full_under_another_batch_size(tmp_path, batch_sampler):
+    def config(batch_size):
+        samplers = 'DefaultSampler', dict(type=batch_sampler, drop_last=True)
+        return job(
+            EPOCHS, toy_loader(*samplers, SIZES, batch_size=batch_size), default_scope='mmdet'
+        )
+
+    first = train(0, tmp_path / 'a', config(2))
+    second = train(0, tmp_path / 'b', resuming(config(5), tmp_path / 'a/iter_3.pth'))
+    assert {len(batch) for batch in second.batches} == {5}
+    assert set(images([first], 0, 3) + images([second], 0)) == set(ALL)
+
+
+def test_endless_samplers_epoch_keeps_its_length_on_fewer_ranks(tmp_path):
+    config = job(EPOCHS | dict(max_epochs=2), toy_loader('InfiniteSampler'))
+    run(2, tmp_path / 'a', config)
+    indices = []
+    note = On(before_train_iter=lambda _, batch_idx, data_batch: indices.append(batch_idx))
+    train(0, tmp_path / 'b', resuming(config, tmp_path / 'a/iter_3.pth'), [note])
+    assert indices == [*range(3, 12), *range(12)]
+    assert 'may be repeated or skipped: the sampler is endless' in log_text(tmp_path / 'b')
 
 
 def test_checkpoint_of_the_stock_runner_from_more_ranks(tmp_path):

@@ -48,7 +48,8 @@ def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
     # Without the store every rank seems silent, but only its host, rank 0, is known to be in trouble.
     silent = [state for state in (states[:1] if store_lost else states) if state.silent]
     silent = [state for state in states if state.fate] or silent
-    # A library that holds the interpreter's lock also silences rank 0's watchdog.
+    # Rank 0 may be silent and yet healthy: a metric in C can hold the interpreter's lock, which
+    # stops rank 0's heartbeat thread.
     busy_alone = first.phase in _ALONE and not (first.waiting_in or first.fate or first.finished)
     if busy_alone and all(state is first for state in silent):
         sentence = f'rank 0 has {_activity(first)}{_others(states, first)}. This is not a hang.'
@@ -95,7 +96,8 @@ def _odd_one_out(states: list[RankState]) -> tuple[RankState, str]:
         return ahead, (
             f'has run ahead to {ahead.waiting_in} at step {ahead.step}, so it skipped a collective'
         )
-    # A GPU's host runs past a collective, so the rank that has issued fewest is the one awaited.
+    # On GPUs a collective returns before it is done, so no rank is seen waiting in it. The others
+    # then wait for the rank that has issued the fewest.
     stacks = Counter(tuple(state.stack) for state in states)
     odd = min(states, key=lambda state: (state.stage, state.waits, stacks[tuple(state.stack)]))
     return odd, f'has {_activity(odd)} (compare the stacks)'

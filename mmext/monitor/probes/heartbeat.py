@@ -16,8 +16,8 @@ from mmext.upstream.store import second_connection
 class Heartbeat:
     """Publishes ``own_state()`` every ``beat`` seconds, and keeps the latest of other ranks.
 
-    Ranks 0 and 1 read all ranks, so that one of them has the whole picture if the other stops. Any
-    other rank reads only up to the first that is alive, unless it is that one itself.
+    Ranks 0 and 1 read all ranks, so that one of them has the whole picture if the other stops. To
+    spare the store, any other rank stops reading once it finds a lower rank alive.
     """
 
     def __init__(
@@ -40,9 +40,8 @@ class Heartbeat:
     def stop(self) -> None:
         self._stopping.set()
         if self._thread.is_alive():
-            self._thread.join(
-                2
-            )  # The thread publishes one last state, which says that it finished.
+            # The thread publishes one last state, which says that the rank has finished.
+            self._thread.join(2)
 
     def _too_long(self, since: float) -> float:
         seconds = time.monotonic() - since

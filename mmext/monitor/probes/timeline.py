@@ -126,7 +126,7 @@ class Timeline:
 
     def _follow(self, runner: Runner, patches: Patches, training: bool) -> None:
         patches.wrap(runner, 'call_hook', self._around_hooks)
-        # A step's GPU work ends only when this hook reads the loss.
+        # A GPU runs behind its host. The host waits for it when RuntimeInfoHook reads the loss.
         self._loss_readers = [hook for hook in runner.hooks if isinstance(hook, RuntimeInfoHook)]
         for hook in self._loss_readers:
             patches.wrap(hook, 'after_train_iter', self._around_loss_reading)

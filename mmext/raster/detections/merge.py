@@ -40,9 +40,10 @@ def merge_tiles(
 ) -> tuple[Detections, list[list[int]]]:
     """Detections in the scene's pixels, from each tile's window and detections in its own.
 
-    Also returns which of the given detections, counted through, make up each. An object is its
-    best box that no edge cut, or else the union of its parts. A tile's own detections are never
-    merged with one another: the detector's NMS has had its say on those.
+    An object's box is its best box that no tile's edge cuts, or else the union of its parts. Two
+    detections of one tile are never merged, since the detector's NMS has kept both.
+
+    Also returns each object's parts, as indices into all tiles' detections laid end to end.
     """
     counts = [len(found.scores) for _, found in tiles]
     windows = np.array([window for window, _ in tiles], float)

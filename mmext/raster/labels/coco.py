@@ -9,16 +9,11 @@ import numpy as np
 import shapely
 from pycocotools import mask as coco_mask
 
-from mmext.raster.scenes.geometry import (
-    apply_affine,
-    mask_outline,
-    polygonal,
-    reproject,
-)
+from mmext.raster.scenes.geometry import mask_outline, polygonal
 from mmext.raster.scenes.paths import file_name
 from mmext.raster.scenes.scene import Scene
 
-from .label_file import LabelOptions, Labels, OtherFormat, class_name
+from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
 
 
 def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
@@ -66,12 +61,10 @@ class CocoFile:
         rows = np.array(self._rows[image['id']] if image else [], int)
         labels = self.labels
         assert labels.names is not None and labels.boxes is not None
-        outlines, boxes = labels.geometries[rows], labels.boxes[rows]
-        if scene.warped:
-            outlines = apply_affine(outlines, scene.native.transform)
-            outlines = reproject(outlines, scene.native.crs, scene.grid.crs)
-            outlines = boxes = apply_affine(outlines, ~scene.grid.transform)
-        return Labels(outlines, labels.names[rows], labels.crowd[rows], boxes)
+        own = Labels(
+            labels.geometries[rows], labels.names[rows], labels.crowd[rows], labels.boxes[rows]
+        )
+        return from_file_pixels(own, scene)
 
     def _image(self, scene: Scene) -> dict | None:
         path = file_name(scene.path)

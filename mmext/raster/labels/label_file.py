@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from mmext.raster.scenes.geometry import apply_affine, reproject
 from mmext.raster.scenes.scene import Scene
 
 
@@ -28,7 +29,7 @@ class Labels:
 
     geometries: np.ndarray
     names: np.ndarray | None  # None if the labels have no class.
-    crowd: np.ndarray
+    crowd: np.ndarray  # True for a region that training and scoring ignore, as COCO's iscrowd.
     boxes: np.ndarray | None = None  # COCO states boxes apart from outlines.
 
 
@@ -42,6 +43,17 @@ class LabelFile(Protocol):
 
     def whereabouts(self) -> str:
         """Where the labels lie, for the error that says that they miss every scene."""
+
+
+def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
+    """Labels in the pixels that a scene's file stores, moved to ``scene.grid`` if that is warped."""
+    if not scene.warped:
+        return labels
+    on_ground = apply_affine(labels.geometries, scene.native.transform)
+    on_ground = reproject(on_ground, scene.native.crs, scene.grid.crs)
+    warped = apply_affine(on_ground, ~scene.grid.transform)
+    # A warp turns a stated box, which would then be too large: take the box from the outline.
+    return Labels(warped, labels.names, labels.crowd, warped)
 
 
 def class_name(value: object) -> str:

@@ -150,7 +150,8 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
 
     nodata = raster.nodatavals[chosen[0] - 1]
     if nodata is None and ColorInterp.alpha in colours:
-        # Near-infrared is often tagged as alpha, so the tag alone hides nothing.
+        # A near-infrared band is often tagged as alpha, so the band is not used as a mask. Only
+        # pixels that are 0 in every band count as empty.
         nodata = 0
     flags = raster.mask_flag_enums[0]
     rows, cols = raster.block_shapes[chosen[0] - 1]

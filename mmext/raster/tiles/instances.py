@@ -27,17 +27,22 @@ class TileIndex:
     arrays of instances. The other ``*_ends`` arrays work in the same way.
     """
 
+    # A row for each tile.
     windows: np.ndarray
-    instance_ends: np.ndarray  # For each tile.
-    objects: np.ndarray  # For each instance, like the next three. Counted within the scene.
+    instance_ends: np.ndarray
+    # A row for each instance.
+    objects: np.ndarray  # The number of its object within the scene.
     boxes: np.ndarray
     ignored: np.ndarray
     ring_ends: np.ndarray
-    vertex_ends: np.ndarray  # For each ring.
+    # A row for each ring of an outline, and for each vertex.
+    vertex_ends: np.ndarray
     vertices: np.ndarray
-    object_ends: np.ndarray  # For each scene, like the next.
+    # A row for each scene.
+    object_ends: np.ndarray
     tile_ends: np.ndarray
-    object_boxes: np.ndarray  # For each object, clipped to its scene, like the next two.
+    # A row for each object.
+    object_boxes: np.ndarray  # Clipped to the scene.
     object_labels: np.ndarray
     object_ignored: np.ndarray
 
