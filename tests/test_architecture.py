@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import re
 from importlib.util import resolve_name
 
 import pytest
@@ -104,3 +105,9 @@ from pathlib import Path
 print(render(RunRecords.load(Path('tests/release/0.1.0/run')))[:15])
 """
     assert python(code).endswith('<!DOCTYPE html>\n')
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    paths = re.findall(r'`([\w/]+(?:\.py|/))`', (ROOT / 'docs/architecture.md').read_text())
+    missing = {p for p in paths if not ((ROOT / 'mmext' / p).exists() or (ROOT / p).exists())}
+    assert len(paths) > 50 and missing == set()

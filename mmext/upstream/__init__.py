@@ -1,1 +1,1 @@
-"""Every private name of mmengine, mmdet or torch, and every patch of them. May import core."""
+"""The private names of mmengine, mmdet and torch, and the means to patch them. May import core."""

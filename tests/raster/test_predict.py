@@ -43,12 +43,12 @@ def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tm
 def trained(tmp_path_factory):
     """The demo's config and a checkpoint that has learned just enough."""
     folder = tmp_path_factory.mktemp('demo')
-    path = write_demo(folder, epochs=2)
+    path = write_demo(folder, epochs=3)
     config = Config.fromfile(path)
     config.train_dataloader.update(num_workers=0, persistent_workers=False)
     config.update(val_cfg=None, val_dataloader=None, val_evaluator=None, custom_hooks=[])
     build(folder, config.to_dict()).train()
-    return path, folder / 'epoch_2.pth', folder / 'data/val'
+    return path, folder / 'epoch_3.pth', folder / 'data/val'
 
 
 def test_predict_command(trained, tmp_path, capsys):
