@@ -97,7 +97,7 @@ def test_checkpoint_of_another_model_is_refused(trained, tmp_path):
     output = tmp_path / 'out.gpkg'
     other = Config.fromfile(config)
     other.model.bbox_head.num_classes = 5
-    with pytest.raises(ValueError, match=r'epoch_2\.pth has no usable values for 2 .*atss_cls'):
+    with pytest.raises(ValueError, match=r'epoch_3\.pth has no usable values for 2 .*atss_cls'):
         mmext.predict_scenes(other, checkpoint, scenes, output)
     for content in (b'', b'/some/text', checkpoint.read_bytes()[:5000]):
         (tmp_path / 'cut.pth').write_bytes(content)
