@@ -48,7 +48,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     'raster.scene': 'raster.scenes.scene',
     'raster.scene_list': 'raster.scenes.paths',
     'raster.tile_index': ('raster.tiles.windows', 'raster.tiles.instances'),
-    'sampling.loop': 'runner.loops',
+    'sampling.loop': ('runner.loops', 'sampling.endless_batches'),
     'sampling.run_state': ('sampling.stored_seed', 'sampling.replacement_notice'),
     'sampling.scale_lr': 'upstream.scale_lr',
     'sizes': 'core.sizes',

@@ -2,11 +2,14 @@
 
 import json
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 
 import mmdet.registry
 import pytest
 from mmengine.config import Config
+from mmengine.dataset import DefaultSampler, InfiniteSampler
+from torch.utils.data import BatchSampler
 
 import mmext
 from mmext.cli import main
@@ -15,9 +18,6 @@ from tests.support.ranks import python, run_ranks
 from . import freeze
 
 RELEASE = Path(__file__).parent / '0.1.0'
-
-# Plumbing that no doc or config ever named, and that nothing has taken the place of.
-RETIRED = {'mmext.sampling.loop': ['EndlessBatches'], 'mmext.sampling.orders': ['iterates_as']}
 
 
 def frozen(name):
@@ -57,7 +57,19 @@ def test_modules_that_came_with_the_package():
 @pytest.mark.parametrize('module', frozen('modules'))
 def test_module_keeps_its_functions_and_classes(module):
     missing = [n for n in frozen('modules')[module] if not hasattr(import_module(module), n)]
-    assert missing == RETIRED.get(module, [])
+    assert missing == []
+
+
+@pytest.mark.parametrize('kind', [DefaultSampler, InfiniteSampler])
+def test_helpers_of_the_released_loop(kind):
+    from mmext.sampling.loop import EndlessBatches
+
+    from mmext.sampling.orders import iterates_as
+
+    sampler = kind(range(6), shuffle=False)
+    batches = EndlessBatches(BatchSampler(sampler, 2, drop_last=False), start=4)
+    assert list(islice(batches, 3)) == [[2, 3], [4, 5], [0, 1]]
+    assert iterates_as(sampler) == ('mmengine', kind.__name__)
 
 
 @pytest.mark.parametrize(('command', 'was'), frozen('flags').items())
