@@ -35,6 +35,10 @@ class Position:
     def steps(self) -> int:
         return sum(leg.steps for leg in self.legs)
 
+    def needs_redeal(self, split: Split) -> bool:
+        """Whether some of the epoch was trained under another split than this one."""
+        return any(leg.split != split for leg in self.legs)
+
     def after_step(self, epoch: int, split: Split) -> 'Position':
         """The position once one more step of ``epoch`` has been trained."""
         legs = self.legs if epoch == self.epoch else ()

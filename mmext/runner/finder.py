@@ -53,11 +53,8 @@ class Finder:
         seed_batch = partial(seed_generators, 'draw', seeds(rank)) if seeds else None
         return Epochs(batch_sampler, self._by_epoch, self._sets_epoch, seed_batch)
 
-    def needs_redeal(self, position: Position) -> bool:
-        return any(leg.split != self._recipe.split for leg in position.legs)
-
     def rest(self, position: Position) -> Rest:
-        if not self.needs_redeal(position):
+        if not position.needs_redeal(self._recipe.split):
             batches = self.epochs.batches(position.epoch)
             used = deque(islice(filter(None, batches), position.steps), maxlen=1)
             return Rest(batches, used[0] if used else [])

@@ -80,7 +80,7 @@ def resume(
             saved = counters.progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
 
     progress = replace(saved)  # A copy, since the note describes the checkpoint.
-    if any(leg.split != recipe.split for leg in saved.position.legs):
+    if saved.position.needs_redeal(recipe.split):
         if not recipe.can_build and not saved.epoch_ended:
             progress.position = rescaled(saved.position, recipe.split)
             saved.last_batch = None  # The old job's batch cannot be drawn again to compare.

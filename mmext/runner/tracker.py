@@ -67,7 +67,7 @@ class Tracker:
         """What is left of the epoch, and how many steps that is if ``len()`` is right."""
         batches, position = filter(None, self._rest_of_epoch()), self.progress.position
         left = len(self._loader) - position.steps
-        if self._finder.needs_redeal(position):
+        if position.needs_redeal(self._recipe.split):
             # An endless sampler's epoch ends after len() steps, on any number of ranks.
             most = max(0, left) if is_endless(self._loader.batch_sampler) else None
             listed = list(islice(batches, most))
@@ -108,7 +108,7 @@ class Tracker:
     def _replay_ended_epoch(self) -> Batch | None:
         """Its last batch as the sampler now gives it, or None if there is none to compare with."""
         position = self.progress.position
-        if not self.progress.last_batch or self._finder.needs_redeal(position):
+        if not self.progress.last_batch or position.needs_redeal(self._recipe.split):
             return None
         rest = self._finder.rest(position)
         deque(rest.batches, maxlen=0)  # A sampler that keeps state must reach the epoch's end.

@@ -88,4 +88,5 @@ def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner)
         # one second share their message hub.
         if runner.iter == 0:
             save_seed(runner.message_hub, sampler.seed)
-        follow_checkpoint(sampler, runner.message_hub)
+        else:
+            follow_checkpoint(sampler, runner.message_hub)

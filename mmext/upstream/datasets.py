@@ -29,24 +29,25 @@ def _inner(dataset: Samples) -> tuple[Samples, np.ndarray] | None:
     return None
 
 
+def _parts(dataset: Samples) -> list[Samples]:
+    """The datasets that a wrapper holds. A leaf has none."""
+    if isinstance(dataset, ConcatDataset):
+        return dataset.datasets
+    return [inner[0]] if (inner := _inner(dataset)) else []
+
+
 def leaves(dataset: Samples) -> Iterator[Samples]:
     """The datasets that hold the samples, in order."""
-    if isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            yield from leaves(part)
-    elif inner := _inner(dataset):
-        yield from leaves(inner[0])
-    else:
+    if not (parts := _parts(dataset)):
         yield dataset
+    for part in parts:
+        yield from leaves(part)
 
 
 def wrappers_and_leaves(dataset: Samples) -> Iterator[Samples]:
     yield dataset
-    if isinstance(dataset, ConcatDataset):
-        for part in dataset.datasets:
-            yield from wrappers_and_leaves(part)
-    elif inner := _inner(dataset):
-        yield from wrappers_and_leaves(inner[0])
+    for part in _parts(dataset):
+        yield from wrappers_and_leaves(part)
 
 
 def leaf_configs(options: dict) -> list[dict]:

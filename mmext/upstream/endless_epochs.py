@@ -27,10 +27,12 @@ def refuse_endless_epochs(patches: Patches, loop: BaseLoop) -> None:
     )
     if is_endless(batches):
         raise error
-    first_steps: dict[int, int] = {}
+    limits: dict[int, int] = {}  # An epoch -> the last step that it may reach.
 
     def count(step: Step) -> object:
-        if loop.iter - first_steps.setdefault(loop.epoch, loop.iter) > most_batches(len(batches)):
+        if loop.epoch not in limits:  # len() of mmdet's multi-dataset batch sampler is slow.
+            limits[loop.epoch] = loop.iter + most_batches(len(batches))
+        if loop.iter > limits[loop.epoch]:
             raise error
         return step()
 
