@@ -1,5 +1,7 @@
 #!/usr/bin/env bash
 # GPUS, GPUS_PER_NODE, CPUS_PER_TASK and SRUN_ARGS shape the job, and PORT sets its port.
+# WARN_SECONDS before its time limit the job saves, and goes back into the queue.
+# Slurm requeues only batch jobs, so outside a job this script submits itself as one.
 set -eu
 if [ $# -lt 4 ]; then
     echo "usage: $0 PARTITION JOB_NAME CONFIG WORK_DIR [arguments of mmext train]" >&2
@@ -9,7 +11,60 @@ fi
 per_node=${GPUS_PER_NODE:-8}
 read -ra srun_args <<<"${SRUN_ARGS:-}"
 [ -z "${PORT:-}" ] || export MASTER_PORT=$PORT
-exec srun --partition="$1" --job-name="$2" --kill-on-bad-exit=1 \
-    --ntasks="${GPUS:-8}" --ntasks-per-node="$per_node" --gres="gpu:$per_node" \
-    --cpus-per-task="${CPUS_PER_TASK:-5}" ${srun_args[@]+"${srun_args[@]}"} \
-    "$PYTHON" -u -m mmext train "$3" --work-dir "$4" --launcher slurm "${@:5}"
+shape=(
+    --partition="$1" --job-name="$2" --ntasks="${GPUS:-8}" --ntasks-per-node="$per_node"
+    --gres="gpu:$per_node" --cpus-per-task="${CPUS_PER_TASK:-5}" ${srun_args[@]+"${srun_args[@]}"}
+)
+warning=--signal=USR1@${WARN_SECONDS:-180}
+export PYTHON MMEXT_JOB=${MMEXT_JOB:-$HOSTNAME.$$.$(date +%s)}
+train=(--kill-on-bad-exit=1 "${shape[@]}" "$PYTHON" -u -m mmext train "$3" --work-dir "$4")
+train+=(--launcher slurm "${@:5}")
+
+if [ -n "${SLURM_JOB_ID:-}" ]; then
+    status=0
+    srun "${train[@]}" || status=$?
+    was_warned=$((status == 128 + $(kill -l USR1)))
+    if [ "$was_warned" = 1 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_REQUEUES:-100}" ]; then
+        scontrol requeue "$SLURM_JOB_ID" || true # Slurm refuses for an interactive job.
+    fi
+    exit "$status"
+fi
+
+printf -v itself '%q ' "$ROOT/tools/slurm_train.sh" "$@"
+submit=(--requeue "$warning" --open-mode=append "${shape[@]}" --wrap "exec bash -c \"\$MMEXT_RUN\"")
+export MMEXT_RUN="exec $itself"
+if ! refusal=$(sbatch --test-only "${submit[@]}" 2>&1); then
+    printf '%s\n' "$refusal" 'sbatch will not take this job, so srun runs it, without a requeue.' >&2
+    exec srun "$warning" "${train[@]}"
+fi
+
+mkdir -p "$4"
+log=$4/slurm-$MMEXT_JOB.out
+touch "$log"
+# Slurm reads a % in a file's name as a pattern.
+exec {submitted}< <(trap '' INT TERM; exec sbatch --parsable --wait --output="${log//%/%%}" "${submit[@]}")
+waiter=$!
+read -r job <&"$submitted"
+job=${job%%;*}
+echo "Job $job writes to $log. Ctrl-C stops it with a checkpoint; it outlives this terminal." >&2
+(trap '' INT TERM; exec tail -n +1 --pid="$waiter" -f "$log") &
+shown=$!
+
+stopped_by=
+stop() {
+    if [ -z "$stopped_by" ] && [ "$(squeue -h -j "$job" -o %T)" = RUNNING ]; then
+        scancel --signal="$1" "$job" || scancel "$job"
+    else
+        scancel "$job"
+    fi
+    stopped_by=$1
+}
+trap 'stop INT' INT
+trap 'stop TERM' TERM
+trap 'scancel --signal=USR1 "$job"' USR1
+# A signal ends a wait early.
+while kill -0 "$shown" 2>/dev/null; do wait "$shown" || true; done
+status=0
+wait "$waiter" || status=$?
+[ -z "$stopped_by" ] || status=$((128 + $(kill -l "$stopped_by")))
+exit "$status"

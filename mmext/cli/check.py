@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mmext.core.sizes import MIB, format_size, parse_size
 
+from . import check_data
 from .config import add_config_arguments, load_config, positive_int
 
 if TYPE_CHECKING:
@@ -20,10 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
     parser.add_argument('--world-size', type=positive_int, default=1, help='ranks in the job')
     parser.add_argument('--gpu-memory', help="of each GPU, as in 16GiB; by default this machine's")
+    parser.add_argument(
+        '--data', action='store_true', help='instead, try every sample and list what is wrong'
+    )
     parser.add_argument('--json', action='store_true', help='print the answer as JSON')
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.data:
+        return check_data.run(args)
     memory = None if args.gpu_memory is None else parse_size(args.gpu_memory, '--gpu-memory')
     if memory is not None and memory < MIB:
         raise ValueError(

@@ -17,6 +17,12 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+def whole_int(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f'{text!r} must be a whole number')
+    return int(text)
+
+
 def _device_list(text: str) -> list[int]:
     if not all(part.strip().isdecimal() for part in text.split(',')):
         raise argparse.ArgumentTypeError(f'{text!r} must be GPU numbers such as 2,3')

@@ -4,11 +4,16 @@ import argparse
 import os
 import socket
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
+from mmext.core.errors import JobStopped
+from mmext.core.signals import ignore_stop_signals, stop_request
 from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, prepare_cpu_ranks  # noqa: F401
 
+from . import launcher
 from .config import add_config_arguments, load_config, positive_int
 
 if TYPE_CHECKING:
@@ -29,39 +34,53 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
         choices=('none', 'pytorch', 'slurm', 'mpi'),
         help='what started this process; torchrun is recognised without it',
     )
+    parser.set_defaults(max_restarts=0, runner=None)
     parser.add_argument('--local-rank', '--local_rank', type=int, help=argparse.SUPPRESS)
-
-
-def _under_torchrun() -> bool:
-    return 'TORCHELASTIC_RUN_ID' in os.environ
 
 
 def run_rank(args: argparse.Namespace) -> int:
     """Run the command so that torchrun, if it started it, ends its own output with the error."""
-    if not _under_torchrun():
+    if not under_torchrun():
         return args.run(args)
     from torch.distributed.elastic.multiprocessing.errors import record
 
     return record(args.run)(args)
 
 
+def run_job(args: argparse.Namespace, work: Callable[['Config'], None]) -> int:
+    """Do the work as one rank, or with ``--nproc`` start the ranks. Returns the exit status."""
+    status = 0
+    with stop_request.listening(), launcher.reporting_to_launcher(args):
+        config = job_config(args)
+        try:
+            work(config)
+        except JobStopped as stop:
+            status = launcher.status_after_stop(stop.signal)
+        leave_group()
+    if config.launcher != 'none':  # A launcher may pass a signal on after the ranks have met it.
+        ignore_stop_signals()
+    return status
+
+
 def job_config(args: argparse.Namespace) -> 'Config':
-    """The config for this rank. With ``--nproc``, this process turns into torchrun instead."""
+    """The config for this rank. With ``--nproc``, this process runs the ranks and exits instead."""
     config = load_config(args)
-    if args.nproc and not _under_torchrun():
+    if args.nproc and not under_torchrun():
         _check_gpu_count(args.nproc)
-        os.execv(sys.executable, torchrun_command(args.nproc, args.argv))
+        args.job_started = True
+        command = torchrun_command(args.nproc, args.argv, args.max_restarts)
+        sys.exit(launcher.launch(command[command.index('torch.distributed.run') + 1 :]))
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    config.launcher = args.launcher or ('pytorch' if _under_torchrun() else 'none')
-    if config.launcher == 'none' and _under_torchrun() and os.environ['WORLD_SIZE'] != '1':
+    config.launcher = args.launcher or ('pytorch' if under_torchrun() else 'none')
+    if config.launcher == 'none' and under_torchrun() and os.environ['WORLD_SIZE'] != '1':
         raise ValueError('--launcher none would make each rank a job of its own: leave it out')
     default = os.path.join('work_dirs', Path(args.config).stem)
     config.work_dir = args.work_dir or config.get('work_dir') or default
     return config
 
 
-def torchrun_command(nproc: int, argv: list[str]) -> list[str]:
+def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list[str]:
     variables = dict(NNODES='1', NODE_RANK='0', MASTER_ADDR='127.0.0.1', PORT='')
     nodes, node, address, port = (os.environ.get(k) or v for k, v in variables.items())
     if not port:
@@ -71,6 +90,7 @@ def torchrun_command(nproc: int, argv: list[str]) -> list[str]:
         *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
         *(f'--nnodes={nodes}', f'--node_rank={node}'),
         *(f'--master_addr={address}', f'--master_port={port}'),
+        *(f'--max_restarts={max_restarts}', '--monitor_interval=0.1'),
         # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
         *('-m', '--', 'mmext', *argv),
     ]
@@ -96,6 +116,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     from mmengine.registry import RUNNERS
     from mmengine.runner import Runner
 
+    from mmext.runner.resilient_runner import ResilientRunner
+
     runner_class = kind = config.get('runner_type', Runner)
     if isinstance(kind, str):
         # Only look the class up here. A Runner that was built inside this block would lose its
@@ -107,9 +129,27 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
             f"runner_type={kind!r} is not a registered runner: write 'ResilientRunner' or "
             "'Runner', or add the module that registers it to custom_imports"
         )
+    is_resilient = issubclass(runner_class, ResilientRunner)
+    if not is_resilient:
+        _refuse_restarts(config, args)
+    if not is_resilient or args.command != 'train':
+        stop_request.stop_listening()
     args.job_started = True
-    prepare_cpu_ranks(config)
-    return runner_class.from_cfg(config)
+    change = None if is_resilient else prepare_cpu_ranks(config)
+    args.runner = runner = runner_class.from_cfg(config)
+    if change:
+        runner.logger.warning(change)
+    return runner
+
+
+def _refuse_restarts(config: 'Config', args: argparse.Namespace) -> None:
+    """Another runner would start afresh, over the checkpoints of the attempt before."""
+    requeued = restart_count() and args.launcher == 'slurm' and JOB_VARIABLE in os.environ
+    if args.max_restarts or (requeued and not config.get('resume')):
+        raise ValueError(
+            f'{"--max-restarts" if args.max_restarts else "A requeued job"} needs runner_type = '
+            f"'ResilientRunner' in {args.config}, so that a restart resumes"
+        )
 
 
 def leave_group() -> None:

@@ -1,10 +1,11 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
+from functools import partial
 from typing import TYPE_CHECKING
 
 from .config import existing_checkpoint
-from .launch import add_job_arguments, build_runner, job_config, leave_group
+from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -24,7 +25,10 @@ def run(args: argparse.Namespace) -> int:
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise ValueError(f'--out {args.out} must end in .pkl')
     checkpoint = existing_checkpoint(args.checkpoint)
-    config = job_config(args)
+    return run_job(args, partial(_test, args, checkpoint))
+
+
+def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
     config.load_from, config.resume = checkpoint, False
     if args.show or args.show_dir:
         _draw_predictions(config, args)
@@ -37,8 +41,6 @@ def run(args: argparse.Namespace) -> int:
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
     runner.test()
-    leave_group()
-    return 0
 
 
 def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:

@@ -1,9 +1,15 @@
 """Train a model, with the flags of mmdet's tools/train.py."""
 
 import argparse
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from .config import existing_checkpoint
-from .launch import add_job_arguments, build_runner, job_config, leave_group
+from .config import existing_checkpoint, whole_int
+from .launch import add_job_arguments, build_runner, run_job
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,11 +25,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar='CHECKPOINT',
         help="go on from this checkpoint, or from the work directory's latest",
     )
+    parser.add_argument(
+        '--max-restarts',
+        type=whole_int,
+        default=0,
+        metavar='N',
+        help='restart the ranks up to N times if one dies, each time from the newest checkpoint',
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     checkpoint = None if args.resume in (None, 'auto') else existing_checkpoint(args.resume)
-    config = job_config(args)
+    if args.max_restarts and args.launcher in ('slurm', 'mpi'):
+        raise ValueError(
+            f'--max-restarts needs torchrun, not --launcher {args.launcher}: start one task on '
+            'each machine, with --nproc'
+        )
+    args.nproc = args.nproc or (1 if args.max_restarts else None)
+    return run_job(args, partial(_train, args, checkpoint))
+
+
+def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -> None:
     from mmext.core.amp import drop_amp_on_cpu
 
     if not config.get('optim_wrapper'):
@@ -38,12 +60,17 @@ def run(args: argparse.Namespace) -> int:
                 'tuned for: add auto_scale_lr = dict(base_batch_size=16), with your number'
             )
         config.auto_scale_lr.enable = True
-    if args.resume is not None:
+    # With nothing to resume, --resume must not cost the job the config's pretrained weights.
+    if checkpoint or (args.resume and (not config.get('load_from') or _has_checkpoints(config))):
         config.resume, config.load_from = True, checkpoint
 
     runner = build_runner(config, args)
     if amp_skipped:
         runner.logger.warning('Mixed precision needs a GPU: training in full precision')
     runner.train()
-    leave_group()
-    return 0
+
+
+def _has_checkpoints(config: 'Config') -> bool:
+    work_dir, pretrained = Path(config.work_dir), Path(config.load_from).resolve()
+    others = (path for path in work_dir.glob('*.pth') if path.resolve() != pretrained)
+    return (work_dir / 'last_checkpoint').exists() or any(others)

@@ -1,5 +1,7 @@
 """Errors that several folders raise."""
 
+import re
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,8 +16,36 @@ _INSTALL_COMMANDS = {
 }
 
 
+# How gloo, NCCL and the store word the death of another process.
+_LOST_CONTACT = re.compile(
+    r'Connection (closed|reset|refused|was likely closed)|Broken pipe|Socket Timeout|'
+    r'Timed out (waiting|after|initializing)|NCCL (error|communicator)|connectFullMesh'
+)
+
+
 class DeliberateError(RuntimeError):
-    """Stops a job that would otherwise hang or never end. mmext's hooks swallow any other error."""
+    """Ends a job that would hang, never end, or learn nothing. No restart follows it.
+
+    mmext's hooks swallow any other error of their own.
+    """
+
+
+class JobStopped(SystemExit):
+    """A signal has stopped training, and the checkpoint is safe. The status is 128 + the signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+def is_lost_contact(error: BaseException) -> bool:
+    """Whether the error only follows from another rank's end."""
+    own = isinstance(error, DeliberateError)
+    return isinstance(error, RuntimeError) and not own and bool(_LOST_CONTACT.search(str(error)))
+
+
+def error_line(error: BaseException) -> str:
+    return f'{type(error).__name__}: {error}'.strip().removesuffix(':')
 
 
 @contextmanager

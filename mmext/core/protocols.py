@@ -157,6 +157,15 @@ class OwnsPosition(Protocol):
     position: Position
 
 
+class Evaluator(Protocol):
+    def evaluate(self, size: int) -> dict: ...
+
+
+@runtime_checkable
+class Evaluates(Protocol):
+    evaluator: Evaluator
+
+
 def base_sampler(batch_sampler: Batches) -> object:
     """The object that holds the seed and the epoch."""
     return batch_sampler.sampler if isinstance(batch_sampler, WrapsSampler) else batch_sampler

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from mmext.core.options import positive_number
+from mmext.core.processes import end_process_tree
 from mmext.upstream.runners import built_loops
 
 from .findings.hang import RankState, describe, diagnose
@@ -124,11 +125,9 @@ class HangWatchdogHook(TimelineHook):
 
     def _exit(self) -> None:
         # No exception can reach a main thread that sits in a collective.
-        for worker in psutil.Process().children(recursive=True):
-            with suppress(psutil.Error):
-                worker.kill()
-        sys.stdout.flush()
-        os._exit(ABORT_STATUS)
+        with suppress(OSError):
+            self.run.status.abort('HangWatchdogHook ended the job, which hung')
+        end_process_tree(ABORT_STATUS)
 
 
 def _fate(pid: int) -> str:

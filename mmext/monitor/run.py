@@ -8,11 +8,13 @@ from typing import Protocol
 from mmengine.runner import Runner
 
 from mmext.core.devices import devices_in_effect
+from mmext.core.errors import JobStopped
 from mmext.memory import device
 from mmext.upstream.patches import Patches
-from mmext.upstream.runners import built_loops
+from mmext.upstream.runners import Mode, built_loops
 
 from .probes.timeline import Timeline
+from .run_status import RunStatus
 
 
 class Watcher(Protocol):
@@ -27,6 +29,8 @@ class Run:
     MMEngine calls no hook when these raise, so this wraps the loops to tell its ``watchers``.
     """
 
+    status: RunStatus
+
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
         self.watchers: list[Watcher] = []
@@ -37,7 +41,7 @@ class Run:
         self._timeline: Timeline | None = None
         self.patches.set(runner, 'mmext_run', self)
         for mode, loop in built_loops(runner).items():
-            self.patches.wrap(loop, 'run', partial(self._around_loop, mode == 'train'))
+            self.patches.wrap(loop, 'run', partial(self._around_loop, mode))
         _check_visible_devices(runner)
         self.probe = device.find_probe()
 
@@ -54,20 +58,25 @@ class Run:
             )
         return self._timeline
 
-    def _around_loop(self, training: bool, run_loop: Callable[[], object]) -> object:
+    def _around_loop(self, mode: Mode, run_loop: Callable[[], object]) -> object:
         if self._running:  # Validation within training.
             return run_loop()
-        self._running, self.training, crashed = True, training, True
-        try:
-            for watcher in self.watchers:
-                watcher.run_started(self)
-            result = run_loop()
-            crashed = False
-            return result
-        finally:
-            for watcher in self.watchers:
-                watcher.run_ended(crashed)
-            self.patches.close()
+        self._running, self.training, crashed = True, mode == 'train', True
+        # The status is outermost, so that it passes on the findings that hooks make as they end.
+        with RunStatus.kept(self.runner, mode) as self.status, self.patches:
+            try:
+                self.status.loop_begins()
+                for watcher in self.watchers:
+                    watcher.run_started(self)
+                result = run_loop()
+                crashed = False
+                return result
+            except JobStopped:
+                crashed = False
+                raise
+            finally:
+                for watcher in self.watchers:
+                    watcher.run_ended(crashed)
 
 
 def _check_visible_devices(runner: Runner) -> None:

@@ -5,22 +5,33 @@ torch is imported late, since the command line imports this before it has chosen
 
 import os
 import subprocess
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mmengine.config import Config
 
+_SYNC_BN = ('SyncBN', 'MMSyncBN', 'SyncBatchNorm')
 
-def prepare_cpu_ranks(config: 'Config | dict') -> None:
-    """If this is one of several ranks without a GPU, join the others and adapt ``config``."""
+
+def prepare_cpu_ranks(config: 'Config | dict') -> str | None:
+    """If this is one of several ranks without a GPU, join the others and adapt ``config``.
+
+    Returns a line for the log, if that has changed the model.
+    """
     from mmengine.device import get_device
     from mmengine.dist import is_distributed
 
     if config.get('launcher', 'none') != 'none' and get_device() == 'cpu':
         if not is_distributed():
             _join_gloo_group(config)
-        adapt_to_cpu_ranks(config)
+        if places := adapt_to_cpu_ranks(config):
+            return (
+                f'SyncBN needs GPUs, so it is plain BN on these CPU ranks, in {", ".join(places)}. '
+                'Each rank normalises its own batch.'
+            )
+    return None
 
 
 def _join_gloo_group(config: 'Config | dict') -> None:
@@ -48,28 +59,31 @@ def _join_gloo_group(config: 'Config | dict') -> None:
     dist.init_process_group('gloo', timeout=timedelta(seconds=options.get('timeout') or 1800))
 
 
-def adapt_to_cpu_ranks(config: 'Config | dict') -> None:
-    """Take the device ids out of DDP, and make SyncBN plain BN: both need a GPU."""
+def adapt_to_cpu_ranks(config: 'Config | dict') -> list[str]:
+    """Take the device ids out of DDP, and make SyncBN plain BN: both need a GPU.
+
+    Returns the places in the config that had SyncBN.
+    """
     if config.get('model_wrapper_cfg') is None:
         config['model_wrapper_cfg'] = dict(
             broadcast_buffers=False,
             find_unused_parameters=config.get('find_unused_parameters', False),
         )
     config['model_wrapper_cfg']['device_ids'] = None
+    places = ['sync_bn'] if config.get('sync_bn') else []
     config['sync_bn'] = None
-    _unsync_batch_norm(config['model'])
+    return [*places, *_unsync_batch_norm(config['model'], 'model')]
 
 
-def _unsync_batch_norm(node: object) -> None:
+def _unsync_batch_norm(node: object, place: str) -> Iterator[str]:
     if isinstance(node, dict):
         kind = node.get('type')
         # A config names a class by a string, or in the pure-Python style by the class itself.
-        if (kind.__name__ if isinstance(kind, type) else kind) in (
-            'SyncBN',
-            'MMSyncBN',
-            'SyncBatchNorm',
-        ):
+        if (kind.__name__ if isinstance(kind, type) else kind) in _SYNC_BN:
             node['type'] = 'BN'
-        node = list(node.values())
-    for child in node if isinstance(node, list | tuple) else ():
-        _unsync_batch_norm(child)
+            yield place
+        for key, child in node.items():
+            yield from _unsync_batch_norm(child, f'{place}.{key}')
+    elif isinstance(node, list | tuple):
+        for number, child in enumerate(node):
+            yield from _unsync_batch_norm(child, f'{place}.{number}')

@@ -12,6 +12,8 @@ from torch.utils.data import DataLoader
 from mmext.core.protocols import Batch
 from mmext.upstream.loaders import load_batches
 
+from .guards.bad_samples import BadSamples
+from .guards.samples import Replaceable
 from .seeds import SeededBatch
 
 
@@ -25,25 +27,30 @@ def load(
     batches: Iterable[Drawn],
     first_step: int,
     seed: int | None,
+    bad_samples: BadSamples | None,
     start_state: torch.Tensor | None = None,
 ) -> Iterator[tuple[Drawn, object]]:
     """Each of ``batches`` paired with its loaded samples, however far the workers have read ahead.
 
     Args:
         seed: If given, each sample is seeded from this, its step, its rank and its place.
+        bad_samples: If given, the loader is guarded, and replaces a sample that fails.
         start_state: If given, the loader starts as if torch's generator were in this state.
     """
     loading: deque[Drawn] = deque()
     rank = get_rank()
 
-    def requests() -> Iterator[Batch | SeededBatch]:
+    def requests() -> Iterator[Iterable]:
         for step, drawn in zip(count(first_step), batches):
             loading.append(drawn)
-            yield drawn.indices if seed is None else SeededBatch(drawn.indices, seed, step, rank)
+            indices = (
+                drawn.indices if seed is None else SeededBatch(drawn.indices, seed, step, rank)
+            )
+            yield Replaceable(indices, f'{seed} {step} {rank}') if bad_samples else indices
 
     with torch.random.fork_rng([], enabled=start_state is not None):
         if start_state is not None:
             torch.set_rng_state(start_state)
         loaded = load_batches(loader, requests())
     for samples in loaded:
-        yield loading.popleft(), samples
+        yield loading.popleft(), bad_samples.unpack(samples) if bad_samples else samples

@@ -11,6 +11,7 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from torch.utils.data import DataLoader
 
 from mmext.core.position import Position
+from mmext.monitor.run_status import RunStatus
 from mmext.upstream.hidden_state import count_before_saving, stateful_transforms
 from mmext.upstream.loaders import IdleLoader, draw_workers_seed, loads_by_index
 from mmext.upstream.loops import set_epoch_count, set_last_step, validation_is_due
@@ -18,6 +19,8 @@ from mmext.upstream.patches import Patches
 from mmext.upstream.runners import add_hook, build_train_loader, seed_for_samplers
 from mmext.upstream.steps import Layer, Step, add_layer
 
+from .guarding import guard_loop
+from .guards.stopping import Stopper
 from .options import HasResilience
 from .ordered_sum import average_in_rank_order
 from .pacing import Pace, pace_schedules
@@ -52,9 +55,9 @@ class ResumableLoop(BaseLoop):
         seed_steps = self._resilience is not None and self._resilience.seed_steps
         self.tracker = Tracker(runner, loader, recipe, by_epoch, seed_steps)
         self.progress_hook = add_hook(runner, ProgressHook(self.tracker))
-        self.progress_hook.tracker = (
-            self.tracker
-        )  # The runner may have had the hook of an earlier loop.
+        # The runner may have had the hook of an earlier loop.
+        self.progress_hook.tracker = self.tracker
+        self._stopper: Stopper | None = None
         return loader
 
     @property
@@ -66,9 +69,12 @@ class ResumableLoop(BaseLoop):
         """Everything before the first epoch, and after the last."""
         runner = self.runner
         with Patches() as self._patches:
-            self.tracker.start()
-            if self._resilience:
+            earlier = self.tracker.start().bad_samples
+            if options := self._resilience:
                 count_before_saving(runner)
+                self._stopper = guard_loop(self._patches, self, self.tracker, options, earlier)
+            if status := RunStatus.of(runner):
+                status.loop_begins()
             runner.call_hook('before_train')
             if self.tracker.seed_steps:
                 add_layer(self._patches, self, Layer.SEED, self._seed_step)
@@ -78,6 +84,8 @@ class ResumableLoop(BaseLoop):
                         f'{", ".join(names)} in the pipeline keep state that no checkpoint holds: '
                         'a resumed run will see the same images, but augmented in other ways.'
                     )
+            if self._stopper:
+                self._stopper.stop_if_asked()
             yield
             runner.call_hook('after_train')
 
@@ -94,7 +102,10 @@ class ResumableLoop(BaseLoop):
         if validation_is_due(self):
             if self.tracker.seed_steps:
                 seed_generators('validation', self.runner.seed, self.iter, self.runner.rank)
-            self.runner.val_loop.run()
+            if self._stopper:
+                self._stopper.validate()
+            else:
+                self.runner.val_loop.run()
 
     def _validate_if_missed(self) -> None:
         """A checkpoint is saved before the validation that is due, on which a schedule may depend."""

@@ -28,6 +28,11 @@ class Progress:
         """Whether the position's epoch is over, its hooks included."""
         return self.epochs > self.position.epoch
 
+    @property
+    def moment(self) -> tuple[int, int, bool]:
+        """Differs between any two points of a run at which a checkpoint would."""
+        return self.steps, self.epochs, self.validated
+
     def as_record(self) -> dict:
         """In built-in types, so that the checkpoint loads where mmext is not installed."""
         record = dict(format=FORMAT, **asdict(self))

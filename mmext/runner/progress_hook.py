@@ -29,7 +29,9 @@ class ProgressHook(Hook):
         self.tracker.progress.validated = True
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        checkpoint[KEY] = dict(self.tracker.progress.as_record(), ranks=self.saved_ranks)
+        progress, bad_samples = self.tracker.progress, self.tracker.bad_samples
+        listed = bad_samples.as_records() if bad_samples else []
+        checkpoint[KEY] = dict(progress.as_record(), ranks=self.saved_ranks, bad_samples=listed)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         loaded = self.tracker.loaded = Loaded.of(checkpoint)

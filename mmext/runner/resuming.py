@@ -46,6 +46,10 @@ class Loaded:
         return (self.record or {}).get('ranks') or []
 
     @property
+    def bad_samples(self) -> list[dict]:
+        return (self.record or {}).get('bad_samples', [])
+
+    @property
     def has_gradients(self) -> bool:
         return any(rank['gradients'] for rank in self.ranks)
 

@@ -18,6 +18,7 @@ from mmext.upstream.samplers import is_endless
 
 from . import feed
 from .finder import Finder
+from .guards.bad_samples import BadSamples
 from .progress import Progress
 from .recipe import SamplerRecipe
 from .resume_note import ResumeNote
@@ -39,13 +40,16 @@ class Tracker:
         self.by_epoch, self.seed_steps = by_epoch, seed_steps
         self.progress = Progress(Position(recipe.seed), by_epoch, len(loader))
         self.loaded = Loaded()
-        self.source = 'the checkpoint'  # For the log. ResilientRunner knows the file's name.
+        self.source: str | None = None  # The file that was resumed. Only ResilientRunner tells.
+        self.bad_samples: BadSamples | None = None
+        self.batch: object = None  # The one that the loop took last.
         self._unwritten_note: ResumeNote | None = None
 
-    def start(self) -> None:
-        """Take over the progress of the checkpoint that the runner has resumed, if it has."""
+    def start(self) -> Loaded:
+        """Take over the progress of the checkpoint that the runner has resumed, and return that."""
         runner, loaded, self.loaded = self._runner, self.loaded, Loaded()
-        if runner.iter:
+        # A job that is stopped during start-up saves step 0, which has its sampler's seed.
+        if resumes := runner.iter or (self.source and loaded.fits(self.by_epoch, 0)):
             self.progress, note = resume(
                 runner, loaded, self._recipe, self.by_epoch, self._new_finder
             )
@@ -56,6 +60,7 @@ class Tracker:
         self._finder = self._new_finder()
         self._loaded_up_to = self.progress.position, self.progress.last_batch
         save_seed(runner.message_hub, self._recipe.seed)
+        return loaded if resumes else Loaded()
 
     def count_step(self) -> None:
         """Move the position past the batch that the loop took last, which is now trained on."""
@@ -116,7 +121,8 @@ class Tracker:
 
     def _write_note(self, replayed_batch: Batch | None) -> None:
         if note := self._unwritten_note:
-            line = note.line(self.source, self._recipe.split, replayed_batch, self.seed_steps)
+            source = self.source or 'the checkpoint'
+            line = note.line(source, self._recipe.split, replayed_batch, self.seed_steps)
             self._runner.logger.log(*line)
             self._unwritten_note = None
 
@@ -133,7 +139,8 @@ class Tracker:
     ) -> Iterator[object]:
         runner, position = self._runner, self.progress.position
         seed = runner.seed if self.seed_steps else None
-        for drawn, samples in feed.load(self._loader, batches, runner.iter, seed, start_state):
+        loaded = feed.load(self._loader, batches, runner.iter, seed, self.bad_samples, start_state)
+        for drawn, self.batch in loaded:
             position = position.after_step(drawn.epoch, self._recipe.split)
             self._loaded_up_to = position, drawn.indices
-            yield samples
+            yield self.batch

@@ -1,6 +1,7 @@
 """Sees through dataset wrappers, so that facts about samples can be gathered as arrays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
 
 import numpy as np
 from mmengine.dataset import ClassBalancedDataset, RepeatDataset
@@ -9,6 +10,7 @@ from torch.utils.data import ConcatDataset
 from mmext.core.protocols import HasImageSizes, HasRecords, NamesSources, Samples, UsesCache
 
 from .classes import loaded_classes
+from .patches import Patches
 
 _MIXERS = ('mmdet.datasets.MultiImageMixDataset', 'mmseg.datasets.MultiImageMixDataset')
 
@@ -107,3 +109,21 @@ def image_sizes(dataset: Samples) -> np.ndarray:
             'add both to its annotation, or set batch_sampler=None'
         )
     return sizes
+
+
+def watch_coco_records(
+    patches: Patches, look: Callable[[str, float, float, list[list[float]]], None]
+) -> None:
+    """Call ``look(file, width, height, boxes)`` with all boxes of each image that is parsed."""
+    if find_spec('mmdet') is None:
+        return
+    from mmdet.datasets import CocoDataset
+
+    def parse_and_look(parse: Callable, dataset: CocoDataset, raw: dict) -> dict:
+        record = parse(dataset, raw)
+        sides = (annotation['bbox'] for annotation in raw['raw_ann_info'])
+        boxes = [[x, y, x + width, y + height] for x, y, width, height in sides]
+        look(record['img_path'], record['width'], record['height'], boxes)
+        return record
+
+    patches.wrap(CocoDataset, 'parse_data_info', parse_and_look)

@@ -5,6 +5,7 @@ from typing import Literal, TypeVar
 
 from mmengine.hooks import Hook
 from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
+from mmengine.visualization import BaseVisBackend
 from torch.utils.data import DataLoader
 
 from mmext.core.sizes import MIB
@@ -53,6 +54,10 @@ def add_hook(runner: Runner, hook: HookType) -> HookType:
     runner._hooks = list(runner._hooks)
     runner.register_hook(hook)
     return hook
+
+
+def visualizer_backends(runner: Runner) -> list[BaseVisBackend]:
+    return list(runner.visualizer._vis_backends.values())
 
 
 def raise_logged_memory(patches: Patches, runner: Runner, least_bytes: Callable[[], int]) -> None:

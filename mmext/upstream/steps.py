@@ -21,7 +21,9 @@ class Layer(IntEnum):
     """From the outermost layer to the innermost."""
 
     EPOCH_LIMIT = auto()  # Stops a stock epoch loop whose sampler never ends.
+    STOP = auto()  # Between steps, stops the job or saves a checkpoint if one is due.
     OOM_REPORT = auto()  # Explains an out-of-memory error on its way out.
+    NON_FINITE = auto()  # Undoes a step whose loss or gradient is not finite on some rank.
     SEED = auto()  # Seeds the random generators from the step's number and the rank.
 
 

@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_flatten
 __all__ = [
     'TorchDispatchMode',
     'dump_allocator_history',
+    'norms',
     'start_allocator_history',
     'stop_allocator_history',
     'tree_flatten',
@@ -23,3 +24,8 @@ def stop_allocator_history() -> None:
 
 def dump_allocator_history(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The length of each. A GPU works them all out in a few kernels."""
+    return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors]))

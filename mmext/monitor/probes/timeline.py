@@ -6,16 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from mmengine.evaluator import Evaluator
 from mmengine.hooks import RuntimeInfoHook
 from mmengine.runner import Runner
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from mmext.core.protocols import Evaluates
 from mmext.memory.device import CudaProbe
 from mmext.memory.model import optim_wrappers
 from mmext.upstream.patches import Patches
@@ -32,11 +32,6 @@ _COLLECTIVES = (
     *('all_reduce', 'all_gather', 'all_gather_into_tensor', 'all_gather_object', 'barrier'),
     *('broadcast', 'broadcast_object_list', 'gather', 'gather_object', 'reduce'),
 )
-
-
-@runtime_checkable
-class _Evaluates(Protocol):
-    evaluator: Evaluator
 
 
 def _phases_after_hooks(runner: Runner) -> dict[str, str]:
@@ -132,7 +127,7 @@ class Timeline:
             patches.wrap(hook, 'after_train_iter', self._around_loss_reading)
         patches.wrap(runner, 'save_checkpoint', partial(self._within, 'checkpoint'))
         for loop in built_loops(runner).values():
-            if isinstance(loop, _Evaluates):
+            if isinstance(loop, Evaluates):
                 patches.wrap(loop.evaluator, 'evaluate', partial(self._within, 'metric'))
         # Under torch.compile, these wrappers would break its graphs.
         if runner.world_size > 1 and not runner.cfg.get('compile'):

@@ -4,6 +4,7 @@ import json
 import logging
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,7 +30,7 @@ class Journal:
         _opened[runner.timestamp, channel] += 1
         self.prefix = f'mmext/{runner.timestamp}/{channel}/{_opened[runner.timestamp, channel]}'
         self.store = job_store() if self.world_size > 1 else None
-        self._channel, self._logger = channel, runner.logger
+        self._channel, self._runner = channel, runner
         self._written = self._fetched = self._released = 0
         self._rounds: dict[int, dict[int, dict]] = defaultdict(dict)
         self._found: set[tuple[str, int]] = set()
@@ -77,23 +78,24 @@ class Journal:
             if not record_file(self.folder, self._channel, record['rank']).exists():
                 append(record_file(self.folder, self._channel, record['rank'], True), record)
 
-    def warn(self, finding: Finding) -> None:
+    def warn(self, finding: Finding, **facts: object) -> None:
         """Record and log a finding, once for each kind and rank."""
         if (finding.kind, finding.rank) not in self._found:
             self._found.add((finding.kind, finding.rank))
-            self._record(finding, '')
-            self._logger.warning(f'[{finding.kind}] {finding.message}')
+            self._record(finding, '', facts)
+            self._runner.logger.warning(f'[{finding.kind}] {finding.message}')
 
-    def alarm(self, finding: Finding, details: str = '') -> None:
+    def alarm(self, finding: Finding, details: str = '', **facts: object) -> None:
         """Record a finding, and get it to the console and the log file from any rank."""
-        self._record(finding, details)
+        self._record(finding, details, facts)
         text = f'[{finding.kind}] {finding.message}\n{details}'.rstrip()
-        logger = self._logger
+        logger = self._runner.logger
         if logger.log_file and not any(isinstance(h, logging.FileHandler) for h in logger.handlers):
-            with open(logger.log_file, 'a', encoding='utf-8') as file:
+            with suppress(OSError), open(logger.log_file, 'a', encoding='utf-8') as file:
                 file.write(f'{time.strftime("%Y/%m/%d %H:%M:%S")} - rank {self.rank} - {text}\n')
         logger.error(text)
 
-    def _record(self, finding: Finding, details: str) -> None:
-        record = stamp({**asdict(finding), 'details': details}, self.rank)
-        append(record_file(self.folder, 'findings', self.rank), record)
+    def _record(self, finding: Finding, details: str, facts: dict) -> None:
+        fields = {**asdict(finding), 'details': details, 'step': self._runner.iter, **facts}
+        with suppress(OSError):  # On a full disk, the console still gets the finding.
+            append(record_file(self.folder, 'findings', self.rank), stamp(fields, self.rank))

@@ -2,10 +2,11 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import files
+from .history import Attempt, attempts_up_to, timeline
 
 # Enough points for a plot, however long the run.
 _POINTS = 200
@@ -14,10 +15,11 @@ _POINTS = 200
 @dataclass(frozen=True)
 class RunRecords:
     log_dir: Path
-    findings: list[dict]
+    findings: list[dict]  # Also of the runs that this one goes on from.
     device: dict[int, list[dict]]
     host: dict[int, list[dict]]
     periods: dict[int, list[dict]]
+    attempts: list[Attempt] = field(default_factory=list)  # This run is the last.
 
     @classmethod
     def load(cls, work_dir: Path) -> 'RunRecords':
@@ -32,14 +34,19 @@ class RunRecords:
                 "that had mmext's hooks, which runner_type='ResilientRunner' adds"
             )
         folder = max(folders)  # Runs are named by their start time.
-        findings = [f for found in files.read(folder, 'findings').values() for f in found]
+        attempts = attempts_up_to(folder.absolute())
+        earlier = [attempt.folder for attempt in attempts[:-1]]
         return cls(
             folder.parent,
-            sorted(findings, key=lambda finding: finding['time']),
+            _findings([*earlier, folder]),
             files.read(folder, 'gpu_memory', _POINTS),
             files.read(folder, 'host_memory', _POINTS),
             files.read(folder, 'phases'),
+            attempts,
         )
+
+    def timeline(self) -> list[dict]:
+        return timeline(self.attempts, self.findings)
 
     def phases(self) -> dict[int, dict[str, float]]:
         """Seconds by rank and phase, over the whole run."""
@@ -63,10 +70,25 @@ class RunRecords:
         return sorted(best.values(), key=height, reverse=True)
 
     def as_json(self) -> dict:
+        run = self.attempts[-1] if self.attempts else None
         return dict(
             format=files.FORMAT,
             log_dir=str(self.log_dir),
+            status=run and run.status,
+            error=run.error['error'] if run and run.error else None,
+            timeline=self.timeline(),
             findings=self.findings,
             phases=self.phases(),
             peaks=self.peaks(),
         )
+
+
+def _findings(folders: list[Path]) -> list[dict]:
+    """In order of time. A run that repeats lost steps finds their bad samples again."""
+    ranks = (own for folder in folders for own in files.read(folder, 'findings').values())
+    findings = sorted((f for own in ranks for f in own), key=lambda finding: finding['time'])
+    unique: dict[object, dict] = {}
+    for number, finding in enumerate(findings):
+        is_about_one_file = finding['kind'] == 'bad_sample' and len(finding['files']) == 1
+        unique.setdefault(finding['files'][0] if is_about_one_file else number, finding)
+    return list(unique.values())

@@ -3,17 +3,21 @@
 import base64
 import io
 import time
+from collections.abc import Sequence
+from datetime import timedelta
 from html import escape
 
 from matplotlib.figure import Figure
 
 from mmext.core.sizes import format_size
 from mmext.memory.batch import BatchInfo
+from mmext.monitor.records.history import Attempt
 from mmext.monitor.records.summary import RunRecords
 
 from .plots import PLOTS, finish
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_EVENTS = 12, 30
+_FATAL = ('oom', 'hang', 'uneven', 'unused')
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 1.5em auto; padding: 0 1em;
        color: #222; background: #fff; }
@@ -34,22 +38,62 @@ td:last-child { white-space: normal; overflow-wrap: anywhere; }
 def render(run: RunRecords) -> str:
     channels = (run.device, run.host, run.periods)
     latest = [own[-1] for channel in channels for own in channel.values()] + run.findings
+    latest += [attempt.last for attempt in run.attempts[-1:]]
     ranks = len({record['rank'] for record in latest})
     step = max((record.get('step', 0) for record in latest), default=0)
-    when = time.localtime(max((record['time'] for record in latest), default=0))
-    state = f'{ranks} ranks, step {step:,}, last record {time.strftime("%Y-%m-%d %H:%M:%S", when)}'
+    when = _clock(max((record['time'] for record in latest), default=0))
+    state = f'{ranks} ranks, step {step:,}, last record {when}'
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>mmext: {escape(run.log_dir.name)}</title><style>{_STYLE}</style></head><body>
 <h1>Run {escape(run.log_dir.name)}</h1>
 <p class="quiet">{escape(str(run.log_dir.parent))}: {state if latest else 'no whole record yet'}</p>
+{_status(run.attempts[-1]) if run.attempts else ''}
 <h2>Findings</h2>
 {_findings(run.findings)}
+{_timeline(run.timeline())}
 <div class="plots">{''.join(_plot(title, run) for title in PLOTS)}</div>
 {_peaks(run.peaks())}
 </body></html>
 """
+
+
+def _status(run: Attempt) -> str:
+    text = f'<h2>Status: {escape(run.status)}</h2><p>The run {escape(run.ending)}.</p>'
+    if run.error and 'traceback' in run.error:
+        lines = f'<pre>{escape(run.error["traceback"])}</pre>'
+        text += f'<details><summary>The whole error</summary>{lines}</details>'
+    return text
+
+
+def _timeline(events: list[dict]) -> str:
+    if not events:
+        return ''
+    costliest = sorted(events, key=lambda event: event['seconds'])[-_MOST_EVENTS:]
+    rows = [
+        (_clock(e['time']), e['kind'], e['step'], _duration(e['seconds']), e['message'])
+        for e in sorted(costliest, key=lambda event: event['time'])
+    ]
+    total = f'They cost {_duration(sum(event["seconds"] for event in events))} in all.'
+    if len(events) > len(rows):
+        total += f' These are the {len(rows)} costliest of {len(events):,}.'
+    table = _table(('when', 'what', 'step', 'cost', ''), rows)
+    return f'<h2>Stops, restarts and skips</h2><p>{total}</p>{table}'
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(seconds))
+
+
+def _duration(seconds: float) -> str:
+    return f'{seconds:.2f} s' if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [''.join(f'<th>{name}</th>' for name in header)]
+    lines += [''.join(f'<td>{escape(str(cell))}</td>' for cell in row) for row in rows]
+    return f'<table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table>'
 
 
 def _findings(findings: list[dict]) -> str:
@@ -58,7 +102,7 @@ def _findings(findings: list[dict]) -> str:
         by_kind.setdefault(finding['kind'], []).append(finding)
     blocks = []
     # What ended the run comes first, and what many ranks share is shown once.
-    for kind in sorted(by_kind, key=lambda kind: not kind.startswith(('oom', 'hang', 'uneven'))):
+    for kind in sorted(by_kind, key=lambda kind: not kind.startswith(_FATAL)):
         first, *more = map(_finding, by_kind[kind])
         if more:
             first += (
@@ -93,10 +137,6 @@ def _peaks(peaks: list[dict]) -> str:
         batch = BatchInfo(**record['batch'])
         peak = format_size(record['peak']) if 'peak' in record else 'no GPU'
         files = ', '.join(batch.files[:4]) + (', ...' if len(batch.files) > 4 else '')
-        cells = (record['rank'], record['mode'], record['step'], peak, batch, files)
-        rows.append(''.join(f'<td>{escape(str(cell))}</td>' for cell in cells))
-    header = ''.join(
-        f'<th>{name}</th>' for name in ('rank', 'mode', 'by step', 'peak', 'batch', 'files')
-    )
-    body = ''.join(f'<tr>{row}</tr>' for row in (header, *rows))
-    return f'<h2>The batches behind the peaks</h2><table>{body}</table>'
+        rows.append((record['rank'], record['mode'], record['step'], peak, batch, files))
+    table = _table(('rank', 'mode', 'by step', 'peak', 'batch', 'files'), rows)
+    return f'<h2>The batches behind the peaks</h2>{table}'

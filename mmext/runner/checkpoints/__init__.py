@@ -1,0 +1,1 @@
+"""Writing checkpoints safely, and choosing one to resume from. May import no other room."""

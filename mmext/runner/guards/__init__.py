@@ -1,0 +1,1 @@
+"""What keeps a job going, or stops it in good order. May import the room checkpoints."""

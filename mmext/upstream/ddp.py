@@ -1,0 +1,34 @@
+"""What happens inside DistributedDataParallel's backward pass."""
+
+import re
+from collections.abc import Callable
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_UNUSED = re.compile(r'Parameter indices which did not receive grad for rank \d+:([\d ]+)')
+
+
+def before_averaging(loss: torch.Tensor, look: Callable[[], None]) -> None:
+    """Call ``look`` in the loss's backward pass, when ``.grad`` has this rank's own gradients.
+
+    DDP copies the averages back in a callback that it queues later, and so runs later.
+    """
+    loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(look))
+
+
+def check_all_averaged(model: DistributedDataParallel) -> None:
+    """Raise the error about unused parameters now, which DDP would raise in the next step."""
+    model._check_reducer_finalized()
+
+
+def unused_parameters(model: torch.nn.Module, error: BaseException) -> list[str]:
+    """The names of those that DDP's error gives by number. None for any other error."""
+    if not (isinstance(model, DistributedDataParallel) and (match := _UNUSED.search(str(error)))):
+        return []
+    names = [
+        name
+        for name, parameter in model.module.named_parameters()
+        if parameter.requires_grad and name not in model.parameters_to_ignore
+    ]
+    return [names[int(number)] for number in match[1].split()]
