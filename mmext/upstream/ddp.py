@@ -12,7 +12,8 @@ _UNUSED = re.compile(r'Parameter indices which did not receive grad for rank \d+
 def before_averaging(loss: torch.Tensor, look: Callable[[], None]) -> None:
     """Call ``look`` in the loss's backward pass, when ``.grad`` has this rank's own gradients.
 
-    DDP copies the averages back in a callback that it queues later, and so runs later.
+    DDP copies the averages back in a callback that it queues later, and so runs later. ``look``
+    must not refer to the loss, or the step's graph would never be freed.
     """
     loss.register_hook(lambda _: torch.autograd.Variable._execution_engine.queue_callback(look))
 

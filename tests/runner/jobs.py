@@ -1,11 +1,16 @@
 """Runs a job whole, and again from a checkpoint, for comparison."""
 
+import time
+from pathlib import Path
 from typing import NamedTuple
 
+import pytest
 import torch
 from mmengine.hooks import EMAHook
 
 import mmext  # noqa: F401
+from mmext.monitor.records.summary import RunRecords
+from tests.support.ranks import started
 from tests.support.runs import On, build
 from tests.support.toy import numbers_into, toy_config, toy_loader
 
@@ -80,3 +85,31 @@ def state_of(runner):
     state = torch.nn.ModuleList([runner.model, *averages]).state_dict()
     assert all(tensor.isfinite().all() for tensor in state.values())
     return {name: tensor.tolist() for name, tensor in state.items()}
+
+
+both_loops = pytest.mark.parametrize('loop', LOOPS.values(), ids=LOOPS)
+
+
+def saving(config, **options):
+    """The config with these options for CheckpointHook, or without the hook."""
+    hook = dict(type='CheckpointHook', **options) if options else None
+    return config | dict(default_hooks=dict(checkpoint=hook))
+
+
+def outcomes(function, *args, ranks=2):
+    """Each rank's result, or its traceback, or None if it was killed."""
+    with started(function, ranks, *args) as ranks_job:
+        return [outcome and outcome[1] for outcome in ranks_job.outcomes()]
+
+
+def states(results):
+    return [result.state for result in results]
+
+
+def report(work_dir):
+    return RunRecords.load(Path(work_dir)).as_json()
+
+
+def new_second():
+    """Runs are named by the second in which they start."""
+    time.sleep(1 - time.time() % 1)

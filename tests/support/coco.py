@@ -56,3 +56,29 @@ def stock_config(name, root, scale=None, batch=2):
     config.train_dataloader.batch_size = batch
     config.custom_hooks = []
     return config
+
+
+def write_album(root, images=24):
+    """Small photographs, each its own file and shade, of which every third is portrait."""
+    root.mkdir(parents=True, exist_ok=True)
+    listed = []
+    for number in range(images):
+        height, width = (48, 32) if number % 3 == 0 else (32, 48)
+        cv2.imwrite(str(root / f'{number}.jpg'), np.full((height, width, 3), 9 * number, np.uint8))
+        listed.append(dict(id=number, file_name=f'{number}.jpg', width=width, height=height))
+    box = dict(bbox=[4, 4, 20, 20], area=400, category_id=1, iscrowd=0)
+    content = dict(
+        images=listed,
+        categories=[dict(id=1, name='common'), dict(id=2, name='rare')],
+        annotations=[dict(box, id=number, image_id=number) for number in range(images)],
+    )
+    (root / 'labels.json').write_text(json.dumps(content))
+    load = [dict(type='LoadImageFromFile'), dict(type='LoadAnnotations')]
+    return dict(
+        type='CocoDataset',
+        data_root=str(root),
+        ann_file='labels.json',
+        data_prefix=dict(img=''),
+        metainfo=dict(classes=('common', 'rare')),
+        pipeline=[*load, dict(type='Resize', scale_factor=1.5), dict(type='PackDetInputs')],
+    )

@@ -7,4 +7,5 @@ import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
 
 import mmext.raster.dataset  # noqa: F401
-import tests.support.detectors  # noqa: F401
+import tests.support.detectors
+import tests.support.faults  # noqa: F401

@@ -19,7 +19,9 @@ def explain_non_finite(
 ) -> tuple[Finding, str]:
     """The finding, and its details."""
     if not math.isfinite(own.loss):
-        spoilt = [f'{n} is {v}' for n, v in terms.items() if n != 'loss' and not math.isfinite(v)]
+        # MMEngine adds up the terms with 'loss' in their names, and calls the sum 'loss'.
+        parts = {name: value for name, value in terms.items() if 'loss' in name and name != 'loss'}
+        spoilt = [f'{name} is {value}' for name, value in parts.items() if not math.isfinite(value)]
         what = ', '.join(spoilt) or f'loss is {own.loss}'
     elif not math.isfinite(own.variances):
         what = "the loss is finite, but BatchNorm's running variance is not"

@@ -68,6 +68,7 @@ class NonFiniteGuard:
         patches.wrap(BaseModel, 'parse_losses', untraced(self._note_terms))
         for wrapper in self._wrappers:
             patches.wrap(wrapper, 'backward', partial(untraced(self._around_backward), wrapper))
+            patches.wrap(wrapper, 'step', untraced(self._update_unless_skipping))
 
     def around_step(self, step: Step) -> object:
         self._began = time.perf_counter()
@@ -97,16 +98,16 @@ class NonFiniteGuard:
     ) -> None:
         if self._began is None:
             return backward(loss, *args, **kwargs)
-        model, sizes = self._runner.model, []
+        model, device, sizes = self._runner.model, loss.device, []
         is_ddp = isinstance(model, DistributedDataParallel)
         if is_ddp and loss.requires_grad:
-            before_averaging(loss, lambda: sizes.append(_size(_gradients(wrapper), loss)))
+            before_averaging(loss, lambda: sizes.append(_size(_gradients(wrapper), device)))
         backward(loss, *args, **kwargs)
         if is_ddp:  # Or the poll would be paired with another rank's gradients.
             check_all_averaged(model)
-        gradient = sizes[0] if sizes else _size(_gradients(wrapper), loss)
+        gradient = sizes[0] if sizes else _size(_gradients(wrapper), device)
         tally, own = self._take_poll(
-            [loss.detach().sum(), gradient, _size(self._backup.variances(), loss)]
+            [loss.detach().sum(), gradient, _size(self._backup.variances(), device)]
         )
         if self._is_bad(wrapper, tally) and not self._skipping:
             if not all(map(math.isfinite, own)):  # Each rank speaks of its own batch.
@@ -117,6 +118,10 @@ class NonFiniteGuard:
         elif wrapper.should_update() and all(tally.finite):
             self._skips = self._scaler_skips = 0
         return None
+
+    def _update_unless_skipping(self, update: Callable, *args: object, **kwargs: object) -> None:
+        if not self._skipping:
+            update(*args, **kwargs)
 
     def _take_poll(self, checked: list[torch.Tensor]) -> tuple[Tally, list[float]]:
         """The terms come to the host with the tally, which spares MMEngine's logging its wait."""
@@ -148,8 +153,6 @@ class NonFiniteGuard:
         """Until the step ends, nothing is updated, averaged or logged."""
         self._skipping = patches = Patches()
         self._skips += 1
-        for wrapper in self._wrappers:
-            patches.wrap(wrapper, 'step', lambda *_, **__: None)
         for hook in self._runner.hooks:
             if isinstance(hook, (EMAHook, *loaded_classes(*_OTHER_HOOKS_TO_MUTE))):
                 patches.wrap(hook, 'after_train_iter', lambda *_, **__: None)
@@ -182,9 +185,9 @@ def _gradients(wrapper: OptimWrapper) -> list[torch.Tensor]:
     return [gradient for p in parameters if (gradient := p.grad) is not None]
 
 
-def _size(tensors: list[torch.Tensor], loss: torch.Tensor) -> torch.Tensor:
+def _size(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
     """A number that is finite if all of theirs are, and their squares too."""
-    return torch.stack(norms(tensors)).sum() if tensors else loss.new_zeros(())
+    return torch.stack(norms(tensors)).sum() if tensors else torch.zeros((), device=device)
 
 
 def _is_number(term: object) -> bool:
