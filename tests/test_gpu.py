@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 
 import pytest
 import torch
@@ -73,6 +74,23 @@ def test_no_stray_context_and_marks_measure_the_device():
     torch.cuda.synchronize()
     assert probe.seconds_between(start, end) > 0.01
     assert probe.other_contexts() == []
+
+
+def test_guards_skip_a_step_and_add_no_wait_for_the_device(tmp_path):
+    def waits(**options):
+        def watch(runner, data_batch, **_):
+            data_batch['inputs'][0] *= float('nan') if runner.iter == 1 else 1
+            torch.cuda.set_sync_debug_mode('warn' if runner.iter == 2 else 'default')
+
+        runner = build(tmp_path, plain_config([], **options), [On(before_train_iter=watch)])
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter('always')
+            runner.train()
+        count = sum('synchronizing' in str(warning.message) for warning in caught)
+        return count, all(weights.isfinite().all() for weights in runner.model.parameters())
+
+    (stock, stock_is_finite), (ours, is_finite) = waits(), waits(runner_type='ResilientRunner')
+    assert 0 < ours <= stock and is_finite and not stock_is_finite
 
 
 def test_device_selection():

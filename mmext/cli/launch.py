@@ -5,13 +5,14 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
 from mmext.core.errors import JobStopped
 from mmext.core.signals import ignore_stop_signals, stop_request
-from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, prepare_cpu_ranks  # noqa: F401
+from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, building_for_cpu_ranks  # noqa: F401
 
 from . import launcher
 from .config import add_config_arguments, load_config, positive_int
@@ -135,11 +136,9 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     if not is_resilient or args.command != 'train':
         stop_request.stop_listening()
     args.job_started = True
-    change = None if is_resilient else prepare_cpu_ranks(config)
-    args.runner = runner = runner_class.from_cfg(config)
-    if change:
-        runner.logger.warning(change)
-    return runner
+    with nullcontext() if is_resilient else building_for_cpu_ranks(config):
+        args.runner = runner_class.from_cfg(config)
+    return args.runner
 
 
 def _refuse_restarts(config: 'Config', args: argparse.Namespace) -> None:

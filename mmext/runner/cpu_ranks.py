@@ -5,33 +5,51 @@ torch is imported late, since the command line imports this before it has chosen
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
+
+from mmext.upstream.patches import Patches
 
 if TYPE_CHECKING:
     from mmengine.config import Config
+    from mmengine.runner import Runner
+    from torch.nn import Module
 
-_SYNC_BN = ('SyncBN', 'MMSyncBN', 'SyncBatchNorm')
 
-
-def prepare_cpu_ranks(config: 'Config | dict') -> str | None:
-    """If this is one of several ranks without a GPU, join the others and adapt ``config``.
-
-    Returns a line for the log, if that has changed the model.
-    """
+@contextmanager
+def building_for_cpu_ranks(config: 'Config | dict') -> Iterator[None]:
+    """If this is one of several ranks without a GPU, join the others, and adapt the block's Runner."""
     from mmengine.device import get_device
     from mmengine.dist import is_distributed
+    from mmengine.runner import Runner
 
-    if config.get('launcher', 'none') != 'none' and get_device() == 'cpu':
-        if not is_distributed():
-            _join_gloo_group(config)
-        if places := adapt_to_cpu_ranks(config):
-            return (
-                f'SyncBN needs GPUs, so it is plain BN on these CPU ranks, in {", ".join(places)}. '
-                'Each rank normalises its own batch.'
-            )
-    return None
+    with Patches() as patches:
+        if config.get('launcher', 'none') != 'none' and get_device() == 'cpu':
+            if not is_distributed():
+                _join_gloo_group(config)
+            patches.wrap(Runner, 'wrap_model', partial(_wrap_unsynced, bool(config.get('sync_bn'))))
+            _adapt_wrapper(config)
+        yield
+
+
+def _wrap_unsynced(
+    syncs_all: bool, wrap: Callable, runner: 'Runner', options: dict, model: 'Module'
+) -> 'Module':
+    """The layers are changed and not the config, since some of RTMDet's are in no config."""
+    from mmengine.model import revert_sync_batchnorm
+
+    layers = {name: type(layer) for name, layer in model.named_modules()}
+    model = revert_sync_batchnorm(model)
+    count = sum(type(layer) is not layers[name] for name, layer in model.named_modules())
+    if count or syncs_all:
+        runner.logger.warning(
+            f'SyncBN needs GPUs, so on these CPU ranks {"all" if syncs_all else count} of its layers '
+            'are plain BatchNorm: each rank normalises its own batch.'
+        )
+    return wrap(runner, options, model)
 
 
 def _join_gloo_group(config: 'Config | dict') -> None:
@@ -59,31 +77,32 @@ def _join_gloo_group(config: 'Config | dict') -> None:
     dist.init_process_group('gloo', timeout=timedelta(seconds=options.get('timeout') or 1800))
 
 
-def adapt_to_cpu_ranks(config: 'Config | dict') -> list[str]:
-    """Take the device ids out of DDP, and make SyncBN plain BN: both need a GPU.
+def adapt_to_cpu_ranks(config: 'Config | dict') -> None:
+    """For a Runner that you build yourself: take out DDP's device ids, and the config's SyncBN."""
+    _adapt_wrapper(config)
+    _unsync_batch_norm(config['model'])
 
-    Returns the places in the config that had SyncBN.
-    """
+
+def _adapt_wrapper(config: 'Config | dict') -> None:
     if config.get('model_wrapper_cfg') is None:
         config['model_wrapper_cfg'] = dict(
             broadcast_buffers=False,
             find_unused_parameters=config.get('find_unused_parameters', False),
         )
     config['model_wrapper_cfg']['device_ids'] = None
-    places = ['sync_bn'] if config.get('sync_bn') else []
     config['sync_bn'] = None
-    return [*places, *_unsync_batch_norm(config['model'], 'model')]
 
 
-def _unsync_batch_norm(node: object, place: str) -> Iterator[str]:
+def _unsync_batch_norm(node: object) -> None:
     if isinstance(node, dict):
         kind = node.get('type')
         # A config names a class by a string, or in the pure-Python style by the class itself.
-        if (kind.__name__ if isinstance(kind, type) else kind) in _SYNC_BN:
+        if (kind.__name__ if isinstance(kind, type) else kind) in (
+            'SyncBN',
+            'MMSyncBN',
+            'SyncBatchNorm',
+        ):
             node['type'] = 'BN'
-            yield place
-        for key, child in node.items():
-            yield from _unsync_batch_norm(child, f'{place}.{key}')
-    elif isinstance(node, list | tuple):
-        for number, child in enumerate(node):
-            yield from _unsync_batch_norm(child, f'{place}.{number}')
+        node = list(node.values())
+    for child in node if isinstance(node, list | tuple) else ():
+        _unsync_batch_norm(child)

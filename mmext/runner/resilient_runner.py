@@ -31,7 +31,7 @@ from mmext.upstream.runners import add_hook, built_loops
 
 from .checkpoints.choosing import JOB_KEY
 from .checkpoints.writing import refuse_spoilt_weights, whole_or_absent
-from .cpu_ranks import prepare_cpu_ranks
+from .cpu_ranks import building_for_cpu_ranks
 from .guards.samples import guard_samples
 from .loops import (
     LoaderWithoutIndices,
@@ -74,11 +74,8 @@ class ResilientRunner(Runner):
         with Patches() as patches:
             if torchrun_restarts():
                 forget_earlier_attempts(patches)
-            change = prepare_cpu_ranks(cfg)
-            runner = super().from_cfg(cfg)
-        if change:
-            runner.logger.warning(change)
-        return runner
+            with building_for_cpu_ranks(cfg):
+                return super().from_cfg(cfg)
 
     def register_hooks(self, *args: object, **kwargs: object) -> None:
         super().register_hooks(*args, **kwargs)

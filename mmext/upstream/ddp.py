@@ -9,7 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 _UNUSED = re.compile(r'Parameter indices which did not receive grad for rank \d+:([\d ]+)')
 
 
-def before_averaging(loss: torch.Tensor, look: Callable[[], None]) -> None:
+def will_average(model: DistributedDataParallel) -> bool:
+    """False if the last forward pass ran under ``no_sync``, as those of an accumulation do."""
+    return model.require_forward_param_sync
+
+
+def before_averaging(loss: torch.Tensor, look: Callable[[], object]) -> None:
     """Call ``look`` in the loss's backward pass, when ``.grad`` has this rank's own gradients.
 
     DDP copies the averages back in a callback that it queues later, and so runs later. ``look``
@@ -24,7 +29,7 @@ def check_all_averaged(model: DistributedDataParallel) -> None:
 
 
 def unused_parameters(model: torch.nn.Module, error: BaseException) -> list[str]:
-    """The names of those that DDP's error gives by number. None for any other error."""
+    """The names of those that DDP's error gives by number. Empty for any other error."""
     if not (isinstance(model, DistributedDataParallel) and (match := _UNUSED.search(str(error)))):
         return []
     names = [

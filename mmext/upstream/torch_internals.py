@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_flatten
 __all__ = [
     'TorchDispatchMode',
     'dump_allocator_history',
+    'flat_copy',
     'norms',
     'start_allocator_history',
     'stop_allocator_history',
@@ -29,3 +30,9 @@ def dump_allocator_history(path: str) -> None:
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """The length of each. A GPU works them all out in a few kernels."""
     return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors]))
+
+
+def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """All their numbers in a row. They must be of one type."""
+    flat = torch._utils._flatten_dense_tensors(tensors)
+    return flat.clone() if len(tensors) == 1 else flat  # Of one tensor, torch gives a view.

@@ -38,6 +38,7 @@ def srun(tmp_path):
         'SLURM_PROCID=1 SLURM_LOCALID=1 "$@" &\nSLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!\n'
     )
     path.chmod(0o755)
+    path.with_name('sbatch').symlink_to('/bin/false')  # As if it refused an option of srun's.
     return path
 
 
@@ -67,6 +68,7 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
     output = output_of(*words, 'train_cfg.max_epochs=2', env=env | dict(SRUN_ARGS='--exclusive'))
     for option in ('--partition=main', '--job-name=my job', '--gres=gpu:2', '--exclusive'):
         assert f'srun {option}\n' in output
+    assert 'without a requeue' in output and 'srun --signal=USR1@180\n' in output
     assert 'GPU number: 2' in output and 'resumed epoch: 1' in output
 
     out = tmp_path / 'out.pkl'

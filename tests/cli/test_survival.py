@@ -132,6 +132,8 @@ def test_each_restart_resumes(tmp_path, loop):
     assert told['status'] == 'finished' and len(restarts) == 3
     assert 'from the start. The run before it was killed' in restarts[0]
     assert 'after step 4' in restarts[1] and 'DataLoader worker' in restarts[1]
+    (hang,) = (finding for finding in told['findings'] if finding['kind'] == 'hang')
+    assert hang['rank'] == 1 and 'rank 0 waits for it in all_reduce' in hang['message']
     assert 'after step 12' in restarts[2] and 'which hung' in restarts[2]
     kinds = [event['kind'] for event in told['timeline']]
     assert kinds == ['killed', 'restarted', 'failed', 'restarted', 'failed', 'restarted']

@@ -1,11 +1,13 @@
 """What the runner makes of a config, and the ways to launch it."""
 
+import re
 import sys
 from pathlib import Path
 
 import mmdet
 import pytest
 import torch
+from mmengine.config import Config
 from mmengine.registry import DATASETS, LOOPS
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 
@@ -14,6 +16,7 @@ from mmext.cli import main
 from mmext.cli.launch import free_port
 from mmext.demo import write_demo
 from tests.support.detectors import Paint, detector_config
+from tests.support.mask_rcnn import STOCK_CONFIGS
 from tests.support.ranks import output_of, python, run_ranks
 from tests.support.runs import build, findings, log_text
 from tests.support.toy import Jitter, toy_loader
@@ -171,6 +174,26 @@ def test_mmdets_own_tool_on_two_cpu_ranks(tmp_path):
     )
     checkpoint = torch.load(tmp_path / 'epoch_1.pth', weights_only=False)
     assert 'bbox_mAP' in output and len(checkpoint['mmext']['ranks']) == 2
+
+
+def train_rtmdet(rank, folder, loop):
+    model = Config.fromfile(STOCK_CONFIGS / 'rtmdet/rtmdet_tiny_8xb32-300e_coco.py').model.to_dict()
+    model['backbone']['init_cfg'] = None
+    config = detector_config((4, 4), model=model, runner_type='ResilientRunner', train_cfg=loop)
+    for source in config['train_dataloader']['dataset']['datasets']:
+        source['sides'] = (64, 64)
+    runner = build(folder, config | dict(log_processor=dict(by_epoch=loop['by_epoch'])))
+    runner.train()
+    return runner.iter
+
+
+@pytest.mark.parametrize(
+    'loop', [dict(by_epoch=True, max_epochs=1), dict(by_epoch=False, max_iters=2)]
+)
+def test_rtmdet_trains_on_two_cpu_ranks_and_the_log_says_how(tmp_path, loop):
+    assert run_ranks(train_rtmdet, 2, tmp_path, loop) == [2, 2] and findings(tmp_path) == []
+    (line,) = (line for line in log_text(tmp_path).splitlines() if 'SyncBN needs' in line)
+    assert re.search(r'CPU ranks \d\d of its layers are plain BatchNorm', line)
 
 
 def test_any_runner_type_keeps_the_default_scope(tmp_path, fresh_cache, capsys):

@@ -7,7 +7,7 @@ from .finding import Finding
 
 
 class Checked(NamedTuple):
-    """One rank's numbers. The last two are sums of norms."""
+    """One rank's numbers. The last two are sums over the model."""
 
     loss: float
     gradients: float

@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import torch
 
+from mmext.upstream.torch_internals import flat_copy
+
 
 class BufferBackup:
     def __init__(self, model: torch.nn.Module) -> None:
@@ -30,7 +32,7 @@ class BufferBackup:
         # One copy for each type: a GPU would take longer over a copy for each buffer.
         with torch.no_grad():
             for group in alike.values():
-                self._copies.append((group, torch.cat([buffer.flatten() for buffer in group])))
+                self._copies.append((group, flat_copy(group)))
 
     def restore(self) -> None:
         for (module, name), buffer in zip(self._places, self._buffers, strict=True):

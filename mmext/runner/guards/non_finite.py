@@ -19,13 +19,13 @@ from mmext.memory.model import optim_wrappers
 from mmext.monitor.findings.non_finite import Checked, explain_non_finite
 from mmext.monitor.records.journal import Journal
 from mmext.upstream.classes import loaded_classes
-from mmext.upstream.ddp import before_averaging, check_all_averaged
+from mmext.upstream.ddp import before_averaging, check_all_averaged, will_average
 from mmext.upstream.patches import Patches
 from mmext.upstream.steps import Step
-from mmext.upstream.torch_internals import norms
 
 from .buffers import BufferBackup
 from .poll import Poll, Tally
+from .step_check import StepCheck, gradients_of
 
 # GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
 _SCALER_SKIPS = 30
@@ -98,20 +98,21 @@ class NonFiniteGuard:
     ) -> None:
         if self._began is None:
             return backward(loss, *args, **kwargs)
-        model, device, sizes = self._runner.model, loss.device, []
-        is_ddp = isinstance(model, DistributedDataParallel)
-        if is_ddp and loss.requires_grad:
-            before_averaging(loss, lambda: sizes.append(_size(_gradients(wrapper), device)))
-        backward(loss, *args, **kwargs)
-        if is_ddp:  # Or the poll would be paired with another rank's gradients.
-            check_all_averaged(model)
-        gradient = sizes[0] if sizes else _size(_gradients(wrapper), device)
-        tally, own = self._take_poll(
-            [loss.detach().sum(), gradient, _size(self._backup.variances(), device)]
+        model, check = (
+            self._runner.model,
+            StepCheck(wrapper, loss, self._backup, self._terms, self._poll),
         )
+        is_ddp = isinstance(model, DistributedDataParallel)
+        if is_ddp and will_average(model) and loss.requires_grad:
+            before_averaging(loss, partial(check.measure, beside_ddp=True))
+        backward(loss, *args, **kwargs)
+        if is_ddp:  # Or this rank would wait for the poll, and the others for its gradients.
+            check_all_averaged(model)
+        tally, own, terms = check.result()
+        self._terms.update(terms)  # MMEngine's logging then has nothing to wait for.
         if self._is_bad(wrapper, tally) and not self._skipping:
             if not all(map(math.isfinite, own)):  # Each rank speaks of its own batch.
-                self._report(Checked(*own))
+                self._report(own)
             self._skip()
         if self._skipping:
             self._undo()
@@ -122,17 +123,6 @@ class NonFiniteGuard:
     def _update_unless_skipping(self, update: Callable, *args: object, **kwargs: object) -> None:
         if not self._skipping:
             update(*args, **kwargs)
-
-    def _take_poll(self, checked: list[torch.Tensor]) -> tuple[Tally, list[float]]:
-        """The terms come to the host with the tally, which spares MMEngine's logging its wait."""
-        terms = self._terms
-        names = [name for name, term in terms.items() if torch.is_tensor(term) and not term.ndim]
-        with torch.no_grad():
-            device = checked[0].device
-            numbers = torch.stack([*checked, *(terms[name].to(device) for name in names)])
-            tally, numbers = self._poll.take(numbers, len(checked))
-        terms.update(zip(names, numbers.unbind()[len(checked) :], strict=True))
-        return tally, numbers.tolist()[: len(checked)]
 
     def _is_bad(self, wrapper: OptimWrapper, tally: Tally) -> bool:
         loss, gradient, variances = tally.finite
@@ -163,7 +153,7 @@ class NonFiniteGuard:
         self._backup.restore()
         # Zeros and not None, which DDP refuses for a parameter that an accumulation has used.
         for wrapper in self._wrappers:
-            for gradient in _gradients(wrapper):
+            for gradient in gradients_of(wrapper):
                 gradient.zero_()
         step = self._runner.iter + 1
         if self._most_skips is None:
@@ -178,16 +168,6 @@ class NonFiniteGuard:
                 'rate or set clip_grad, or repair the files that the findings name, and go on from '
                 'a checkpoint.'
             )
-
-
-def _gradients(wrapper: OptimWrapper) -> list[torch.Tensor]:
-    parameters = (p for group in wrapper.optimizer.param_groups for p in group['params'])
-    return [gradient for p in parameters if (gradient := p.grad) is not None]
-
-
-def _size(tensors: list[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """A number that is finite if all of theirs are, and their squares too."""
-    return torch.stack(norms(tensors)).sum() if tensors else torch.zeros((), device=device)
 
 
 def _is_number(term: object) -> bool:

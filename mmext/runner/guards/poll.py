@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from mmengine.runner import Runner
 
 from mmext.core.signals import STOP_SIGNALS, stop_request
+from mmext.upstream.patches import Patches
 
 
 class Tally(NamedTuple):
@@ -19,33 +21,53 @@ class Tally(NamedTuple):
     save: bool
 
 
+class Ballot(NamedTuple):
+    """A rank's part in one poll."""
+
+    numbers: torch.Tensor  # This rank's own.
+    sums: torch.Tensor  # Over all ranks, once the poll is done.
+    early: dist.Work | None = None
+
+
 class Poll:
-    def __init__(self, runner: Runner, save_is_due: Callable[[], bool]) -> None:
+    """Every rank must make the same calls of it."""
+
+    def __init__(self, runner: Runner, patches: Patches, save_is_due: Callable[[], bool]) -> None:
         self._alone, self._save_is_due = runner.world_size == 1, save_is_due
         self._device = next(runner.model.parameters()).device
         self.latest: Tally | None = None
+        # A round trip over gloo is slow, so it gets a group in which it can run beside DDP's.
+        # Over NCCL it is quick, and a second group would cost GPU memory.
+        self._side_group = None
+        if not self._alone and self._device.type == 'cpu':
+            self._side_group = dist.new_group(backend='gloo')
+            patches.callback(dist.destroy_process_group, self._side_group)
 
-    def take(
-        self, numbers: torch.Tensor | None = None, checked: int = 0
-    ) -> tuple[Tally, torch.Tensor]:
-        """Call this on every rank. It waits for the device once.
+    def take(self) -> Tally:
+        return self.count(self.fill_in(torch.empty(0, device=self._device), checked=0))[0]
 
-        Args:
-            numbers: They come back on the host. The first ``checked`` go into the tally.
-        """
-        numbers = torch.empty(0, device=self._device) if numbers is None else numbers
+    def fill_in(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> Ballot:
+        """The first ``checked`` of the numbers go into the tally."""
         wishes = [self._save_is_due(), *(stop_request.signal == number for number in STOP_SIGNALS)]
-        if self._alone:
-            numbers = numbers.cpu()
-            sums = [*numbers.tolist()[:checked], *wishes]
-        else:
-            # A sum is finite only if every rank's number is. A blocking copy would be a second wait.
-            own = torch.tensor(wishes, dtype=torch.float32).to(self._device, non_blocking=True)
-            shared = torch.cat([numbers[:checked].float(), own])
-            dist.all_reduce(shared)
-            shared, numbers = torch.cat([shared, numbers]).cpu().split([len(shared), len(numbers)])
-            sums = shared.tolist()
-        save, *signals = sums[checked:]
-        signal = next((n for n, count in zip(STOP_SIGNALS, signals, strict=True) if count), 0)
-        self.latest = Tally(list(map(math.isfinite, sums[:checked])), signal, bool(save))
+        # A blocking copy to a GPU would wait for it.
+        own = torch.tensor(wishes, dtype=torch.float32).to(self._device, non_blocking=True)
+        # A sum is finite only if every rank's number is.
+        sums = torch.cat([numbers[:checked].float(), own])
+        if beside_ddp and self._side_group:
+            return Ballot(numbers, sums, self._side_group.allreduce([sums]))
+        return Ballot(numbers, sums)
+
+    def count(self, ballot: Ballot) -> tuple[Tally, torch.Tensor]:
+        """Waits for the device once. Returns the tally, and the ballot's numbers on the host."""
+        numbers, sums, early = ballot
+        if early:
+            early.wait()
+        elif not self._alone:
+            dist.all_reduce(sums, group=self._side_group)
+        if self._device.type != 'cpu':
+            sums, numbers = torch.cat([sums, numbers]).cpu().split([len(sums), len(numbers)])
+        totals = sums.tolist()
+        *checked, save = totals[: -len(STOP_SIGNALS)]
+        asked = compress(STOP_SIGNALS, totals[-len(STOP_SIGNALS) :])
+        self.latest = Tally(list(map(math.isfinite, checked)), next(asked, 0), bool(save))
         return self.latest, numbers

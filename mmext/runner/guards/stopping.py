@@ -34,14 +34,14 @@ class Stopper:
 
     def stop_if_asked(self) -> None:
         """Call this on every rank."""
-        if signal := self._poll.take()[0].signal:
+        if signal := self._poll.take().signal:
             self._stop(signal, 'during start-up')
 
     def around_step(self, step: Step) -> object:
         self._poll.latest = None
         result = step()
         # The backward pass has taken the poll, unless the model makes none through its wrapper.
-        tally = self._poll.latest or self._poll.take()[0]
+        tally = self._poll.latest or self._poll.take()
         if tally.signal:
             self._stop(tally.signal, f'after step {self._runner.iter}')
         if tally.save:
@@ -77,7 +77,7 @@ class Stopper:
         return evaluate(*args, **kwargs)
 
     def _leave_validation_if_asked(self) -> None:
-        if signal := self._poll.take()[0].signal:
+        if signal := self._poll.take().signal:
             raise _ValidationLeft(signal)
 
     def _stop(self, signal: int, when: str) -> NoReturn:
