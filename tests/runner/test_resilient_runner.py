@@ -188,7 +188,7 @@ def train_rtmdet(rank, folder, loop):
 
 
 @pytest.mark.parametrize(
-    'loop', [dict(by_epoch=True, max_epochs=1), dict(by_epoch=False, max_iters=2)]
+    'loop', [dict(by_epoch=True, max_epochs=2), dict(by_epoch=False, max_iters=2)]
 )
 def test_rtmdet_trains_on_two_cpu_ranks_and_the_log_says_how(tmp_path, loop):
     assert run_ranks(train_rtmdet, 2, tmp_path, loop) == [2, 2] and findings(tmp_path) == []
