@@ -52,10 +52,10 @@ shown=$!
 
 stopped_by=
 stop() {
-    if [ -z "$stopped_by" ] && [ "$(squeue -h -j "$job" -o %T)" = RUNNING ]; then
-        scancel --signal="$1" "$job" || scancel "$job"
-    else
-        scancel "$job"
+    # The ranks save at the first signal, and end at once at a second Ctrl-C.
+    if [ "$(squeue -h -j "$job" -o %T)" != RUNNING ] || ! scancel --signal="$1" "$job" ||
+        [ -n "$stopped_by" ]; then
+        scancel "$job" || true
     fi
     stopped_by=$1
 }

@@ -2,8 +2,9 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
+
+from mmext.runner.options import HasResilience
 
 from .config import existing_checkpoint, whole_int
 from .launch import add_job_arguments, build_runner, run_job
@@ -60,17 +61,13 @@ def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -
                 'tuned for: add auto_scale_lr = dict(base_batch_size=16), with your number'
             )
         config.auto_scale_lr.enable = True
-    # With nothing to resume, --resume must not cost the job the config's pretrained weights.
-    if checkpoint or (args.resume and (not config.get('load_from') or _has_checkpoints(config))):
+    as_configured = bool(config.get('resume')), config.get('load_from')
+    if args.resume is not None:
         config.resume, config.load_from = True, checkpoint
 
     runner = build_runner(config, args)
+    if isinstance(runner, HasResilience) and args.resume == 'auto':
+        runner.without_checkpoint = as_configured
     if amp_skipped:
         runner.logger.warning('Mixed precision needs a GPU: training in full precision')
     runner.train()
-
-
-def _has_checkpoints(config: 'Config') -> bool:
-    work_dir, pretrained = Path(config.work_dir), Path(config.load_from).resolve()
-    others = (path for path in work_dir.glob('*.pth') if path.resolve() != pretrained)
-    return (work_dir / 'last_checkpoint').exists() or any(others)

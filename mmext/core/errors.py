@@ -31,7 +31,7 @@ class DeliberateError(RuntimeError):
 
 
 class JobStopped(SystemExit):
-    """A signal has stopped training, and the checkpoint is safe. The status is 128 + the signal."""
+    """A signal has stopped the job, with no work lost. The status is 128 + the signal."""
 
     def __init__(self, number: int) -> None:
         super().__init__(128 + number)

@@ -12,6 +12,9 @@ from .attempts import JOB_VARIABLE, under_torchrun
 from .processes import end_process_tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_TERM = (signal.SIGTERM,)
+# Within this many seconds, a second SIGTERM may be the first one again, passed on by a wrapper.
+_ECHO = 30.0
 
 
 class StopRequest:
@@ -21,7 +24,12 @@ class StopRequest:
         self.signal, self.time = 0, 0.0
         self._interrupted = False
         self._handlers: dict[signal.Signals, Callable | int | None] = {}  # Those it has replaced.
-        os.register_at_fork(after_in_child=self._let_child_terminate)
+        self._masks: dict[int, set] = {}  # Of the threads that are forking.
+        os.register_at_fork(
+            before=self._before_fork,
+            after_in_parent=self._after_fork,
+            after_in_child=self._in_child,
+        )
 
     @contextmanager
     def listening(self, pass_on: bool = False) -> Iterator[None]:
@@ -53,8 +61,9 @@ class StopRequest:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def note(self, number: int, frame: FrameType | None = None) -> None:
+        insists = number == self.signal == signal.SIGTERM and time.monotonic() > self.time + _ECHO
         # Under torchrun a rank gets one Ctrl-C twice, from the terminal and from the launcher.
-        if number == signal.SIGINT and self._interrupted and not under_torchrun():
+        if (insists or (number == signal.SIGINT and self._interrupted)) and not under_torchrun():
             end_process_tree(128 + number)
         self._interrupted |= number == signal.SIGINT
         if not self.signal:
@@ -68,10 +77,28 @@ class StopRequest:
         received, self.signal, self._interrupted = self.signal, 0, False
         return received
 
-    def _let_child_terminate(self) -> None:
-        """multiprocessing's Pool ends its processes with SIGTERM, and then waits for them."""
+    def _before_fork(self) -> None:
         if self._handlers:
+            self._masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, _TERM)
+
+    def _after_fork(self) -> None:
+        if (mask := self._masks.pop(threading.get_ident(), None)) is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _in_child(self) -> None:
+        """A metric's Pool hangs if a SIGTERM to the job ends its processes, or if its own does not."""
+        if self._masks.pop(threading.get_ident(), None) is not None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            threading.Thread(target=_end_when_parent_says, daemon=True).start()
+
+
+def _end_when_parent_says() -> None:
+    while signal.sigwaitinfo(_TERM).si_pid != os.getppid():
+        pass
+    if not callable(signal.getsignal(signal.SIGTERM)):
+        os._exit(0)  # As a DataLoader's workers do. torch takes any other status for a crash.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _TERM)  # The child has set a handler of its own.
+    signal.raise_signal(signal.SIGTERM)
 
 
 stop_request = StopRequest()
@@ -85,6 +112,17 @@ def held_back() -> Iterator[None]:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+@contextmanager
+def fatal() -> Iterator[None]:
+    """In this block a stop signal kills the process, even while it waits outside Python."""
+    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 def ignore_stop_signals() -> None:

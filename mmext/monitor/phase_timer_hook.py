@@ -24,7 +24,7 @@ class PhaseTimerHook(TimelineHook):
         add_hook(self.runner, LaunchChecks()).before_run(self.runner)
 
     def begin(self) -> None:
-        self._judge = TimeJudge()
+        self._judge = TimeJudge(resumed=self.runner.iter > 0)
         self._reported: dict[str, dict] = dict(seconds={}, unscheduled={})
         self._steps, self._validated = 0, False
         self._warm_up: float | None = None

@@ -29,7 +29,9 @@ def guard_loop(
     _guard_loaders(patches, runner)
     size = sum(map(len, leaves(loop.dataloader.dataset)))
     tracker.bad_samples = BadSamples(runner, journal, options.bad_sample_limit(size), bad_samples)
-    saver = Saver(runner, patches, options.checkpoint_minutes, lambda: tracker.progress.moment)
+    saver = Saver(
+        runner, patches, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
+    )
     poll = Poll(runner, patches, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
     guard = NonFiniteGuard(runner, patches, poll, journal, most_skips, lambda: tracker.batch)

@@ -57,3 +57,4 @@ class Resilience:
 class HasResilience(Protocol):
     resilience: Resilience
     first_step: int
+    without_checkpoint: tuple[bool, str | None]

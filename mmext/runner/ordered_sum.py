@@ -9,13 +9,13 @@ from functools import reduce
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
+
+from mmext.upstream.ddp import averages_gradients
 
 
 def average_in_rank_order(model: torch.nn.Module) -> None:
     """Make DDP gather all ranks' gradients and add them in rank order. Too costly for GPUs."""
-    is_ddp = isinstance(model, DistributedDataParallel)
-    if is_ddp and model.device_type == 'cpu' and model.process_group.size() > 2:
+    if averages_gradients(model) and model.device_type == 'cpu' and model.process_group.size() > 2:
         with suppress(RuntimeError):  # The model has a hook already, and DDP takes only one.
             model.register_comm_hook(model.process_group, _average)
 

@@ -65,6 +65,8 @@ class ResilientRunner(Runner):
             resilience = config.get('resilience')
         self.resilience = Resilience.parse(resilience)
         self.first_step = 0  # The steps that were already trained when this run began.
+        # `resume` and `load_from`, if there is nothing to resume. --resume overwrites the config's.
+        self.without_checkpoint: tuple[bool, str | None] = False, None
         self._is_restart = False
         super().__init__(*args, **kwargs)
 
@@ -141,10 +143,12 @@ class ResilientRunner(Runner):
         newest = None
         if takes_newest or self._is_restart:
             newest = newest_checkpoint(self, own_only=not takes_newest)
-        if newest or takes_newest:
-            # EMAHook reads _resume.
-            self._resume, self._load_from = newest is not None, newest
-        elif self._resume:
+        if newest:
+            self._resume, self._load_from = True, newest  # EMAHook reads _resume.
+        elif takes_newest:
+            resumes, self._load_from = self.without_checkpoint
+            self._resume = resumes and self._load_from is not None
+        if self._resume and not newest:
             refuse_damaged(str(self._load_from))
         super().load_or_resume()
         if self._is_restart:

@@ -39,6 +39,8 @@ def newest_checkpoint(runner: Runner, own_only: bool) -> str | None:
     if faults and runner.rank == 0:
         message = f'Passed over {faults}. Training goes on from {choice.path or "its start"}.'
         journal.warn(Finding('damaged_checkpoint', 0, message), files=list(choice.damaged))
+    if not choice.has_optimizer:
+        runner.logger.warning(f'{choice.path} has no optimizer, whose state starts afresh.')
     if not (choice.path or own_only):
         others = f' ({", ".join(choice.others)}: no optimizer)' if choice.others else ''
         runner.logger.warning(f'{work_dir} has no checkpoint to resume{others}: starting afresh.')

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 
-from mmengine.fileio import BaseStorageBackend, LocalBackend, get_file_backend
+from mmengine.fileio import BaseStorageBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
@@ -15,7 +15,7 @@ def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
 
 
 def is_local(path: str, backend_args: dict | None = None) -> bool:
-    return isinstance(get_file_backend(path, backend_args=backend_args), LocalBackend)
+    return '://' not in str(path) and (backend_args or {}).get('backend', 'local') == 'local'
 
 
 def local_folder(runner: Runner) -> str:

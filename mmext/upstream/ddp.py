@@ -9,6 +9,11 @@ from torch.nn.parallel import DistributedDataParallel
 _UNUSED = re.compile(r'Parameter indices which did not receive grad for rank \d+:([\d ]+)')
 
 
+def averages_gradients(model: torch.nn.Module) -> bool:
+    """MMSeparateDistributedDataParallel derives from DDP, but leaves that to its submodules."""
+    return isinstance(model, DistributedDataParallel) and 'reducer' in vars(model)
+
+
 def will_average(model: DistributedDataParallel) -> bool:
     """False if the last forward pass ran under ``no_sync``, as those of an accumulation do."""
     return model.require_forward_param_sync
@@ -30,11 +35,12 @@ def check_all_averaged(model: DistributedDataParallel) -> None:
 
 def unused_parameters(model: torch.nn.Module, error: BaseException) -> list[str]:
     """The names of those that DDP's error gives by number. Empty for any other error."""
-    if not (isinstance(model, DistributedDataParallel) and (match := _UNUSED.search(str(error)))):
+    if not (averages_gradients(model) and (match := _UNUSED.search(str(error)))):
         return []
     names = [
         name
         for name, parameter in model.module.named_parameters()
         if parameter.requires_grad and name not in model.parameters_to_ignore
     ]
-    return [names[int(number)] for number in match[1].split()]
+    numbers = set(map(int, match[1].split()))
+    return [name for number, name in enumerate(names) if number in numbers]

@@ -1,6 +1,7 @@
 """torch.distributed's key-value store, through which ranks talk without a collective."""
 
 import time
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -33,10 +34,16 @@ def agree(key: str, proposal: str) -> str:
     return store.get(f'mmext/{key}').decode()
 
 
-def meet(store: dist.Store, key: str, ranks: int, patience: float) -> bool:
+def meet(
+    store: dist.Store,
+    key: str,
+    ranks: int,
+    patience: float,
+    gives_up: Callable[[], object] = lambda: False,
+) -> bool:
     """Sign in under ``key``, and say whether ``ranks`` ranks have within ``patience`` seconds."""
     came, deadline, pause = store.add(key, 1), time.monotonic() + patience, 0.001
-    while came < ranks and time.monotonic() < deadline:
+    while came < ranks and time.monotonic() < deadline and not gives_up():
         time.sleep(pause)
         # Adding 0 reads a counter, and unlike store.get it never blocks.
         came, pause = store.add(key, 0), min(2 * pause, 0.05)

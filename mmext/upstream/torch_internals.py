@@ -27,9 +27,9 @@ def dump_allocator_history(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
 
 
-def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The length of each. A GPU works them all out in a few kernels."""
-    return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors]))
+def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
+    """The norm of each. A GPU works them all out in a few kernels."""
+    return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors], order))
 
 
 def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -12,7 +12,8 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.run import parse_args, run
 
-from mmext.core.signals import STOP_SIGNALS, held_back, stop_request
+from mmext.core.errors import JobStopped
+from mmext.core.signals import STOP_SIGNALS, fatal, held_back, stop_request
 
 from .patches import Patches
 
@@ -31,6 +32,13 @@ def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
     def on_signal(shut_down: Callable, number: int, frame: FrameType | None) -> None:
         (stop_request.note if number in STOP_SIGNALS else shut_down)(number, frame)
 
+    def meet(rendezvous: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> None:
+        # No rank is alive, and a wait for the other machines would hold off a Python handler.
+        with fatal():
+            if stop_request.signal:
+                raise JobStopped(stop_request.signal)
+            rendezvous(agent, group)
+
     def start(start_ranks: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> object:
         with held_back():  # A rank takes seconds to import what it needs to handle a signal.
             return start_ranks(agent, group)
@@ -45,6 +53,7 @@ def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
 
     with Patches() as patches:
         patches.wrap(multiprocessing.api, '_terminate_process_handler', on_signal)
+        patches.wrap(LocalElasticAgent, '_rendezvous', meet)
         patches.wrap(LocalElasticAgent, '_start_workers', start)
         patches.wrap(LocalElasticAgent, '_monitor_workers', monitor)
         run(parse_args(arguments))

@@ -157,6 +157,15 @@ def test_two_machines_restart_and_stop_together(tmp_path):
     assert second.returncode == 143 and 'Restart 1 goes on after step 4' in output
 
 
+def test_launcher_that_waits_for_another_machine_ends_at_a_signal(tmp_path):
+    port = free_port()
+    with command(*words(tmp_path, launched(EPOCHS)), env=dict(NNODES=2, PORT=port)) as launcher:
+        sockets = psutil.Process(launcher.pid).net_connections
+        wait_until(lambda: any(socket.laddr.port == port for socket in sockets()), 120)
+        launcher.terminate()
+        assert launcher.wait(10) == -signal.SIGTERM
+
+
 def test_mistake_in_the_config_is_tried_once(tmp_path):
     config = launched(EPOCHS, optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1, momemtum=0.9)))
     output = output_of(*words(tmp_path, config, '--max-restarts', 3), status=1)

@@ -9,6 +9,8 @@ from mmengine.hooks import RuntimeInfoHook
 from mmengine.registry import DATASETS
 
 from mmext.memory import device
+from mmext.monitor.findings.phase_times import TimeJudge
+from mmext.monitor.probes.timeline import PHASES
 from mmext.monitor.records.summary import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
@@ -159,3 +161,12 @@ def test_forgotten_launcher(tmp_path, probe, visible, expected):
     probe.visible = visible
     build(tmp_path, plain_config(HOOK)).train()
     assert found(tmp_path) == expected
+
+
+@pytest.mark.parametrize(('resumed', 'kinds'), [(False, ['slow_metric']), (True, [])])
+def test_first_metric_after_a_resume_is_not_judged_by_the_few_steps_before_it(resumed, kinds):
+    idle = dict.fromkeys(PHASES, 0.0)
+    period = dict(rank=0, steps=2, warm_up=0, validated=True, unscheduled=idle)
+    period['seconds'], judge = idle | dict(compute=1, metric=90), TimeJudge(resumed)
+    assert [finding.kind for finding in judge.judge([period])] == kinds
+    assert [finding.kind for finding in judge.judge([period])] == ['slow_metric']

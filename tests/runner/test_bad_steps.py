@@ -7,8 +7,9 @@ import weakref
 
 import pytest
 import torch
+from mmengine.model import BaseModel
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
-from mmengine.registry import OPTIM_WRAPPERS
+from mmengine.registry import MODELS, OPTIM_WRAPPERS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mmext.core.errors import DeliberateError
@@ -137,9 +138,9 @@ def test_weights_that_an_update_has_spoilt_are_not_saved(tmp_path):
 class ScaledOnCpu(AmpOptimWrapper):
     """The parent refuses to be built without a GPU."""
 
-    def __init__(self, scale, is_static=False, **options):
+    def __init__(self, scale, is_static=False, growth_interval=2000, **options):
         OptimWrapper.__init__(self, **options)
-        self.loss_scaler = torch.amp.GradScaler('cpu', init_scale=scale)
+        self.loss_scaler = torch.amp.GradScaler('cpu', scale, growth_interval=growth_interval)
         self._scale_update_param = scale if is_static else None
 
     optim_context = OptimWrapper.optim_context
@@ -158,6 +159,10 @@ def test_grad_scalers_own_skips_are_no_findings(tmp_path):
     runner.train()
     assert [finding['step'] for finding in findings(tmp_path / 'scaled')] == [9]
     assert runner.optim_wrapper.loss_scaler.get_scale() == 32 and state_of(runner)
+
+    # As under bfloat16, the scale grows far past where the gradients' squares overflow.
+    train(0, tmp_path / 'growing', scaled(scale=2.0**70, growth_interval=1))
+    assert findings(tmp_path / 'growing') == []
 
     always = [fault('spoil', step, how='gradient') for step in range(60)]
     with pytest.raises(DeliberateError, match='10 steps in a row, up to step 40'):
@@ -201,6 +206,35 @@ def losses_left_alive(rank, folder):
 
 def test_guard_keeps_no_steps_graph_alive(tmp_path):
     assert run_ranks(losses_left_alive, 2, tmp_path) == [(20, 0)] * 2
+
+
+@MODELS.register_module(force=True)
+class TwoParts(BaseModel):
+    """Like a GAN, it updates each part by itself."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = torch.nn.Linear(2, 1), torch.nn.Linear(2, 1)
+        self.spoil = None
+
+    def train_step(self, data, optim_wrapper):
+        scale, self.spoil = float('nan') if self.spoil else 1, None
+        for name in ('first', 'second'):
+            loss = getattr(self, name)(scale * torch.stack(data['inputs'])).square().mean()
+            optim_wrapper.update_params(loss)
+        return dict(loss=loss)
+
+    forward = train_step
+
+
+def test_model_that_is_wrapped_part_by_part(tmp_path):
+    config = saving(
+        fragile(STEPS, fault('spoil', 3, rank=1, how='all'), model=dict(type='TwoParts'))
+    )
+    config['model_wrapper_cfg'] = dict(type='MMSeparateDistributedDataParallel')
+    config['custom_hooks'].pop(0)
+    first, second = run_ranks(changed_in_each_step, 2, tmp_path, config)
+    assert first == second and first[0] == [4]
 
 
 def detector_with_a_nan_image(rank, folder, loop):

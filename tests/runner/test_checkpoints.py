@@ -8,7 +8,7 @@ import torch
 from mmengine.config import Config
 
 from mmext.cli import main
-from mmext.runner.checkpoints.choosing import damage
+from mmext.runner.checkpoints.choosing import choose, damage
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, findings, log_text
@@ -135,7 +135,7 @@ def test_resume_never_starts_afresh_where_there_were_checkpoints(tmp_path):
         train(0, tmp_path, config | RESUME)
 
 
-@pytest.mark.parametrize('pointer', [b'', b'\0' * 40, None])
+@pytest.mark.parametrize('pointer', [b'', b'\0' * 40, b'\xff\0\xfe', None])
 def test_pointer_that_a_kill_has_spoilt(tmp_path, pointer):
     config = saving(with_validation(job(EPOCHS), 1), interval=1, save_best='toy/loss', rule='less')
     train(0, tmp_path, config)
@@ -186,6 +186,32 @@ def test_runners_own_checkpoints_go_once_two_newer_ones_are_safe(tmp_path):
     assert seen == [True, True, False] and 'step_500.pth' in names(tmp_path)
 
 
+def test_resume_prefers_a_checkpoint_with_the_optimizer(tmp_path):
+    config = saving(job(EPOCHS, **SEED), interval=1, save_optimizer=False)
+    with pytest.raises(SystemExit):
+        train(0, tmp_path, with_faults(config, fault('signal_rank', 4, name='SIGTERM')))
+    with pytest.raises(RuntimeError, match='broken'):
+        train(0, tmp_path, with_faults(config | RESUME, fault('fail', 14)))
+    assert (tmp_path / 'last_checkpoint').read_text().endswith('epoch_1.pth')
+    assert train(0, tmp_path, config | RESUME).state == train(0, tmp_path / 'whole', config).state
+    train(0, tmp_path / 'whole', config | RESUME)
+    assert 'epoch_3.pth has no optimizer' in log_text(tmp_path / 'whole')
+
+
+def test_no_changed_byte_of_the_archives_index_is_resumed_from(tmp_path):
+    path = tmp_path / 'epoch_1.pth'
+    torch.save(dict(meta=dict(iter=1), optimizer=torch.arange(9.0)), path)
+    (tmp_path / 'last_checkpoint').write_text(str(path))
+    whole, refused = path.read_bytes(), 0
+    for place in range(whole.index(b'PK\1\2'), len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
+        if choose(tmp_path, tmp_path, {'.pth'}, None).path:
+            assert torch.load(path)['optimizer'].tolist() == list(range(9))
+        else:
+            refused += 1
+    assert refused > 100
+
+
 def test_stock_runner_resumes_from_a_stop(tmp_path):
     config = saving(job(STEPS))
     with pytest.raises(SystemExit):
@@ -199,6 +225,8 @@ def test_resume_with_nothing_to_resume_keeps_the_pretrained_weights(tmp_path):
     config = saving(job(EPOCHS, load_from=str(tmp_path / 'pretrained/epoch_3.pth')), interval=3)
     Config(config).dump(tmp_path / 'job.py')
     words = ['train', str(tmp_path / 'job.py'), '--resume', '--work-dir', str(tmp_path / 'run')]
+    (tmp_path / 'run').mkdir()
+    torch.save(dict(state_dict={}), tmp_path / 'run/best_epoch_1.pth')
     for source in ('pretrained', 'run'):
         new_second()
         assert main(words) == 0

@@ -1,19 +1,32 @@
 """A signal stops all ranks at one step, and the resumed run is the unbroken one."""
 
 import multiprocessing
+import os
 import signal
+import subprocess
 import time
 
 import psutil
 import pytest
 
+from mmext.core import signals
 from mmext.core.errors import JobStopped
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, log_text
 from tests.support.toy import numbers_into, toy_loader
 
-from .jobs import EPOCHS, both_loops, job, new_second, report, saving, train, with_validation
+from .jobs import (
+    EPOCHS,
+    both_loops,
+    job,
+    new_second,
+    outcomes,
+    report,
+    saving,
+    train,
+    with_validation,
+)
 
 
 def stop_and_resume(rank, folder, config, faults):
@@ -98,14 +111,47 @@ def test_signal_after_the_last_step_reaches_the_users_program(tmp_path):
     assert run_ranks(train_and_go_on, 1, tmp_path, late) == [['signal']]
 
 
-def train_with_a_pool(rank, folder):
+def signal_the_job(_):
+    subprocess.run(['sh', '-c', f'kill -TERM {os.getpid()} {os.getppid()}'], check=True)
+    return time.sleep(0.2) or 'done'
+
+
+def stop_within_a_pool(rank, folder):
+    answers = []
+
     def use_pool(runner):
         with multiprocessing.get_context('fork').Pool(1) as pool:
-            pool.apply_async(time.sleep, (600,))
+            answers.extend(pool.map(signal_the_job, [0]))
+            pool.apply_async(time.sleep, (600,))  # Leaving the block must still end this.
             time.sleep(0.2)
 
-    return len(train(rank, folder, saving(job(EPOCHS)), [On(before_train=use_pool)]).batches)
+    with pytest.raises(JobStopped):
+        train(rank, folder, saving(job(EPOCHS)), [On(after_train_epoch=use_pool)])
+    return answers
 
 
-def test_a_metrics_pool_can_still_be_terminated(tmp_path):
-    assert run_ranks(train_with_a_pool, 1, tmp_path, timeout=40) == [36]
+def test_a_metrics_pool_outlasts_the_signal_but_not_its_block(tmp_path):
+    assert run_ranks(stop_within_a_pool, 1, tmp_path, timeout=40) == [['done']]
+
+
+def terminate_twice(rank, folder, echo):
+    signals._ECHO = echo
+    twice = [fault('signal_rank', 2, name='SIGTERM')] * 2
+    with pytest.raises(JobStopped):
+        train(rank, folder, with_faults(job(EPOCHS), *twice))
+
+
+@pytest.mark.parametrize(('echo', 'status'), [(30, 'stopped'), (0, 'killed')])
+def test_only_a_late_second_sigterm_ends_the_job_at_once(tmp_path, echo, status):
+    outcomes(terminate_twice, tmp_path, echo, ranks=1)
+    assert report(tmp_path)['status'] == status
+
+
+def test_stopping_a_run_that_lacks_resume_by_mistake_loses_nothing(tmp_path):
+    config = saving(job(EPOCHS))
+    for step, at in ((14, 'before_train_iter'), (0, 'before_run')):
+        with pytest.raises(JobStopped):
+            train(
+                0, tmp_path, with_faults(config, fault('signal_rank', step, at=at, name='SIGINT'))
+            )
+    assert len(train(0, tmp_path, config | dict(resume=True)).batches) == 36 - 15

@@ -3,6 +3,7 @@
 Time that a rank spent waiting for a CPU is taken off first: a noisy machine is not a slow rank.
 """
 
+import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from statistics import median
@@ -33,12 +34,13 @@ def _net(record: dict, phase: str) -> float:
 
 
 class TimeJudge:
-    def __init__(self) -> None:
+    def __init__(self, resumed: bool = False) -> None:
         # For each rank: the steps not yet judged, and their time.
         self._training: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._latest: dict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=3))
         self._quickest: dict[tuple[int, str], float] = {}
-        self._since = dict(metric=0.0, checkpoint=0.0)
+        # A resumed run has not seen all of the training that led up to its first pause.
+        self._since = dict.fromkeys(('metric', 'checkpoint'), math.inf if resumed else 0.0)
 
     def judge(self, records: list[dict]) -> Iterator[Finding]:
         """``records`` is one round: the same period on each rank."""

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from torch.distributed import Store
 
+from mmext.core.signals import stop_request
 from mmext.upstream.store import meet
 
 # Seconds that a rank waits for the others. One that comes later still finds any difference.
@@ -23,7 +24,9 @@ class RollCall:
 
     def _meet(self, key: str, expected: int) -> bool:
         """Whether that many ranks came here in time."""
-        return meet(self._store, f'{self._prefix}/{key}', expected, PATIENCE)
+        # torchrun sends SIGTERM when a rank has died, and that rank will not come.
+        key = f'{self._prefix}/{key}'
+        return meet(self._store, key, expected, PATIENCE, lambda: stop_request.signal)
 
     def unequal_counts(self, count: int) -> dict[int, list[int]]:
         """The ranks by their count, or nothing if all that have come agree."""

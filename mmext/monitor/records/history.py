@@ -48,7 +48,9 @@ class Attempt:
         """What completes 'The run ...'."""
         step = self.last['step']
         if self.error:
-            reason = self.error['error'].partition('\n')[0].rstrip('.')
+            lines = self.error['error'].strip().splitlines()
+            # An error from a worker has the worker's traceback ahead of its own words.
+            reason = lines[-1 if ' Caught ' in lines[0] else 0].rstrip('.:')
             return f'failed on rank {self.error["rank"]} after step {self.error["step"]}: {reason}'
         words = dict(killed='was killed after about', running='has done about')
         return f'{words.get(self.status, f"{self.status} after")} step {step}'

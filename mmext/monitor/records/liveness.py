@@ -18,7 +18,7 @@ _FILE = 'alive.json'
 
 def _place() -> str:
     """Within which a process id means something. Containers may share a host name."""
-    return f'{socket.gethostname()} {os.readlink("/proc/self/ns/pid")}'
+    return f'{socket.gethostname()} {os.path.basename(os.path.realpath("/proc/self/ns/pid"))}'
 
 
 def whoami() -> dict:

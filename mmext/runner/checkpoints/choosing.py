@@ -2,8 +2,10 @@
 
 import os
 import zipfile
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -11,9 +13,10 @@ import torch
 from mmext.core.errors import error_line
 from mmext.upstream.checkpoint_hook import is_local
 
-from .writing import POINTER
+from .writing import OWN_NAME, POINTER
 
 JOB_KEY = 'mmext_job'  # In a checkpoint's meta.
+_IS_FOLDER = 0x10
 _PICKLE = b'\x80'  # How torch's format began before it became a zip archive.
 
 
@@ -21,6 +24,7 @@ _PICKLE = b'\x80'  # How torch's format began before it became a zip archive.
 class Choice:
     path: str | None = None
     damaged: dict[str, str] = field(default_factory=dict)  # Path -> what is wrong with it.
+    has_optimizer: bool = True
     others: list[str] = field(default_factory=list)  # Whole, but nothing to resume from.
 
 
@@ -31,10 +35,15 @@ def damage(path: str) -> str | None:
             if file.read(1) == _PICKLE:
                 return None
         with zipfile.ZipFile(path) as archive:
+            # No checksum covers this flag, and torch reads no data for an entry that has it.
+            if any(
+                entry.external_attr & _IS_FOLDER for entry in archive.infolist() if entry.file_size
+            ):
+                return 'its index is damaged'
             return 'its checksum is wrong' if archive.testzip() else None
     except FileNotFoundError:
         return 'it is missing'
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+    except (zipfile.BadZipFile, EOFError, ValueError, RuntimeError, zlib.error):
         return 'it is cut short or overwritten'
 
 
@@ -44,22 +53,45 @@ def choose(work_dir: Path, folder: Path, suffixes: set[str], job: str | None) ->
     Args:
         job: If given, only checkpoints of this job count.
     """
-    choice = Choice()
-    for path in _newest_first(_named(work_dir, folder), folder, suffixes, choice):
-        if not is_local(path):
-            choice.path = path
-        elif fault := damage(path):
-            choice.damaged[path] = fault
-        elif job is None or _outline(path, choice).get('meta', {}).get(JOB_KEY) == job:
-            choice.path = path
-        if choice.path:
+    choice, named = Choice(), _named(work_dir, folder)
+    if named and not is_local(named):
+        return Choice(named)
+    files = _resumable_files(folder, suffixes, named, choice)
+    for path in chain([named] if named else [], (p for p, meta in files if _is_of(job, meta))):
+        if (found := _trial(path, choice)) and _is_of(job, found[0]):
+            choice.path, (meta, choice.has_optimizer) = path, found
             break
+    if (
+        not choice.has_optimizer
+    ):  # Under save_optimizer=False, only the runner's own resume exactly.
+        for path, other in files:
+            is_same_run = other.get('seed') == meta.get('seed') and other['iter'] <= meta['iter']
+            if OWN_NAME.fullmatch(Path(path).name) and is_same_run and _trial(path, choice):
+                return replace(choice, path=path, has_optimizer=True)
     return choice
+
+
+def _is_of(job: str | None, meta: dict) -> bool:
+    return job is None or meta.get(JOB_KEY) == job
+
+
+def _trial(path: str, choice: Choice) -> tuple[dict, bool] | None:
+    """If the file is whole and loads, its meta and whether it has an optimizer."""
+    if not (fault := damage(path)):
+        try:
+            content = torch.load(path, map_location='cpu', weights_only=False)
+            return content['meta'], 'optimizer' in content
+        except Exception as error:  # Unpickling a damaged file can raise anything.
+            fault = error_line(error).partition('\n')[0]
+    choice.damaged[path] = fault
+    return None
 
 
 def _named(work_dir: Path, folder: Path) -> str | None:
     pointer = work_dir / POINTER
-    path = pointer.read_text(errors='replace').strip('\0 \n') if pointer.is_file() else ''
+    path = (
+        pointer.read_text(errors='replace').replace('\0', '').strip() if pointer.is_file() else ''
+    )
     if not path or not is_local(path):
         return path or None
     # The work folder may have been moved, or copied from a place that has changed since.
@@ -68,29 +100,26 @@ def _named(work_dir: Path, folder: Path) -> str | None:
     return path if is_elsewhere and not Path(path).with_name(POINTER).exists() else str(here)
 
 
-def _newest_first(
-    named: str | None, folder: Path, suffixes: set[str], choice: Choice
-) -> Iterator[str]:
-    if named:
-        yield named
-    ages = {}
+def _resumable_files(
+    folder: Path, suffixes: set[str], named: str | None, choice: Choice
+) -> Iterator[tuple[str, dict]]:
+    """Those with an optimizer, newest first, each with its meta. The tensors stay on the disk."""
+    metas = {}
     for path in map(str, sorted(folder.glob('[!.]*'))):
-        if Path(path).suffix in suffixes and path != named and os.path.isfile(path):
-            outline = _outline(path, choice)
-            if {'optimizer', 'message_hub', 'meta'} <= set(outline):
-                # A file's own time would be that of the folder's last copying.
-                ages[path] = outline['meta'].get('time', ''), outline['meta']['iter']
-            elif path not in choice.damaged:
-                choice.others.append(path)
-    yield from sorted(ages, key=ages.__getitem__, reverse=True)
-
-
-def _outline(path: str, choice: Choice) -> dict:
-    """The checkpoint, with its tensors left on the disk. Empty if it cannot be opened so."""
-    try:
-        content = torch.load(path, map_location='cpu', mmap=True, weights_only=False)
-    except Exception as error:  # Unpickling a damaged file can raise anything.
-        if fault := damage(path) or (zipfile.is_zipfile(path) and error_line(error)):
-            choice.damaged[path] = fault
-        return {}
-    return content if isinstance(content, dict) else {}
+        if Path(path).suffix not in suffixes or path == named or not os.path.isfile(path):
+            continue
+        content = {}
+        try:
+            content = dict(torch.load(path, map_location='cpu', mmap=True, weights_only=False))
+        except Exception:  # It is damaged, or is not a checkpoint of MMEngine.
+            if fault := damage(path):
+                choice.damaged[path] = fault
+                continue
+        if {'optimizer', 'message_hub', 'meta'} <= set(content):
+            metas[path] = content['meta']
+        else:
+            choice.others.append(path)
+    # A file's own time would be that of the folder's last copying.
+    yield from sorted(
+        metas.items(), key=lambda item: (item[1]['time'], item[1]['iter']), reverse=True
+    )

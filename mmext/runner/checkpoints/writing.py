@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from mmext.core.errors import DeliberateError
 
 POINTER = 'last_checkpoint'  # MMEngine's file with the path of the newest checkpoint.
+OWN_NAME = re.compile(r'step_(\d+)\.pth')  # Of the checkpoints that the runner writes itself.
 _PARTIAL = '.{}.partial'
 
 

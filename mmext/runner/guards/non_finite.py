@@ -4,14 +4,12 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, runtime_checkable
 
 import torch
 from mmengine.hooks import EMAHook, RuntimeInfoHook
 from mmengine.model import BaseModel
-from mmengine.optim import ApexOptimWrapper, OptimWrapper
+from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
-from torch.nn.parallel import DistributedDataParallel
 
 from mmext.core.errors import DeliberateError
 from mmext.memory.batch import describe_batch
@@ -19,22 +17,22 @@ from mmext.memory.model import optim_wrappers
 from mmext.monitor.findings.non_finite import Checked, explain_non_finite
 from mmext.monitor.records.journal import Journal
 from mmext.upstream.classes import loaded_classes
-from mmext.upstream.ddp import before_averaging, check_all_averaged, will_average
+from mmext.upstream.ddp import (
+    averages_gradients,
+    before_averaging,
+    check_all_averaged,
+    will_average,
+)
 from mmext.upstream.patches import Patches
 from mmext.upstream.steps import Step
 
 from .buffers import BufferBackup
 from .poll import Poll, Tally
-from .step_check import StepCheck, gradients_of
+from .step_check import StepCheck, gradients_of, scales_loss
 
 # GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
 _SCALER_SKIPS = 30
 _OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInvalidLossHook')
-
-
-@runtime_checkable
-class _ScalesLoss(Protocol):
-    loss_scaler: torch.cuda.amp.GradScaler
 
 
 class NonFiniteGuard:
@@ -102,7 +100,7 @@ class NonFiniteGuard:
             self._runner.model,
             StepCheck(wrapper, loss, self._backup, self._terms, self._poll),
         )
-        is_ddp = isinstance(model, DistributedDataParallel)
+        is_ddp = averages_gradients(model)
         if is_ddp and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
         backward(loss, *args, **kwargs)
@@ -126,7 +124,7 @@ class NonFiniteGuard:
 
     def _is_bad(self, wrapper: OptimWrapper, tally: Tally) -> bool:
         loss, gradient, variances = tally.finite
-        if loss and variances and not gradient and _scales_loss(wrapper):
+        if loss and variances and not gradient and scales_loss(wrapper):
             self._scaler_skips += wrapper.should_update()
             return self._scaler_skips > _SCALER_SKIPS
         return not all(tally.finite)
@@ -172,12 +170,6 @@ class NonFiniteGuard:
 
 def _is_number(term: object) -> bool:
     return isinstance(term, int | float) or (isinstance(term, torch.Tensor) and term.numel() == 1)
-
-
-def _scales_loss(wrapper: OptimWrapper) -> bool:
-    if isinstance(wrapper, _ScalesLoss):
-        return wrapper.loss_scaler.is_enabled()
-    return isinstance(wrapper, ApexOptimWrapper)
 
 
 def _without_outputs(read: Callable, runner: Runner, **kwargs: object) -> None:

@@ -88,7 +88,7 @@ class _GuardedSamples:
             raise ValueError(
                 f'{_culprit(self.dataset, index, error)[0]} cannot be loaded, and a score without it '
                 'would be wrong. Repair it, or take it out of the annotations; `mmext check CONFIG '
-                f'--data` lists all such files. {error_line(error)}'
+                f'--data` lists all such files. {" ".join(error_line(error).split())}'
             ) from error
 
     @cached_property

@@ -84,9 +84,12 @@ class Stopper:
         since = stop_request.time if stop_request.signal else time.monotonic()
         path = self._saver.save()
         if self._runner.rank == 0:
-            message = (
-                f'{Signals(signal).name} stopped the job {when}. --resume goes on from {path}.'
+            then = (
+                f'--resume goes on from {path}'
+                if path
+                else "The folder keeps its earlier run's checkpoints"
             )
+            message = f'{Signals(signal).name} stopped the job {when}. {then}.'
             self._journal.warn(Finding('stopped', 0, message), seconds=time.monotonic() - since)
         dist.barrier()  # A launcher ends all ranks once the first has gone.
         raise JobStopped(signal)
