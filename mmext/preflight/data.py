@@ -3,12 +3,15 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import NamedTuple
 
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.registry import DATASETS, init_default_scope
 from mmengine.utils.dl_utils import set_multi_processing
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader
 
 from mmext.core.errors import error_line
@@ -85,6 +88,7 @@ def _problems_of(leaf: Samples, index: int) -> Iterator[Problem]:
             record = leaf.get_data_info(index)
             file = str(record.get('img_path', file))
         shape = _loaded_shape(leaf, index)
+        _refuse_short_jpeg(file)
     except Exception as error:
         shape = None
         yield Problem('unreadable', file, ' '.join(error_line(error).split()))
@@ -96,6 +100,18 @@ def _problems_of(leaf: Samples, index: int) -> Iterator[Problem]:
         yield Problem('wrong_size', file, evidence)
     boxes = (instance.get('bbox', ()) for instance in record.get('instances', ()))
     yield from box_problems(file, width, height, (box for box in boxes if len(box) == 4))
+
+
+@lru_cache(maxsize=1)  # A scene's tiles follow one another.
+def _refuse_short_jpeg(file: str) -> None:
+    """OpenCV makes up the rest of a JPEG that is cut short, without an error."""
+    if file.lower().endswith(('.jpg', '.jpeg')) and os.path.isfile(file):
+        # Pillow raises SyntaxError for another format under a JPEG's name, which OpenCV has read.
+        with suppress(SyntaxError), JpegImageFile(file) as image:
+            image.draft(
+                None, (1, 1)
+            )  # An eighth of the size is the quickest way to the file's end.
+            image.load()
 
 
 def _loaded_shape(leaf: Samples, index: int) -> tuple[int, int] | None:

@@ -56,6 +56,14 @@ def test_each_kind_of_problem(tmp_path, capsys, ignore_empty):
     assert '11.jpg: it has 32 x 48 pixels, and they give 48 x 32\n' in capsys.readouterr().out
 
 
+def test_jpeg_that_is_cut_short_but_not_a_png_under_its_name(tmp_path, capsys):
+    config = write_config(tmp_path, write_album(tmp_path))
+    noise = np.random.default_rng(0).integers(0, 256, (32, 48, 3), np.uint8)
+    (tmp_path / '1.jpg').write_bytes(cv2.imencode('.jpg', noise)[1].tobytes()[:-500])
+    (tmp_path / '2.jpg').write_bytes(cv2.imencode('.png', noise)[1].tobytes())
+    assert check(capsys, config, status=1)[1] == [('unreadable', '1.jpg')]
+
+
 def test_scene_that_is_cut_short_is_listed_once(tmp_path, capsys, fresh_cache):
     config = write_demo(tmp_path)
     assert check(capsys, config, status=0)[0] > 100
