@@ -96,10 +96,8 @@ class NonFiniteGuard:
     ) -> None:
         if self._began is None:
             return backward(loss, *args, **kwargs)
-        model, check = (
-            self._runner.model,
-            StepCheck(wrapper, loss, self._backup, self._terms, self._poll),
-        )
+        model = self._runner.model
+        check = StepCheck(wrapper, loss, self._backup, self._terms, self._poll)
         is_ddp = averages_gradients(model)
         if is_ddp and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
