@@ -225,19 +225,18 @@ def guards() -> None:
         seconds > 0, np.ones(31), 'same'
     )
     on, off = ((seconds - drift)[guarded == state] for state in (1, 0))
-    cost = (on.mean() - off.mean()) * 31 / 30  # Each step is a part of its own drift.
-    margin = 1.96 * np.sqrt(on.var() / len(on) + off.var() / len(off))
-    plain = seconds[guarded == 0].mean()
+    plain, draw = seconds[guarded == 0].mean(), np.random.default_rng(SEED).choice
+    rows = []
+    for average in (np.mean, np.median):
+        resampled = [average(draw(on, len(on))) - average(draw(off, len(off))) for _ in range(2000)]
+        # Each step is a part of its own drift, which hides a 31st of the cost.
+        cost, margin = np.array([average(on) - average(off), 1.96 * np.std(resampled)]) * 31 / 30
+        in_ms = f'{1000 * cost:.2f} ± {1000 * margin:.2f} ms'
+        rows.append([average.__name__, in_ms, f'{cost / plain:.2%} ± {margin / plain:.2%}'])
     table(
-        f'The guards, on a random half of {len(times):,} steps: mean and 95% interval',
-        ['a step without', 'cost', 'share of a step'],
-        [
-            [
-                f'{1000 * plain:.0f} ms',
-                f'{1000 * cost:.2f} ± {1000 * margin:.2f} ms',
-                f'{cost / plain:.2%} ± {margin / plain:.2%}',
-            ]
-        ],
+        f'The guards, on a random half of {len(times):,} steps of {1000 * plain:.0f} ms: 95% intervals',
+        ['', 'cost', 'share of a step'],
+        rows,
     )
 
 
