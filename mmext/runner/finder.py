@@ -68,7 +68,8 @@ class Finder:
             split = leg.split
             if leg.steps:
                 last_used = skip_steps(job, leg.steps, split.world_size) or []
-        return Rest(islice(job, get_rank(), None, split.world_size), last_used)
+        # As plain lists, since a checkpoint stores the last batch.
+        return Rest(map(list, islice(job, get_rank(), None, split.world_size)), last_used)
 
     def _all_ranks(self, split: Split, epoch: int) -> list[Iterator[Batch]]:
         """The batches that each rank of a job with that split has in that epoch."""

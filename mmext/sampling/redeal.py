@@ -13,6 +13,10 @@ from mmext.core.protocols import Batch, BatchSize
 Grouping = Callable[[Iterable[int], BatchSize, bool], Iterator[Batch]]  # As ``cut``.
 
 
+class _Filler(list):
+    """A repeated batch that only fills the last step of one split."""
+
+
 def in_step_order(by_rank: Sequence[Iterable[Batch]]) -> Iterator[Batch]:
     return (batch for step in zip_longest(*by_rank) for batch in step if batch is not None)
 
@@ -38,6 +42,7 @@ def redeal(
 
     The last step is filled by halving batches if ``may_shorten``, and failing that by repeats.
     """
+    batches = (batch for batch in batches if not isinstance(batch, _Filler))
     if old.batch_size != new.batch_size:
         batches = group(chain.from_iterable(batches), new.batch_size, not may_shorten)
     ranks, held = new.world_size, []
@@ -54,6 +59,6 @@ def redeal(
             at, half = held.index(largest), len(largest) // 2
             held[at : at + 1] = largest[:half], largest[half:]
         else:
-            held.append(held[repeated])
+            held.append(_Filler(held[repeated]))
             repeated += 1
     yield from held

@@ -58,7 +58,8 @@ def test_each_image_is_seen_once_an_epoch(tmp_path, before, after, samplers):
 def test_an_epoch_of_three_legs_and_an_exact_resume_within_it(tmp_path):
     def config(batch_size):
         loader = toy_loader('DefaultSampler', PLANNED, SIZES, batch_size=batch_size)
-        return job(EPOCHS, loader, default_scope='mmdet')
+        # With this seed the second leg would fill its last step with a repeat, and the third need not.
+        return job(EPOCHS, loader, default_scope='mmdet', randomness=dict(seed=667271109))
 
     first = run(2, tmp_path / 'a', config(2))
     second = run(3, tmp_path / 'b', config([1, 3]), 'a/iter_3.pth')
