@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -120,6 +121,15 @@ def test_stand_in_has_the_same_source_and_orientation(tmp_path):
         ('b', (48, 32)): 10,
         ('b', (32, 48)): 20,
     }
+
+
+def test_sampler_that_gives_numpy_indices(tmp_path):
+    config = album_job(write_album(tmp_path / 'album', 6), dict(by_epoch=True, max_epochs=1))
+    runner = build(tmp_path, config)
+    runner.train_dataloader.batch_sampler.sampler = np.arange(6)
+    (tmp_path / 'album/1.jpg').unlink()
+    runner.train()
+    assert [Path(*finding['files']).name for finding in findings(tmp_path)] == ['1.jpg']
 
 
 def test_mosaic_blames_the_file_that_failed(tmp_path):

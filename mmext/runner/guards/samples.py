@@ -122,7 +122,9 @@ def try_to_load(dataset: Samples, index: int) -> dict | Failure:
     except Exception as error:
         file, name = _culprit(dataset, index, error)
         lines = ''.join(traceback.format_exception(error, limit=-4))
-        return Failure(index, file, name, error_line(error), lines, time.perf_counter() - began)
+        return Failure(
+            int(index), file, name, error_line(error), lines, time.perf_counter() - began
+        )
 
 
 def _record(dataset: Samples, index: int) -> dict:
