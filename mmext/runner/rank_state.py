@@ -16,6 +16,7 @@ from mmengine.runner import Runner
 from mmext.memory.model import optim_wrappers
 from mmext.upstream.hidden_state import read_hidden_state, write_hidden_state
 from mmext.upstream.loops import is_accumulating
+from mmext.upstream.runners import as_on_rank_0
 from mmext.upstream.store import agree, job_store, meet
 
 # Seconds that rank 0 waits for the others to save too. A hook may be saving on rank 0 alone.
@@ -42,13 +43,12 @@ def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
         )
         return None
     buffers = {name: buffer.cpu() for name, buffer in _buffers(runner).items()}
-    shared = [buffers]
-    dist.broadcast_object_list(shared)
+    first = as_on_rank_0(buffers)
     state = SavedRank(
         buffers={
             name: buffer.clone()
             for name, buffer in buffers.items()
-            if name in shared[0] and not torch.equal(buffer, shared[0][name])
+            if name in first and not torch.equal(buffer, first[name])
         },
         gradients=_pending_gradients(runner),
         hidden=read_hidden_state(_stateful_objects(runner)),

@@ -11,6 +11,7 @@ from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.history import attempts_up_to
 from mmext.monitor.records.journal import Journal
 from mmext.upstream.checkpoint_hook import checkpoint_hooks, is_local, local_folder
+from mmext.upstream.runners import as_on_rank_0
 
 from .checkpoints.choosing import Choice, choose, damage
 from .checkpoints.writing import POINTER
@@ -22,13 +23,12 @@ def newest_checkpoint(runner: Runner, own_only: bool) -> str | None:
     Args:
         own_only: Pass over what other jobs have left in the work folder, as a restart must.
     """
-    work_dir, shared = Path(runner.work_dir), [Choice()]
+    work_dir, choice = Path(runner.work_dir), Choice()
     if runner.rank == 0:
         suffixes = {'.pth', *(Path(hook.filename_tmpl).suffix for hook in checkpoint_hooks(runner))}
         job = job_name() if own_only else None
-        shared = [choose(work_dir, Path(local_folder(runner)), suffixes, job)]
-    dist.broadcast_object_list(shared)
-    (choice,) = shared
+        choice = choose(work_dir, Path(local_folder(runner)), suffixes, job)
+    choice = as_on_rank_0(choice)
     faults = '; '.join(f'{path}: {fault}' for path, fault in choice.damaged.items())
     if not (choice.path or own_only) and (faults or (work_dir / POINTER).exists()):
         raise ValueError(
@@ -49,13 +49,10 @@ def newest_checkpoint(runner: Runner, own_only: bool) -> str | None:
 
 def refuse_damaged(path: str) -> None:
     """Call this on every rank, for a checkpoint that the user has named."""
-    shared: list[str | None] = [None]
-    if dist.is_main_process() and is_local(path) and os.path.isfile(path):
-        shared = [damage(path)]
-    dist.broadcast_object_list(shared)
-    if shared[0]:
+    checks = dist.is_main_process() and is_local(path) and os.path.isfile(path)
+    if fault := as_on_rank_0(damage(path) if checks else None):
         raise ValueError(
-            f'{path} cannot be resumed: {shared[0]}. --resume without a file takes the newest '
+            f'{path} cannot be resumed: {fault}. --resume without a file takes the newest '
             'checkpoint that is whole.'
         )
 

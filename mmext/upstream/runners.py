@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, TypeVar
 
+from mmengine.dist import broadcast_object_list
 from mmengine.hooks import Hook
 from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 from mmengine.visualization import BaseVisBackend
@@ -15,6 +16,7 @@ from .patches import Patches
 Mode = Literal['train', 'val', 'test']
 MODES: tuple[Mode, ...] = ('train', 'val', 'test')
 HookType = TypeVar('HookType', bound=Hook)
+Value = TypeVar('Value')
 
 
 def built_loops(runner: Runner) -> dict[Mode, BaseLoop]:
@@ -38,6 +40,13 @@ def seed_of_rank(runner: Runner, rank: int) -> int:
     return (
         runner.seed if seed_for_samplers(runner) is not None else runner.seed - runner.rank + rank
     )
+
+
+def as_on_rank_0(value: Value) -> Value:
+    """Rank 0's value. It is a collective, so only the runner calls it, and on every rank."""
+    shared = [value]
+    broadcast_object_list(shared)
+    return shared[0]
 
 
 def reloads_batches_to_resume(loop: BaseLoop) -> bool:

@@ -61,9 +61,8 @@ def choose(work_dir: Path, folder: Path, suffixes: set[str], job: str | None) ->
         if (found := _trial(path, choice)) and _is_of(job, found[0]):
             choice.path, (meta, choice.has_optimizer) = path, found
             break
-    if (
-        not choice.has_optimizer
-    ):  # Under save_optimizer=False, only the runner's own resume exactly.
+    # Under save_optimizer=False, only the runner's own checkpoints resume exactly.
+    if not choice.has_optimizer:
         for path, other in files:
             is_same_run = other.get('seed') == meta.get('seed') and other['iter'] <= meta['iter']
             if OWN_NAME.fullmatch(Path(path).name) and is_same_run and _trial(path, choice):

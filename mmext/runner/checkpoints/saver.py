@@ -6,12 +6,12 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from mmengine import dist
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
 from mmext.upstream.checkpoint_hook import after_each_save, checkpoint_hooks, local_folder
 from mmext.upstream.patches import Patches
+from mmext.upstream.runners import as_on_rank_0
 
 from .writing import OWN_NAME, POINTER, remove_partial_files, whole_or_absent
 
@@ -51,7 +51,7 @@ class Saver:
         """Call this on every rank, between steps. Returns the checkpoint's path, if there is one."""
         runner = self._runner
         # A run that was started without --resume by mistake must not take the earlier run's place.
-        if not (runner.iter or self._newest) and _on_rank_0(self._pointer.exists()):
+        if not (runner.iter or self._newest) and as_on_rank_0(self._pointer.exists()):
             return None
         if self._moment() != self._saved_moment:
             path = self._folder / f'step_{runner.iter}.pth'
@@ -85,10 +85,3 @@ class Saver:
                 # One from a later step is another run's.
                 if match and int(match[1]) <= self._runner.iter and old.name not in kept:
                     old.unlink()
-
-
-def _on_rank_0(answer: bool) -> bool:
-    """Machines need not see the same files."""
-    shared = [answer]
-    dist.broadcast_object_list(shared)
-    return shared[0]
