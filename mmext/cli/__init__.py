@@ -5,6 +5,7 @@ The modules import torch and mm* inside ``run``, after the GPUs have been chosen
 
 import argparse
 import sys
+import traceback
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -32,9 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with naming_missing_packages(f'mmext {args.command}'):
             return run_rank(args)
-    except (ImportError, OSError, ValueError) as error:
+    except Exception as error:
         # Once a job runs, an error may well be in the user's own code.
-        if args.traceback or args.job_started:
+        is_plain = isinstance(error, ImportError | OSError | ValueError) and not args.job_started
+        if is_plain and not args.traceback:
+            print(f'mmext {args.command}: {error}', file=sys.stderr)
+        elif args.command == 'check':  # Its status 1 is an answer, so a crash must not give that.
+            traceback.print_exc()
+        else:
             raise
-        print(f'mmext {args.command}: {error}', file=sys.stderr)
         return 2

@@ -75,6 +75,8 @@ def _show(verdict: 'Verdict') -> None:
         )
     parts = ', '.join(f'{name} {format_size(size)}' for name, size in verdict.parts.items())
     table.add_row('peak a GPU', f'{format_size(verdict.peak_tensor_bytes)}: {parts}')
+    usual = format_size(verdict.usual_peak_bytes)
+    table.add_row('usual peak', f'{usual}, in training on batches of one orientation')
     if verdict.gpu_memory is None:
         answer = 'There is no GPU here to compare with: give --gpu-memory.'
     else:

@@ -33,10 +33,13 @@ def size_divisor(model: 'torch.nn.Module') -> int:
     """To a multiple of what the model's preprocessor pads images."""
     # mmdet's preprocessors call it pad_size_divisor, and mmseg's size_divisor.
     preprocessor = getattr(getattr(model, 'module', model), 'data_preprocessor', None)
+    preprocessor = getattr(preprocessor, 'data_preprocessor', preprocessor)  # One with branches.
     return getattr(preprocessor, 'pad_size_divisor', getattr(preprocessor, 'size_divisor', 1)) or 1
 
 
 def _flat(value: object) -> list:
+    if isinstance(value, dict):  # The branches of a semi-supervised batch.
+        value = list(value.values())
     if isinstance(value, list | tuple):
         return [item for part in value for item in _flat(part)]
     return [value]

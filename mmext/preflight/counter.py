@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from mmext.upstream.torch_internals import TorchDispatchMode, tree_flatten
+from mmext.upstream.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
 
 
 class _Counter(TorchDispatchMode):
@@ -53,7 +53,11 @@ def count_step(
     counter = _Counter(resident)
 
     def enter(stage: str) -> Callable[..., None]:
-        return lambda *_: setattr(counter, 'stage', stage)
+        def note(*_: object) -> None:
+            # Activation checkpointing enters modules again, with other tensors alive.
+            counter.stage = f'{stage}, going back' if in_backward_pass() else stage
+
+        return note
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():

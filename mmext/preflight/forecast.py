@@ -4,6 +4,7 @@ The peak itself is no straight line: small inputs peak in the optimizer or the R
 ones in the backbone. Each stage of the step does grow in a straight line, so each is fitted alone.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +22,20 @@ class Load(NamedTuple):
     original: tuple[int, int]
 
 
+def is_small(shape: tuple[int, int]) -> bool:
+    return math.prod(shape) <= math.prod(LARGE)
+
+
+def _probe_shapes(target: tuple[int, int]) -> list[tuple[int, int]]:
+    """Up to three, from the smallest. A target that is small anyway is the last of them."""
+    if not is_small(target):
+        return [SMALL, MEDIUM, LARGE]
+    height, width = target
+    # Multiples of 32, which no preprocessor is likely to pad.
+    smaller = [(height * part // 128 * 32, width * part // 128 * 32) for part in (2, 3)]
+    return list(dict.fromkeys([*filter(min, smaller), target]))
+
+
 class Forecast:
     """Measures ``probes`` at construction. Calling it gives the peak bytes for a load.
 
@@ -28,6 +43,8 @@ class Forecast:
         measure: Runs a step on a load, and returns the bytes of each stage.
         attention: Memory also grows with the square of the pixels.
         pastes_masks: Memory also grows with the original image.
+        least_batch: The smallest batch that the model can train on.
+        fixed_size: The model takes images only of the target's size.
     """
 
     def __init__(
@@ -37,20 +54,21 @@ class Forecast:
         attention: bool = False,
         pastes_masks: bool = False,
         least_batch: int = 1,
+        fixed_size: bool = False,
     ) -> None:
-        # An image that is small anyway is run as it is, as models of a fixed input size need.
-        scaled = np.prod(target.shape) > np.prod(LARGE)
-        shapes = (SMALL, LARGE) if scaled else (target.shape,)
+        shapes = [target.shape] if fixed_size else _probe_shapes(target.shape)
+        squared = attention and len(shapes) == 3
+        self.follows_size = scaled = len(shapes) > 1
         probes = [
             Load(batch, shape, shape)
-            for shape in shapes
-            for batch in (least_batch, least_batch + 1)
+            for shape in dict.fromkeys((shapes[0], shapes[-1]))
+            for batch in (least_batch, 2 * least_batch)
         ]
-        if attention and scaled:
-            probes.append(Load(least_batch, MEDIUM, MEDIUM))
+        if squared:
+            probes.append(Load(least_batch, shapes[1], shapes[1]))
         if pastes_masks:
             probes.append(Load(least_batch, shapes[0], (2 * shapes[0][0], 2 * shapes[0][1])))
-        self._used = np.array([True, True, scaled, scaled, attention and scaled, pastes_masks])
+        self._used = np.array([True, True, scaled, scaled, squared, pastes_masks])
 
         measured = [measure(probe) for probe in probes]
         stages = [stage for stage in measured[0] if all(stage in peaks for peaks in measured)]

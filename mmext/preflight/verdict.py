@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
@@ -25,7 +26,7 @@ _MOST_BATCH = 4096
 
 @dataclass(frozen=True)
 class Verdict:
-    """Sizes are in bytes. The last three are None or empty without a GPU size to compare with."""
+    """Sizes are in bytes. What compares with a GPU's size is None or empty without one."""
 
     split: str
     steps_per_epoch: int
@@ -39,6 +40,7 @@ class Verdict:
     fits: bool | None
     max_batch_size: int | None
     advice: list[str]
+    usual_peak_bytes: int = 0  # Of training, over batches of one orientation.
 
 
 def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None) -> Verdict:
@@ -47,26 +49,26 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
     loaders = _loaders(config, world_size)
     rehearsal = Rehearsal(config)
     np.random.seed(0)
-    worst = {
-        m: find_worst_batch(loader, size_divisor(rehearsal.model)) for m, loader in loaders.items()
-    }
+    divisor = size_divisor(rehearsal.model)
+    worst = {mode: find_worst_batch(loader, divisor) for mode, loader in loaders.items()}
     if side := rehearsal.batch_side:
-        worst['train'] = replace(
-            worst['train'], load=worst['train'].load._replace(shape=(side, side))
-        )
+        load = worst['train'].load._replace(shape=(side, side))
+        worst['train'] = replace(worst['train'], load=load, usual_loads=(load,))
     forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
 
     parts, resident = _model_bytes(config, rehearsal, world_size)
     peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
+    usual = resident + max(map(forecasts['train'], worst['train'].usual_loads))
+    peaks['train'] = max(peaks['train'], usual)  # Another source's batch may be the dearer one.
     peak = max(peaks.values())
     parts['activations'] = max(0, peak - sum(parts.values()))
 
     most, advice = None, []
     if gpu_memory is not None:
         room = gpu_memory - resident
-        most = _largest_batch(forecasts['train'], worst['train'].load, room)
+        most = _largest_batch(forecasts['train'], worst['train'], room)
         too_large = [mode for mode in worst if peaks[mode] > gpu_memory]
-        advice = [_advice(mode, worst[mode], forecasts[mode], room) for mode in too_large]
+        advice = [_advice(mode, worst[mode], forecasts[mode], room, divisor) for mode in too_large]
         advice += [MORE_GPUS] if advice else []
 
     train = loaders['train']
@@ -78,7 +80,7 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         * (1 + train.num_workers * (train.prefetch_factor or 0)),
         worst_batches={
             mode: dict(
-                shape=[found.load.batch, len(found.crowded['inputs']), *found.load.shape],
+                shape=[found.load.batch, found.channels, *found.load.shape],
                 boxes=found.boxes,
                 file=found.largest_file,
                 peak_tensor_bytes=peaks[mode],
@@ -87,17 +89,25 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         },
         peak_tensor_bytes=peak,
         parts=parts,
-        left_out=(
-            'Only tensors are counted. The CUDA context, cuDNN workspace and fragmentation come on '
-            'top, so leave some room.'
-            + ' Without a GPU, mixed precision is counted as full precision.'
-            * rehearsal.skips_amp
-        ),
+        left_out=_left_out(config, rehearsal),
         gpu_memory=gpu_memory,
         fits=None if gpu_memory is None else peak <= gpu_memory,
         max_batch_size=most,
         advice=advice,
+        usual_peak_bytes=usual,
     )
+
+
+def _left_out(config: Config, rehearsal: Rehearsal) -> str:
+    text = (
+        'Only tensors are counted. The CUDA context, cuDNN workspace and fragmentation come on top, '
+        'so leave some room.'
+    )
+    if config.get('env_cfg', {}).get('cudnn_benchmark'):
+        text += ' With cudnn_benchmark, the log also counts the workspaces that cuDNN tries out.'
+    if rehearsal.skips_amp:
+        text += ' Without a GPU, mixed precision is counted as full precision.'
+    return text
 
 
 def _loaders(config: Config, world_size: int) -> dict[str, DataLoader]:
@@ -113,13 +123,30 @@ def _model_bytes(
 ) -> tuple[dict[str, int], int]:
     """The model's parts at the peak, and what it holds between steps."""
     parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
-    averages = any('EMA' in str(hook.get('type')) for hook in config.get('custom_hooks') or ())
-    parts['parameters'] *= 1 + averages
     buffers = tensor_bytes(rehearsal.model.buffers())
-    # DDP keeps a second copy of the gradients, and accumulation keeps the first between steps.
-    kept_gradients = parts['gradients'] * ((world_size > 1) + rehearsal.accumulates)
-    parts['gradients'] *= 1 + (world_size > 1)
-    return parts, parts['parameters'] + parts['optimizer'] + buffers + kept_gradients
+    if rehearsal.shards_optimizer:
+        parts['optimizer'] = round(parts['optimizer'] * _largest_shard(rehearsal.model, world_size))
+    if any(map(_keeps_averages_on_the_device, config.get('custom_hooks') or ())):
+        parts['ema'] = parts['parameters'] + buffers
+    if world_size > 1:
+        are_views = (config.get('model_wrapper_cfg') or {}).get('gradient_as_bucket_view')
+        parts['buckets'] = parts['gradients']
+        parts['gradients'] *= not are_views
+    # Otherwise the gradients are freed between steps, and the rehearsal counts them.
+    kept = dict(parts, gradients=parts['gradients'] * rehearsal.accumulates)
+    return parts, sum(kept.values()) + buffers
+
+
+def _keeps_averages_on_the_device(hook: dict) -> bool:
+    return 'EMA' in str(hook.get('type')) and str(hook.get('device')) != 'cpu'
+
+
+def _largest_shard(model: torch.nn.Module, world_size: int) -> float:
+    """As a share of the optimizer's state. ZeRO deals whole parameters, the largest first."""
+    shards = np.zeros(world_size)
+    for size in sorted((p.numel() for p in model.parameters() if p.requires_grad), reverse=True):
+        shards[shards.argmin()] += size
+    return shards.max() / shards.sum()
 
 
 def _cache_bytes(loaders: dict[str, DataLoader]) -> int:
@@ -133,26 +160,32 @@ def _steps(loader: DataLoader, world_size: int) -> int:
     return len(loader)
 
 
-def _largest_batch(forecast: Forecast, load: Load, room: int) -> int:
-    return largest(lambda batch: forecast(load._replace(batch=batch)) <= room, _MOST_BATCH)
+def _largest_batch(forecast: Forecast, worst: WorstBatch, room: int) -> int:
+    def fits(times: int) -> bool:
+        return forecast(worst.load._replace(batch=times * worst.least_batch)) <= room
+
+    return largest(fits, _MOST_BATCH // worst.least_batch) * worst.least_batch
 
 
-def _advice(mode: str, worst: WorstBatch, forecast: Forecast, room: int) -> str:
+def _advice(mode: str, worst: WorstBatch, forecast: Forecast, room: int, divisor: int) -> str:
     load = worst.load
     height, width = load.shape
 
     def shrunk(percent: int) -> Load:
-        return load._replace(shape=(height * percent // 100, width * percent // 100))
+        """To sides that the preprocessor will not pad."""
+        rows, columns = (max(1, side * percent // 100 // divisor) for side in load.shape)
+        return load._replace(shape=(rows * divisor, columns * divisor))
 
     cures = []
-    if percent := largest(lambda percent: forecast(shrunk(percent)) <= room, 100):
+    if forecast.follows_size and (percent := largest(lambda p: forecast(shrunk(p)) <= room, 100)):
         new_height, new_width = shrunk(percent).shape
         cures.append(f'resize, crop or tile them to at most {new_width} x {new_height}')
-    if batch := _largest_batch(forecast, load, room):
+    if batch := _largest_batch(forecast, worst, room):
         cures.append(f'set {mode}_dataloader.batch_size={batch}')
     if not cures and forecast(load._replace(original=load.shape)) <= room:
         cures.append('lower max_per_img, since masks are pasted at the size of the original image')
+    hopeless = 'even small ones do not' if forecast.follows_size else 'even one does not'
     return (
         f'In {mode}, images reach the model at {width} x {height} px, {load.batch} at a time: '
-        f'{", or ".join(cures or ["even small ones do not fit, so use a smaller model"])}.'
+        f'{", or ".join(cures or [f"{hopeless} fit, so use a smaller model"])}.'
     )

@@ -1,12 +1,13 @@
-"""Finds the batch that takes most memory, and makes stand-ins for it at other sizes."""
+"""Finds the batch that takes most memory."""
 
-import copy
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from typing import Protocol, runtime_checkable
 
 import numpy as np
-import torch
-from mmengine.structures import InstanceData, PixelData
+from mmengine.dataset import pseudo_collate
 from torch.utils.data import DataLoader
 
 from mmext.core.protocols import HasRecords, Samples
@@ -14,11 +15,19 @@ from mmext.upstream.classes import loaded_classes
 from mmext.upstream.datasets import gather, image_sizes, leaves, sample_sources
 
 from .forecast import Load
+from .stand_in import resized, views
 
-# Draws of each candidate through a pipeline that resizes at random, and through one that does not.
-_DRAWS, _DRAWS_IF_CONSTANT = 16, 4
+# Draws of each candidate through a pipeline that is random, and through one that is not. A random
+# crop seldom gives its largest size, so images that are quick to load are drawn more often.
+_DRAWS_IF_SMALL, _DRAWS, _DRAWS_IF_CONSTANT = 64, 16, 4
+_SMALL_IMAGE = 10**6  # Pixels.
 # Counting boxes reads whole records, so past this many an even sample of them stands for all.
 _MOST_RECORDS = 200_000
+
+
+@runtime_checkable
+class _MixesSourcesInABatch(Protocol):
+    num_per_source: list[int]
 
 
 @dataclass(frozen=True)
@@ -28,65 +37,43 @@ class WorstBatch:
     load: Load
     largest_file: str
     crowded: dict  # A packed sample.
+    usual_loads: tuple[Load, ...] = ()  # The worst batches of wide images, and of tall ones.
+    companions: tuple[dict, ...] = ()  # With each crowded sample, those for the other branches.
 
     @property
     def boxes(self) -> int:
         return _boxes(self.crowded)
 
     @property
+    def channels(self) -> int:
+        return len(next(views(self.crowded))[0])
+
+    @property
+    def least_batch(self) -> int:
+        """The fewest samples that feed every branch of the model in the job's proportions."""
+        return 1 + len(self.companions)
+
+    @property
     def input_bytes(self) -> int:
         """What one batch takes in host memory."""
-        image = self.crowded['inputs']
-        masks = self.crowded['data_samples'].get('gt_instances', {}).get('masks')
         bitmap_masks = loaded_classes('mmdet.structures.mask.BitmapMasks')
-        bitmaps = self.boxes if isinstance(masks, bitmap_masks) else 0
-        per_pixel = len(image) * image.element_size() + bitmaps
-        return self.load.batch * self.load.shape[0] * self.load.shape[1] * per_pixel
+        per_pixel = 0
+        for packed in self._samples(self.load.batch):
+            for image, sample in views(packed):
+                instances = sample.get('gt_instances', {})
+                has_bitmaps = isinstance(instances.get('masks'), bitmap_masks)
+                per_pixel += len(image) * image.element_size() + has_bitmaps * len(instances)
+        return math.prod(self.load.shape) * per_pixel
 
     def stand_in(self, load: Load) -> dict:
-        image, sample = self.crowded['inputs'], copy.copy(self.crowded['data_samples'])
-        height, width = load.shape
-        factors = (width / image.shape[-1], height / image.shape[-2])
-        sample.set_metainfo(
-            dict(
-                img_shape=load.shape,
-                ori_shape=load.original,
-                scale_factor=(width / load.original[1], height / load.original[0]),
-            )
-        )
-        for name in ('gt_instances', 'ignored_instances', 'proposals'):
-            if name in sample:
-                setattr(sample, name, _resized(sample.get(name), factors, load.shape))
-        if 'gt_sem_seg' in sample:
-            sample.gt_sem_seg = PixelData(sem_seg=_resample(sample.gt_sem_seg.sem_seg, load.shape))
-        return dict(
-            inputs=[_resample(image, load.shape)] * load.batch,
-            data_samples=[copy.deepcopy(sample) for _ in range(load.batch)],
-        )
+        return pseudo_collate([resized(packed, load) for packed in self._samples(load.batch)])
 
-
-def _resample(image: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
-    rows, cols = (
-        torch.arange(new) * old // new for new, old in zip(shape, image.shape[-2:], strict=True)
-    )
-    return image[:, rows[:, None], cols]
-
-
-def _resized(
-    instances: InstanceData, factors: tuple[float, float], shape: tuple[int, int]
-) -> InstanceData:
-    instances = copy.copy(instances)
-    if 'bboxes' in instances:
-        boxes = instances.bboxes.clone()
-        (boxes if torch.is_tensor(boxes) else boxes.tensor)[:, :4] *= torch.tensor(factors * 2)
-        instances.bboxes = boxes
-    if 'masks' in instances:
-        instances.masks = instances.masks.resize(shape)
-    return instances
+    def _samples(self, count: int) -> Iterator[dict]:
+        return islice(cycle((self.crowded, *self.companions)), count)
 
 
 def _boxes(packed: dict) -> int:
-    return len(packed['data_samples'].get('gt_instances', ()))
+    return max(len(sample.get('gt_instances', ())) for _, sample in views(packed))
 
 
 def _box_counts(leaf: Samples) -> np.ndarray:
@@ -98,20 +85,38 @@ def _box_counts(leaf: Samples) -> np.ndarray:
 
 
 def find_worst_batch(loader: DataLoader, divisor: int) -> WorstBatch:
-    dataset, batch_sampler = loader.dataset, loader.batch_sampler
+    dataset, sampler = loader.dataset, loader.sampler
     sizes = gather(dataset, map(image_sizes, leaves(dataset))).astype(float)
     counts = gather(dataset, map(_box_counts, leaves(dataset)))
     sources, source_count = sample_sources(dataset)
-    batch_sizes = np.broadcast_to(batch_sampler.batch_size, source_count)
-    if not np.ndim(batch_sampler.batch_size):
-        sources, batch_sizes = np.zeros_like(sources), batch_sizes[:1]
-    worst = []
-    for source, batch in enumerate(batch_sizes.tolist()):
-        indices = np.flatnonzero(sources == source)
-        worst.append(
-            _worst_of(_draws(dataset, indices, sizes[indices], counts[indices]), batch, divisor)
+    batch_size = loader.batch_sampler.batch_size
+
+    def worst_among(chosen: np.ndarray, batch: int) -> WorstBatch:
+        tall = sizes[:, 0] < sizes[:, 1]  # As the batch samplers tell the orientations apart.
+        groups = (np.flatnonzero(chosen & part) for part in (tall, ~tall))
+        draws = (
+            _draws(dataset, group, sizes[group], counts[group]) for group in groups if group.size
         )
-    return max(worst, key=lambda found: found.load.batch * np.prod(found.load.shape))
+        return _together([_worst_of(group, batch, divisor) for group in draws])
+
+    if np.ndim(batch_size):
+        batch_sizes = np.broadcast_to(batch_size, source_count).tolist()
+        found = [worst_among(sources == number, batch) for number, batch in enumerate(batch_sizes)]
+        worst = max(found, key=lambda one: one.load.batch * math.prod(one.load.shape))
+        return replace(worst, usual_loads=tuple(load for f in found for load in f.usual_loads))
+    worst = worst_among(sources >= 0, batch_size)
+    if not isinstance(worst.crowded['inputs'], dict):
+        return worst
+    # Each source feeds its own branches of the model, so a batch needs samples of all.
+    mixes = isinstance(sampler, _MixesSourcesInABatch)
+    shares = sampler.num_per_source if mixes else [1] * source_count
+    found = [worst_among(sources == number, batch_size) for number in range(source_count)]
+    repeats = np.array(shares) // math.gcd(*shares)
+    first, *others = (found[number].crowded for number in np.repeat(range(source_count), repeats))
+    usual_loads = tuple(load for one in found for load in one.usual_loads)
+    return replace(
+        _together(found), crowded=first, usual_loads=usual_loads, companions=tuple(others)
+    )
 
 
 def _draws(
@@ -120,15 +125,15 @@ def _draws(
     """Run the pipeline on the samples that stand out in the metadata."""
     width, height = sizes.T
     extremes = (width * height, width, height, width / height, height / width, counts)
+    draws = _DRAWS_IF_SMALL if (width * height).max() <= _SMALL_IMAGE else _DRAWS
     for index in {int(indices[values.argmax()]) for values in extremes}:
-        shapes = set()
-        for draw in range(1, _DRAWS + 1):
+        outcomes = set()
+        for draw in range(1, draws + 1):
             packed = dataset[index]
-            if not isinstance(packed.get('inputs'), torch.Tensor):
-                raise ValueError("mmext check needs the dataset's pipeline to end in PackDetInputs")
+            # A mosaic is always of one size, but may show all of a crowd or none of it.
+            outcomes.add((_boxes(packed), *(image.shape for image, _ in views(packed))))
             yield packed
-            shapes.add(packed['inputs'].shape)
-            if draw == _DRAWS_IF_CONSTANT and len(shapes) == 1:
+            if draw == _DRAWS_IF_CONSTANT and len(outcomes) == 1:
                 break
 
 
@@ -137,14 +142,28 @@ def _worst_of(draws: Iterator[dict], batch: int, divisor: int) -> WorstBatch:
     for packed in draws:
         if crowded is None or _boxes(packed) > _boxes(crowded):
             crowded = packed
-        sample, shape = packed['data_samples'], tuple(packed['inputs'].shape[-2:])
-        seen.append((shape, tuple(sample.get('ori_shape', shape)[:2]), sample.get('img_path', '')))
+        for image, sample in views(packed):
+            height, width = (-(-side // divisor) * divisor for side in image.shape[-2:])
+            original = tuple(sample.get('ori_shape', image.shape[-2:])[:2])
+            seen.append((Load(batch, (height, width), original), str(sample.get('img_path', ''))))
     assert crowded is not None
-    shape, _, file = max(seen, key=lambda draw: np.prod(draw[0]))
-    if batch > 1:
-        # A batch of a wide and a tall image is padded to a square. That is rare, but one such
-        # batch is enough to end the job.
-        shape = np.max([draw[0] for draw in seen], axis=0)
-    height, width = (-(-int(side) // divisor) * divisor for side in shape)
-    original = max((draw[1] for draw in seen), key=np.prod)
-    return WorstBatch(Load(batch, (height, width), original), str(file), crowded)
+    _, file = max(seen, key=lambda draw: math.prod(draw[0].shape))
+    load = _padded([load for load, _ in seen])
+    return WorstBatch(load, file, crowded, (load,))
+
+
+def _together(groups: list[WorstBatch]) -> WorstBatch:
+    """A batch of a wide and a tall image is padded to a square: rare, but one can end the job."""
+    return WorstBatch(
+        _padded([group.load for group in groups]),
+        max(groups, key=lambda group: math.prod(group.load.shape)).largest_file,
+        max(groups, key=lambda group: group.boxes).crowded,
+        tuple(group.load for group in groups),
+    )
+
+
+def _padded(loads: list[Load]) -> Load:
+    """The largest batch that can be made of such images."""
+    batch, shapes = loads[0].batch, [load.shape for load in loads]
+    height, width = map(max, zip(*shapes, strict=True)) if batch > 1 else max(shapes, key=math.prod)
+    return Load(batch, (height, width), max((load.original for load in loads), key=math.prod))

@@ -2,16 +2,20 @@
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_flatten
 
 __all__ = [
     'TorchDispatchMode',
     'dump_allocator_history',
     'flat_copy',
+    'in_backward_pass',
     'norms',
     'start_allocator_history',
     'stop_allocator_history',
     'tree_flatten',
+    'versions',
+    'without_dispatch_modes',
 ]
 
 
@@ -36,3 +40,12 @@ def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     """All their numbers in a row. They must be of one type."""
     flat = torch._utils._flatten_dense_tensors(tensors)
     return flat.clone() if len(tensors) == 1 else flat  # Of one tensor, torch gives a view.
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors]

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from mmengine.config import Config
 
+from mmext.upstream.datasets import leaf_configs
+
 from .mask_rcnn import STOCK_CONFIGS
 
 
@@ -31,6 +33,40 @@ def write_coco(root, width, height, images=64, boxes=12):
         annotations=annotations,
     )
     (root / 'labels.json').write_text(json.dumps(content))
+
+
+def write_likeness(root, images=200):
+    """Random boxes on images with COCO's sizes and crowding: 7 an image, and 93 in the fullest."""
+    rng = np.random.default_rng(0)
+    root.mkdir(parents=True, exist_ok=True)
+    sizes = [(640, 480), (640, 427), (480, 640), (427, 640), (640, 360), (360, 640), (612, 612)]
+    for width, height in sizes:
+        small = rng.integers(0, 256, (height // 16, width // 16, 3), np.uint8)
+        cv2.imwrite(str(root / f'{width}x{height}.jpg'), cv2.resize(small, (width, height)))
+    listed, annotations = [], []
+    for number, count in enumerate([93, *rng.geometric(1 / 7, images - 1)]):
+        width, height = sizes[number % len(sizes)]
+        listed.append(
+            dict(id=number, file_name=f'{width}x{height}.jpg', width=width, height=height)
+        )
+        for _ in range(count):
+            w, h = (np.exp(rng.uniform(np.log(0.02), np.log(0.7), 2)) * (width, height)).tolist()
+            x, y = rng.uniform(0, (width - w, height - h)).tolist()
+            outline = [[x, y, x + w, y, x + w, y + h, x, y + h]]
+            fields = dict(bbox=[x, y, w, h], area=w * h, segmentation=outline, iscrowd=0)
+            annotations.append(dict(fields, id=len(annotations), image_id=number, category_id=1))
+    content = dict(images=listed, categories=[dict(id=1, name='person')], annotations=annotations)
+    (root / 'labels.json').write_text(json.dumps(content))
+
+
+def stock_job(name, root):
+    """The stock config, with its own pipelines, on the images in ``root`` and without validation."""
+    config = Config.fromfile(STOCK_CONFIGS / name)
+    for dataset in leaf_configs(config.train_dataloader.dataset):
+        dataset.update(data_root=str(root), ann_file='labels.json', data_prefix=dict(img=''))
+    config.val_dataloader = config.val_cfg = config.val_evaluator = None
+    config.test_dataloader = config.test_cfg = config.test_evaluator = None
+    return config
 
 
 def stock_config(name, root, scale=None, batch=2):
