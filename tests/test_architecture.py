@@ -18,7 +18,7 @@ LAYERS = {
         'upstream',
         'core',
     ],
-    'mmext.runner': ['*', 'guards', 'checkpoints'],
+    'mmext.runner': ['*', 'retry', 'guards', 'checkpoints'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
     'mmext.raster': ['*', 'tiles', 'cache labels detections', 'scenes'],
 }

@@ -30,6 +30,10 @@ class DeliberateError(RuntimeError):
     """
 
 
+class CannotRepeat(Exception):
+    """A step that ran out of memory cannot be done again with the same result."""
+
+
 class JobStopped(SystemExit):
     """A signal has stopped the job, with no work lost. The status is 128 + the signal."""
 

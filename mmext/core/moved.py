@@ -21,7 +21,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
     'monitor.journal': 'monitor.records.journal',
     'monitor.memory_findings': 'monitor.findings.device_memory',
     'monitor.model_memory': 'memory.model',
-    'monitor.oom_causes': 'memory.oom_causes',
+    'monitor.oom_causes': ('memory.oom_causes', 'memory.oom_errors'),
     'monitor.plots': 'monitor.report.plots',
     'monitor.summary': 'monitor.records.summary',
     'monitor.tables': 'core.tables',

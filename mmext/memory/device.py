@@ -82,6 +82,10 @@ class CudaProbe:
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.index).synchronize()
 
+    def keeps_history(self) -> bool:
+        """The allocator cudaMallocAsync does not, and raises if it is asked to."""
+        return torch.cuda.get_allocator_backend() == 'native'
+
     def start_history(self) -> None:
         torch_internals.start_allocator_history()
 

@@ -1,11 +1,9 @@
 """Why a step ran out of memory, as a pure function of the evidence."""
 
-import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import torch
-
-from mmext.core.sizes import GIB, format_size, parse_size
+from mmext.core.sizes import GIB, format_size
 
 from .batch import BatchInfo
 from .device import DeviceMemory
@@ -15,29 +13,12 @@ from .trend import Growth
 # Twice what mmdet's standard configs resize to.
 _LARGE_IMAGE = 2 * 1333 * 800
 _MANY_BOXES = 100
-# Libraries that allocate for themselves raise a plain RuntimeError.
-_OOM_TEXT = re.compile(r"out of memory|_ALLOC_FAILED|can't allocate memory")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.cuda.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and _OOM_TEXT.search(str(error)) is not None
-
-
-def _stated(pattern: str, error: BaseException) -> int | None:
-    match = re.search(pattern.format(size=r'([\d.]+ ?(?:[KMG]iB)?)'), str(error))
-    return parse_size(match[1], "the error's size") if match else None
-
-
-def requested_bytes(error: BaseException) -> int:
-    return _stated('[Tt]ried to allocate {size}', error) or 0
-
-
-def at_the_failure(memory: DeviceMemory, error: BaseException) -> DeviceMemory:
-    """The memory when ``error`` was raised. Tensors freed since would look like fragmentation."""
-    unused = _stated('{size}(?:bytes)? is reserved by PyTorch but unallocated', error)
-    return memory if unused is None else replace(memory, allocated=max(0, memory.reserved - unused))
+class Cause(NamedTuple):
+    name: str
+    evidence: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -55,49 +36,61 @@ class Evidence:
         return any(name in file for file in self.files for name in names)
 
 
-def likeliest_cause(evidence: Evidence) -> tuple[str, str]:
-    """The cause's name, and its explanation with the cure."""
+def find_cause(evidence: Evidence) -> Cause:
     return _device_cause(evidence) or _batch_cause(evidence)
 
 
-def _device_cause(evidence: Evidence) -> tuple[str, str] | None:
+def likeliest_cause(evidence: Evidence) -> tuple[str, str]:
+    """The cause's name, and its explanation with the cure."""
+    cause = find_cause(evidence)
+    return cause.name, f'{cause.evidence} {cause.remedy}'
+
+
+def _device_cause(evidence: Evidence) -> Cause | None:
     memory = evidence.memory
     # If even an empty GPU could not meet the request, the batch is to blame and not the GPU's state.
     if memory is None or evidence.requested + sum(evidence.model.values()) > memory.total:
         return None
     if memory.outside > max(2 * GIB, 0.2 * memory.total) and memory.outside >= evidence.requested:
-        return 'other_process', (
+        return Cause(
+            'other_process',
             f"Another process: {format_size(memory.outside)} of this GPU's "
-            f'{format_size(memory.total)} is held outside this rank. Find it with nvidia-smi, or '
-            'choose a free GPU with visible_devices.'
+            f'{format_size(memory.total)} is held outside this rank.',
+            'Find it with nvidia-smi, or choose a free GPU with visible_devices.',
         )
     if evidence.growth and evidence.growth.amount > 0.1 * memory.total:
-        return 'leak', (
+        return Cause(
+            'leak',
             f'A leak: the memory held between steps grew by {format_size(evidence.growth.amount)} '
-            f'in {evidence.growth.span:.0f} steps. {LEAK_REMEDY} More GPUs will not help.'
+            f'in {evidence.growth.span:.0f} steps.',
+            f'{LEAK_REMEDY} More GPUs will not help.',
         )
     unused = memory.reserved - memory.allocated
     if unused > 0.15 * memory.total and unused > evidence.requested > 0:
-        return 'fragmentation', (
+        return Cause(
+            'fragmentation',
             f'Fragmentation: {format_size(unused)} is reserved but unused, yet no piece of it holds '
-            f'{format_size(evidence.requested)}. {ALLOCATOR_REMEDY}'
+            f'{format_size(evidence.requested)}.',
+            ALLOCATOR_REMEDY,
         )
     if sum(evidence.model.values()) > 0.8 * memory.total:
-        return 'model_too_large', (
+        return Cause(
+            'model_too_large',
             f'The model is too large: with gradients and optimizer state it takes '
-            f'{format_size(sum(evidence.model.values()))} before any image. Freeze stages, or use '
-            f'a smaller backbone or a lighter optimizer. {MORE_GPUS}'
+            f'{format_size(sum(evidence.model.values()))} before any image.',
+            f'Freeze stages, or use a smaller backbone or a lighter optimizer. {MORE_GPUS}',
         )
     return None
 
 
-def _batch_cause(evidence: Evidence) -> tuple[str, str]:
+def _batch_cause(evidence: Evidence) -> Cause:
     batch, usual, loader = evidence.batch, evidence.usual, f'{evidence.mode}_dataloader'
     if evidence.mode != 'train' and evidence.passed_through('mask_head'):
-        return 'full_size_masks', (
-            "Masks are pasted at the original image's size, one for each detection. Lower "
-            'max_per_img or raise score_thr in model.test_cfg, or evaluate on tiles with '
-            f'CachedRasterDataset. {MORE_GPUS}'
+        return Cause(
+            'full_size_masks',
+            "Masks are pasted at the original image's size, one for each detection.",
+            'Lower max_per_img or raise score_thr in model.test_cfg, or evaluate on tiles with '
+            f'CachedRasterDataset. {MORE_GPUS}',
         )
     growth = batch.pixels / usual.pixels if usual and usual.pixels else 1
     crowding = batch.most_boxes / max(1, usual.most_boxes) if usual else 1
@@ -105,22 +98,27 @@ def _batch_cause(evidence: Evidence) -> tuple[str, str]:
     in_assigner = evidence.passed_through('assigners', 'bbox_overlaps')
     crowded = crowding >= max(3, growth) or (in_assigner and not large)
     if crowded and batch.most_boxes >= _MANY_BOXES:
-        return 'too_many_boxes', (
+        return Cause(
+            'too_many_boxes',
             f'Too many boxes: one image has {batch.most_boxes}, and the assigner compares each with '
-            'every anchor. Set gpu_assign_thr=100 in MaxIoUAssigner, or train on smaller crops or '
-            f'tiles. {MORE_GPUS}'
+            'every anchor.',
+            'Set gpu_assign_thr=100 in MaxIoUAssigner, or train on smaller crops or tiles. '
+            f'{MORE_GPUS}',
         )
     if batch.pixels and (large or batch.size == 1):
         height, width = batch.shape[-2:]
-        return 'images_too_large', (
-            f'The images are too large: {width} x {height} px, and memory grows with their area. '
+        return Cause(
+            'images_too_large',
+            f'The images are too large: {width} x {height} px, and memory grows with their area.',
             f"Put a Resize or RandomCrop in {loader}'s pipeline or lower its scale, or cut tiles "
-            f'with CachedRasterDataset. {MORE_GPUS}'
+            f'with CachedRasterDataset. {MORE_GPUS}',
         )
     remedy = f'Set {loader}.batch_size={max(1, batch.size // 2)}'
     if evidence.mode == 'train':
         remedy += ' with accumulative_counts=2 in optim_wrapper, or try --amp'
-    return 'batch_too_large', (
-        f'The batch is too large: {batch.size} samples on each GPU. {remedy}. More GPUs will not '
-        'help unless you also lower batch_size, which counts for each GPU.'
+    return Cause(
+        'batch_too_large',
+        f'The batch is too large: {batch.size} samples on each GPU.',
+        f'{remedy}. More GPUs will not help unless you also lower batch_size, which counts for '
+        'each GPU.',
     )

@@ -1,22 +1,29 @@
-"""Puts ResilientRunner's guards around a resumable loop."""
+"""Puts ResilientRunner's guards around its loops."""
+
+from collections.abc import Callable
 
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader
 
 from mmext.monitor.records.journal import Journal
+from mmext.upstream.collectives import CollectiveRecord
 from mmext.upstream.datasets import leaves
 from mmext.upstream.patches import Patches
-from mmext.upstream.runners import built_loops
+from mmext.upstream.runners import Mode, built_loops, compiles
 from mmext.upstream.steps import Layer, add_layer
 from mmext.upstream.workers import shield_workers
 
 from .checkpoints.saver import Saver
 from .guards.bad_samples import BadSamples
+from .guards.buffers import BufferBackup
 from .guards.non_finite import NonFiniteGuard
 from .guards.poll import Poll
 from .guards.samples import guard_samples
 from .guards.stopping import Stopper
 from .options import Resilience
+from .retry.evaluation import EvaluationRetry
+from .retry.recoveries import Recoveries
+from .retry.training import TrainingRetry
 from .tracker import Tracker
 
 
@@ -34,11 +41,47 @@ def guard_loop(
     )
     poll = Poll(runner, patches, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
-    guard = NonFiniteGuard(runner, patches, poll, journal, most_skips, lambda: tracker.batch)
+    buffers = BufferBackup(runner.model)
+    if options.on_oom == 'retry':
+        _retry_in_training(patches, loop, journal, buffers, lambda: guard.forget_terms())
+    guard = NonFiniteGuard(
+        runner, patches, poll, journal, buffers, most_skips, lambda: tracker.batch
+    )
     stopper = Stopper(runner, poll, saver, journal)
     add_layer(patches, loop, Layer.NON_FINITE, guard.around_step)
     add_layer(patches, loop, Layer.STOP, stopper.around_step)
     return stopper
+
+
+def guard_evaluation(patches: Patches, loop: BaseLoop, mode: Mode, options: Resilience) -> None:
+    """For a validation or a test that runs by itself."""
+    runner = loop.runner
+    guard_samples(patches, loop.dataloader)
+    if options.on_oom == 'retry':
+        recoveries = Recoveries(runner, patches, Journal(runner, 'guards'))
+        retry = EvaluationRetry(runner, mode, CollectiveRecord(patches), recoveries)
+        add_layer(patches, loop, Layer.RETRY, retry.around_step)
+
+
+def _retry_in_training(
+    patches: Patches,
+    loop: BaseLoop,
+    journal: Journal,
+    buffers: BufferBackup,
+    release: Callable[[], None],
+) -> None:
+    runner = loop.runner
+    collectives, recoveries = CollectiveRecord(patches), Recoveries(runner, patches, journal)
+    if compiles(runner):  # Its graphs call collectives that no record sees.
+        runner.logger.info(
+            'With `compile`, a training step that runs out of memory is not retried.'
+        )
+    else:
+        training = TrainingRetry(runner, patches, collectives, recoveries, buffers, release)
+        add_layer(patches, loop, Layer.RETRY, training.around_step)
+    if val_loop := built_loops(runner).get('val'):
+        validation = EvaluationRetry(runner, 'val', collectives, recoveries)
+        add_layer(patches, val_loop, Layer.RETRY, validation.around_step)
 
 
 def _guard_loaders(patches: Patches, runner: Runner) -> None:

@@ -21,10 +21,13 @@ class Resilience:
     max_bad_samples: int | str = '1%'
     seed_steps: bool = True
     hooks: bool = True
+    on_oom: str = 'retry'
 
     def __post_init__(self) -> None:
         if self.checkpoint_minutes is not None:
             positive_number(self.checkpoint_minutes, 'resilience.checkpoint_minutes')
+        if self.on_oom not in ('retry', 'raise'):
+            raise ValueError(f"resilience.on_oom={self.on_oom!r} must be 'retry' or 'raise'")
         if self.on_non_finite not in ('skip', 'raise'):
             raise ValueError(
                 f"resilience.on_non_finite={self.on_non_finite!r} must be 'skip' or 'raise'"

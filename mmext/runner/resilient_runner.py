@@ -32,7 +32,7 @@ from mmext.upstream.runners import add_hook, built_loops
 from .checkpoints.choosing import JOB_KEY
 from .checkpoints.writing import refuse_spoilt_weights, whole_or_absent
 from .cpu_ranks import building_for_cpu_ranks
-from .guards.samples import guard_samples
+from .guarding import guard_evaluation
 from .loops import (
     LoaderWithoutIndices,
     ResumableEpochBasedTrainLoop,
@@ -115,12 +115,14 @@ class ResilientRunner(Runner):
 
     def val(self) -> dict:
         with RunStatus.kept(self, 'val'), Patches() as patches:
-            guard_samples(patches, self.val_loop and self.val_loop.dataloader)
+            if self.val_loop:
+                guard_evaluation(patches, self.val_loop, 'val', self.resilience)
             return super().val()
 
     def test(self) -> dict:
         with RunStatus.kept(self, 'test'), Patches() as patches:
-            guard_samples(patches, self.test_loop and self.test_loop.dataloader)
+            if self.test_loop:
+                guard_evaluation(patches, self.test_loop, 'test', self.resilience)
             return super().test()
 
     def _warn_of_plain_loop(self, loop: BaseLoop) -> None:

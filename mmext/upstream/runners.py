@@ -54,6 +54,11 @@ def reloads_batches_to_resume(loop: BaseLoop) -> bool:
     return type(loop).run is IterBasedTrainLoop.run and loop.iter > 0
 
 
+def compiles(runner: Runner) -> bool:
+    """``compile=dict()`` turns torch.compile on, although an empty dict is false."""
+    return runner.cfg.get('compile') not in (None, False)
+
+
 def add_hook(runner: Runner, hook: HookType) -> HookType:
     """Register ``hook`` unless the runner has one of its class, and return the runner's."""
     for other in runner.hooks:

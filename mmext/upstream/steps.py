@@ -1,8 +1,7 @@
 """Wraps a loop's ``run_iter`` once, in layers: whatever guards, reports on or seeds a step is one.
 
-``run_iter`` is the hooks before a step, the model's step, and the hooks after it. Wrapping the
-model's ``train_step`` instead would be unsafe: a deep copy of the model would keep the wrapper,
-and so run the original model.
+``run_iter`` is the hooks before a step, the model's step, and the hooks after it. A layer that needs
+the model's step alone reaches it through ``around_model_step``.
 """
 
 from collections.abc import Callable
@@ -10,6 +9,7 @@ from enum import IntEnum, auto
 from functools import partial
 from typing import Protocol, runtime_checkable
 
+import torch
 from mmengine.runner import BaseLoop
 
 from .patches import Patches
@@ -25,6 +25,7 @@ class Layer(IntEnum):
     OOM_REPORT = auto()  # Explains an out-of-memory error on its way out.
     NON_FINITE = auto()  # Undoes a step whose loss or gradient is not finite on some rank.
     SEED = auto()  # Seeds the random generators from the step's number and the rank.
+    RETRY = auto()  # Repeats the model's step if it runs out of memory.
 
 
 @runtime_checkable
@@ -60,3 +61,23 @@ def add_layer(
     layered = loop.run_iter if isinstance(loop.run_iter, _LayeredStep) else _LayeredStep(loop)
     layered.layers[layer] = around
     patches.callback(layered.remove, layer)
+
+
+class _ModelStep:
+    def __init__(self, model: torch.nn.Module, name: str, around: Callable) -> None:
+        self._model, self._name, self._call = model, name, partial(around, getattr(model, name))
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        """If a hook copies the model, the copy gets its own method, and does not run the original."""
+        return getattr, (self._model, self._name)
+
+
+def around_model_step(model: torch.nn.Module, name: str, around: Callable) -> Patches:
+    """Within the block, ``model.name(...)`` calls ``around(original, ...)``."""
+    patches = Patches()
+    if hasattr(model, name):
+        patches.set(model, name, _ModelStep(model, name, around))
+    return patches

@@ -1,9 +1,14 @@
-"""Stands in for the one seam that tests replace: the GPU probe."""
+"""Stands in for the one thing that tests replace: the GPU."""
 
 import time
+from collections import Counter
 
-from mmext.core.sizes import GIB
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from mmext.core.sizes import GIB, MIB
 from mmext.memory.device import DeviceMemory
+from mmext.upstream.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
 
 
 class FakeProbe:
@@ -15,7 +20,7 @@ class FakeProbe:
         self.held = self._peak = 1 * GIB
         self.reserved, self.total, self.outside = 3 * GIB, 16 * GIB, GIB // 2
         self.retries, self.visible, self.contexts = 0, 1, []
-        self.history_started = False
+        self.history_started, self.allocator = False, 'native'
 
     def use(self, size):
         """Allocate ``size`` for a moment."""
@@ -50,7 +55,12 @@ class FakeProbe:
     def synchronize(self):
         pass
 
+    def keeps_history(self):
+        return self.allocator == 'native'
+
     def start_history(self):
+        if not self.keeps_history():
+            raise RuntimeError('cudaMallocAsync does not yet support recordHistory.')
         self.history_started = True
 
     def stop_history(self):
@@ -59,3 +69,56 @@ class FakeProbe:
     def dump_snapshot(self, path):
         with open(path, 'wb') as file:
             file.write(b'snapshot')
+
+
+class SmallDevice(TorchDispatchMode, FakeProbe):
+    """Within its block, the tensors that torch makes count against ``limit`` bytes.
+
+    ``fail_at=('backward', 7)`` also refuses that pass's eighth allocation.
+    """
+
+    def __init__(self, limit=16 * GIB, fail_at=None):
+        TorchDispatchMode.__init__(self)
+        FakeProbe.__init__(self)
+        self.total, self.fail_at, self.allocations = limit, fail_at, Counter()
+        self.held = self._peak = self.reserved = self.outside = 0
+        self._live = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        outputs = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        new = {key: size for key, size in _storages(outputs).items() if key not in given}
+        if (size := sum(new.values())) and func.namespace != 'c10d':
+            part = 'backward' if in_backward_pass() else 'forward'
+            is_planted = self.fail_at == (part, self.allocations[part])
+            self.allocations[part] += 1
+            if is_planted or (
+                self.held + size > self._peak and self.allocated() + size > self.total
+            ):
+                raise torch.cuda.OutOfMemoryError(
+                    f'CUDA out of memory. Tried to allocate {size / MIB:.2f} MiB.'
+                )
+            self._live |= new
+            self.held += size
+            self._peak = max(self._peak, self.held)
+        return outputs
+
+    def allocated(self):
+        for key in [key for key in self._live if key.expired()]:
+            self.held -= self._live.pop(key)
+        return self.held
+
+    def peak(self):
+        return self._peak
+
+    def reset_peak(self):
+        self._peak = self.allocated()
+
+    def memory(self):
+        self.reserved = self.allocated()
+        return super().memory()
+
+
+def _storages(values):
+    tensors = (v for v in tree_flatten(values)[0] if torch.is_tensor(v) and not v.is_sparse)
+    return {StorageWeakRef(t.untyped_storage()): t.untyped_storage().nbytes() for t in tensors}

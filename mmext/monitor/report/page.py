@@ -79,7 +79,7 @@ def _timeline(events: list[dict]) -> str:
     if len(events) > len(rows):
         total += f' These are the {len(rows)} costliest of {len(events):,}.'
     table = _table(('when', 'what', 'step', 'cost', ''), rows)
-    return f'<h2>Stops, restarts and skips</h2><p>{total}</p>{table}'
+    return f'<h2>Stops, restarts, skips and retries</h2><p>{total}</p>{table}'
 
 
 def _clock(seconds: float) -> str:
@@ -102,7 +102,9 @@ def _findings(findings: list[dict]) -> str:
         by_kind.setdefault(finding['kind'], []).append(finding)
     blocks = []
     # What ended the run comes first, and what many ranks share is shown once.
-    for kind in sorted(by_kind, key=lambda kind: not kind.startswith(_FATAL)):
+    for kind in sorted(
+        by_kind, key=lambda kind: kind == 'oom_recovered' or not kind.startswith(_FATAL)
+    ):
         first, *more = map(_finding, by_kind[kind])
         if more:
             first += (

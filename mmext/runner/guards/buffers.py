@@ -14,6 +14,8 @@ class BufferBackup:
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
         ]
+        # True once the retry keeps them, which it does after the hooks that precede the step.
+        self.is_kept_later = False
         self._variance_places = [place for place in self._places if place[1] == 'running_var']
         self._buffers: list[torch.Tensor | None] = []
         self._copies: list[tuple[list[torch.Tensor], torch.Tensor]] = []

@@ -24,6 +24,7 @@ from mmext.upstream.ddp import (
     will_average,
 )
 from mmext.upstream.patches import Patches
+from mmext.upstream.runners import compiles
 from mmext.upstream.steps import Step
 
 from .buffers import BufferBackup
@@ -49,19 +50,20 @@ class NonFiniteGuard:
         patches: Patches,
         poll: Poll,
         journal: Journal,
+        backup: BufferBackup,
         most_skips: int | None,
         batch: Callable[[], object],
     ) -> None:
         self._runner, self._poll, self._journal = runner, poll, journal
         self._most_skips, self._batch = most_skips, batch
         self._wrappers = optim_wrappers(runner.optim_wrapper)
-        self._backup = BufferBackup(runner.model)
+        self._backup = backup
         self._terms: dict = {}  # The model's log_vars.
         self._began: float | None = None  # None between steps.
         self._skipping: Patches | None = None
         self._skips = self._scaler_skips = 0
         # torch.compile must not trace the guard. Without it, leave out its slow import.
-        untraced = torch.compiler.disable if runner.cfg.get('compile') else lambda method: method
+        untraced = torch.compiler.disable if compiles(runner) else lambda method: method
         # On the class, since a deep copy or a pickle of the model would take an own patch along.
         patches.wrap(BaseModel, 'parse_losses', untraced(self._note_terms))
         for wrapper in self._wrappers:
@@ -70,13 +72,18 @@ class NonFiniteGuard:
 
     def around_step(self, step: Step) -> object:
         self._began = time.perf_counter()
-        self._backup.keep()
+        if not self._backup.is_kept_later:
+            self._backup.keep()
         try:
             return step()
         finally:
             if self._skipping:
                 self._skipping.close()
             self._began, self._skipping, self._terms = None, None, {}
+
+    def forget_terms(self) -> None:
+        """They hold the graph of their forward pass."""
+        self._terms = {}
 
     def _note_terms(
         self, parse: Callable, model: BaseModel, *args: object, **kwargs: object

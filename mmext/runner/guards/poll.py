@@ -10,6 +10,7 @@ import torch.distributed as dist
 from mmengine.runner import Runner
 
 from mmext.core.signals import STOP_SIGNALS, stop_request
+from mmext.upstream.collectives import unrecorded_all_reduce
 from mmext.upstream.patches import Patches
 
 
@@ -54,7 +55,7 @@ class Poll:
         # A sum is finite only if every rank's number is.
         sums = torch.cat([numbers[:checked].float(), own])
         if beside_ddp and self._side_group:
-            return Ballot(numbers, sums, self._side_group.allreduce([sums]))
+            return Ballot(numbers, sums, unrecorded_all_reduce(self._side_group, [sums]))
         return Ballot(numbers, sums)
 
     def count(self, ballot: Ballot) -> tuple[Tally, torch.Tensor]:

@@ -1,0 +1,126 @@
+"""Repeats a training step with its activations off the device, for the same gradients."""
+
+from collections.abc import Callable
+
+import torch
+from mmengine.model import is_model_wrapper
+from mmengine.runner import Runner
+
+from mmext.core.errors import CannotRepeat
+from mmext.memory.model import optim_wrappers
+from mmext.memory.offload import saved_off_the_device
+from mmext.runner.guards.buffers import BufferBackup
+from mmext.runner.ordered_sum import ordered_average
+from mmext.upstream.collectives import CollectiveRecord
+from mmext.upstream.ddp import averages_gradients
+from mmext.upstream.ddp_repeat import ForwardRecord
+from mmext.upstream.patches import Patches
+
+from .gradients import GradientRecord
+from .recoveries import Recoveries
+from .retry import Retry
+from .snapshot import Snapshot
+
+# A GPU may add in another order the second time, or choose a kernel that needs less memory.
+_GPU_TOLERANCE = 1e-3
+
+
+class TrainingRetry(Retry):
+    """Build it before the guard against bad steps, whose poll must follow the repeated part.
+
+    Args:
+        release: Makes the runner's other parts let go of the failed attempt's loss.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        patches: Patches,
+        collectives: CollectiveRecord,
+        recoveries: Recoveries,
+        buffers: BufferBackup,
+        release: Callable[[], None],
+    ) -> None:
+        super().__init__(runner, 'train', collectives, recoveries)
+        model, wrappers = runner.model, optim_wrappers(runner.optim_wrapper)
+        self._buffers, self._release = buffers, release
+        trained = (
+            p for w in wrappers for group in w.optimizer.param_groups for p in group['params']
+        )
+        self._gradients = GradientRecord(patches, (*model.parameters(), *trained))
+        self._ddp = None
+        if averages_gradients(model):
+            self._ddp = ForwardRecord(patches, model, buffers.keep, ordered_average)
+        self._twins = Patches()
+        self._loss: torch.Tensor | None = None
+        self._is_repeatable = False  # From the start of a step to the end of its backward pass.
+        for wrapper in wrappers:
+            patches.wrap(wrapper, 'backward', self._around_backward)
+            patches.wrap(wrapper, 'step', self._around_update)
+
+    def _start(self) -> None:
+        super()._start()
+        self._buffers.is_kept_later = True
+        self._buffers.keep()
+        self._gradients.arrivals.clear()
+        self._loss, self._is_repeatable = None, True
+        if self._ddp:
+            self._ddp.start()
+
+    def _obstacle(self, error: Exception) -> str | None:
+        model = self._runner.model
+        if not self._is_repeatable:
+            return 'it failed after the backward pass, when the activations are gone anyway'
+        if is_model_wrapper(model) and not self._ddp:
+            return f'the model is wrapped in {type(model).__name__}'
+        has_gradients = bool(self._gradients.arrivals)
+        if (has_gradients or self._loss is not None) and not self._gradients.follows_all(model):
+            return 'a parameter has been added or unfrozen since training began'
+        in_ddp = self._ddp.obstacle(error, has_gradients) if self._ddp else None
+        return super()._obstacle(error) or in_ddp
+
+    def _undo(self, before: Snapshot) -> None:
+        super()._undo(before)
+        self._release()
+        self._buffers.restore()
+
+    def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:
+        model = self._runner.model
+        self._collectives.rewind()
+        if self._ddp:
+            self._ddp.is_repeat = True
+        with self._twins, saved_off_the_device(model):
+            self._gradients.set_aside(self._twins, model)
+            return model_step(batch)
+
+    def _around_backward(
+        self, backward: Callable, loss: torch.Tensor, *args: object, **kwargs: object
+    ) -> None:
+        if self._is_repeatable:
+            if self._loss is not None:
+                _check_same_loss(self._loss, loss.detach())
+            self._loss = loss.detach()
+        backward(loss, *args, **kwargs)
+        self._end_repeatable_part()
+
+    def _around_update(self, update: Callable, *args: object, **kwargs: object) -> None:
+        self._end_repeatable_part()
+        update(*args, **kwargs)
+
+    def _end_repeatable_part(self) -> None:
+        if not self._collectives.is_caught_up:
+            raise CannotRepeat('the second attempt called fewer collectives than the first')
+        self._is_repeatable = False
+        self._collectives.stop()  # ZeRO's update broadcasts all weights, which must not be copied.
+        self._twins.close()
+        if self._ddp:
+            self._ddp.start()
+
+
+def _check_same_loss(first: torch.Tensor, second: torch.Tensor) -> None:
+    """The last line of defence against state that no snapshot has seen."""
+    tolerance = _GPU_TOLERANCE if first.is_cuda else 0
+    if not torch.allclose(first, second, rtol=tolerance, atol=0, equal_nan=True):
+        raise CannotRepeat(
+            f'the loss was {first.tolist()} in the first attempt and {second.tolist()} in the second'
+        )

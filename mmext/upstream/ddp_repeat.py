@@ -1,0 +1,95 @@
+"""Lets DDP take a forward pass and its repeat for one pass.
+
+Before a pass, DDP may rebuild its buckets and broadcast the buffers, which are collectives. After
+it, DDP starts to count the gradients. None of that may happen twice in a step.
+"""
+
+import traceback
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .patches import Patches
+
+
+class _CountingReducer:
+    """DDP's reducer, which already counts this step's gradients."""
+
+    def __init__(self, reducer: dist.Reducer) -> None:
+        self._reducer = reducer
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self._reducer, name)
+
+    def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
+        """It would start the count again, and send the finished buckets a second time."""
+
+
+class ForwardRecord:
+    """What DDP has done around this step's forward pass.
+
+    Args:
+        buffers_came: Called when DDP has overwritten this rank's buffers with those of rank 0.
+        own_hook: The one communication hook that is known to bear a repeated backward pass.
+    """
+
+    def __init__(
+        self,
+        patches: Patches,
+        model: DistributedDataParallel,
+        buffers_came: Callable[[], None],
+        own_hook: Callable,
+    ) -> None:
+        self._model, self._buffers_came, self._own_hook = model, buffers_came, own_hook
+        self.start()
+        # On the class, since a deep copy of the model would take an own patch along.
+        patches.wrap(DistributedDataParallel, '_pre_forward', self._before)
+        patches.wrap(DistributedDataParallel, '_post_forward', self._after)
+
+    def start(self) -> None:
+        self._passes = 0
+        self._is_prepared = self._is_counting = self.is_repeat = False
+
+    def obstacle(self, error: BaseException, has_gradients: bool) -> str | None:
+        if self._passes > 1:
+            return 'the step makes several forward passes through DDP'
+        if self._passes and not self._is_prepared:
+            return 'it failed while DDP set up its buckets or buffers'
+        if self._is_counting and self._model.static_graph:
+            return 'DDP has static_graph=True'
+        codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        if self._own_hook.__code__ in codes:
+            return 'it failed while DDP sent gradients'
+        hook = self._model._get_ddp_logging_data().get('comm_hook')
+        if has_gradients and hook and hook != self._own_hook.__qualname__:
+            return f'DDP has the communication hook {hook}'
+        return None
+
+    def _before(
+        self, prepare: Callable, model: DistributedDataParallel, /, *args: object, **kwargs: object
+    ) -> object:
+        if model is not self._model:
+            return prepare(model, *args, **kwargs)
+        if self.is_repeat and self._is_prepared:
+            # Without gradients and buffers, all that is left is to move the inputs.
+            with torch.no_grad(), Patches() as patches:
+                patches.set(model, 'broadcast_buffers', False)
+                return prepare(model, *args, **kwargs)
+        self._passes += 1
+        broadcasts = model.will_sync_module_buffers()
+        inputs = prepare(model, *args, **kwargs)
+        if broadcasts:
+            self._buffers_came()
+        self._is_prepared = True
+        return inputs
+
+    def _after(self, finish: Callable, model: DistributedDataParallel, output: object) -> object:
+        if model is self._model and self.is_repeat and self._is_counting:
+            with Patches() as patches:
+                patches.set(model, 'reducer', _CountingReducer(model.reducer))
+                return finish(model, output)
+        output = finish(model, output)
+        self._is_counting |= model is self._model
+        return output
