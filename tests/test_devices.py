@@ -1,12 +1,16 @@
 import os
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
+from mmengine.config import Config
 
 import mmext
 from mmext import devices
+from mmext.cli.launch import build_runner
 from tests.support.ranks import output_of
+from tests.support.runs import plain_config
 
 VISIBLE = 'CUDA_VISIBLE_DEVICES'
 
@@ -25,6 +29,39 @@ def test_numbers_index_into_the_inherited_list():
     assert os.environ[VISIBLE] == 'GPU-abc,7'
     mmext.select_devices(1)
     assert os.environ[VISIBLE] == '5'
+
+
+@pytest.mark.parametrize(
+    ('given', 'order'),
+    [
+        ({}, 'PCI_BUS_ID'),
+        (dict(CUDA_DEVICE_ORDER='FASTEST_FIRST'), 'FASTEST_FIRST'),
+        ({VISIBLE: '0,1'}, None),  # Another order would make them other GPUs.
+    ],
+)
+def test_numbers_are_those_of_nvidia_smi(given, order):
+    os.environ.update(given)
+    mmext.select_devices([1])
+    assert os.environ.get('CUDA_DEVICE_ORDER') == order
+
+
+@pytest.mark.parametrize('runner_type', ['Runner', 'ResilientRunner'])
+@pytest.mark.parametrize(('gpus', 'expected'), [(1, 0), (8, 5)])
+def test_slurm_task_takes_a_gpu_that_it_can_see(monkeypatch, runner_type, gpus, expected):
+    """MMEngine's own start under Slurm, up to where it chooses the device."""
+
+    def set_device(index):
+        raise SystemExit((index, os.environ['LOCAL_RANK']))
+
+    os.environ.update(SLURM_PROCID='5', SLURM_LOCALID='5', SLURM_NTASKS='8', SLURM_NODELIST='a')
+    monkeypatch.setattr('subprocess.getoutput', lambda _: '127.0.0.1')
+    monkeypatch.setattr('mmengine.device.get_device', lambda: 'cuda')
+    monkeypatch.setattr(torch.cuda, 'device_count', lambda: gpus)
+    monkeypatch.setattr(torch.cuda, 'set_device', set_device)
+    config = Config(plain_config([], runner_type=runner_type, launcher='slurm', work_dir='.'))
+    with pytest.raises(SystemExit) as chosen:
+        build_runner(config, Namespace(max_restarts=0, launcher='slurm', command='train'))
+    assert chosen.value.code == (expected, str(expected)) and os.environ['SLURM_LOCALID'] == '5'
 
 
 @pytest.mark.parametrize('inherited', ['4,5', ''])

@@ -25,6 +25,24 @@ def test_version_1_group_mounted_as_the_root_as_under_docker(tmp_path):
     assert host_memory(tmp_path) == (1000, 900)
 
 
+@pytest.mark.parametrize(
+    ('membership', 'folder', 'names', 'prefix'),
+    [
+        ('0::/', '', ('max', 'current'), ''),
+        ('4:memory:/', 'memory', ('limit_in_bytes', 'usage_in_bytes'), 'total_'),
+    ],
+)
+def test_a_dataset_in_the_page_cache_is_not_memory_in_use(
+    tmp_path, membership, folder, names, prefix
+):
+    """Shared memory, as the raster cache is, counts as a file but cannot be given up."""
+    sizes = dict(file=800, shmem=100, active_file=690, inactive_file=10)
+    stat = '\n'.join(f'{prefix}{key} {size}' for key, size in sizes.items())
+    files = {f'memory.{names[0]}': 1000, f'memory.{names[1]}': 999, 'memory.stat': stat}
+    write_cgroup(tmp_path, membership, folder, files)
+    assert host_memory(tmp_path) == (1000, 701)
+
+
 def test_no_limit_gives_the_machine(tmp_path):
     assert host_memory(tmp_path).limit == psutil.virtual_memory().total
 

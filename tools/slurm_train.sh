@@ -13,8 +13,10 @@ read -ra srun_args <<<"${SRUN_ARGS:-}"
 [ -z "${PORT:-}" ] || export MASTER_PORT=$PORT
 shape=(
     --partition="$1" --job-name="$2" --ntasks="${GPUS:-8}" --ntasks-per-node="$per_node"
-    --gres="gpu:$per_node" --cpus-per-task="${CPUS_PER_TASK:-5}" ${srun_args[@]+"${srun_args[@]}"}
+    --cpus-per-task="${CPUS_PER_TASK:-5}" ${srun_args[@]+"${srun_args[@]}"}
 )
+# Both options would ask for GPUs.
+[[ ${SRUN_ARGS:-} == *--gpus-per-task* ]] || shape=(--gres="gpu:$per_node" "${shape[@]}")
 warning=--signal=USR1@${WARN_SECONDS:-180}
 export PYTHON MMEXT_JOB=${MMEXT_JOB:-$HOSTNAME.$$.$(date +%s)}
 train=(--kill-on-bad-exit=1 "${shape[@]}" "$PYTHON" -u -m mmext train "$3" --work-dir "$4")

@@ -13,6 +13,7 @@ from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
 from mmext.core.errors import JobStopped
 from mmext.core.signals import ignore_stop_signals, stop_request
 from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, building_for_cpu_ranks  # noqa: F401
+from mmext.runner.slurm_gpus import building_for_own_gpus
 
 from . import launcher
 from .config import add_config_arguments, load_config, positive_int
@@ -136,7 +137,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     if not is_resilient or args.command != 'train':
         stop_request.stop_listening()
     args.job_started = True
-    with nullcontext() if is_resilient else building_for_cpu_ranks(config):
+    on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
+    with on_cpus, building_for_own_gpus(config):
         args.runner = runner_class.from_cfg(config)
     return args.runner
 

@@ -51,6 +51,7 @@ def select_devices(devices: int | Sequence[int]) -> None:
     """Let this process and its children see only these GPUs.
 
     The numbers index into the ``CUDA_VISIBLE_DEVICES`` that the program inherited, if it did.
+    Otherwise they are those of nvidia-smi, unless ``CUDA_DEVICE_ORDER`` is set.
     Raises RuntimeError once the CUDA driver has started, since the choice would be ignored.
     """
     if devices_in_effect(devices):
@@ -69,12 +70,15 @@ def select_devices(devices: int | Sequence[int]) -> None:
             )
         visible = ','.join(allowed[index] for index in indices)
     if visible != os.environ.get(_VISIBLE) and driver_started():
+        order = 'CUDA_DEVICE_ORDER=PCI_BUS_ID ' if inherited is None else ''
         raise RuntimeError(
             f'too late to select GPUs {indices}: the CUDA driver has started, as it does on '
             'importing mmengine.runner, mmcv.ops or mmdet.datasets. Call select_devices before '
-            f'those imports, launch with `mmext train`, or set {_VISIBLE}={visible} in the shell'
+            f'those imports, launch with `mmext train`, or set {order}{_VISIBLE}={visible} in the shell'
         )
     os.environ[_VISIBLE] = visible
+    if inherited is None:  # By itself CUDA counts from the fastest GPU, and nvidia-smi by the bus.
+        os.environ.setdefault('CUDA_DEVICE_ORDER', 'PCI_BUS_ID')
     os.environ[_CHOICE] = json.dumps(dict(indices=indices, inherited=inherited, visible=visible))
     # torch 2.1 counts GPUs without starting the driver, and remembers the answer.
     count = getattr(sys.modules.get('torch.cuda'), 'device_count', None)

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import psutil
 
-# Folder under /sys/fs/cgroup, limit file, usage file, reclaimable bytes in memory.stat.
-_CGROUP_V1 = ('memory', 'memory.limit_in_bytes', 'memory.usage_in_bytes', 'total_inactive_file')
-_CGROUP_V2 = ('', 'memory.max', 'memory.current', 'inactive_file')
+# Folder under /sys/fs/cgroup, limit file, usage file, and the prefix of the keys in memory.stat.
+_CGROUP_V1 = ('memory', 'memory.limit_in_bytes', 'memory.usage_in_bytes', 'total_')
+_CGROUP_V2 = ('', 'memory.max', 'memory.current', '')
+# The kernel gives these up before it kills. Images that each epoch reads again are active files.
+_RECLAIMABLE = ('inactive_file', 'active_file', 'slab_reclaimable')
 
 
 class HostMemory(NamedTuple):
@@ -29,7 +31,7 @@ def _cgroup_bounds(root: Path) -> Iterator[HostMemory]:
         _, controllers, path = line.split(':', 2)
         if controllers and 'memory' not in controllers.split(','):
             continue
-        mount, limit_file, usage_file, reclaimable = _CGROUP_V1 if controllers else _CGROUP_V2
+        mount, limit_file, usage_file, prefix = _CGROUP_V1 if controllers else _CGROUP_V2
         group = Path(path.lstrip('/'))
         # Slurm limits a parent of the task's group, and Docker mounts the group as the root.
         for level in (group, *group.parents):
@@ -41,5 +43,6 @@ def _cgroup_bounds(root: Path) -> Iterator[HostMemory]:
                 continue
             stat = folder / 'memory.stat'
             words = stat.read_text().split() if stat.exists() else []
-            used -= int(dict(zip(words[::2], words[1::2], strict=True)).get(reclaimable, 0))
+            sizes = dict(zip(words[::2], words[1::2], strict=True))
+            used -= sum(int(sizes.get(prefix + key, 0)) for key in _RECLAIMABLE)
             yield HostMemory(limit, max(0, limit - used))

@@ -69,6 +69,15 @@ class CudaProbe:
                     found.append(index)
         return found
 
+    def bus_id(self, index: int) -> str:
+        """What names the GPU in nvidia-smi too, whichever GPUs are visible and in whatever order."""
+        text = ctypes.create_string_buffer(32)
+        if driver := loaded_driver():
+            device = ctypes.c_int()
+            driver.cuDeviceGet(ctypes.byref(device), index)
+            driver.cuDeviceGetPCIBusId(text, len(text), device)
+        return text.value.decode()
+
     def mark(self) -> torch.cuda.Event:
         """A point in the device's queue of work. It does not synchronise."""
         event = torch.cuda.Event(enable_timing=True)

@@ -14,7 +14,7 @@ from mmext.upstream.runners import Mode, built_loops, raise_logged_memory
 from .findings.device_memory import MemoryJudge
 from .hook import MonitorHook
 
-_PARTS = ('parameters', 'gradients', 'optimizer')
+_PARTS = ('parameters', 'gradients', 'optimizer', 'buckets', 'ema')
 _SIDES = ('size', 'channels', 'height', 'width')
 _SCALARS = (*_PARTS, 'activations', 'allocated', 'reserved', 'peak', 'free', 'outside')
 
@@ -98,10 +98,10 @@ class GPUMemoryHook(MonitorHook):
         if mode is None:
             return
         runner, probe = self.runner, self.run.probe
-        parts = model_memory(runner.model, runner.optim_wrapper, training=mode == 'train')
+        parts = model_memory(runner.model, runner.optim_wrapper, mode == 'train', runner.hooks)
         record: dict = dict(mode=mode, step=self._step)
         if probe:
-            memory = probe.memory()
+            memory, others = probe.memory(), probe.other_contexts()
             record.update(
                 asdict(memory),
                 peak=self._peak,
@@ -109,7 +109,8 @@ class GPUMemoryHook(MonitorHook):
                 outside=memory.outside,
                 new_retries=memory.retries - self._retries,
                 device=probe.index,
-                other_contexts=probe.other_contexts(),
+                other_contexts=others,
+                buses=[probe.bus_id(index) for index in (probe.index, *others)],
             )
             self._retries = memory.retries
         self.journal.write(record | parts | dict(batch=asdict(self._batch)))
@@ -133,7 +134,7 @@ class GPUMemoryHook(MonitorHook):
 
 def _line(record: dict) -> str:
     def sizes(*names: str) -> str:
-        return ', '.join(f'{name} {format_size(record[name])}' for name in names)
+        return ', '.join(f'{name} {format_size(record[name])}' for name in names if name in record)
 
     start = f'  rank {record["rank"]}: batch {BatchInfo(**record["batch"])}; '
     if 'peak' not in record:

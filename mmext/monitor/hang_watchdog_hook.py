@@ -1,5 +1,6 @@
 """Says which rank a stuck job is waiting for."""
 
+import math
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ import psutil
 
 from mmext.core.options import positive_number
 from mmext.core.processes import end_process_tree
+from mmext.upstream.collectives import group_timeout, issued_collectives
 from mmext.upstream.runners import built_loops
 
 from .findings.hang import RankState, describe, diagnose
@@ -39,7 +41,10 @@ class HangWatchdogHook(TimelineHook):
 
     def begin(self) -> None:
         self._main_thread = threading.get_ident()
-        self._beat = min(self.timeout / 10, 10)
+        # The process group ends the job at its own timeout, so the report must come before that.
+        self._group_timeout = group_timeout() if self.journal.world_size > 1 else None
+        self._patience = min(self.timeout, 0.8 * (self._group_timeout or math.inf))
+        self._beat = min(self._patience / 10, 10)
         self._finished = self._aborting = False
         self._reported: tuple | None = None
         journal = self.journal
@@ -81,6 +86,8 @@ class HangWatchdogHook(TimelineHook):
             aborting=self._aborting,
             host=socket.gethostname(),
             pid=os.getpid(),
+            issued=issued_collectives() if self.run.probe else None,
+            calls=list(timeline.calls),
         )
 
     def _watch(self, ended: threading.Event) -> None:
@@ -89,7 +96,7 @@ class HangWatchdogHook(TimelineHook):
             overslept, woke = time.monotonic() - woke > 5 * self._beat, time.monotonic()
             if overslept:
                 # This process was suspended. Let it catch up, and hear the others, before judging.
-                ended.wait(self.timeout)
+                ended.wait(self._patience)
                 woke = time.monotonic()
             else:
                 self._look()
@@ -104,7 +111,7 @@ class HangWatchdogHook(TimelineHook):
         reporter = next((s for s in states if not (s.silent or s.finished)), None) is own
         # Without the store, the other ranks' states are stale: only this rank's stall counts.
         watched = states if reporter and not store_lost else [own]
-        stalled = [s for s in watched if s.stalled >= self.timeout and not s.finished]
+        stalled = [s for s in watched if s.stalled >= self._patience and not s.finished]
         if not stalled:
             self._reported = None
         if not stalled or not reporter:
@@ -112,13 +119,14 @@ class HangWatchdogHook(TimelineHook):
         for state in states:
             if state.silent and state.host == own.host:
                 state.fate = _fate(state.pid)
-        finding = diagnose(states, store_lost)
+        finding = diagnose(states, store_lost, self._group_timeout)
         if self._reported != (finding.kind, finding.rank):
             self._reported = finding.kind, finding.rank
             # Without the store every rank takes itself for the reporter, so let only two speak.
             if not store_lost or own.rank <= 1:
                 self.journal.alarm(finding, describe(states))
-        if self.abort and finding.kind == 'hang':
+        is_overdue = any(state.stalled >= self.timeout for state in stalled)
+        if self.abort and finding.kind == 'hang' and is_overdue:
             self._aborting = True
             time.sleep(3 * self._beat)  # For the other machines to hear of it.
             self._exit()

@@ -2,7 +2,9 @@
 
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from mmext.core.protocols import Samples
 from mmext.core.tables import text_table
+from mmext.upstream.datasets import cached_leaves
 from mmext.upstream.runners import add_hook, built_loops
 
 from .findings.phase_times import TimeJudge
@@ -24,7 +26,9 @@ class PhaseTimerHook(TimelineHook):
         add_hook(self.runner, LaunchChecks()).before_run(self.runner)
 
     def begin(self) -> None:
-        self._judge = TimeJudge(resumed=self.runner.iter > 0)
+        dataset = self.runner.train_dataloader.dataset if self.run.training else None
+        has_cache = isinstance(dataset, Samples) and bool(cached_leaves([dataset]))
+        self._judge = TimeJudge(self.runner.iter > 0, has_cache)
         self._reported: dict[str, dict] = dict(seconds={}, unscheduled={})
         self._steps, self._validated = 0, False
         self._warm_up: float | None = None

@@ -27,7 +27,7 @@ from mmext.upstream.checkpoint_hook import (
 from mmext.upstream.loaders import loads_by_index
 from mmext.upstream.patches import Patches
 from mmext.upstream.restarts import forget_earlier_attempts
-from mmext.upstream.runners import add_hook, built_loops
+from mmext.upstream.runners import add_hook, as_on_rank_0, built_loops
 
 from .checkpoints.choosing import JOB_KEY
 from .checkpoints.writing import refuse_spoilt_weights, whole_or_absent
@@ -41,6 +41,7 @@ from .loops import (
 )
 from .options import Resilience
 from .rank_state import gather_rank_states
+from .slurm_gpus import building_for_own_gpus
 from .starting import newest_checkpoint, refuse_damaged, report_restart
 
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
@@ -76,8 +77,13 @@ class ResilientRunner(Runner):
         with Patches() as patches:
             if torchrun_restarts():
                 forget_earlier_attempts(patches)
-            with building_for_cpu_ranks(cfg):
+            with building_for_cpu_ranks(cfg), building_for_own_gpus(cfg):
                 return super().from_cfg(cfg)
+
+    def setup_env(self, env_cfg: dict) -> None:
+        super().setup_env(env_cfg)
+        # It is in local time, so machines in two time zones would log to two folders.
+        self._timestamp = as_on_rank_0(self.timestamp)
 
     def register_hooks(self, *args: object, **kwargs: object) -> None:
         super().register_hooks(*args, **kwargs)

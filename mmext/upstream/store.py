@@ -48,3 +48,31 @@ def meet(
         # Adding 0 reads a counter, and unlike store.get it never blocks.
         came, pause = store.add(key, 0), min(2 * pause, 0.05)
     return came >= ranks
+
+
+class Mailbox:
+    """Texts from any rank. Each is counted only once it is there, so that no reader can block."""
+
+    def __init__(self, store: dist.Store, prefix: str, rank: int, world_size: int) -> None:
+        self._store, self._rank = dist.PrefixStore(prefix, store), rank
+        self._posted = self._total = 0
+        self._fetched = [0] * world_size
+
+    def post(self, text: str) -> None:
+        self._store.set(f'{self._rank}/{self._posted}', text)
+        self._posted = self._store.add(f'{self._rank}/count', 1)
+        self._store.add('total', 1)
+
+    def fetch(self, remove: bool = False) -> list[str]:
+        """Those that are new to this reader. If none is, that takes one request."""
+        texts: list[str] = []
+        if (total := self._store.add('total', 0)) == self._total:
+            return texts
+        self._total = total
+        for rank, first in enumerate(self._fetched):
+            self._fetched[rank] = self._store.add(f'{rank}/count', 0)
+            for key in (f'{rank}/{number}' for number in range(first, self._fetched[rank])):
+                texts.append(self._store.get(key).decode())
+                if remove:
+                    self._store.delete_key(key)
+        return texts

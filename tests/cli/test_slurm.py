@@ -57,9 +57,12 @@ def warning(step, restart=0):
 
 
 def test_warned_job_is_requeued_and_resumes(tmp_path, submit):
-    folder, output = submit(launched(EPOCHS, *warning(6)), WARN_SECONDS=90)
+    folder, output = submit(
+        launched(EPOCHS, *warning(6)), WARN_SECONDS=90, SRUN_ARGS='--gpus-per-task=1'
+    )
     options = (tmp_path / 'sbatch.options').read_text().splitlines()
     assert {'--requeue', '--signal=USR1@90', '--job-name=my job', '--wait'} <= set(options)
+    assert [option for option in options if 'gpu' in option] == ['--gpus-per-task=1']
     assert 'Restart 1 goes on after step 7' in output
     assert [event['kind'] for event in report(folder / 'run')['timeline']] == [
         'stopped',

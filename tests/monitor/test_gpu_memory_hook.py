@@ -3,6 +3,7 @@ import re
 import pytest
 from mmengine.runner import log_processor
 
+from mmext.cli import main
 from mmext.core.sizes import GIB, MIB
 from mmext.memory import device
 from tests.support.detectors import detector_config
@@ -127,6 +128,7 @@ def test_rank_0_logs_all_ranks_and_their_findings_without_a_shared_disk(tmp_path
     work_dir = tmp_path / '0'
     assert [(f['kind'], f['rank']) for f in findings(work_dir)] == ([(fault, 1)] if fault else [])
     text = log_text(work_dir)
+    assert ('GPU 0 (bus 0000:3B:00.0' in text) == (fault == 'stray_context')
     assert text.count('  rank 0: batch 2x3x8x8') == text.count('  rank 1: batch 2x3x8x8') == 16
     assert read_records(work_dir, 'gpu_memory')[1] == read_records(tmp_path / '1', 'gpu_memory')[1]
 
@@ -137,3 +139,27 @@ def test_a_fault_in_the_hook_does_not_stop_training(tmp_path, probe):
     runner.train()
     assert runner.iter == 4
     assert log_text(tmp_path).count('GPUMemoryHook failed and is off') == 1
+
+
+def parts_of_a_rank(rank, work_dir, views):
+    device.find_probe = FakeProbe
+    config = plain_config([*hook(50), dict(type='EMAHook')], width=64)
+    config['model_wrapper_cfg'] = dict(gradient_as_bucket_view=views)
+    config['optim_wrapper']['optimizer'] = dict(
+        type='ZeroRedundancyOptimizer', optimizer_type='SGD', lr=0.01, momentum=0.9
+    )
+    build(work_dir, config).train()
+    return read_records(work_dir, 'gpu_memory')[rank][0]
+
+
+@pytest.mark.parametrize('views', [False, True])
+def test_buckets_averages_and_shards_are_not_taken_for_activations(tmp_path, views):
+    records = run_ranks(parts_of_a_rank, 2, tmp_path, views)
+    first, second = 4 * (64 * 3 * 9 + 64), 4 * (64 * 64 * 9 + 64)  # The two layers.
+    assert [record['optimizer'] for record in records] == [second - 256, first + 256]
+    for record in records:
+        assert record['ema'] == first + second + 8  # With its count of steps.
+        assert record.get('buckets') == (None if views else first + second)
+        held = (3 if views else 4) * (first + second) + 8 + record['optimizer']
+        assert record['activations'] == record['peak'] - held
+    assert 'ema 151.' in log_text(tmp_path) and main(['report', str(tmp_path)]) == 0

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from mmext.core.sizes import MIB
+from mmext.core.sizes import GIB, MIB
+from mmext.monitor.findings.host_memory import HostJudge
 from tests.support.detectors import detector_config
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text, plain_config, read_records
@@ -60,3 +61,9 @@ def test_little_memory_left_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(host_memory_hook, 'host_memory', lambda: host_memory(tmp_path))
     build(tmp_path, plain_config(HOOK)).train()
     assert 'Only 10.0 MiB of 1000.0 MiB of RAM is left' in log_text(tmp_path)
+
+
+def test_a_large_machine_is_not_low_with_50_gib_left():
+    record = dict(rank=0, step=1, heap=0, limit=2048 * GIB)
+    assert list(HostJudge().judge(record | dict(available=50 * GIB))) == []
+    assert next(HostJudge().judge(record | dict(available=5 * GIB))).kind == 'host_memory_low'

@@ -132,6 +132,56 @@ def test_snapshot(tmp_path, full):
     assert full.history_started and list(tmp_path.glob('*/mmext/oom.rank0.pickle'))
 
 
+ASYNC = """Allocation on device 0 would exceed allowed memory. (out of memory)
+Currently allocated     : 15.00 GiB
+Requested               : 512.00 MiB
+Device limit            : 16.00 GiB
+Free (according to CUDA): 0 bytes"""
+
+
+def failing_with(error):
+    def fail(*_):
+        raise error
+
+    return On(before_train=lambda runner: runner.model.register_forward_pre_hook(fail))
+
+
+def test_the_asynchronous_allocator(tmp_path, full):
+    full.allocator, full.held = 'cudaMallocAsync', 9 * GIB  # Much is freed as the error unwinds.
+    config = plain_config([dict(type='OOMReportHook', snapshot=True)])
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        build(tmp_path, config, [failing_with(torch.cuda.OutOfMemoryError(ASYNC))]).train()
+    (finding,) = findings(tmp_path)
+    assert finding['kind'] == 'oom_batch_too_large' and 'asked for: 512.0 MiB' in finding['details']
+    assert 'without a snapshot' in log_text(tmp_path) and 'snapshot' not in finding['details']
+
+
+@pytest.mark.parametrize(
+    ('text', 'words'),
+    [
+        ('CUDA error: out of memory', 'of memory'),
+        ('CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`', 'of memory'),
+        ('cuDNN error: CUDNN_STATUS_ALLOC_FAILED', 'of memory'),
+        ('cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED', 'of memory'),
+        ('cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED', 'of host memory'),
+        ('std::bad_alloc: cudaErrorMemoryAllocation', 'of memory'),
+        ('FIND was unable to find an engine to execute this computation', 'usually means'),
+        ('GET was unable to find an engine to execute this computation', 'usually means'),
+        ('Unable to find a valid cuDNN algorithm to run convolution', 'usually means'),
+        ('cuDNN error: CUDNN_STATUS_NOT_INITIALIZED', 'usually means'),
+        ('CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`', 'usually means'),
+        ('CUDA error: an illegal memory access was encountered', None),
+        ('cuDNN error: CUDNN_STATUS_BAD_PARAM', None),
+    ],
+)
+def test_every_way_to_say_it(tmp_path, full, text, words):
+    with pytest.raises(RuntimeError):
+        build(tmp_path, plain_config(HOOK), [failing_with(RuntimeError(text))]).train()
+    messages = [finding['message'] for finding in findings(tmp_path)]
+    assert [words in message for message in messages] == [True] * bool(words)
+    assert ('usually means' in ''.join(messages)) == (words == 'usually means')
+
+
 def test_healthy_run_and_other_errors_are_left_alone(tmp_path, full):
     runner = build(tmp_path, plain_config(HOOK))
     runner.train()

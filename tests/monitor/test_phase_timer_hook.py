@@ -5,17 +5,18 @@ import os
 import time
 
 import pytest
+import torch
 from mmengine.hooks import RuntimeInfoHook
 from mmengine.registry import DATASETS
 
-from mmext.memory import device
 from mmext.monitor.findings.phase_times import TimeJudge
 from mmext.monitor.probes.timeline import PHASES
 from mmext.monitor.records.summary import RunRecords
 from tests.support.detectors import detector_config
-from tests.support.gpu import FakeProbe
+from tests.support.gpu import on_a_late_device
 from tests.support.ranks import run_ranks
 from tests.support.runs import Noise, On, build, findings, log_text, plain_config
+from tests.support.scenes import PIPELINE, write_scene
 
 HOOK = [dict(type='PhaseTimerHook')]
 
@@ -36,8 +37,11 @@ def found(work_dir):
 
 
 def slow_rank(rank, work_dir, config, on_gpu):
-    device.find_probe = FakeProbe if on_gpu else lambda: None
     runner = build(work_dir, config)
+    if on_gpu:
+        late = on_a_late_device(runner)
+        (reader,) = (hook for hook in runner.hooks if isinstance(hook, RuntimeInfoHook))
+        slow_down(reader, 'after_train_iter', lambda: late.synchronize() or 0)
     if rank == 1:
         slow_down(runner.model.module, 'forward', lambda: 0.1)
     runner.train()
@@ -108,6 +112,7 @@ def test_fault_is_named_with_its_rank_and_phase(tmp_path, phase, kind, rank, wor
     for own, wall_time in zip(phases.values(), wall_times, strict=True):
         assert sum(own.values()) == pytest.approx(wall_time, rel=0.01)
     assert log_text(tmp_path).count('Seconds by phase') == 3
+    assert 'cache.size' not in log_text(tmp_path)
 
 
 def test_runtime_info_hook_is_accounted_for(tmp_path, probe):
@@ -170,3 +175,33 @@ def test_first_metric_after_a_resume_is_not_judged_by_the_few_steps_before_it(re
     period['seconds'], judge = idle | dict(compute=1, metric=90), TimeJudge(resumed)
     assert [finding.kind for finding in judge.judge([period])] == kinds
     assert [finding.kind for finding in judge.judge([period])] == ['slow_metric']
+
+
+def test_a_starved_raster_dataset_is_told_of_its_cache(tmp_path, fresh_cache):
+    write_scene(tmp_path / 'a.tif')
+    pipeline = [lambda sample: time.sleep(0.1) or sample, *PIPELINE]
+    dataset = dict(
+        type='CachedRasterDataset', scenes=str(tmp_path), tile_size=64, pipeline=pipeline
+    )
+    loader = dict(
+        batch_size=2, sampler=dict(type='TileSampler'), batch_sampler=None, dataset=dataset
+    )
+    loop = dict(by_epoch=False, max_iters=12)
+    build(
+        tmp_path / 'run', detector_config(loader=loader, custom_hooks=HOOK, train_cfg=loop)
+    ).train()
+    (finding,) = findings(tmp_path / 'run')
+    assert finding['kind'] == 'data_starved' and 'cache.size' in finding['message']
+
+
+def wraps_collectives(rank, work_dir, options):
+    plain, seen = torch.distributed.all_reduce, []
+    look = On(before_train=lambda _: seen.append(torch.distributed.all_reduce is not plain))
+    torch.compile = lambda function: function  # The default backend would take minutes.
+    build(work_dir, plain_config(HOOK, compile=options), [look]).train()
+    return seen[0]
+
+
+@pytest.mark.parametrize(('options', 'expected'), [({}, False), (True, False), (False, True)])
+def test_a_compiled_model_keeps_its_graphs(tmp_path, options, expected):
+    assert run_ranks(wraps_collectives, 2, tmp_path, options) == [expected] * 2

@@ -117,6 +117,7 @@ def test_iterable_dataset_keeps_the_stock_loop(tmp_path):
         (dict(seed_step=False), r"resilience=.*seed_step.* keys among .*'seed_steps', 'hooks'"),
         (dict(checkpoint_minutes=0), 'resilience.checkpoint_minutes=0 must be a number above 0'),
         (dict(on_non_finite='zero'), "on_non_finite='zero' must be 'skip' or 'raise'"),
+        (dict(on_oom=True), "on_oom=True must be 'retry' or 'raise'"),
         (dict(max_skipped_steps=0), 'max_skipped_steps=0 must be a whole number, 1 or more'),
         (dict(max_bad_samples=0.01), "max_bad_samples=0.01 must be a share such as '1%'"),
         (dict(max_bad_samples='120%'), "max_bad_samples='120%' must be a share"),

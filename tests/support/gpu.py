@@ -2,11 +2,14 @@
 
 import time
 from collections import Counter
+from concurrent.futures import Future
 
 import torch
+import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmext.core.sizes import GIB, MIB
+from mmext.memory import device
 from mmext.memory.device import DeviceMemory
 from mmext.upstream.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
 
@@ -46,6 +49,9 @@ class FakeProbe:
     def other_contexts(self):
         return self.contexts
 
+    def bus_id(self, index):
+        return f'0000:{0x3B + index:02X}:00.0'
+
     def mark(self):
         return time.perf_counter()
 
@@ -69,6 +75,56 @@ class FakeProbe:
     def dump_snapshot(self, path):
         with open(path, 'wb') as file:
             file.write(b'snapshot')
+
+
+class LateDevice(FakeProbe):
+    """Runs behind its host, as under NCCL: a collective returns at once, and the device waits.
+
+    The host waits in ``synchronize``. Ranks that pair unlike collectives wait for ever. Only the
+    timing is real: no values are exchanged.
+    """
+
+    def __init__(self):
+        super().__init__()
+        self._queue = []  # For each collective, a future of the time at which it ended.
+
+    def issue(self, kind):
+        kinds, ended = torch.tensor([2**kind]), Future()
+
+        def end(_):
+            if kinds == 2**kind * dist.get_world_size():
+                ended.set_result(time.perf_counter())
+
+        dist.group.WORLD.allreduce([kinds]).get_future().then(end)
+        self._queue.append(ended)
+
+    def send_bucket(self, _, bucket):
+        self.issue(8)
+        sent = torch.futures.Future()
+        sent.set_result(bucket.buffer())
+        return sent
+
+    def mark(self):
+        return time.perf_counter(), self._queue[-4:]
+
+    def seconds_between(self, start, end):
+        if not all(future.done() for future in (*start[1], *end[1])):
+            return None
+        first, last = (max([when, *(f.result() for f in after)]) for when, after in (start, end))
+        return last - first
+
+    def synchronize(self):
+        for future in self._queue:
+            future.result(timeout=60)
+
+
+def on_a_late_device(runner):
+    """Call this in a process of its own, since it replaces all_reduce for good."""
+    late = LateDevice()
+    device.find_probe = lambda: late
+    dist.all_reduce = lambda *_, **__: late.issue(1)
+    runner.model.register_comm_hook(None, late.send_bucket)
+    return late
 
 
 class SmallDevice(TorchDispatchMode, FakeProbe):

@@ -59,14 +59,11 @@ def scalars(work_dir):
 
 @MODELS.register_module(force=True)
 class PlainNet(BaseModel):
-    def __init__(self, width=8):
+    def __init__(self, width=8, depth=2):
         super().__init__()
-        self.layers = torch.nn.Sequential(
-            torch.nn.Conv2d(3, width, 3, padding=1),
-            torch.nn.ReLU(),
-            torch.nn.Conv2d(width, width, 3, padding=1),
-            torch.nn.ReLU(),
-        )
+        self.layers = torch.nn.Sequential()
+        for channels in [3] + [width] * (depth - 1):
+            self.layers.extend([torch.nn.Conv2d(channels, width, 3, padding=1), torch.nn.ReLU()])
 
     def forward(self, inputs, mode='tensor', **_):
         features = self.layers(torch.stack(inputs))

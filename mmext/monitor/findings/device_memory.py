@@ -90,10 +90,13 @@ def _fragmentation(record: dict) -> Iterator[Finding]:
 
 def _stray_contexts(record: dict, ranks: int) -> Iterator[Finding]:
     if record['other_contexts'] and ranks > 1:
+        numbers = record['device'], record['other_contexts'][0]
+        buses = [f' (bus {bus} in nvidia-smi)' for bus in record.get('buses', ())] or ['', '']
+        own, other = (f'GPU {number}{bus}' for number, bus in zip(numbers, buses, strict=False))
         yield Finding(
             'stray_context',
             record['rank'],
-            f'Rank {record["rank"]} runs on GPU {record["device"]} but also holds a CUDA context '
-            f"on GPU {record['other_contexts'][0]}, which takes that GPU's memory. Look for "
+            f'Rank {record["rank"]} runs on its {own} but also holds a CUDA context on {other}, '
+            "which takes that GPU's memory. Look for "
             "torch.load without map_location='cpu', 'cuda:0' in code, or CUDA use at import.",
         )

@@ -20,6 +20,7 @@ _DOING = dict(
 )
 # Rank 0 works alone in these phases, and they may rightly take long.
 _ALONE = ('metric', 'checkpoint')
+MOST_CALLS = 64  # That a rank remembers.
 
 
 @dataclass
@@ -40,9 +41,15 @@ class RankState:
     pid: int = 0
     silent: float = 0.0  # Set by the reader: seconds without a sign of life, if that is too long.
     fate: str = ''  # Set by a reader on the same machine: 'stopped' or 'dead'.
+    # On GPUs a collective returns at once, and the rank then waits wherever it next needs the
+    # device. Only these two tell who is behind: see Timeline.calls.
+    issued: int | None = None
+    calls: list[tuple[int, str]] = field(default_factory=list)
 
 
-def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
+def diagnose(
+    states: list[RankState], store_lost: bool = False, group_timeout: float | None = None
+) -> Finding:
     """A finding of kind ``hang``, or ``long_wait`` for work that is known to be slow."""
     first = states[0]
     # Without the store every rank seems silent, but only its host, rank 0, is known to be in trouble.
@@ -51,20 +58,26 @@ def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
     # Rank 0 may be silent and yet healthy: a metric in C can hold the interpreter's lock, which
     # stops rank 0's heartbeat thread.
     busy_alone = first.phase in _ALONE and not (first.waiting_in or first.fate or first.finished)
-    if busy_alone and all(state is first for state in silent):
+    behind = _behind(states)
+    limit = (
+        f' But the process group ends the job once a rank has waited {group_timeout:.0f} s: if this '
+        'may take that long, raise timeout in env_cfg.dist_cfg.'
+        if group_timeout
+        else ''
+    )
+    if busy_alone and all(state is first for state in silent) and first in (behind or states):
         sentence = f'rank 0 has {_activity(first)}{_others(states, first)}. This is not a hang.'
-        return Finding('long_wait', 0, sentence)
+        return Finding('long_wait', 0, sentence + limit)
 
     if not silent and (skipping := [state for state in states if state.skipping]):
         sentence = (
             f'rank {skipping[0].rank} has spent {skipping[0].stalled:.0f} s loading the batches '
             'before its checkpoint. ResumableIterBasedTrainLoop resumes at once.'
         )
-        return Finding('long_wait', skipping[0].rank, sentence)
+        return Finding('long_wait', skipping[0].rank, sentence + limit.replace(' But the', ' The'))
 
     active = [state for state in states if not state.finished]
     working = [state for state in active if not state.waiting_in]
-    # On a GPU, a rank that waits for the others looks as if it were computing.
     outside_steps = [state for state in working if state.phase != 'compute']
     if silent:
         culprit = silent[0]
@@ -76,15 +89,53 @@ def diagnose(states: list[RankState], store_lost: bool = False) -> Finding:
         return Finding(
             'hang', 0, "the job's store does not answer: the launcher of rank 0 is stopped or dead."
         )
+    elif (blamed := _blame_by_count(states, behind)) is not None:
+        culprit, what = blamed
     elif len(active) < len(states) and not working:
         culprit = next(state for state in states if state.finished)
-        what = f'has finished after step {culprit.step}, so it skipped a step or a collective'
+        what = _finished_early(culprit)
     elif outside_steps or len(working) == 1:
         culprit = max(outside_steps or working, key=lambda state: state.stalled)
         what = f'has {_activity(culprit)}'
     else:
         culprit, what = _odd_one_out(working or active)
     return Finding('hang', culprit.rank, f'rank {culprit.rank} {what}{_others(states, culprit)}.')
+
+
+def _behind(states: list[RankState]) -> list[RankState]:
+    """On GPUs, the ranks that have issued the fewest collectives, unless all have as many."""
+    counts = {state.issued for state in states if state.issued is not None}
+    return [state for state in states if state.issued == min(counts)] if len(counts) > 1 else []
+
+
+def _blame_by_count(
+    states: list[RankState], behind: list[RankState]
+) -> tuple[RankState, str] | None:
+    last_calls = {(number, name) for state in states for number, name in state.calls[-1:]}
+    for state in sorted(states, key=lambda state: -state.stage):
+        for number, name in last_calls:
+            if _has_left_out(state, number, name):
+                return state, f'has run ahead at step {state.step}, and skipped a call of {name}'
+    if not (stuck := [state for state in behind if not state.waiting_in]):
+        return None
+    stacks = Counter(tuple(state.stack) for state in states)
+    culprit = min(stuck, key=lambda state: (state.phase == 'compute', stacks[tuple(state.stack)]))
+    if culprit.finished:
+        return culprit, _finished_early(culprit)
+    counts = f'{culprit.issued} collectives of {max(state.issued or 0 for state in states)}'
+    return culprit, f'has {_activity(culprit)}, and has issued {counts}'
+
+
+def _has_left_out(state: RankState, number: int, name: str) -> bool:
+    """Whether the rank has issued another collective where some rank has made that call."""
+    if (state.issued or 0) <= number or state.waiting_in == name:
+        return False
+    remembers = len(state.calls) < MOST_CALLS or state.calls[0][0] <= number
+    return remembers and (number, name) not in map(tuple, state.calls)
+
+
+def _finished_early(state: RankState) -> str:
+    return f'has finished after step {state.step}, so it skipped a step or a collective'
 
 
 def _odd_one_out(states: list[RankState]) -> tuple[RankState, str]:
@@ -96,8 +147,6 @@ def _odd_one_out(states: list[RankState]) -> tuple[RankState, str]:
         return ahead, (
             f'has run ahead to {ahead.waiting_in} at step {ahead.step}, so it skipped a collective'
         )
-    # On GPUs a collective returns before it is done, so no rank is seen waiting in it. The others
-    # then wait for the rank that has issued the fewest.
     stacks = Counter(tuple(state.stack) for state in states)
     odd = min(states, key=lambda state: (state.stage, state.waits, stacks[tuple(state.stack)]))
     return odd, f'has {_activity(odd)} (compare the stacks)'
@@ -111,12 +160,12 @@ def _activity(state: RankState) -> str:
 def _others(states: list[RankState], culprit: RankState) -> str:
     places: dict[str, list[int]] = {}
     for state in states:
-        if (
-            state is not culprit
-            and not state.finished
-            and (state.waiting_in or state.phase == 'compute')
-        ):
+        if state is culprit or state.finished:
+            continue
+        if state.waiting_in or state.phase == 'compute':
             places.setdefault(state.waiting_in or 'the step', []).append(state.rank)
+        elif culprit.issued is not None and (state.issued or 0) > culprit.issued:
+            places.setdefault(f'the phase {state.phase}', []).append(state.rank)
     return ''.join(
         f'; rank {ranks[0]} waits for it in {place}'
         if len(ranks) == 1

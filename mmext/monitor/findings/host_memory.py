@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mmext.core.sizes import MIB, format_size
+from mmext.core.sizes import GIB, MIB, format_size
 from mmext.memory.trend import Trend
 
 from .finding import Finding
@@ -26,7 +26,7 @@ class HostJudge:
                 f'{left / growth.amount * growth.span:.0f} more. Look for a list that grows in a '
                 'hook or transform, or a dataset with serialize_data=False.',
             )
-        if left < 0.05 * record['limit']:
+        if left < min(0.05 * record['limit'], 8 * GIB):
             yield Finding(
                 'host_memory_low',
                 rank,

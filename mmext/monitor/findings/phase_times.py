@@ -34,7 +34,8 @@ def _net(record: dict, phase: str) -> float:
 
 
 class TimeJudge:
-    def __init__(self, resumed: bool = False) -> None:
+    def __init__(self, resumed: bool = False, has_cache: bool = False) -> None:
+        self._has_cache = has_cache  # Whether the training data comes through the raster cache.
         # For each rank: the steps not yet judged, and their time.
         self._training: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._latest: dict[tuple[int, str], deque[float]] = defaultdict(lambda: deque(maxlen=3))
@@ -89,12 +90,13 @@ class TimeJudge:
         if starved:
             rank = max(starved, key=lambda rank: starved[rank]['data'])
             data, compute = (starved[rank][p] / starved[rank]['steps'] for p in ('data', 'compute'))
+            or_cache = ' or a larger cache.size' if self._has_cache else ''
             yield Finding(
                 'data_starved',
                 rank,
                 f'Rank {rank} waits {data:.3f} s a step for data, against {compute:.3f} s of '
                 f'computing ({len(starved)} of {len(self._training)} ranks are starved). Raise '
-                'num_workers, lighten the pipeline, or use a faster disk or a larger cache.size.',
+                f'num_workers, lighten the pipeline, or use a faster disk{or_cache}.',
             )
 
     def _val_slowdown(self, record: dict) -> Iterator[Finding]:

@@ -18,8 +18,10 @@ from torch.utils.data import DataLoader
 from mmext.core.protocols import Evaluates
 from mmext.memory.device import CudaProbe
 from mmext.memory.model import optim_wrappers
+from mmext.monitor.findings.hang import MOST_CALLS
+from mmext.upstream.collectives import issued_collectives
 from mmext.upstream.patches import Patches
-from mmext.upstream.runners import built_loops, reloads_batches_to_resume
+from mmext.upstream.runners import built_loops, compiles, reloads_batches_to_resume
 
 T = TypeVar('T')
 
@@ -61,6 +63,8 @@ class Timeline:
         self.waiting_in: str | None = None
         self.stage = 0  # How often the hooks have been called, which is the same on all ranks.
         self.waits = 0  # The waits that have begun since the hooks were last called.
+        # On a GPU: the latest collectives from Python, each after how many of any kind.
+        self.calls: deque[tuple[int, str]] = deque(maxlen=MOST_CALLS)
         self.skipping = training and reloads_batches_to_resume(runner.train_loop)
         self.moved = started  # When the phase last changed, or a wait began or ended.
         self.seconds: dict[str, float] = defaultdict(float)
@@ -130,9 +134,9 @@ class Timeline:
             if isinstance(loop, Evaluates):
                 patches.wrap(loop.evaluator, 'evaluate', partial(self._within, 'metric'))
         # Under torch.compile, these wrappers would break its graphs.
-        if runner.world_size > 1 and not runner.cfg.get('compile'):
+        if runner.world_size > 1 and not compiles(runner):
             for name in _COLLECTIVES:
-                patches.wrap(dist, name, partial(self.waiting, name))
+                patches.wrap(dist, name, partial(self._around_collective, name))
             if training and isinstance(runner.model, DistributedDataParallel):
                 self._follow_backward(runner, patches)
 
@@ -158,6 +162,16 @@ class Timeline:
             return action(*args, **kwargs)
         finally:
             self.enter(outer)
+
+    def _around_collective(
+        self, name: str, call: Callable[..., T], *args: object, **kwargs: object
+    ) -> T:
+        before = issued_collectives() if self._probe else None
+        result = self.waiting(name, call, *args, **kwargs)
+        # A retried step's calls, and those of other groups, leave the count as it is.
+        if before is not None and issued_collectives() != before:
+            self.calls.append((before, name))
+        return result
 
     def waiting(self, where: str, action: Callable[..., T], *args: object, **kwargs: object) -> T:
         self.begin_wait(where)

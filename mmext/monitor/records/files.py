@@ -16,6 +16,23 @@ def stamp(fields: dict, rank: int) -> dict:
     return {'format': FORMAT, 'rank': rank, 'time': round(time.time(), 3), **fields}
 
 
+def zone_free(name: str) -> str:
+    """The part of a run's name, its local time, that is the same in all time zones."""
+    match = re.fullmatch(r'\d{8}_\d\d(\d\d)(\d\d)', name)
+    return f'{int(match[1]) % 15}m{match[2]}s' if match else name  # Zones differ by quarter hours.
+
+
+def run_folders(work_dir: Path) -> list[Path]:
+    """Those with records, oldest first.
+
+    Under the stock Runner, a machine in another time zone has a folder apart from that of rank 0.
+    """
+    folders = sorted({path.parent for path in work_dir.glob(f'*/{FOLDER}/*.jsonl')})
+    of_rank_0 = {path.parent for path in work_dir.glob(f'*/{FOLDER}/*.rank0.jsonl')}
+    taken = {zone_free(folder.parent.name) for folder in of_rank_0}
+    return [f for f in folders if f in of_rank_0 or zone_free(f.parent.name) not in taken]
+
+
 def record_file(folder: Path, channel: str, rank: int, relayed: bool = False) -> Path:
     return folder / f'{channel}.rank{rank}{".relayed" if relayed else ""}.jsonl'
 

@@ -72,7 +72,7 @@ def attempts_up_to(folder: Path) -> list[Attempt]:
     if not (latest := Attempt.read(folder)):
         return []
     chain = [latest]
-    others = sorted(folder.parents[1].glob(f'*/{files.FOLDER}'), reverse=True)
+    others = reversed(files.run_folders(folder.parents[1]))
     for earlier in (Attempt.read(other) for other in others if other < folder):
         start, loop = chain[0].start, chain[0].loop
         if start['mode'] != 'train' or not (start['resumes'] or start['restart']):

@@ -11,9 +11,9 @@ from pathlib import Path
 from mmengine.runner import Runner
 
 from mmext.monitor.findings.finding import Finding
-from mmext.upstream.store import job_store
+from mmext.upstream.store import Mailbox, job_store
 
-from .files import FOLDER, append, record_file, stamp
+from .files import FOLDER, append, record_file, stamp, zone_free
 
 # Ranks open their journals in the same order, so this count gives them the same keys in the store.
 _opened: Counter = Counter()
@@ -27,11 +27,17 @@ class Journal:
     def __init__(self, runner: Runner, channel: str) -> None:
         self.folder = Path(runner.log_dir) / FOLDER
         self.rank, self.world_size = runner.rank, runner.world_size
-        _opened[runner.timestamp, channel] += 1
-        self.prefix = f'mmext/{runner.timestamp}/{channel}/{_opened[runner.timestamp, channel]}'
+        run = zone_free(runner.timestamp)
+        _opened[run, channel] += 1
+        self.prefix = f'mmext/{run}/{channel}/{_opened[run, channel]}'
         self.store = job_store() if self.world_size > 1 else None
+        self._mailbox = None
+        if self.store is not None:
+            self._mailbox = Mailbox(
+                self.store, f'{self.prefix}/records', self.rank, self.world_size
+            )
         self._channel, self._runner = channel, runner
-        self._written = self._fetched = self._released = 0
+        self._written = self._released = 0
         self._rounds: dict[int, dict[int, dict]] = defaultdict(dict)
         self._found: set[tuple[str, int]] = set()
 
@@ -41,9 +47,8 @@ class Journal:
         append(record_file(self.folder, self._channel, self.rank), record)
         if self.rank == 0:
             self._rounds[record['round']][0] = record
-        elif share and self.store is not None:
-            number = self.store.add(f'{self.prefix}/posted', 1)
-            self.store.set(f'{self.prefix}/{number}', json.dumps(record))
+        elif share and self._mailbox:
+            self._mailbox.post(json.dumps(record))
 
     def rounds(self, final_wait: float | None = None) -> list[list[dict]]:
         """On rank 0, the rounds that are newly complete. The last call may wait for the rest."""
@@ -64,14 +69,8 @@ class Journal:
         return released
 
     def _fetch(self) -> None:
-        if self.store is None:
-            return
-        posted = self.store.add(f'{self.prefix}/posted', 0)
-        while self._fetched < posted:
-            self._fetched += 1
-            key = f'{self.prefix}/{self._fetched}'
-            record = json.loads(self.store.get(key))
-            self.store.delete_key(key)
+        for text in self._mailbox.fetch(remove=True) if self._mailbox else ():
+            record = json.loads(text)
             if record['round'] >= self._released:
                 self._rounds[record['round']][record['rank']] = record
             # Without a shared disk, this machine's report would lack the other machines.

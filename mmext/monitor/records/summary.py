@@ -26,8 +26,8 @@ class RunRecords:
         """The latest run under ``work_dir``, which may also be one run's own folder."""
         if not work_dir.is_dir():
             raise FileNotFoundError(f'there is no folder at {work_dir.absolute()}')
-        patterns = (f'*/{files.FOLDER}/*.jsonl', f'{files.FOLDER}/*.jsonl')
-        folders = {path.parent for pattern in patterns for path in work_dir.glob(pattern)}
+        own = work_dir / files.FOLDER
+        folders = files.run_folders(work_dir) + [own] * any(own.glob('*.jsonl'))
         if not folders:
             raise FileNotFoundError(
                 f'{work_dir.absolute()} has no records of a run: give the work directory of one '

@@ -68,7 +68,8 @@ def device_parts(axes: Axes, run: RunRecords) -> bool:
         if any('peak' in r for r in peaks.values())
         else (MIB, 'MiB (no GPU: the model alone)')
     )
-    parts = ('parameters', 'gradients', 'optimizer', 'activations')
+    copies = [part for part in ('buckets', 'ema') if any(part in r for r in peaks.values())]
+    parts = ('parameters', 'gradients', 'optimizer', *copies, 'activations')
     layers = {part: [r.get(part, 0) / unit for r in peaks.values()] for part in parts}
     layers['reserved beyond the peak'] = [
         max(0, r.get('reserved', 0) - r.get('peak', 0)) / unit for r in peaks.values()

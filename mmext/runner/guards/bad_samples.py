@@ -10,6 +10,7 @@ from torch.distributed import HashStore, PrefixStore
 from mmext.core.errors import DeliberateError
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.journal import Journal
+from mmext.upstream.store import Mailbox
 
 from .samples import Failure, Mended, try_to_load
 
@@ -30,7 +31,7 @@ class BadSamples:
         self._known = {failure.name: failure for failure in failures}
         self._unconfirmed = set(self._known)  # They may have been repaired since.
         self._reported_earlier = {failure.file for failure in self._known.values()}
-        self._fetched = 0
+        self._mailbox = Mailbox(self._store, 'failures', runner.rank, runner.world_size)
 
     def as_records(self) -> list[dict]:
         self._fetch()
@@ -44,7 +45,7 @@ class BadSamples:
         for failure in loaded.failures:
             self._unconfirmed.discard(failure.name)
             if failure.name not in self._known and self._is_first('sample', failure.name):
-                self._store.set(str(self._store.add('posted', 1)), json.dumps(failure))
+                self._mailbox.post(json.dumps(failure))
             self._known.setdefault(failure.name, failure)
         self._fetch()
         if len(self._known) > self._limit:
@@ -64,10 +65,8 @@ class BadSamples:
         return self._store.add(f'{kind}/{name!a}', 1) == 1
 
     def _fetch(self) -> None:
-        posted = self._store.add('posted', 0)
-        while self._fetched < posted:
-            self._fetched += 1
-            failure = Failure(*json.loads(self._store.get(str(self._fetched))))
+        for text in self._mailbox.fetch():
+            failure = Failure(*json.loads(text))
             self._known.setdefault(failure.name, failure)
 
     def _forget_repaired(self) -> None:

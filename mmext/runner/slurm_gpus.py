@@ -1,0 +1,23 @@
+"""Puts a rank on its GPU where Slurm shows each task only its own."""
+
+import os
+from typing import TYPE_CHECKING
+
+from mmext.upstream.patches import Patches
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+
+def building_for_own_gpus(config: 'Config | dict') -> Patches:
+    """Build the Runner within this block.
+
+    MMEngine takes a task's number on its machine for the number of its GPU. Under --gpus-per-task,
+    each task's GPUs are numbered from 0.
+    """
+    import torch  # Late, since the command line imports this before it has chosen the GPUs.
+
+    patches, task = Patches(), os.environ.get('SLURM_LOCALID')
+    if config.get('launcher') == 'slurm' and task and (gpus := torch.cuda.device_count()):
+        patches.set_variable('SLURM_LOCALID', str(int(task) % gpus))
+    return patches
