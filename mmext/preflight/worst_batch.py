@@ -1,7 +1,7 @@
 """Finds the batch that takes most memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Protocol, runtime_checkable
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from mmext.core.protocols import HasRecords, Samples
 from mmext.upstream.classes import loaded_classes
 from mmext.upstream.datasets import gather, image_sizes, leaves, sample_sources
+from mmext.upstream.hidden_state import mixing_caches
 
 from .forecast import Load
 from .stand_in import resized, views
@@ -21,6 +22,7 @@ from .stand_in import resized, views
 # crop seldom gives its largest size, so images that are quick to load are drawn more often.
 _DRAWS_IF_SMALL, _DRAWS, _DRAWS_IF_CONSTANT = 64, 16, 4
 _SMALL_IMAGE = 10**6  # Pixels.
+_CACHED_SAMPLES = 40  # What CachedMosaic keeps by default.
 # Counting boxes reads whole records, so past this many an even sample of them stands for all.
 _MOST_RECORDS = 200_000
 
@@ -89,21 +91,19 @@ def find_worst_batch(loader: DataLoader, divisor: int) -> WorstBatch:
     sizes = gather(dataset, map(image_sizes, leaves(dataset))).astype(float)
     counts = gather(dataset, map(_box_counts, leaves(dataset)))
     sources, source_count = sample_sources(dataset)
-    batch_size = loader.batch_sampler.batch_size
+    batch_size, load = loader.batch_sampler.batch_size, _among_usual_samples(dataset)
 
     def worst_among(chosen: np.ndarray, batch: int) -> WorstBatch:
         tall = sizes[:, 0] < sizes[:, 1]  # As the batch samplers tell the orientations apart.
         groups = (np.flatnonzero(chosen & part) for part in (tall, ~tall))
-        draws = (
-            _draws(dataset, group, sizes[group], counts[group]) for group in groups if group.size
-        )
+        draws = (_draws(load, group, sizes[group], counts[group]) for group in groups if group.size)
         return _together([_worst_of(group, batch, divisor) for group in draws])
 
     if np.ndim(batch_size):
         batch_sizes = np.broadcast_to(batch_size, source_count).tolist()
         found = [worst_among(sources == number, batch) for number, batch in enumerate(batch_sizes)]
         worst = max(found, key=lambda one: one.load.batch * math.prod(one.load.shape))
-        return replace(worst, usual_loads=tuple(load for f in found for load in f.usual_loads))
+        return replace(worst, usual_loads=_usual_loads(found))
     worst = worst_among(sources >= 0, batch_size)
     if not isinstance(worst.crowded['inputs'], dict):
         return worst
@@ -113,14 +113,32 @@ def find_worst_batch(loader: DataLoader, divisor: int) -> WorstBatch:
     found = [worst_among(sources == number, batch_size) for number in range(source_count)]
     repeats = np.array(shares) // math.gcd(*shares)
     first, *others = (found[number].crowded for number in np.repeat(range(source_count), repeats))
-    usual_loads = tuple(load for one in found for load in one.usual_loads)
     return replace(
-        _together(found), crowded=first, usual_loads=usual_loads, companions=tuple(others)
+        _together(found), crowded=first, usual_loads=_usual_loads(found), companions=tuple(others)
     )
 
 
+def _usual_loads(found: list[WorstBatch]) -> tuple[Load, ...]:
+    return tuple(load for worst in found for load in worst.usual_loads)
+
+
+def _among_usual_samples(dataset: Samples) -> Callable[[int], dict]:
+    """Loads a sample. One that is drawn again and again must not be mixed with copies of itself."""
+    caches = mixing_caches(dataset)
+    for index in np.random.randint(len(dataset), size=_CACHED_SAMPLES if caches else 0).tolist():
+        dataset[index]
+    usual = [list(cache) for cache in caches]
+
+    def load(index: int) -> dict:
+        for cache, samples in zip(caches, usual, strict=True):
+            cache[:] = samples
+        return dataset[index]
+
+    return load
+
+
 def _draws(
-    dataset: Samples, indices: np.ndarray, sizes: np.ndarray, counts: np.ndarray
+    load: Callable[[int], dict], indices: np.ndarray, sizes: np.ndarray, counts: np.ndarray
 ) -> Iterator[dict]:
     """Run the pipeline on the samples that stand out in the metadata."""
     width, height = sizes.T
@@ -129,7 +147,7 @@ def _draws(
     for index in {int(indices[values.argmax()]) for values in extremes}:
         outcomes = set()
         for draw in range(1, draws + 1):
-            packed = dataset[index]
+            packed = load(index)
             # A mosaic is always of one size, but may show all of a crowd or none of it.
             outcomes.add((_boxes(packed), *(image.shape for image, _ in views(packed))))
             yield packed

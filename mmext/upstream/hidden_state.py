@@ -56,8 +56,16 @@ def count_before_saving(runner: Runner) -> None:
 def stateful_transforms(dataset: Samples) -> list[str]:
     """The names of those in the dataset's pipelines."""
     classes = loaded_classes(*(f'mmdet.datasets.transforms.{n}' for n in _STATEFUL_TRANSFORMS))
-    pipelines = [vars(part).get('pipeline') for part in wrappers_and_leaves(dataset)]
-    return sorted({type(step).__name__ for step in _nested(pipelines) if isinstance(step, classes)})
+    return sorted({type(step).__name__ for step in _steps(dataset) if isinstance(step, classes)})
+
+
+def mixing_caches(dataset: Samples) -> list[list]:
+    """The latest samples, from which CachedMosaic and CachedMixUp take the other images of a mix."""
+    return [step.results_cache for step in _steps(dataset) if hasattr(step, 'results_cache')]
+
+
+def _steps(dataset: Samples) -> Iterator[object]:
+    return _nested(vars(part).get('pipeline') for part in wrappers_and_leaves(dataset))
 
 
 def _nested(steps: Iterable[object]) -> Iterator[object]:

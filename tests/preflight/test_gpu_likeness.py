@@ -153,15 +153,18 @@ def test_model_of_one_input_size_is_not_told_to_shrink_its_images(tmp_path):
     assert 'resize' not in advice and 'set train_dataloader.batch_size=' in advice
 
 
-def test_mosaics_are_rehearsed_with_a_crowd(tmp_path):
-    """One image has 93 boxes. A mosaic may cut it off, so a few draws could find hardly any."""
+@pytest.mark.parametrize(
+    'name', ['yolox/yolox_nano_8xb8-300e_coco.py', 'rtmdet/rtmdet_s_8xb32-300e_coco.py']
+)
+def test_mosaics_are_rehearsed_with_one_crowd(tmp_path, name):
+    """One image has 93 boxes. A few draws may all cut it off, and many may fill a cache with it."""
     write_likeness(tmp_path, images=30)
-    config = stock_job('yolox/yolox_nano_8xb8-300e_coco.py', tmp_path)
+    config = stock_job(name, tmp_path)
     init_default_scope('mmdet')
     np.random.seed(0)
     worst = find_worst_batch(Runner.build_dataloader(config.train_dataloader, seed=0), 32)
     sample = worst.stand_in(worst.load)['data_samples'][0]
-    assert len(sample.gt_instances) == worst.boxes >= 93
+    assert len(sample.gt_instances) == worst.boxes and 93 <= worst.boxes < 3 * 93
 
 
 def test_soft_teacher(tmp_path):
