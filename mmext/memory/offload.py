@@ -9,10 +9,12 @@ from typing import IO, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
+from mmengine.dist import get_world_size
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmext.core.errors import CannotRepeat
 from mmext.core.machine import host_memory
+from mmext.core.ranks import machine_count
 from mmext.upstream.torch_internals import versions
 
 
@@ -88,9 +90,9 @@ class _Shelf:
 def saved_off_the_device(model: torch.nn.Module, ram: int | None = None) -> Iterator[None]:
     """The block's forward and backward passes save up to ``ram`` bytes in RAM, and then in a file."""
     if ram is None:
-        # The ranks on all of this machine's GPUs may be doing the same.
-        on_gpu = next(model.parameters()).is_cuda
-        ram = host_memory().available // (2 * torch.cuda.device_count()) if on_gpu else 0
+        # All ranks of this machine may be doing the same.
+        ranks = -(-get_world_size() // machine_count(get_world_size()))
+        ram = host_memory().available // (2 * ranks) if next(model.parameters()).is_cuda else 0
     with tempfile.TemporaryFile() as file:
         shelf = _Shelf(model, ram, file)
         with torch.autograd.graph.saved_tensors_hooks(shelf.put, shelf.take):

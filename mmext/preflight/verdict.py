@@ -55,11 +55,13 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         load = worst['train'].load._replace(shape=(side, side))
         worst['train'] = replace(worst['train'], load=load, usual_loads=(load,))
     forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
+    # Where sources differ in batch size, the one with the most pixels need not be the dearest.
+    dearest = max(worst['train'].load, *worst['train'].usual_loads, key=forecasts['train'])
+    worst['train'] = replace(worst['train'], load=dearest)
 
     parts, resident = _model_bytes(config, rehearsal, world_size)
     peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
     usual = resident + max(map(forecasts['train'], worst['train'].usual_loads))
-    peaks['train'] = max(peaks['train'], usual)  # Another source's batch may be the dearer one.
     peak = max(peaks.values())
     parts['activations'] = max(0, peak - sum(parts.values()))
 

@@ -1,7 +1,5 @@
 """Puts ResilientRunner's guards around its loops."""
 
-from collections.abc import Callable
-
 from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader
 
@@ -9,7 +7,7 @@ from mmext.monitor.records.journal import Journal
 from mmext.upstream.collectives import CollectiveRecord
 from mmext.upstream.datasets import leaves
 from mmext.upstream.patches import Patches
-from mmext.upstream.runners import Mode, built_loops, compiles
+from mmext.upstream.runners import Mode, built_loops
 from mmext.upstream.steps import Layer, add_layer
 from mmext.upstream.workers import shield_workers
 
@@ -23,7 +21,7 @@ from .guards.stopping import Stopper
 from .options import Resilience
 from .retry.evaluation import EvaluationRetry
 from .retry.recoveries import Recoveries
-from .retry.training import TrainingRetry
+from .retry.training import TrainingRetry, why_no_retry
 from .tracker import Tracker
 
 
@@ -42,11 +40,14 @@ def guard_loop(
     poll = Poll(runner, patches, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
     buffers = BufferBackup(runner.model)
-    if options.on_oom == 'retry':
-        _retry_in_training(patches, loop, journal, buffers, lambda: guard.forget_terms())
+    retry = (
+        _retry_in_training(patches, loop, journal, buffers) if options.on_oom == 'retry' else None
+    )
     guard = NonFiniteGuard(
         runner, patches, poll, journal, buffers, most_skips, lambda: tracker.batch
     )
+    if retry:
+        retry.on_failure.append(guard.forget_terms)
     stopper = Stopper(runner, poll, saver, journal)
     add_layer(patches, loop, Layer.NON_FINITE, guard.around_step)
     add_layer(patches, loop, Layer.STOP, stopper.around_step)
@@ -64,24 +65,21 @@ def guard_evaluation(patches: Patches, loop: BaseLoop, mode: Mode, options: Resi
 
 
 def _retry_in_training(
-    patches: Patches,
-    loop: BaseLoop,
-    journal: Journal,
-    buffers: BufferBackup,
-    release: Callable[[], None],
-) -> None:
+    patches: Patches, loop: BaseLoop, journal: Journal, buffers: BufferBackup
+) -> TrainingRetry | None:
     runner = loop.runner
     collectives, recoveries = CollectiveRecord(patches), Recoveries(runner, patches, journal)
-    if compiles(runner):  # Its graphs call collectives that no record sees.
-        runner.logger.info(
-            'With `compile`, a training step that runs out of memory is not retried.'
-        )
-    else:
-        training = TrainingRetry(runner, patches, collectives, recoveries, buffers, release)
-        add_layer(patches, loop, Layer.RETRY, training.around_step)
     if val_loop := built_loops(runner).get('val'):
         validation = EvaluationRetry(runner, 'val', collectives, recoveries)
         add_layer(patches, val_loop, Layer.RETRY, validation.around_step)
+    if reason := why_no_retry(runner):
+        runner.logger.info(
+            f'A training step that runs out of memory is not retried, since {reason}.'
+        )
+        return None
+    training = TrainingRetry(runner, patches, collectives, recoveries, buffers)
+    add_layer(patches, loop, Layer.RETRY, training.around_step)
+    return training
 
 
 def _guard_loaders(patches: Patches, runner: Runner) -> None:

@@ -1,9 +1,10 @@
 """torch.distributed's process groups, through whose methods every collective from Python passes."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,8 @@ _COLLECTIVES = (
     *('alltoall', 'alltoall_base', 'barrier', 'monitored_barrier'),
 )
 _POINT_TO_POINT = ('send', 'recv', 'recv_anysource')
+_ONLY_ONCE = 'the step calls a collective, which the other ranks call only once'
+_Issue = Callable[[], 'dist.Work | None']
 
 # For mmext's own collectives in a backward pass, which a repeated pass does not make again.
 unrecorded_all_reduce = dist.ProcessGroup.allreduce
@@ -53,70 +56,83 @@ class CollectiveRecord:
     """Keeps the results of a step's collectives, so that one rank can repeat the step alone."""
 
     def __init__(self, patches: Patches) -> None:
-        self.obstacle: str | None = None  # Why the record cannot be replayed.
-        self._made: list[_Made] = []
-        self._place = 0
-        self._is_on = self._forbids = False
+        self.stop()
         for name in (*_COLLECTIVES, *_POINT_TO_POINT):
             if hasattr(dist.ProcessGroup, name):
                 patches.wrap(dist.ProcessGroup, name, partial(self._around, name))
 
-    def __len__(self) -> int:
-        return len(self._made)
-
-    @property
-    def is_caught_up(self) -> bool:
-        return self._place == len(self._made)
+    def stop(self) -> None:
+        self.obstacle: str | None = None  # Why the step cannot be repeated.
+        self._made: list[_Made] = []
+        self._to_replay: deque[_Made] = deque()
+        self._handle: Callable | None = None
 
     def start(self) -> None:
         self.stop()
-        self._is_on = True
+        self._handle = self._record
 
     def rewind(self) -> None:
         """Answer collectives from the record, and past its end issue them."""
-        self._place = 0
+        self._to_replay = deque(self._made)
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not self._to_replay
+
+    def watch(self) -> None:
+        """For a step that will be repeated in parts: any collective is then an obstacle."""
+        self.stop()
+        self._handle = self._note
 
     def forbid(self) -> None:
-        self._forbids = True
-
-    def stop(self) -> None:
-        self._made, self._place, self.obstacle = [], 0, None
-        self._is_on = self._forbids = False
+        self._handle = self._refuse
 
     def _around(
         self, name: str, issue: Callable, group: dist.ProcessGroup, *args: object, **kwargs: object
     ) -> dist.Work | None:
-        if not self._is_on:
+        if self._handle is None:
             return issue(group, *args, **kwargs)
-        if self._forbids:
-            raise CannotRepeat('the step calls a collective, which the other ranks call only once')
+        return self._handle(partial(issue, group, *args, **kwargs), name, group, _tensors(args[:1]))
+
+    def _note(self, issue: _Issue, *_: object) -> dist.Work | None:
+        self.obstacle = _ONLY_ONCE
+        return issue()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise CannotRepeat(_ONLY_ONCE)
+
+    def _record(
+        self, issue: _Issue, name: str, group: dist.ProcessGroup, results: list[torch.Tensor]
+    ) -> dist.Work | None:
+        call = name, group, [(result.shape, result.dtype) for result in results]
+        if self._to_replay:
+            return self._replay(call, results)
         if name in _POINT_TO_POINT:
             self.obstacle = 'the step sends tensors from rank to rank'
-            return issue(group, *args, **kwargs)
-        results = _tensors(args[:1])
-        call = name, group, [(result.shape, result.dtype) for result in results]
-        if not self.is_caught_up:
-            return self._replay(call, results)
+            return issue()
         # Callers go on to change the results. Copying them must not be what runs out of memory.
         copies = [torch.empty_like(result) for result in results]
-        earlier, self.obstacle = self.obstacle, 'it failed within a collective'
-        work = issue(group, *args, **kwargs)
-        if work is not None:
-            work.wait()  # Under NCCL the stream waits, and not the host.
-        for copy, result in zip(copies, results, strict=True):
-            copy.copy_(result)
+        try:
+            if (work := issue()) is not None:
+                work.wait()  # Under NCCL the stream waits, and not the host.
+        except Exception:
+            self.obstacle = 'it failed within a collective'
+            raise
+        _copy_all(copies, results)
         self._made.append(_Made(call, copies, work))
-        self._place, self.obstacle = self._place + 1, earlier
         return work
 
     def _replay(self, call: tuple, results: list[torch.Tensor]) -> dist.Work | None:
-        made = self._made[self._place]
+        made = self._to_replay.popleft()
         if call != made.call:
             raise CannotRepeat('the second attempt called other collectives than the first')
-        self._place += 1
-        for result, recorded in zip(results, made.results, strict=True):
-            result.copy_(recorded)
+        _copy_all(results, made.results)
         return made.work
+
+
+def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
 
 
 def _tensors(value: object) -> list[torch.Tensor]:

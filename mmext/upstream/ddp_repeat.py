@@ -6,11 +6,14 @@ it, DDP starts to count the gradients. None of that may happen twice in a step.
 
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from .ddp import check_all_averaged, will_average
 from .patches import Patches
 
 
@@ -57,15 +60,27 @@ class ForwardRecord:
             return 'the step makes several forward passes through DDP'
         if self._passes and not self._is_prepared:
             return 'it failed while DDP set up its buckets or buffers'
-        if self._is_counting and self._model.static_graph:
-            return 'DDP has static_graph=True'
+        if self._is_counting and self.unrepeatable_backward:
+            return f'DDP has {self.unrepeatable_backward}'
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-        if self._own_hook.__code__ in codes:
-            return 'it failed while DDP sent gradients'
-        hook = self._model._get_ddp_logging_data().get('comm_hook')
-        if has_gradients and hook and hook != self._own_hook.__qualname__:
-            return f'DDP has the communication hook {hook}'
+        if self._own_hook.__code__ in codes or (has_gradients and self._has_begun_to_finish()):
+            return 'it failed while DDP averaged the gradients'
         return None
+
+    @cached_property
+    def unrepeatable_backward(self) -> str | None:
+        """Why this DDP's backward pass cannot be repeated. Ask once training has begun."""
+        hook = self._model._get_ddp_logging_data().get('comm_hook')
+        if hook and hook != self._own_hook.__qualname__:
+            return f'the communication hook {hook}'
+        return 'static_graph=True' if self._model.static_graph else None
+
+    def _has_begun_to_finish(self) -> bool:
+        """DDP takes a step for averaged before it copies the averages back, which may allocate."""
+        with suppress(RuntimeError):
+            check_all_averaged(self._model)
+            return will_average(self._model)
+        return False
 
     def _before(
         self, prepare: Callable, model: DistributedDataParallel, /, *args: object, **kwargs: object

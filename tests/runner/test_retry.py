@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from mmext.core.sizes import MIB
 from mmext.memory.offload import saved_off_the_device
 from mmext.runner import ordered_sum
+from mmext.upstream import collectives
 from mmext.upstream.torch_internals import without_dispatch_modes
 from tests.support.planted import broken, plant, unbroken
 from tests.support.ranks import run_ranks
@@ -80,7 +81,7 @@ class VariedNet(ToyNet):
     def __init__(self, trait=None):
         super().__init__()
         block = [torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.Dropout(0.2)]
-        self.trait, self.steps = trait, 0
+        self.trait = trait
         if trait == 'sync_norm':
             block[1] = SyncNorm(4)
             block[1].bias.requires_grad_(False)
@@ -95,6 +96,10 @@ class VariedNet(ToyNet):
 
     def forward(self, inputs, number, mode='tensor'):
         outputs = super().forward(inputs, number, mode)
+        if self.trait == 'second_look':
+            self.eval().requires_grad_(False)
+            outputs['loss'] = outputs['loss'] * super().forward(inputs, number, mode)['loss'].tanh()
+            self.train().requires_grad_(True)
         if self.spare and number[0] % 2:
             outputs['loss_spare'] = self.spare(torch.ones(1)).square()
         return outputs
@@ -140,6 +145,7 @@ CASES = dict(
     ),
     checkpoint=dict(trait='checkpoint', **small_buckets()),
     new_checkpoint=dict(trait='new_checkpoint', **small_buckets()),
+    second_look=dict(trait='second_look'),
     remembering=dict(trait='remembering', custom_hooks=[]),
     broadcast_buffers=small_buckets(broadcast_buffers=True),
     bucket_views=dict(
@@ -170,7 +176,7 @@ def test_exact_on_two_ranks(tmp_path, case):
 
 def fail_outside_ddps_hook(rank, folder, config):
     """Three CPU ranks gather their gradients, and a failure there has a test of its own."""
-    ordered_sum.torch = SimpleNamespace(add=torch.add, empty_like=uncounted_empty_like)
+    ordered_sum.torch = SimpleNamespace(**vars(torch) | dict(empty_like=uncounted_empty_like))
     return fail_everywhere(rank, folder, config)
 
 
@@ -198,7 +204,9 @@ def out_of_memory(*_, **__):
 def cannot_be_exact(rank, folder, case):
     """Rank 1 fails in step 3, late in the backward pass unless the case says where."""
     options = dict(static=dict(static_graph=True), broadcast=dict(broadcast_buffers=True))
-    config = varied(**small_buckets(**options.get(case, {})), resilience={})
+    options['finishing'] = dict(find_unused_parameters=True)
+    trait = 'unused' if case == 'finishing' else None
+    config = varied(trait, **small_buckets(**options.get(case, {})), resilience={})
     config = saving(config, by_epoch=False, interval=2)
     runner = build(folder, config)
     net, calls = runner.model.module, []
@@ -213,6 +221,18 @@ def cannot_be_exact(rank, folder, case):
         last.register_forward_hook(lambda _, __, maps, bias=last.bias: maps + bias.sum())
     if case == 'changed_weights':
         first.register_forward_pre_hook(lambda layer, _: calls.append(layer.bias.detach().mul_(1)))
+    if case == 'momentum':
+        teacher = net.teacher = torch.nn.Parameter(torch.ones(3), requires_grad=False)
+        first.register_forward_pre_hook(lambda *_: calls.append(teacher.data.mul_(0.999)))
+    if case == 'zero_grad':
+        first.register_forward_pre_hook(lambda *_: runner.optim_wrapper.zero_grad())
+    if case == 'history':
+        net.tracks = {track: [torch.ones(4) for _ in range(100)] for track in range(30)}
+    if case == 'finishing':  # Only rank 0 uses the spare layer, so DDP makes rank 1's gradient.
+        net.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | dict(number=[1 - rank])), with_kwargs=True
+        )
+        counts = plant(runner, points := {})
     if case == 'other_collectives':
 
         def reduce_once_a_step(*_):
@@ -228,6 +248,8 @@ def cannot_be_exact(rank, folder, case):
                 runner.optim_wrapper.optimizer.step = out_of_memory
             elif case == 'broadcast':
                 runner.model._sync_buffers = out_of_memory
+            elif case == 'finishing':
+                points[2] = 'backward', counts[1]['all backward'] - 1
             elif case == 'sending':
                 ordered_sum.torch = SimpleNamespace(empty_like=out_of_memory)
             else:
@@ -242,7 +264,11 @@ def cannot_be_exact(rank, folder, case):
     [
         ('static', 'not tried, since DDP has static_graph=True'),
         ('hook', 'not tried, since DDP has the communication hook allreduce_hook'),
-        ('sending', 'not tried, since it failed while DDP sent gradients'),
+        ('sending', 'not tried, since it failed while DDP averaged the gradients'),
+        ('finishing', 'not tried, since it failed while DDP averaged the gradients'),
+        ('momentum', 'not tried, since the step had changed a parameter'),
+        ('zero_grad', 'given up, since the step clears or changes gradients'),
+        ('history', 'not tried, since the model keeps more state'),
         ('update', 'not tried, since it failed after the backward pass'),
         ('broadcast', 'not tried, since it failed while DDP set up'),
         ('changed_weights', 'not tried, since the step had changed a parameter'),
@@ -257,6 +283,19 @@ def test_what_cannot_be_exact_ends_the_job_with_the_report(tmp_path, case, reaso
     (finding,) = findings(tmp_path)
     assert finding['kind'] == 'oom_batch_too_large' and f'retry: {reason}' in finding['details']
     assert (tmp_path / 'iter_2.pth').exists()
+
+
+def recorded_in_a_step(rank, folder):
+    runner, sizes = build(folder, varied(steps=2)), []
+    runner.model.register_comm_hook(None, allreduce_hook)
+    copy_all = collectives._copy_all
+    collectives._copy_all = lambda *tensors: sizes.append(1) or copy_all(*tensors)
+    runner.train()
+    return sizes
+
+
+def test_a_communication_hooks_gradients_are_not_copied(tmp_path):
+    assert run_ranks(recorded_in_a_step, 2, tmp_path) == [[], []]
 
 
 def test_on_oom_raise(tmp_path):

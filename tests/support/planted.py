@@ -22,7 +22,9 @@ def plant(runner, points):
         with SmallDevice(fail_at=points.get(runner.iter)) as device:
             counts[runner.iter] = device.allocations
             count_until_backward_ends(device)
-            return train_step(*args, **kwargs)
+            outputs = train_step(*args, **kwargs)
+        counts[runner.iter]['all backward'] = device.allocations['backward']
+        return outputs
 
     def count_until_backward_ends(device):
         def freeze(_):
@@ -57,8 +59,8 @@ def broken(folder, config, points, hooks=()):
     runner.train()
     assert steps == list(range(runner.iter)), 'hooks must run once a step'
     own = [found for found in findings(folder / 'broken') if found['rank'] == runner.rank]
-    assert {finding['kind'] for finding in own} <= {'oom_recovered'}, own
-    return state_of(runner), [finding['step'] - 1 for finding in own]
+    assert 'non_finite' not in [found['kind'] for found in own], 'a skipped step proves nothing'
+    return state_of(runner), [f['step'] - 1 for f in own if f['kind'] == 'oom_recovered']
 
 
 def spread(counts, steps):

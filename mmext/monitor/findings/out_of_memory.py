@@ -26,7 +26,8 @@ def explain_recoveries(rank: int, recoveries: list[Recovery]) -> tuple[Finding, 
         where = f'train step {step}'
         how = 'with the activations off the device, for the same gradients'
     else:
-        where, how = f'a {mode} step', 'one image at a time'
+        where = f'a {mode} step'
+        how = 'after freeing cached memory' if evidence.batch.size == 1 else 'one image at a time'
     if len(recoveries) > 1:
         where += f' and {len(recoveries) - 1} before it'
     message = (

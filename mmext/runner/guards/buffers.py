@@ -14,8 +14,7 @@ class BufferBackup:
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
         ]
-        # True once the retry keeps them, which it does after the hooks that precede the step.
-        self.is_kept_later = False
+        self._is_kept_after_hooks = False
         self._variance_places = [place for place in self._places if place[1] == 'running_var']
         self._buffers: list[torch.Tensor | None] = []
         self._copies: list[tuple[list[torch.Tensor], torch.Tensor]] = []
@@ -24,7 +23,16 @@ class BufferBackup:
         """BatchNorm's, which can overflow while the loss stays finite."""
         return [getattr(module, name) for module, name in self._variance_places]
 
-    def keep(self) -> None:
+    def keep_before_hooks(self) -> None:
+        if not self._is_kept_after_hooks:  # One copy a step is enough.
+            self._keep()
+
+    def keep_after_hooks(self) -> None:
+        """For the retry, which must not undo what the hooks before a step have done."""
+        self._is_kept_after_hooks = True
+        self._keep()
+
+    def _keep(self) -> None:
         self._copies = []  # Freed first, so that there are never two copies.
         self._buffers = [getattr(module, name) for module, name in self._places]
         alike = defaultdict(list)

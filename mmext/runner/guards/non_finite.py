@@ -72,8 +72,7 @@ class NonFiniteGuard:
 
     def around_step(self, step: Step) -> object:
         self._began = time.perf_counter()
-        if not self._backup.is_kept_later:
-            self._backup.keep()
+        self._backup.keep_before_hooks()
         try:
             return step()
         finally:

@@ -12,10 +12,8 @@ from .retry import Retry
 
 
 class EvaluationRetry(Retry):
-    def _obstacle(self, error: Exception) -> str | None:
-        if len(self._collectives):
-            return 'the step calls a collective, which the other ranks call only once'
-        return super()._obstacle(error)
+    def _start(self) -> None:
+        self._collectives.watch()
 
     def _repeat(self, model_step: Callable[[object], object], batch: object) -> list:
         self._collectives.forbid()

@@ -1,7 +1,8 @@
 """Lets a repeated backward pass add only the gradients that the failed one had not added yet."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from itertools import count
 from typing import NoReturn
 
@@ -9,6 +10,7 @@ import torch
 
 from mmext.core.errors import CannotRepeat
 from mmext.upstream.patches import Patches
+from mmext.upstream.torch_internals import versions
 
 
 class GradientRecord:
@@ -30,9 +32,11 @@ class GradientRecord:
         The repeat then runs the same kernels and collectives in the same order, also under
         reentrant checkpointing, while DDP hears of each gradient once.
         """
-        twins = {}
-        for parameter, arrivals in Counter(self.arrivals).items():
-            twins[parameter] = _twin(parameter, arrivals)
+        counts, twins = Counter(self.arrivals), {}
+        check = cache(partial(_check_untouched, list(counts), _marks(counts)))
+        for parameter, arrivals in counts.items():
+            twins[parameter] = _twin(parameter, arrivals, check)
+            # Whatever reaches the parameter past its twin would be added a second time.
             patches.callback(parameter.register_hook(_refuse).remove)
         for module in model.modules():
             for name, parameter in list(module.named_parameters('', False, False)):
@@ -41,11 +45,25 @@ class GradientRecord:
                     setattr(module, name, twins[parameter])
 
 
-def _twin(parameter: torch.Tensor, arrivals: int) -> torch.nn.Parameter:
+def _marks(parameters: Iterable[torch.Tensor]) -> list[tuple[torch.Tensor | None, list[int]]]:
+    """What tells whether a gradient has been replaced or changed."""
+    return [(p.grad, [] if p.grad is None else versions([p.grad])) for p in parameters]
+
+
+def _check_untouched(parameters: list[torch.Tensor], marks: list[tuple]) -> None:
+    for now, then in zip(_marks(parameters), marks, strict=True):
+        if now[0] is not then[0] or now[1] != then[1]:
+            raise CannotRepeat('the step clears or changes gradients before its backward pass')
+
+
+def _twin(
+    parameter: torch.Tensor, arrivals: int, check_once: Callable[[], None]
+) -> torch.nn.Parameter:
     """It shares the parameter's memory, and drops its first ``arrivals`` gradients."""
     numbers = count(1)
 
     def pass_on(twin: torch.Tensor) -> None:
+        check_once()
         # A parameter gets a gradient from each checkpointed part that uses it.
         if next(numbers) > arrivals:
             parameter.grad += twin.grad

@@ -35,9 +35,9 @@ class Retry(ABC):
         with around_model_step(self._runner.model, f'{self._mode}_step', self._run):
             return step()
 
+    @abstractmethod
     def _start(self) -> None:
         """The first attempt is about to begin."""
-        self._collectives.start()
 
     def _obstacle(self, error: Exception) -> str | None:
         """Why the attempt that has just failed cannot be repeated."""
@@ -77,10 +77,7 @@ class Retry(ABC):
         return outputs
 
     def _gives_up(self, error: Exception, before: Snapshot) -> bool:
-        obstacle = self._obstacle(error)
-        if not obstacle and not before.can_restore:
-            obstacle = 'the step had changed a parameter or an image in place'
-        if obstacle:
+        if obstacle := self._obstacle(error) or before.obstacle():
             self._recoveries.explain_failure(f'not tried, since {obstacle}')
         return obstacle is not None
 

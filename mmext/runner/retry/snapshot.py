@@ -8,7 +8,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
-from operator import is_
+from operator import attrgetter, is_
 from types import FunctionType, MethodType, ModuleType
 
 import numpy as np
@@ -16,9 +16,11 @@ import torch
 from mmengine.config import ConfigDict
 from mmengine.utils import ManagerMixin
 
-from mmext.upstream.torch_internals import versions
+from mmext.upstream.classes import loaded_classes
+from mmext.upstream.torch_internals import norms, versions
 
-_DEPTH = 5  # Enough for a batch's boxes, and for what a tracker knows of each track.
+_DEPTH = 8  # Enough for the boxes of a video's frames.
+_MOST_THINGS = 2000  # In a model. A tracker's history grows past what each step could copy.
 _MOST_ITEMS = 1000  # A larger container is copied, but not looked into.
 _MOST_COPIED = 2**14  # Numbers. A larger tensor is only watched, and a larger array not even that.
 _IMMUTABLE = frozenset((type(None), bool, int, float, str, torch.device, torch.dtype))
@@ -34,12 +36,15 @@ class ModelParts:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.parameters: list[torch.Tensor] = list(model.parameters())
+        self.modules = list(model.modules())
         # torch's own layers keep their state in buffers.
-        self.modules = [m for m in model.modules() if not type(m).__module__.startswith('torch.')]
+        self.own_modules = [m for m in self.modules if not type(m).__module__.startswith('torch.')]
+        self.has_too_much_state = False
 
 
 class Snapshot:
     def __init__(self, model: ModelParts, batch: object) -> None:
+        self._model = model
         self._undo: list[Callable[[], object]] = [
             partial(random.setstate, random.getstate()),
             partial(np.random.set_state, np.random.get_state()),
@@ -47,27 +52,50 @@ class Snapshot:
         ]
         if torch.cuda.is_initialized():
             self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
+        # mmdet's masks are many arrays, and their methods return new ones.
+        self._not_state = (*_NOT_STATE, *loaded_classes('mmdet.structures.mask.BaseInstanceMasks'))
         self._seen: set[int] = set()
         self._watched = list(model.parameters)
-        for module in model.modules:
-            attributes = vars(module)
-            self._undo.append(partial(_refill, attributes, dict(attributes)))
-            self._keep_all([attributes[name] for name in attributes.keys() - _OF_EVERY_MODULE], 1)
-        self._keep_all([batch], 0)
+        if not model.has_too_much_state:
+            self._keep_model()
+            self._keep_all([batch], 0)
         self._versions = versions(self._watched)
+        # A momentum teacher is updated through .data, which leaves the versions as they are.
+        updated = model.parameters if model.modules[0].training else ()
+        self._frozen = [p.data for p in updated if not p.requires_grad and p.is_floating_point()]
+        self._norms = self._frozen_norms()
 
-    @property
-    def can_restore(self) -> bool:
-        """False if a parameter or another large tensor has been changed in place."""
-        return versions(self._watched) == self._versions
+    def obstacle(self) -> str | None:
+        """Why ``restore`` would not put everything back."""
+        if self._model.has_too_much_state:
+            return 'the model keeps more state than each step could copy'
+        is_same = all(map(torch.equal, self._frozen_norms(), self._norms))
+        if not is_same or versions(self._watched) != self._versions:
+            return 'the step had changed a parameter or an image in place'
+        return None
 
     def restore(self) -> None:
         for undo in self._undo:
             undo()
 
+    def _frozen_norms(self) -> list[torch.Tensor]:
+        return norms(self._frozen, 2) if self._frozen else []
+
+    def _keep_model(self) -> None:
+        model = self._model
+        for owners, flag in ((model.modules, 'training'), (model.parameters, 'requires_grad')):
+            self._undo.append(partial(_set_all, owners, flag, list(map(attrgetter(flag), owners))))
+        for module in model.own_modules:
+            attributes = vars(module)
+            self._undo.append(partial(_refill, attributes, dict(attributes)))
+            self._keep_all([attributes[name] for name in attributes.keys() - _OF_EVERY_MODULE], 1)
+        model.has_too_much_state = len(self._seen) > _MOST_THINGS
+
     def _keep_all(self, things: Iterable[object], depth: int) -> None:
         for thing in things if depth <= _DEPTH else ():
-            if type(thing) not in _IMMUTABLE and id(thing) not in self._seen:
+            if type(thing) in _IMMUTABLE or isinstance(thing, self._not_state):
+                continue
+            if id(thing) not in self._seen:
                 self._seen.add(id(thing))
                 if len(parts := self._keep(thing)) <= _MOST_ITEMS:
                     self._keep_all(parts, depth + 1)
@@ -76,8 +104,6 @@ class Snapshot:
         """Returns what the thing holds."""
         if isinstance(thing, tuple):
             return thing
-        if isinstance(thing, _NOT_STATE):
-            return ()
         if isinstance(thing, dict):
             self._undo.append(partial(_refill, thing, copy := dict(thing)))
             return tuple(copy.values())
@@ -107,6 +133,11 @@ class Snapshot:
             self._watched.append(tensor)
         else:
             self._undo.append(partial(_write_back, tensor.data, tensor.data.clone()))
+
+
+def _set_all(owners: Iterable[object], name: str, values: list[object]) -> None:
+    for owner, value in zip(owners, values, strict=True):
+        setattr(owner, name, value)
 
 
 def _refill(container: dict | list | set | deque, content: dict | tuple) -> None:

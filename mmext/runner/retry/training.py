@@ -15,6 +15,7 @@ from mmext.upstream.collectives import CollectiveRecord
 from mmext.upstream.ddp import averages_gradients
 from mmext.upstream.ddp_repeat import ForwardRecord
 from mmext.upstream.patches import Patches
+from mmext.upstream.runners import compiles
 
 from .gradients import GradientRecord
 from .recoveries import Recoveries
@@ -25,12 +26,17 @@ from .snapshot import Snapshot
 _GPU_TOLERANCE = 1e-3
 
 
-class TrainingRetry(Retry):
-    """Build it before the guard against bad steps, whose poll must follow the repeated part.
+def why_no_retry(runner: Runner) -> str | None:
+    """Such jobs call collectives that no record sees, or that are too large for one."""
+    if compiles(runner):
+        return 'the config has `compile`'
+    if is_model_wrapper(runner.model) and not averages_gradients(runner.model):
+        return f'the model is wrapped in {type(runner.model).__name__}'
+    return None
 
-    Args:
-        release: Makes the runner's other parts let go of the failed attempt's loss.
-    """
+
+class TrainingRetry(Retry):
+    """Build it before the guard against bad steps, whose poll must follow the repeated part."""
 
     def __init__(
         self,
@@ -39,18 +45,18 @@ class TrainingRetry(Retry):
         collectives: CollectiveRecord,
         recoveries: Recoveries,
         buffers: BufferBackup,
-        release: Callable[[], None],
     ) -> None:
         super().__init__(runner, 'train', collectives, recoveries)
         model, wrappers = runner.model, optim_wrappers(runner.optim_wrapper)
-        self._buffers, self._release = buffers, release
+        self._buffers = buffers
+        self.on_failure: list[Callable[[], None]] = []  # To let go of the failed attempt's loss.
         trained = (
             p for w in wrappers for group in w.optimizer.param_groups for p in group['params']
         )
         self._gradients = GradientRecord(patches, (*model.parameters(), *trained))
         self._ddp = None
         if averages_gradients(model):
-            self._ddp = ForwardRecord(patches, model, buffers.keep, ordered_average)
+            self._ddp = ForwardRecord(patches, model, buffers.keep_after_hooks, ordered_average)
         self._twins = Patches()
         self._loss: torch.Tensor | None = None
         self._is_repeatable = False  # From the start of a step to the end of its backward pass.
@@ -59,9 +65,8 @@ class TrainingRetry(Retry):
             patches.wrap(wrapper, 'step', self._around_update)
 
     def _start(self) -> None:
-        super()._start()
-        self._buffers.is_kept_later = True
-        self._buffers.keep()
+        self._collectives.start()
+        self._buffers.keep_after_hooks()
         self._gradients.arrivals.clear()
         self._loss, self._is_repeatable = None, True
         if self._ddp:
@@ -71,8 +76,6 @@ class TrainingRetry(Retry):
         model = self._runner.model
         if not self._is_repeatable:
             return 'it failed after the backward pass, when the activations are gone anyway'
-        if is_model_wrapper(model) and not self._ddp:
-            return f'the model is wrapped in {type(model).__name__}'
         has_gradients = bool(self._gradients.arrivals)
         if (has_gradients or self._loss is not None) and not self._gradients.follows_all(model):
             return 'a parameter has been added or unfrozen since training began'
@@ -81,7 +84,8 @@ class TrainingRetry(Retry):
 
     def _undo(self, before: Snapshot) -> None:
         super()._undo(before)
-        self._release()
+        for release in self.on_failure:
+            release()
         self._buffers.restore()
 
     def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:
@@ -100,6 +104,8 @@ class TrainingRetry(Retry):
             if self._loss is not None:
                 _check_same_loss(self._loss, loss.detach())
             self._loss = loss.detach()
+            if self._ddp and self._ddp.unrepeatable_backward:
+                self._close_collectives()  # Recording would copy and wait for each bucket.
         backward(loss, *args, **kwargs)
         self._end_repeatable_part()
 
@@ -107,11 +113,14 @@ class TrainingRetry(Retry):
         self._end_repeatable_part()
         update(*args, **kwargs)
 
-    def _end_repeatable_part(self) -> None:
+    def _close_collectives(self) -> None:
         if not self._collectives.is_caught_up:
             raise CannotRepeat('the second attempt called fewer collectives than the first')
+        self._collectives.stop()
+
+    def _end_repeatable_part(self) -> None:
+        self._close_collectives()  # ZeRO's update broadcasts all weights, which must not be copied.
         self._is_repeatable = False
-        self._collectives.stop()  # ZeRO's update broadcasts all weights, which must not be copied.
         self._twins.close()
         if self._ddp:
             self._ddp.start()
