@@ -31,7 +31,9 @@ class Rehearsal:
         self.batch_side = _take_random_batch_resize(model.get('data_preprocessor') or {})
         # Some heads ask how far training has come.
         MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))
-        self.model = build_model(model).to(get_device())
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            self.model = build_model(model).to(get_device())
 
         options = copy.deepcopy(config.optim_wrapper)
         self.accumulates = options.pop('accumulative_counts', 1) > 1
@@ -64,6 +66,9 @@ class Rehearsal:
         with torch.set_grad_enabled(training), torch.random.fork_rng([]), Patches() as patches:
             torch.default_generator.manual_seed(0)
             imitate_assigners_on_the_host(patches, self.model)
+            for module in self.model.modules():
+                if hasattr(module, 'map_roi_levels'):
+                    patches.set(module, 'map_roi_levels', _crowd_the_finest_level)
             if get_device() == 'cpu':
                 imitate_cuda_kernels(patches)
             return count_step(self.model, self._optimizers, step)
@@ -99,6 +104,14 @@ def _as_moved_to_a_gpu(inputs: dict | list) -> dict | list:
     if isinstance(inputs, dict):
         return {branch: _as_moved_to_a_gpu(images) for branch, images in inputs.items()}
     return [None if image is None else image.clone() for image in inputs]
+
+
+def _crowd_the_finest_level(rois: torch.Tensor, num_levels: int) -> torch.Tensor:
+    """One RoI for each coarser level of the pyramid, which is the split that takes most memory.
+
+    An untrained model's own split differs by chance between sizes, and a forecast would magnify that.
+    """
+    return torch.arange(num_levels - len(rois), num_levels, device=rois.device).clamp(min=0)
 
 
 def _take_zero(optimizer: dict) -> bool:

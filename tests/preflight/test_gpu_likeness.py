@@ -37,6 +37,17 @@ def first_batch(config):
     return next(iter(Runner.build_dataloader(config.train_dataloader, seed=0)))
 
 
+def test_the_sizes_of_an_untrained_models_proposals_do_not_count():
+    init_default_scope('mmdet')
+    config = small_job('faster_rcnn')
+    rehearsal, batch = Rehearsal(config), first_batch(config)
+    extractor, stages = rehearsal.model.roi_head.bbox_roi_extractor, []
+    for extractor.finest_scale in (8, 500):
+        peaks = rehearsal.measure(batch, training=False)
+        stages.append({stage: peak for stage, peak in peaks.items() if 'roi_layers' in stage})
+    assert stages[0] == stages[1] != {}
+
+
 def with_and_without_kernels(step):
     """For each: the peak, the result and the gradient."""
     outcomes = []
