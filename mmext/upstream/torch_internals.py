@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_flatten
 
 __all__ = [
     'TorchDispatchMode',
+    'drop_failed_backward_pass',
     'dump_allocator_history',
     'flat_copy',
     'in_backward_pass',
@@ -49,3 +50,9 @@ def in_backward_pass() -> bool:
 def versions(tensors: list[torch.Tensor]) -> list[int]:
     """How often each has been changed in place."""
     return [tensor._version for tensor in tensors]
+
+
+def drop_failed_backward_pass() -> None:
+    """Autograd's queue on the CPU keeps a failed pass's graph alive until the next pass begins."""
+    with torch.enable_grad():
+        torch.zeros(1, device='cpu', requires_grad=True).sum().backward()

@@ -1,10 +1,12 @@
 """Real detectors on two ranks run out of memory again and again, and end as if they had not."""
 
 import pytest
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.support.families import FAMILIES, family_job
-from tests.support.planted import broken, spread, unbroken
+from tests.support.planted import broken, plant, spread, unbroken
 from tests.support.ranks import run_ranks
+from tests.support.runs import build
 
 
 def fail_in_turns(rank, folder, family):
@@ -25,3 +27,20 @@ def test_the_weights_are_the_unbroken_runs(tmp_path, family):
         (True, [0, 1, 4, 5, 8, 9, 12, 13]),
         (True, [2, 3, 6, 7, 10, 11, 12, 13]),
     ]
+
+
+@pytest.mark.parametrize('part', ['forward', 'backward'])
+@pytest.mark.parametrize('family', FAMILIES)
+def test_the_failed_attempts_activations_are_gone_before_the_next(tmp_path, family, part):
+    config = family_job(family, steps=1, resilience=dict(hooks=False))
+    _, counts = unbroken(tmp_path, config)
+    runner = build(tmp_path, config)
+    maps, alive = [], []
+    backbone = runner.model.backbone
+    backbone.register_forward_pre_hook(lambda *_: alive.append(sum(not m.expired() for m in maps)))
+    backbone.register_forward_hook(
+        lambda *call: maps.extend(StorageWeakRef(level.untyped_storage()) for level in call[-1])
+    )
+    plant(runner, {0: (part, counts[0]['forward'] - 1 if part == 'forward' else 40)})
+    runner.train()
+    assert alive == [0, 0]

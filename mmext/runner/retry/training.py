@@ -16,6 +16,7 @@ from mmext.upstream.ddp import averages_gradients
 from mmext.upstream.ddp_repeat import ForwardRecord
 from mmext.upstream.patches import Patches
 from mmext.upstream.runners import compiles
+from mmext.upstream.torch_internals import drop_failed_backward_pass
 
 from .gradients import GradientRecord
 from .recoveries import Recoveries
@@ -86,6 +87,7 @@ class TrainingRetry(Retry):
         super()._undo(before)
         for release in self.on_failure:
             release()
+        drop_failed_backward_pass()
         self._buffers.restore()
 
     def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:

@@ -1,0 +1,159 @@
+"""The retry of a step that runs out of memory. Usage: python -m benchmarks.retry [peak] [cost]"""
+
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from mmengine.config import Config
+
+from mmext.core.sizes import MIB
+from mmext.runner.guards.buffers import BufferBackup
+from mmext.runner.retry.recoveries import Recoveries
+from mmext.runner.retry.training import TrainingRetry
+from mmext.upstream.collectives import CollectiveRecord
+from mmext.upstream.patches import Patches
+from mmext.upstream.steps import Layer, add_layer
+from tests.support.families import family_job, in_order, pictures
+from tests.support.gpu import SmallDevice
+from tests.support.mask_rcnn import STOCK_CONFIGS
+from tests.support.ranks import run_ranks
+from tests.support.runs import On, build
+
+from .common import isolated, main, table
+
+# The config, and a batch of its usual kind.
+MODELS = {
+    'ATSS R50': ('atss/atss_r50_fpn_1x_coco.py', 2, (800, 1333)),
+    'Faster R-CNN R50': ('faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py', 2, (800, 1333)),
+    'RTMDet-s': ('rtmdet/rtmdet_s_8xb32-300e_coco.py', 8, (640, 640)),
+    'DETR R50': ('detr/detr_r50_8xb2-150e_coco.py', 2, (800, 1333)),
+}
+
+
+def _job(name: str, steps: int, batch: int, sides: tuple[int, int], **resilience: object) -> dict:
+    stock = Config.fromfile(STOCK_CONFIGS / name)
+    stock.model.backbone.init_cfg = None
+    stock.optim_wrapper.optimizer.lr = 0
+    return family_job(
+        'atss',
+        steps,
+        model=stock.model.to_dict(),
+        optim_wrapper=stock.optim_wrapper.to_dict(),
+        train_dataloader=in_order(pictures(batch, sides, boxes=7), batch_size=batch),
+        resilience=dict(hooks=False, **resilience),
+    )
+
+
+def _peaks(name: str, batch: int, sides: tuple[int, int]) -> list[str]:
+    """Step 2 is whole. Step 3 runs out in the forward pass, and step 4 in the backward pass."""
+    attempts, seconds = [], []
+    with tempfile.TemporaryDirectory() as folder, SmallDevice(limit=2**40) as device:
+
+        def attempt(train_step, *args, **kwargs):
+            device.allocations.clear()
+            device.fail_at = None
+            if len(attempts) in (2, 4):
+                part = 'forward' if len(attempts) == 2 else 'backward'
+                device.fail_at = part, attempts[1][1][part] // 2
+            device.reset_peak()
+            try:
+                return train_step(*args, **kwargs)
+            finally:
+                attempts.append((device.peak(), device.allocations.copy()))
+
+        clock = On(
+            before_train_iter=lambda *_, **__: seconds.append(-time.perf_counter()),
+            after_train_iter=lambda *_, **__: seconds.append(seconds.pop() + time.perf_counter()),
+        )
+        runner = build(folder, _job(name, 4, batch, sides), [clock])
+        runner.model.train_step = partial(attempt, runner.model.train_step)
+        runner.train()
+    _, whole, _, forward, _, backward = (peak for peak, _ in attempts)
+    retry = max(forward, backward)
+    return [
+        f'{batch} x {sides[1]} x {sides[0]}',
+        f'{whole / MIB:,.0f} MiB',
+        f'{retry / MIB:,.0f} MiB ({retry / whole:.2f}x)',
+        f'{seconds[1]:.1f} s',
+        *(f'{failed / seconds[1]:.1f}x' for failed in seconds[2:]),
+    ]
+
+
+def peak() -> None:
+    rows = [[title, *isolated(_peaks, *model)] for title, model in MODELS.items()]
+    header = [
+        'model',
+        'batch',
+        "step's peak",
+        "retry's peak",
+        'step',
+        'failing forward',
+        'backward',
+    ]
+    table('Tensor bytes with the weights, and the time of a step with its retry', header, rows)
+
+
+def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[bool, float, float]]:
+    """For each step: whether the retry stood by, its seconds, and those outside the model's step."""
+    torch.set_num_threads(1)
+    runner = build(Path(folder), _job(name, steps, 2, (64, 96), on_oom='raise'))
+    # One step of each pair has the retry.
+    order = (
+        np.random.default_rng(0).permuted(np.tile([True, False], (steps // 2, 1)), axis=1).ravel()
+    )
+    loop, inner, times = runner.train_loop, [], []
+
+    def timed(train_step, *args, **kwargs):
+        start = time.perf_counter()
+        outputs = train_step(*args, **kwargs)
+        inner.append(time.perf_counter() - start)
+        return outputs
+
+    def around_step(step):
+        with Patches() as patches:
+            if is_on := order[runner.iter]:
+                parts = CollectiveRecord(patches), Recoveries(runner, patches, None)
+                # The guard against bad steps copies the buffers, with the retry or without.
+                no_buffers = BufferBackup(torch.nn.Module())
+                retry = TrainingRetry(runner, patches, *parts, no_buffers)
+                step = partial(retry.around_step, step)
+            torch.distributed.barrier()
+            start = time.perf_counter()
+            step()
+            seconds = time.perf_counter() - start
+        times.append((is_on, seconds, seconds - inner[-1]))
+
+    runner.model.train_step = partial(timed, runner.model.train_step)
+    with Patches() as patches:
+        add_layer(patches, loop, Layer.RETRY, around_step)
+        runner.train()
+    return times[10:]
+
+
+def cost() -> None:
+    rows, draw = [], np.random.default_rng(0).choice
+    for title, (name, *_) in MODELS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            times = np.array(run_ranks(_step_seconds, 2, folder, name, 410, timeout=3000)[0])
+        on, off = (times[times[:, 0] == state, 1:] for state in (1, 0))
+        plain, (whole, outside) = np.median(off[:, 0]), (on - off).T
+        margin = 1.96 * np.std([np.median(draw(whole, len(whole))) for _ in range(2000)])
+        rows.append(
+            [
+                title,
+                f'{1000 * plain:.0f} ms',
+                f'{np.median(whole) / plain:+.2%} ± {margin / plain:.2%}',
+                f'{1000 * np.median(outside):.2f} ms ({np.median(outside) / plain:.2%})',
+            ]
+        )
+    header = ['model', 'step', 'cost', "of it, outside the model's step"]
+    table(
+        'A step that does not fail, on 2 ranks: medians of 200 pairs, 95% intervals', header, rows
+    )
+
+
+if __name__ == '__main__':
+    main(peak, cost)
