@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.runner import Runner
 
 from mmext.core.sizes import MIB
 from mmext.runner.guards.buffers import BufferBackup
@@ -31,6 +32,7 @@ MODELS = {
     'RTMDet-s': ('rtmdet/rtmdet_s_8xb32-300e_coco.py', 8, (640, 640)),
     'DETR R50': ('detr/detr_r50_8xb2-150e_coco.py', 2, (800, 1333)),
 }
+_BLOCK = 6  # Steps with the retry or without. The first pays for what a job does only once.
 
 
 def _job(name: str, steps: int, batch: int, sides: tuple[int, int], **resilience: object) -> dict:
@@ -44,6 +46,7 @@ def _job(name: str, steps: int, batch: int, sides: tuple[int, int], **resilience
         optim_wrapper=stock.optim_wrapper.to_dict(),
         train_dataloader=in_order(pictures(batch, sides, boxes=7), batch_size=batch),
         resilience=dict(hooks=False, **resilience),
+        log_level='CRITICAL',
     )
 
 
@@ -84,26 +87,25 @@ def _peaks(name: str, batch: int, sides: tuple[int, int]) -> list[str]:
 
 def peak() -> None:
     rows = [[title, *isolated(_peaks, *model)] for title, model in MODELS.items()]
-    header = [
-        'model',
-        'batch',
-        "step's peak",
-        "retry's peak",
-        'step',
-        'failing forward',
-        'backward',
-    ]
+    header = ['model', 'batch', "step's peak", "retry's peak", 'step', 'forward', 'backward']
     table('Tensor bytes with the weights, and the time of a step with its retry', header, rows)
+
+
+def _retry(runner: Runner, patches: Patches) -> TrainingRetry:
+    # The guard against bad steps copies the buffers, with the retry or without.
+    no_buffers = BufferBackup(torch.nn.Module())
+    parts = CollectiveRecord(patches), Recoveries(runner, patches, None)
+    return TrainingRetry(runner, patches, *parts, no_buffers)
 
 
 def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[bool, float, float]]:
     """For each step: whether the retry stood by, its seconds, and those outside the model's step."""
     torch.set_num_threads(1)
     runner = build(Path(folder), _job(name, steps, 2, (64, 96), on_oom='raise'))
-    # One step of each pair has the retry.
-    order = (
-        np.random.default_rng(0).permuted(np.tile([True, False], (steps // 2, 1)), axis=1).ravel()
-    )
+    # One block of each pair has the retry.
+    pairs = np.tile([True, False], (steps // _BLOCK // 2, 1))
+    order = np.random.default_rng(0).permuted(pairs, axis=1).ravel()
+    standing_by, layers = Patches(), []
     loop, inner, times = runner.train_loop, [], []
 
     def timed(train_step, *args, **kwargs):
@@ -113,31 +115,33 @@ def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[b
         return outputs
 
     def around_step(step):
-        with Patches() as patches:
-            if is_on := order[runner.iter]:
-                parts = CollectiveRecord(patches), Recoveries(runner, patches, None)
-                # The guard against bad steps copies the buffers, with the retry or without.
-                no_buffers = BufferBackup(torch.nn.Module())
-                retry = TrainingRetry(runner, patches, *parts, no_buffers)
-                step = partial(retry.around_step, step)
-            torch.distributed.barrier()
-            start = time.perf_counter()
-            step()
-            seconds = time.perf_counter() - start
-        times.append((is_on, seconds, seconds - inner[-1]))
+        block, place = divmod(runner.iter, _BLOCK)
+        if not place:
+            standing_by.close()
+            layers[:] = [_retry(runner, standing_by).around_step] if order[block] else []
+        for layer in layers:
+            step = partial(layer, step)
+        torch.distributed.barrier()
+        start = time.perf_counter()
+        step()
+        seconds = time.perf_counter() - start
+        if place and block >= 2:
+            times.append((order[block], seconds, seconds - inner[-1]))
 
     runner.model.train_step = partial(timed, runner.model.train_step)
-    with Patches() as patches:
+    with Patches() as patches, standing_by:
         add_layer(patches, loop, Layer.RETRY, around_step)
         runner.train()
-    return times[10:]
+    return times
 
 
 def cost() -> None:
     rows, draw = [], np.random.default_rng(0).choice
     for title, (name, *_) in MODELS.items():
         with tempfile.TemporaryDirectory() as folder:
-            times = np.array(run_ranks(_step_seconds, 2, folder, name, 410, timeout=3000)[0])
+            times = np.array(
+                run_ranks(_step_seconds, 2, folder, name, 82 * _BLOCK, timeout=3000)[0]
+            )
         on, off = (times[times[:, 0] == state, 1:] for state in (1, 0))
         plain, (whole, outside) = np.median(off[:, 0]), (on - off).T
         margin = 1.96 * np.std([np.median(draw(whole, len(whole))) for _ in range(2000)])

@@ -1,19 +1,15 @@
-"""A step that runs out of memory is done again with the same result, or the job ends and says why."""
+"""A step that runs out of memory is done again with the same result."""
 
 import copy
 import pickle
 import resource
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from mmengine.optim import AmpOptimWrapper, OptimWrapper
-from mmengine.registry import MODELS, OPTIM_WRAPPERS
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from torch.utils.checkpoint import checkpoint
 
 from mmext.core.sizes import MIB
 from mmext.memory.offload import saved_off_the_device
@@ -22,114 +18,10 @@ from mmext.upstream import collectives
 from mmext.upstream.torch_internals import without_dispatch_modes
 from tests.support.planted import broken, plant, unbroken
 from tests.support.ranks import run_ranks
-from tests.support.runs import On, build, findings, log_text, plain_config
-from tests.support.toy import ToyNet
+from tests.support.runs import On, build, findings, plain_config
 
-from .jobs import EPOCHS, STEPS, job, outcomes, saving, state_of
-
-
-class _SumOverRanks(torch.autograd.Function):
-    """Gathers going forward and reduces going back, as torch's SyncBN, which needs a GPU, does."""
-
-    @staticmethod
-    def forward(ctx, own):
-        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-        dist.all_gather(parts, own)
-        return sum(parts)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        gradient = gradient.clone()
-        dist.distributed_c10d.all_reduce(gradient, async_op=True).wait()
-        return gradient
-
-
-class SyncNorm(torch.nn.BatchNorm2d):
-    def forward(self, maps):
-        moments = torch.stack([maps.mean((0, 2, 3)), maps.square().mean((0, 2, 3))])
-        mean, square = _SumOverRanks.apply(moments)[..., None, None] / dist.get_world_size()
-        self.running_mean.lerp_(mean.detach().flatten(), 0.1)
-        return (maps - mean) * (square - mean**2 + 1e-5).rsqrt() * self.weight[:, None, None]
-
-
-class Checkpointed(torch.nn.Sequential):
-    is_reentrant = True
-
-    def forward(self, maps):
-        return checkpoint(super().forward, maps, use_reentrant=self.is_reentrant)
-
-
-class Remembering(torch.nn.Module):
-    """Keeps state outside any buffer, as Dynamic R-CNN's head does."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.history, self.total = 0, dict(means=[]), torch.zeros(())
-        self.generators = np.random.default_rng(0), torch.Generator().manual_seed(0)
-
-    def forward(self, maps):
-        self.calls += 1
-        self.history['means'].append(maps.mean().item())
-        self.total += self.generators[0].random() + torch.rand((), generator=self.generators[1])
-        return maps + (self.calls + sum(self.history['means']) + self.total) % 1 * maps.square()
-
-
-@MODELS.register_module(force=True)
-class VariedNet(ToyNet):
-    """The toy, which has dropout and BatchNorm, with one more trait."""
-
-    def __init__(self, trait=None):
-        super().__init__()
-        block = [torch.nn.Conv2d(4, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.Dropout(0.2)]
-        self.trait = trait
-        if trait == 'sync_norm':
-            block[1] = SyncNorm(4)
-            block[1].bias.requires_grad_(False)
-        if trait == 'remembering':
-            block.append(Remembering())
-        middle = (Checkpointed if 'checkpoint' in str(trait) else torch.nn.Sequential)(*block)
-        middle.is_reentrant = trait != 'new_checkpoint'
-        self.layers.insert(3, middle)
-        if trait == 'shared_checkpoint':
-            self.layers.insert(3, middle)
-        self.spare = torch.nn.Linear(1, 1) if trait == 'unused' else None
-
-    def forward(self, inputs, number, mode='tensor'):
-        outputs = super().forward(inputs, number, mode)
-        if self.trait == 'second_look':
-            self.eval().requires_grad_(False)
-            outputs['loss'] = outputs['loss'] * super().forward(inputs, number, mode)['loss'].tanh()
-            self.train().requires_grad_(True)
-        if self.spare and number[0] % 2:
-            outputs['loss_spare'] = self.spare(torch.ones(1)).square()
-        return outputs
-
-
-@OPTIM_WRAPPERS.register_module(force=True)
-class MixedOnCpu(AmpOptimWrapper):
-    """MMEngine's wrapper refuses the CPU. Only newer torch has a scaler that works there."""
-
-    def __init__(self, **options):
-        OptimWrapper.__init__(self, **options)
-        scales = hasattr(torch.amp, 'GradScaler')
-        self.loss_scaler = (
-            torch.amp.GradScaler('cpu', growth_interval=3)
-            if scales
-            else torch.cuda.amp.GradScaler(enabled=False)
-        )
-        self._scale_update_param, self.cast_dtype = None, torch.bfloat16
-
-
-def varied(trait=None, steps=20, wrapper=None, **overrides):
-    config = saving(job(STEPS | dict(max_iters=steps), randomness=dict(seed=0), **overrides))
-    config['model'] = dict(type='VariedNet', trait=trait)
-    config['optim_wrapper'] |= dict(accumulative_counts=1) | (wrapper or {})
-    return config
-
-
-def small_buckets(**options):
-    return dict(model_wrapper_cfg=dict(bucket_cap_mb=1e-5, broadcast_buffers=False) | options)
-
+from .jobs import EPOCHS, state_of
+from .varied import small_buckets, varied
 
 ZERO = dict(type='ZeroRedundancyOptimizer', optimizer_type='Adam', lr=0.01)
 CASES = dict(
@@ -197,94 +89,6 @@ def test_a_parameter_that_gets_its_gradient_in_parts(tmp_path, counts):
     assert fail_everywhere(0, tmp_path, config)
 
 
-def out_of_memory(*_, **__):
-    raise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB.')
-
-
-def cannot_be_exact(rank, folder, case):
-    """Rank 1 fails in step 3, late in the backward pass unless the case says where."""
-    options = dict(static=dict(static_graph=True), broadcast=dict(broadcast_buffers=True))
-    options['finishing'] = dict(find_unused_parameters=True)
-    trait = 'unused' if case == 'finishing' else None
-    config = varied(trait, **small_buckets(**options.get(case, {})), resilience={})
-    config = saving(config, by_epoch=False, interval=2)
-    runner = build(folder, config)
-    net, calls = runner.model.module, []
-    first, last = net.layers[0], net.layers[-1]
-    if case == 'hook':
-        runner.model.register_comm_hook(None, allreduce_hook)
-    if case == 'sending':
-        runner.model.register_comm_hook(dist.group.WORLD, ordered_sum.ordered_average)
-    if case == 'hidden_state':
-        last.register_forward_hook(lambda _, __, maps: calls.append(1) or maps * len(calls))
-    if case == 'hidden_parameter':
-        last.register_forward_hook(lambda _, __, maps, bias=last.bias: maps + bias.sum())
-    if case == 'changed_weights':
-        first.register_forward_pre_hook(lambda layer, _: calls.append(layer.bias.detach().mul_(1)))
-    if case == 'momentum':
-        teacher = net.teacher = torch.nn.Parameter(torch.ones(3), requires_grad=False)
-        first.register_forward_pre_hook(lambda *_: calls.append(teacher.data.mul_(0.999)))
-    if case == 'zero_grad':
-        first.register_forward_pre_hook(lambda *_: runner.optim_wrapper.zero_grad())
-    if case == 'history':
-        net.tracks = {track: [torch.ones(4) for _ in range(100)] for track in range(30)}
-    if case == 'finishing':  # Only rank 0 uses the spare layer, so DDP makes rank 1's gradient.
-        net.register_forward_pre_hook(
-            lambda _, args, kwargs: (args, kwargs | dict(number=[1 - rank])), with_kwargs=True
-        )
-        counts = plant(runner, points := {})
-    if case == 'other_collectives':
-
-        def reduce_once_a_step(*_):
-            if runner.iter not in calls:
-                calls.append(runner.iter)
-                dist.all_reduce(torch.ones(1))
-
-        first.register_forward_pre_hook(reduce_once_a_step)
-
-    def before(runner, **_):
-        if (rank, runner.iter) == (1, 2):
-            if case == 'update':
-                runner.optim_wrapper.optimizer.step = out_of_memory
-            elif case == 'broadcast':
-                runner.model._sync_buffers = out_of_memory
-            elif case == 'finishing':
-                points[2] = 'backward', counts[1]['all backward'] - 1
-            elif case == 'sending':
-                ordered_sum.torch = SimpleNamespace(empty_like=out_of_memory)
-            else:
-                hook = first.weight.register_hook(lambda _: hook.remove() or out_of_memory())
-
-    runner.register_hook(On(before_train_iter=before))
-    runner.train()
-
-
-@pytest.mark.parametrize(
-    ('case', 'reason'),
-    [
-        ('static', 'not tried, since DDP has static_graph=True'),
-        ('hook', 'not tried, since DDP has the communication hook allreduce_hook'),
-        ('sending', 'not tried, since it failed while DDP averaged the gradients'),
-        ('finishing', 'not tried, since it failed while DDP averaged the gradients'),
-        ('momentum', 'not tried, since the step had changed a parameter'),
-        ('zero_grad', 'given up, since the step clears or changes gradients'),
-        ('history', 'not tried, since the model keeps more state'),
-        ('update', 'not tried, since it failed after the backward pass'),
-        ('broadcast', 'not tried, since it failed while DDP set up'),
-        ('changed_weights', 'not tried, since the step had changed a parameter'),
-        ('hidden_state', 'given up, since the loss was'),
-        ('hidden_parameter', 'given up, since the model reaches a parameter other than'),
-        ('other_collectives', 'given up, since the second attempt called fewer collectives'),
-    ],
-)
-def test_what_cannot_be_exact_ends_the_job_with_the_report(tmp_path, case, reason):
-    others, failed = outcomes(cannot_be_exact, tmp_path, case)
-    assert 'OutOfMemoryError' in failed.splitlines()[-1] and 'RuntimeError' in others
-    (finding,) = findings(tmp_path)
-    assert finding['kind'] == 'oom_batch_too_large' and f'retry: {reason}' in finding['details']
-    assert (tmp_path / 'iter_2.pth').exists()
-
-
 def recorded_in_a_step(rank, folder):
     runner, sizes = build(folder, varied(steps=2)), []
     runner.model.register_comm_hook(None, allreduce_hook)
@@ -296,23 +100,6 @@ def recorded_in_a_step(rank, folder):
 
 def test_a_communication_hooks_gradients_are_not_copied(tmp_path):
     assert run_ranks(recorded_in_a_step, 2, tmp_path) == [[], []]
-
-
-def test_on_oom_raise(tmp_path):
-    runner = build(tmp_path, varied(resilience=dict(on_oom='raise')))
-    plant(runner, {1: ('forward', 3)})
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        runner.train()
-    assert runner.iter == 1 and 'retry:' not in findings(tmp_path)[0]['details']
-
-
-def test_a_compiled_step_is_not_retried(tmp_path):
-    config = plain_config([], runner_type='ResilientRunner', compile=dict(backend='eager'))
-    runner = build(tmp_path, config)
-    hook = runner.model.layers[0].weight.register_hook(lambda _: hook.remove() or out_of_memory())
-    with pytest.raises(torch.cuda.OutOfMemoryError):
-        runner.train()
-    assert 'is not retried' in log_text(tmp_path)
 
 
 def test_a_retried_step_that_is_not_finite_is_skipped(tmp_path):
