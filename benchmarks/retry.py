@@ -144,7 +144,8 @@ def cost() -> None:
             )
         on, off = (times[times[:, 0] == state, 1:] for state in (1, 0))
         plain, (whole, outside) = np.median(off[:, 0]), (on - off).T
-        margin = 1.96 * np.std([np.median(draw(whole, len(whole))) for _ in range(2000)])
+        blocks = whole.reshape(-1, _BLOCK - 1)  # A block's steps share the machine's slow spells.
+        margin = 1.96 * np.std([np.median(draw(blocks, len(blocks))) for _ in range(2000)])
         rows.append(
             [
                 title,
