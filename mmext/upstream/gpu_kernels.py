@@ -19,6 +19,7 @@ from .torch_internals import without_dispatch_modes
 
 _FOCAL_LOSS = 'mmdet.models.losses.focal_loss'
 _DEFORMABLE_ATTENTION = 'mmcv.ops.multi_scale_deform_attn'
+_ROI_ALIGN = 'mmcv.ops.roi_align'
 
 
 @runtime_checkable
@@ -46,13 +47,24 @@ class _OneKernel(torch.autograd.Function):
 
 
 def imitate_cuda_kernels(patches: Patches) -> None:
-    """For dropout, and for the operators of mmcv whose fallback on the CPU is many small ones."""
+    """For dropout, and for the operators of mmcv whose fallback on the CPU differs from the kernel."""
     patches.wrap(functional, 'dropout', _dropout_with_a_byte_mask)
     if attention := sys.modules.get(_DEFORMABLE_ATTENTION):
         patches.wrap(attention, 'multi_scale_deformable_attn_pytorch', _OneKernel.apply)
     if losses := sys.modules.get(_FOCAL_LOSS):
         patches.wrap(losses.FocalLoss, 'forward', _focal_loss_as_on_a_gpu)
         patches.set(losses, '_sigmoid_focal_loss', _focal_loss_kernel)
+    if pooling := sys.modules.get(_ROI_ALIGN):
+        patches.wrap(pooling.RoIAlign, 'forward', _pool_any_box)
+
+
+def _pool_any_box(
+    forward: Callable, layer: torch.nn.Module, input: torch.Tensor, rois: torch.Tensor
+) -> torch.Tensor:
+    """Only the CPU's kernel refuses a negative width, which Soft Teacher's jitter can give."""
+    upright = rois.clone()
+    upright[:, 3:].clamp_(min=rois[:, 1:3])
+    return forward(layer, input, upright)
 
 
 def _dropout_with_a_byte_mask(

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from mmcv.ops import MultiScaleDeformableAttention
+from mmcv.ops import MultiScaleDeformableAttention, RoIAlign
 from mmdet.models.losses import FocalLoss
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
@@ -176,6 +176,15 @@ def test_mosaics_are_rehearsed_with_one_crowd(tmp_path, name):
     worst = find_worst_batch(Runner.build_dataloader(config.train_dataloader, seed=0), 32)
     sample = worst.stand_in(worst.load)['data_samples'][0]
     assert len(sample.gt_instances) == worst.boxes and 93 <= worst.boxes < 3 * 93
+
+
+def test_a_box_of_negative_width_is_pooled_as_on_a_gpu():
+    pool, features = RoIAlign(2), torch.arange(64.0).view(1, 1, 8, 8)
+    rois = torch.tensor([[0.0, 1, 1, 5, 6], [0, 4, 4, 3.9, 6]])
+    with Patches() as patches:
+        imitate_cuda_kernels(patches)
+        pooled = pool(features, rois)
+    assert pooled.shape == (2, 1, 2, 2) and pooled[:1].equal(pool(features, rois[:1]))
 
 
 def test_soft_teacher(tmp_path):
