@@ -37,7 +37,7 @@ def guard_loop(
     saver = Saver(
         runner, patches, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
     )
-    poll = Poll(runner, patches, saver.is_due)
+    poll = Poll(runner, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
     buffers = BufferBackup(runner.model)
     retry = (

@@ -11,7 +11,6 @@ from mmengine.runner import Runner
 
 from mmext.core.signals import STOP_SIGNALS, stop_request
 from mmext.upstream.collectives import unrecorded_all_reduce
-from mmext.upstream.patches import Patches
 
 
 class Tally(NamedTuple):
@@ -33,7 +32,7 @@ class Ballot(NamedTuple):
 class Poll:
     """Every rank must make the same calls of it."""
 
-    def __init__(self, runner: Runner, patches: Patches, save_is_due: Callable[[], bool]) -> None:
+    def __init__(self, runner: Runner, save_is_due: Callable[[], bool]) -> None:
         self._alone, self._save_is_due = runner.world_size == 1, save_is_due
         self._device = next(runner.model.parameters()).device
         self.latest: Tally | None = None
@@ -41,8 +40,9 @@ class Poll:
         # Over NCCL it is quick, and a second group would cost GPU memory.
         self._side_group = None
         if not self._alone and self._device.type == 'cpu':
+            # It lasts as long as the default group. Freeing it sooner can deadlock on the GIL,
+            # and crashes a forked worker whose garbage collector gets to it first.
             self._side_group = dist.new_group(backend='gloo')
-            patches.callback(dist.destroy_process_group, self._side_group)
 
     def take(self) -> Tally:
         return self.count(self.fill_in(torch.empty(0, device=self._device), checked=0))[0]
