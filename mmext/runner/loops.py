@@ -15,6 +15,7 @@ from mmext.monitor.run_status import RunStatus
 from mmext.upstream.hidden_state import count_before_saving, stateful_transforms
 from mmext.upstream.loaders import IdleLoader, draw_workers_seed, loads_by_index
 from mmext.upstream.loops import set_epoch_count, set_last_step, validation_is_due
+from mmext.upstream.ordered_sum import average_in_rank_order
 from mmext.upstream.patches import Patches
 from mmext.upstream.runners import add_hook, build_train_loader, seed_for_samplers
 from mmext.upstream.steps import Layer, Step, add_layer
@@ -22,7 +23,6 @@ from mmext.upstream.steps import Layer, Step, add_layer
 from .guarding import guard_loop
 from .guards.stopping import Stopper
 from .options import HasResilience
-from .ordered_sum import average_in_rank_order
 from .pacing import Pace, pace_schedules
 from .progress_hook import ProgressHook
 from .recipe import SamplerRecipe

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .ddp import check_all_averaged, will_average
+from .ordered_sum import ordered_average
 from .patches import Patches
 
 
@@ -35,17 +36,12 @@ class ForwardRecord:
 
     Args:
         buffers_came: Called when DDP has overwritten this rank's buffers with those of rank 0.
-        own_hook: The one communication hook that is known to bear a repeated backward pass.
     """
 
     def __init__(
-        self,
-        patches: Patches,
-        model: DistributedDataParallel,
-        buffers_came: Callable[[], None],
-        own_hook: Callable,
+        self, patches: Patches, model: DistributedDataParallel, buffers_came: Callable[[], None]
     ) -> None:
-        self._model, self._buffers_came, self._own_hook = model, buffers_came, own_hook
+        self._model, self._buffers_came = model, buffers_came
         self.start()
         # On the class, since a deep copy of the model would take an own patch along.
         patches.wrap(DistributedDataParallel, '_pre_forward', self._before)
@@ -63,7 +59,7 @@ class ForwardRecord:
         if self._is_counting and self.unrepeatable_backward:
             return f'DDP has {self.unrepeatable_backward}'
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-        if self._own_hook.__code__ in codes or (has_gradients and self._has_begun_to_finish()):
+        if ordered_average.__code__ in codes or (has_gradients and self._has_begun_to_finish()):
             return 'it failed while DDP averaged the gradients'
         return None
 
@@ -71,7 +67,8 @@ class ForwardRecord:
     def unrepeatable_backward(self) -> str | None:
         """Why this DDP's backward pass cannot be repeated. Ask once training has begun."""
         hook = self._model._get_ddp_logging_data().get('comm_hook')
-        if hook and hook != self._own_hook.__qualname__:
+        # No other hook is known to bear a repeated backward pass.
+        if hook and hook != ordered_average.__qualname__:
             return f'the communication hook {hook}'
         return 'static_graph=True' if self._model.static_graph else None
 

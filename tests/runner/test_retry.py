@@ -13,8 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from mmext.core.sizes import MIB
 from mmext.memory.offload import saved_off_the_device
-from mmext.runner import ordered_sum
-from mmext.upstream import collectives
+from mmext.upstream import collectives, ordered_sum
 from mmext.upstream.torch_internals import without_dispatch_modes
 from tests.support.planted import broken, plant, unbroken
 from tests.support.ranks import run_ranks

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from mmext.runner import ordered_sum
+from mmext.upstream import ordered_sum
 from tests.support.planted import plant
 from tests.support.runs import On, build, findings, log_text, plain_config
 

@@ -39,13 +39,13 @@ class Retry(ABC):
     def _start(self) -> None:
         """The first attempt is about to begin."""
 
-    def _obstacle(self, error: Exception) -> str | None:
+    def obstacle(self, error: Exception) -> str | None:
         """Why the attempt that has just failed cannot be repeated."""
         if is_lost_contact(error):  # NCCL allocates for itself, and is of no use after an error.
             return 'it failed within a collective'
         return self._collectives.obstacle
 
-    def _undo(self, before: Snapshot) -> None:
+    def undo(self, before: Snapshot) -> None:
         """Put back what the failed attempt has changed, and let go of its tensors."""
         before.restore()
 
@@ -77,7 +77,7 @@ class Retry(ABC):
         return outputs
 
     def _gives_up(self, error: Exception, before: Snapshot) -> bool:
-        if obstacle := self._obstacle(error) or before.obstacle():
+        if obstacle := self.obstacle(error) or before.obstacle():
             self._recoveries.explain_failure(f'not tried, since {obstacle}')
         return obstacle is not None
 
@@ -86,7 +86,7 @@ class Retry(ABC):
         while cause:  # A traceback keeps the variables of its frames.
             traceback.clear_frames(cause.__traceback__)
             cause = cause.__context__
-        self._undo(before)
+        self.undo(before)
         gc.collect()
         torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use what the allocator has cached.
 

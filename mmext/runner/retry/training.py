@@ -10,7 +10,6 @@ from mmext.core.errors import CannotRepeat
 from mmext.memory.model import optim_wrappers
 from mmext.memory.offload import saved_off_the_device
 from mmext.runner.guards.buffers import BufferBackup
-from mmext.runner.ordered_sum import ordered_average
 from mmext.upstream.collectives import CollectiveRecord
 from mmext.upstream.ddp import averages_gradients
 from mmext.upstream.ddp_repeat import ForwardRecord
@@ -57,7 +56,7 @@ class TrainingRetry(Retry):
         self._gradients = GradientRecord(patches, (*model.parameters(), *trained))
         self._ddp = None
         if averages_gradients(model):
-            self._ddp = ForwardRecord(patches, model, buffers.keep_after_hooks, ordered_average)
+            self._ddp = ForwardRecord(patches, model, buffers.keep_after_hooks)
         self._twins = Patches()
         self._loss: torch.Tensor | None = None
         self._is_repeatable = False  # From the start of a step to the end of its backward pass.
@@ -73,7 +72,7 @@ class TrainingRetry(Retry):
         if self._ddp:
             self._ddp.start()
 
-    def _obstacle(self, error: Exception) -> str | None:
+    def obstacle(self, error: Exception) -> str | None:
         model = self._runner.model
         if not self._is_repeatable:
             return 'it failed after the backward pass, when the activations are gone anyway'
@@ -81,10 +80,10 @@ class TrainingRetry(Retry):
         if (has_gradients or self._loss is not None) and not self._gradients.follows_all(model):
             return 'a parameter has been added or unfrozen since training began'
         in_ddp = self._ddp.obstacle(error, has_gradients) if self._ddp else None
-        return super()._obstacle(error) or in_ddp
+        return super().obstacle(error) or in_ddp
 
-    def _undo(self, before: Snapshot) -> None:
-        super()._undo(before)
+    def undo(self, before: Snapshot) -> None:
+        super().undo(before)
         for release in self.on_failure:
             release()
         drop_failed_backward_pass()

@@ -10,8 +10,8 @@ from functools import reduce
 import torch
 import torch.distributed as dist
 
-from mmext.upstream.collectives import unrecorded_all_gather
-from mmext.upstream.ddp import averages_gradients
+from .collectives import unrecorded_all_gather
+from .ddp import averages_gradients
 
 
 def average_in_rank_order(model: torch.nn.Module) -> None:
