@@ -1,7 +1,5 @@
 """Resuming on another number of ranks, or with another batch size."""
 
-import gc
-import multiprocessing
 from collections import Counter
 from itertools import chain, islice
 
@@ -138,19 +136,3 @@ def test_sampler_that_cannot_be_built_again_is_not_called_exact(tmp_path):
     config = resuming(job(EPOCHS), tmp_path / 'a/iter_5.pth')
     assert with_sampler_object(0, tmp_path / 'b', config).epochs.count(0) == 14
     assert 'may be repeated or skipped: the sampler was not given as a' in log_text(tmp_path / 'b')
-
-
-def collect_in_a_fork(rank, folder):
-    gc.disable()
-    for name in ('first', 'second'):
-        train(rank, folder / name, job(EPOCHS))
-    child = multiprocessing.get_context('fork').Process(target=gc.collect)
-    child.start()
-    child.join(20)
-    child.kill()
-    return child.exitcode
-
-
-def test_a_later_worker_can_collect_what_a_run_has_left(tmp_path):
-    """A process group among the garbage would crash or hang it."""
-    assert run_ranks(collect_in_a_fork, 2, tmp_path) == [0, 0]

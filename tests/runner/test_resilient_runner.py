@@ -1,5 +1,7 @@
 """What the runner makes of a config, and the ways to launch it."""
 
+import gc
+import multiprocessing
 import re
 import sys
 from pathlib import Path
@@ -203,3 +205,19 @@ def test_any_runner_type_keeps_the_default_scope(tmp_path, fresh_cache, capsys):
     assert 'mmext' not in torch.load(tmp_path / 'epoch_1.pth', weights_only=False)
     assert main([*words, '--cfg-options', 'runner_type=ResilientRuner']) == 2
     assert "runner_type='ResilientRuner' is not a registered runner" in capsys.readouterr().err
+
+
+def collect_in_a_fork(rank, folder):
+    gc.disable()
+    for name in ('first', 'second'):
+        train(rank, folder / name, job(EPOCHS))
+    child = multiprocessing.get_context('fork').Process(target=gc.collect)
+    child.start()
+    child.join(20)
+    child.kill()
+    return child.exitcode
+
+
+def test_a_later_worker_can_collect_what_a_run_has_left(tmp_path):
+    """A process group among the garbage would crash or hang it."""
+    assert run_ranks(collect_in_a_fork, 2, tmp_path) == [0, 0]
