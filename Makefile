@@ -30,7 +30,7 @@ format: env ## Apply the style
 bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
 	.envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
 
-# The modern stack, and torchgeo as a peer.
+# The modern stack, and torchgeo and async-geotiff as peers.
 .envs/bench/.ready:
 	$(MAKE) env STACK=modern
 	.envs/modern/bin/python -m venv --system-site-packages .envs/bench

@@ -6,10 +6,11 @@ Needs torchgeo; see docs/benchmarks.md. Scenes are kept in work_dirs/benchmarks.
 import os
 import shutil
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import cv2
 import numpy as np
 import psutil
 import rasterio
@@ -33,9 +34,8 @@ from mmext.core.sizes import MIB
 from mmext.raster.tiles.windows import tile_starts
 from tests.support.scenes import write_scene
 
-from .common import isolated, main, table
+from .common import FOLDER, alternate, isolated, main, ratio, spread, table
 
-FOLDER = Path('work_dirs/benchmarks').absolute()
 SIDE, TILE, OVERLAP, SCENES = 4096, 512, 128, 16
 SCENE_BYTES = SIDE * SIDE * 4
 LAYOUTS = {
@@ -121,49 +121,58 @@ class InRam(Peer):
         return self.arrays[scene][row : row + TILE, col : col + TILE].copy()
 
 
+RASTERIO, UNIFORM, ONE_CORE = 'rasterio, left C x H x W', 'mmext, uniform shuffle', 'mmext, on one core'
 PEERS = {
     'torchgeo': Torchgeo,
     'rasterio, as H x W x C': RasterioChannelsLast,
-    'rasterio, left C x H x W': Rasterio,
+    RASTERIO: Rasterio,
     'copy out of RAM': InRam,
 }
 
 
-def make(name: str, paths: list[str], budget: int | None, training: bool = False) -> tuple:
-    """A dataset and its sampler."""
+def make(name: str, paths: list[str], budget: int | None, pipeline: str | None = None) -> tuple:
+    """A dataset and its sampler. ``pipeline`` is 'stock', 'fast', or None for only the pixels."""
     steps = [LoadAnnotations(), PhotoMetricDistortion(), RandomFlip(prob=0.5), PackDetInputs()]
+    if pipeline == 'fast':
+        steps[1:3] = RandomFlip(prob=0.5), mmext.FastPhotoMetricDistortion()
     if name in PEERS:
-        dataset = PEERS[name](paths, budget, Compose(steps) if training else None)
+        dataset = PEERS[name](paths, budget, Compose(steps) if pipeline else None)
     else:
         dataset = mmext.CachedRasterDataset(
             paths,
             tile_size=TILE,
             overlap=OVERLAP,
-            bands=[1, 2, 3] if training else None,
+            bands=[1, 2, 3] if pipeline else None,
             cache=dict(size=budget),
-            pipeline=[mmext.LoadRasterTile(), *(steps if training else [])],
+            pipeline=[mmext.LoadRasterTile(), *(steps if pipeline else [])],
         )
-    if name == 'mmext':
-        return dataset, mmext.TileSampler(dataset, seed=0)
-    return dataset, RandomSampler(dataset, generator=torch.Generator().manual_seed(0))
+    if name in PEERS or name == UNIFORM:
+        return dataset, RandomSampler(dataset, generator=torch.Generator().manual_seed(0))
+    return dataset, mmext.TileSampler(dataset, seed=0)
 
 
-def _speed(name: str, paths: list[str], budget: int, workers: int | None, most: int | None) -> dict:
-    """The second epoch, or the ``most`` tiles that follow a first ``most``."""
+def _speed(name: str, paths: list[str], share: float, pipeline: str | None = None) -> dict:
+    """The second epoch. A uniform shuffle is steady once its cache is full, so a part tells its rate."""
     torch.set_num_threads(1)
-    dataset, sampler = make(name, paths, budget, training=workers is not None)
+    cv2.setNumThreads(0)  # As MMEngine sets it.
+    if name == ONE_CORE:
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    dataset, sampler = make(name, paths, int(share * len(paths) * SCENE_BYTES), pipeline)
+    sweeps, ours = isinstance(sampler, mmext.TileSampler), name not in PEERS
     order: list[int] = []
-    options = dict(num_workers=workers, persistent_workers=True, collate_fn=pseudo_collate)
-    loader = workers and DataLoader(dataset, 8, sampler=order, **options)
-    ours = name not in PEERS
+    collate = mmext.compact_collate if pipeline == 'fast' else pseudo_collate
+    options = dict(num_workers=2, persistent_workers=True, collate_fn=collate)
+    loader = pipeline and DataLoader(dataset, 8, sampler=order, **options)
+    device = torch.empty(3, TILE, TILE)
     for epoch in range(2):
-        if name == 'mmext':
+        if sweeps:
             sampler.set_epoch(epoch)
-        order[:] = list(sampler)[:most]
+        order[:] = list(sampler)[: None if sweeps or (share > 1 and not epoch) else 640]
         misses = dataset.cache_counters()['misses'] if ours else 0
         start = time.perf_counter()
-        for _ in loader or map(dataset.__getitem__, order):
-            pass
+        for batch in loader or map(dataset.__getitem__, order):
+            for image in batch['inputs'] if loader else ():
+                device.copy_(image)  # A rank reads each image once, to send it to the GPU.
         result = dict(rate=len(order) / (time.perf_counter() - start))
     if ours:
         blocks = sum(
@@ -178,65 +187,61 @@ def _speed(name: str, paths: list[str], budget: int, workers: int | None, most: 
     return result | dict(scenes=np.mean([len(set(run)) for run in runs]))
 
 
-def compare(title: str, paths: list[str], share: float, workers: int | None = None) -> None:
-    budget = int(share * len(paths) * SCENE_BYTES)
-    names = ['mmext', 'torchgeo', 'rasterio, left C x H x W']
-    if workers is None:  # The training pipeline turns each peer's tile to H x W x C itself.
-        names.append('rasterio, as H x W x C')
-    if share < 1:
-        names.append('mmext, uniform shuffle')
-    elif workers is None:
-        names.append('copy out of RAM')
-    # A uniform shuffle is steady once the cache is full, so a part of a long epoch tells its rate.
-    limit = 1000 if share < 1 else None
-    results = {
-        n: isolated(_speed, n, paths, budget, workers, None if n == 'mmext' else limit)
-        for n in names
-    }
+def compare(title: str, contenders: dict[str, tuple]) -> None:
+    """Each contender is the arguments of ``_speed``. The first is the one that ratios are for."""
+    runs = alternate({name: partial(isolated, _speed, *args) for name, args in contenders.items()})
+    first = next(iter(runs.values()))
     rows = [
         [
             name,
-            f'{result["rate"]:,.0f}',
-            f'{results["mmext"]["rate"] / result["rate"]:.2f}x',
-            f'{result["decodes"]:.2f}' if 'decodes' in result else '',
-            f'{result["scenes"]:.1f}',
+            spread(run['rate']),
+            ratio(first['rate'], run['rate']),
+            f'{np.median(run["decodes"]):.2f}' if 'decodes' in run else '',
+            f'{np.median(run["scenes"]):.1f}',
         ]
-        for name, result in results.items()
+        for name, run in runs.items()
     ]
-    table(title, ['', 'tiles/s', 'mmext is', 'decodes a block', 'scenes in 16 tiles'], rows)
+    table(title, ['', 'tiles/s', 'the first is', 'decodes a block', 'scenes in 16 tiles'], rows)
 
 
 def warm() -> None:
-    compare('The data fits', scenes(), 1.25)
+    compare('The data fits', {name: (name, scenes(), 1.25) for name in ('mmext', *PEERS)})
 
 
 def tight() -> None:
-    compare('The budget is 10% of the data', scenes(), 0.1)
+    paths = scenes(SCENES, '256 px blocks')
+    names = ('mmext', ONE_CORE, UNIFORM, *list(PEERS)[:3])
+    compare('The budget is 10%, 256 px blocks', {name: (name, paths, 0.1) for name in names})
 
 
 def layouts() -> None:
-    def rows() -> Iterator[list]:
-        for layout in LAYOUTS:
-            paths = scenes(SCENES, layout)
-            sizes = (int(share * SCENES * SCENE_BYTES) for share in (1.25, 0.1))
-            fits, short = (isolated(_speed, 'mmext', paths, size, None, None) for size in sizes)
-            yield [
-                layout,
-                f'{fits["rate"]:,.0f}',
-                f'{short["rate"]:,.0f}',
-                f'{short["decodes"]:.2f}',
-            ]
+    for layout in ('512 px blocks', 'one-row strips'):
+        paths = scenes(SCENES, layout)
+        compare(f'The budget is 10%, {layout}', {n: (n, paths, 0.1) for n in ('mmext', RASTERIO)})
 
-    table("mmext by the file's layout", ['', 'tiles/s, fits', 'at 10%', 'decodes a block'], rows())
+
+def _compare_loaders(title: str, share: float, pipelines: dict[str, tuple[str, ...]]) -> None:
+    contenders = {
+        f'{name.partition(",")[0]}, {pipeline} pipeline': (name, scenes(), share, pipeline)
+        for pipeline, names in pipelines.items()
+        for name in names
+    }
+    compare(f'DataLoader, 2 workers: {title}', contenders)
 
 
 def loader() -> None:
-    for share, title in ((1.25, 'the data fits'), (0.1, 'the budget is 10% (for peers, a worker)')):
-        compare(f'DataLoader, 2 workers, training pipeline: {title}', scenes(), share, workers=2)
+    fast, stock = ('mmext', RASTERIO, 'torchgeo'), (RASTERIO, 'torchgeo', 'mmext')
+    _compare_loaders('the data fits', 1.25, dict(fast=fast, stock=stock))
+
+
+def tight_loader() -> None:
+    pipelines = dict(fast=('mmext', RASTERIO), stock=(RASTERIO, 'torchgeo'))
+    _compare_loaders('the budget is 10% (for peers, a worker)', 0.1, pipelines)
 
 
 def many() -> None:
-    compare('160 scenes, the budget is 10%', scenes(10 * SCENES), 0.1)
+    paths = scenes(10 * SCENES)
+    compare('160 scenes, the budget is 10%', {n: (n, paths, 0.1) for n in ('mmext', RASTERIO)})
 
 
 def _drop(batch: list) -> int:
@@ -316,4 +321,4 @@ def memory() -> None:
 
 
 if __name__ == '__main__':
-    main(warm, tight, layouts, loader, many, memory)
+    main(warm, tight, layouts, loader, tight_loader, many, memory)

@@ -12,13 +12,37 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
+
+FOLDER = Path('work_dirs/benchmarks').absolute()  # Generated data is kept here.
+RUNS = int(os.environ.get('RUNS', 5))
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Prints Markdown, ready for docs/benchmarks.md."""
     lines = [f'| {" | ".join(map(str, row))} |' for row in (header, *rows)]
     print(f'\n{title}\n', lines[0], '|' + '---|' * len(header), *lines[1:], sep='\n', flush=True)
+
+
+def alternate(contenders: dict[str, Callable[[], dict]]) -> dict[str, dict[str, np.ndarray]]:
+    """Runs each in turn, ``RUNS`` times over. Returns each one's measures, with a value a run."""
+    rounds = [{name: run() for name, run in contenders.items()} for _ in range(RUNS)]
+    return {
+        name: {key: np.array([one[name][key] for one in rounds]) for key in rounds[0][name]}
+        for name in contenders
+    }
+
+
+def spread(values: np.ndarray, digits: int = 0, unit: str = '') -> str:
+    """The median, and the lowest and the highest."""
+    middle, low, high = (f'{value:,.{digits}f}' for value in np.percentile(values, (50, 0, 100)))
+    return f'{middle}{unit} ({low} to {high})'
+
+
+def ratio(first: np.ndarray, second: np.ndarray) -> str:
+    """Taken within each round, so that a machine's slow minutes cancel out."""
+    return '' if first is second else spread(first / second, 1, 'x')
 
 
 def timed(action: Callable[[], Any]) -> float:

@@ -28,3 +28,7 @@ dependencies:
   - hypothesis=6.152.9
   - ruff=0.16.9
   - mypy=1.20.0
+  # An S3 server for the tests.
+  - minio-server=2025.01.20.14.49.07
+  - pip:
+      - hotcoco==1.3.0

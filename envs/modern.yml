@@ -32,3 +32,7 @@ dependencies:
   - pytest-timeout=2.4.0
   - pytest-xdist=3.8.0
   - hypothesis=6.170.1
+  # An S3 server for the tests.
+  - minio-server=2025.01.20.14.49.07
+  - pip:
+      - hotcoco==1.3.0

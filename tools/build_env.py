@@ -5,6 +5,7 @@ Usage: build_env.py ENVIRONMENT_FILE PREFIX
 
 import asyncio
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,9 +15,10 @@ import yaml
 
 async def build(environment_file: Path, prefix: Path) -> None:
     environment = yaml.safe_load(environment_file.read_bytes())
+    wanted = environment['dependencies']
     records = await rattler.solve(
         [channel for channel in environment['channels'] if channel != 'nodefaults'],
-        environment['dependencies'],
+        [entry for entry in wanted if isinstance(entry, str)],
         virtual_packages=rattler.VirtualPackage.detect(),
     )
     print(f'Installing {len(records)} packages into {prefix}', flush=True)
@@ -27,6 +29,10 @@ async def build(environment_file: Path, prefix: Path) -> None:
     (packages / 'proj_data.pth').write_text(
         f"import os; os.environ.setdefault('PROJ_DATA', {data!a})\n"
     )
+    for section in (entry for entry in wanted if isinstance(entry, dict)):
+        pip = [prefix / 'bin/python', '-m', 'pip', 'install', '--quiet', '--no-deps']
+        # This script's own packages are for another Python.
+        subprocess.run([*pip, *section['pip']], env=os.environ | dict(PYTHONPATH=''), check=True)
 
 
 if __name__ == '__main__':

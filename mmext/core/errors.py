@@ -8,6 +8,7 @@ from contextlib import contextmanager
 _INSTALL_COMMANDS = {
     'torch': 'pip install torch',
     'mmengine': 'pip install mmengine',
+    'hotcoco': 'pip install hotcoco (the "coco" extra of mmext)',
     **dict.fromkeys(('mmcv', 'mmdet'), 'pip install openmim && mim install mmdet'),
     **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely'),
@@ -32,6 +33,10 @@ class DeliberateError(RuntimeError):
 
 class CannotRepeat(Exception):
     """A step that ran out of memory cannot be done again with the same result."""
+
+
+class CannotShare(Exception):
+    """Says why each rank has to read a dataset's annotations for itself."""
 
 
 class JobStopped(SystemExit):

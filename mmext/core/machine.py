@@ -46,3 +46,8 @@ def _cgroup_bounds(root: Path) -> Iterator[HostMemory]:
             sizes = dict(zip(words[::2], words[1::2], strict=True))
             used -= sum(int(sizes.get(prefix + key, 0)) for key in _RECLAIMABLE)
             yield HostMemory(limit, max(0, limit - used))
+
+
+def boot_id() -> str:
+    """Tells machines apart. Containers on one machine share it."""
+    return Path('/proc/sys/kernel/random/boot_id').read_text()[:8]

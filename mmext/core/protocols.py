@@ -65,6 +65,15 @@ class CountsCacheUse(Protocol):
         """Hits, misses, evictions, bytes held and size, for the whole machine."""
 
 
+@runtime_checkable
+class ReadsAhead(Protocol):
+    def reads_ahead(self) -> bool:
+        """Whether ``expect`` would be of use now."""
+
+    def expect(self, indices: np.ndarray, share: float) -> None:
+        """This rank will read these in this order. They are ``share`` of all that it will read."""
+
+
 # Samplers
 
 

@@ -14,6 +14,7 @@ from mmengine.utils.dl_utils import set_multi_processing
 from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader
 
+from mmext.coco.shared_dataset import unshared
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.upstream.datasets import leaves, watch_coco_records
@@ -36,7 +37,7 @@ class DataCheck:
     def __init__(self, config: Config) -> None:
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = (config.get(f'{mode}_dataloader') for mode in MODES)
-        options = [loader['dataset'] for loader in loaders if loader]
+        options = [unshared(loader['dataset']) for loader in loaders if loader]
         if not options:
             raise ValueError('the config has no dataloader: there is no data to check')
         self._dropped: list[Problem] = []

@@ -4,10 +4,13 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import fields
+from functools import partial
 from inspect import signature
 from typing import cast
 
 import numpy as np
+import rasterio
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, force_full_init
@@ -15,21 +18,22 @@ from mmengine.logging import MMLogger
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
 
+from mmext.core.index import BuildIndex, Index
 from mmext.core.options import positive_number, whole_number
 from mmext.core.sizes import format_size
 from mmext.upstream.classes import loaded_classes
 from mmext.upstream.store import agree
 
-from .cache.config import CacheConfig
+from .cache.config import CacheConfig, check_room
 from .cache.reader import SceneReader
-from .labels.source import LabelSource, Objects
-from .scenes.paths import SceneSpec, find_scenes, join
-from .scenes.scene import Scene, describe
+from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, VERSION, Readers
+from .indexing import MAX_TILES, Indexer  # noqa: F401  (MAX_TILES was released here)
+from .read_ahead import ReadAhead
+from .scenes.paths import SceneSpec, join
+from .scenes.scene import Window
 from .tiles.instances import TileIndex
-from .tiles.windows import tile_count
 from .transforms import RescaleBands
 
-MAX_TILES = 20_000_000
 _RESAMPLINGS = ('nearest', 'bilinear', 'cubic', 'average')
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
 _WHOLE_FILE_LOADERS = loaded_classes(
@@ -106,83 +110,61 @@ class CachedRasterDataset(BaseDetDataset):
                 f"{loaders.pop().__name__} would load the whole scene for one tile's boxes: "
                 "put dict(type='LoadRasterTile') in its place in the pipeline"
             )
-        scenes = self._describe_scenes()
-        self._cache = self._cache_config.open(scenes)
-        self.readers = [
-            SceneReader(s, self._cache, self._cache_config.max_open_files) for s in scenes
-        ]
+        self._cache = cache = self._cache_config.attach()
         # Every rank must plan the same order, even where machines differ in memory.
-        capacity = self._cache.capacity if self._cache else 0
+        capacity = cache.capacity if cache else 0
         self._budget = int(agree(f'budget/{self._cache_config.given}', str(capacity)))
 
-        source = None
-        if self.ann_file:
-            classes = self._metainfo.get('classes', ())
-            options = (self.label_field, self.point_size, self.label_crs, self.label_layer)
-            source = LabelSource(self.ann_file, classes, *options)
-        labelled = ((s.grid, source.objects(s) if source else Objects.none()) for s in scenes)
-        self._index = TileIndex.build(labelled, self.tile_size, self.overlap, self.min_visible)
-        labels, warnings = source.conclude() if source else ('no labels', [])
-        self._tiles = self._filtered_tiles()
+        indexer, most_open = self._indexer(), self._cache_config.max_open_files
+        options = dict(vars(indexer), gdal=rasterio.__gdal_version__)
+        arrays, state = self.obtain_index(options, partial(indexer.build, cache, most_open))
+        self.readers = Readers(arrays, cache, most_open)
+        if cache:
+            check_room(cache, dict(self.readers.facts[:, [VERSION, DECODED_BYTES]].tolist()))
+        self._index = TileIndex.among(arrays)
+        self._use_tiles(arrays['tiles'])
         self._fully_initialized = True
         if self._indices is not None:
             self.get_subset_(self._indices)
-        self._log(scenes, labels, warnings)
+        self._log(**state)
+
+    def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
+        """``SharedDataset`` takes this method's place."""
+        return build(lambda path: None)
+
+    def _indexer(self) -> Indexer:
+        own = dict(root=self._root, prefix=self._prefix, filter_cfg=self.filter_cfg or {})
+        options = dict(vars(self), **own, classes=self._metainfo.get('classes', ()))
+        return Indexer(**{field.name: options[field.name] for field in fields(Indexer)})
+
+    def _use_tiles(self, tiles: np.ndarray) -> None:
+        self._tiles = tiles
+        self._ahead = self._cache and ReadAhead(self._cache, self.readers.facts, self.tile_size)
 
     def _step_types(self) -> set[type]:
         return {type(step) for step in self.pipeline.transforms}
 
-    def _describe_scenes(self) -> list[Scene]:
-        scenes, tiles = [], 0
-        for path in find_scenes(self.scenes, self._root, self._prefix):
-            scenes.append(describe(path, self.bands, self.crs, self.resolution, self.resampling))
-            width, height = scenes[-1].grid.width, scenes[-1].grid.height
-            grid = (self.tile_size, self.overlap)
-            tiles += tile_count(width, *grid) * tile_count(height, *grid)
-            if tiles > MAX_TILES:
-                raise ValueError(
-                    f'{path} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} tiles, '
-                    f'past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '
-                    f'overlap={self.overlap} and resolution={self.resolution} (in the unit of the '
-                    'CRS), or split the scenes over a ConcatDataset'
-                )
-        return scenes
-
-    def _filtered_tiles(self) -> np.ndarray:
-        index, options = self._index, self.filter_cfg or {}
-        keep = np.ones(len(index.windows), bool)
-        if not self.test_mode:
-            keep &= index.windows[:, 2:].min(axis=1) >= options.get('min_size', 0)
-            if options.get('filter_empty_gt'):
-                targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
-                keep &= np.diff(targets_before[index.instance_ends]) > 0
-        if options.get('filter_nodata'):
-            for tile in np.flatnonzero(keep):
-                reader = self.readers[index.scene_of(tile)]
-                keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
-        if not keep.any():
-            raise ValueError(
-                f'filter_cfg={options} leaves none of the {len(keep)} tiles of {self.scenes!r}: '
-                'loosen it, or check ann_file and tile_size'
-            )
-        return np.flatnonzero(keep)
-
-    def _log(self, scenes: list[Scene], labels: str, warnings: list[str]) -> None:
+    def _log(self, labels: str, warnings: list[str], kinds: Counter[tuple[int, str]]) -> None:
         logger = MMLogger.get_current_instance()
         cache = format_size(self._cache.size) if self._cache else 'off'
         logger.info(
-            f'{len(self)} tiles from {len(scenes)} scenes ({format_size(self.decoded_bytes)} '
+            f'{len(self)} tiles from {len(self.readers)} scenes ({format_size(self.decoded_bytes)} '
             f'decoded; cache {cache}): {labels}'
         )
-        kinds = Counter(f'{scene.channels} x {scene.dtype}' for scene in scenes)
         if len(kinds) > 1:
-            warnings.append(f'Scenes differ in channels or type, {dict(kinds)}: see `bands`')
+            counts = {f'{channels} x {dtype}': n for (channels, dtype), n in kinds.items()}
+            warnings.append(f'Scenes differ in channels or type, {counts}: see `bands`')
         steps = self._step_types()
-        wide = {str(scene.dtype) for scene in scenes} & {'uint16', 'uint32', 'uint64'}
+        wide = {dtype for _, dtype in kinds} & {'uint16', 'uint32', 'uint64'}
         if wide and PackDetInputs in steps and RescaleBands not in steps:
             warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
         for warning in warnings:
             logger.warning(warning)
+
+    def _locate(self, idx: int) -> tuple[SceneReader, Window]:
+        tile = int(self._tiles[idx])
+        window = tuple(self._index.windows[tile].tolist())
+        return self.readers[int(self._index.scene_of(tile))], window
 
     @force_full_init
     def __len__(self) -> int:
@@ -212,6 +194,8 @@ class CachedRasterDataset(BaseDetDataset):
     def prepare_data(self, idx: int) -> dict | None:
         """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
         info = self.get_data_info(idx)
+        if self._ahead:
+            self._ahead.before_reading(idx, len(self._tiles), self._locate)
         meta = {
             key: info[key] for key in (('window', 'instances') if self.test_mode else ('window',))
         }
@@ -237,9 +221,9 @@ class CachedRasterDataset(BaseDetDataset):
     @force_full_init
     def get_subset_(self, indices: int | Sequence[int]) -> None:
         if not isinstance(indices, int):
-            self._tiles = self._tiles[list(indices)]
+            self._use_tiles(self._tiles[list(indices)])
         else:
-            self._tiles = self._tiles[:indices] if indices >= 0 else self._tiles[indices:]
+            self._use_tiles(self._tiles[:indices] if indices >= 0 else self._tiles[indices:])
 
     @force_full_init
     def get_subset(self, indices: int | Sequence[int]) -> 'CachedRasterDataset':
@@ -257,7 +241,7 @@ class CachedRasterDataset(BaseDetDataset):
     def tile_layout(self) -> np.ndarray:
         """For each tile: scene, its window, block width, block height, bytes of a pixel."""
         numbers = self._index.scene_of(self._tiles)
-        blocks = np.array([(*r.scene.block, r.scene.pixel_bytes) for r in self.readers])
+        blocks = self.readers.facts[:, [BLOCK_WIDTH, BLOCK_HEIGHT, PIXEL_BYTES]]
         return np.column_stack([numbers, self._index.windows[self._tiles], blocks[numbers]])
 
     @property
@@ -269,12 +253,21 @@ class CachedRasterDataset(BaseDetDataset):
     @force_full_init
     def decoded_bytes(self) -> int:
         used = np.unique(self._index.scene_of(self._tiles))
-        return sum(self.readers[number].scene.decoded_bytes for number in used)
+        return int(self.readers.facts[used, DECODED_BYTES].sum())
 
     @force_full_init
     def cache_counters(self) -> dict[str, int] | None:
         """Hits, misses, evictions, bytes held and size, for the whole machine."""
         return self._cache.counters() if self._cache else None
+
+    @force_full_init
+    def reads_ahead(self) -> bool:
+        return self._ahead is not None and self._ahead.is_useful()
+
+    @force_full_init
+    def expect(self, indices: np.ndarray, share: float) -> None:
+        if self._ahead:
+            self._ahead.foresight.expect(indices, share)
 
 
 def _check_option_names(options: dict) -> None:

@@ -10,6 +10,7 @@ from mmengine.logging import MMLogger
 
 from .cache.blocks import Piece
 from .cache.reader import SceneReader
+from .scenes.paths import is_url
 from .scenes.scene import describe, fingerprint
 
 # Percentiles come from a grid of this many patches a side, each this many pixels a side.
@@ -126,8 +127,8 @@ def _measure(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
         return [(int(centre - _PATCH_SIDE / 2), _PATCH_SIDE) for centre in centres]
 
     scene = reader.scene
-    # Read without the cache. The caller holds a cache lock, and taking a second could deadlock.
-    direct = SceneReader(scene, None, reader.max_open_files)
+    # Local patches would only push the blocks that are in use out of the cache.
+    direct = reader if is_url(scene.path) else SceneReader(scene, None, reader.max_open_files)
     samples = []
     for row, height in spans(scene.grid.height):
         for col, width in spans(scene.grid.width):

@@ -22,6 +22,7 @@ class Resilience:
     seed_steps: bool = True
     hooks: bool = True
     on_oom: str = 'retry'
+    share_datasets: bool = True
 
     def __post_init__(self) -> None:
         if self.checkpoint_minutes is not None:
@@ -36,6 +37,7 @@ class Resilience:
         self.bad_sample_limit(0)
         true_or_false(self.seed_steps, 'resilience.seed_steps')
         true_or_false(self.hooks, 'resilience.hooks')
+        true_or_false(self.share_datasets, 'resilience.share_datasets')
 
     @classmethod
     def parse(cls, options: Mapping | None) -> 'Resilience':

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from mmengine.config import Config
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
+from mmext.coco.shared_dataset import sharing_datasets
 from mmext.core.attempts import job_name, restart_count, torchrun_restarts
 from mmext.core.errors import JobStopped
 from mmext.core.signals import stop_request
@@ -91,6 +93,21 @@ class ResilientRunner(Runner):
             add_hook(self, hook_class())
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._sharing():
+            return self._build_resumable(loop)
+
+    def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._sharing():
+            return super().build_val_loop(loop)
+
+    def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._sharing():
+            return super().build_test_loop(loop)
+
+    def _sharing(self) -> AbstractContextManager[None]:
+        return sharing_datasets() if self.resilience.share_datasets else nullcontext()
+
+    def _build_resumable(self, loop: BaseLoop | dict) -> BaseLoop:
         """Build a stock loop's config as the resumable loop, and any other as it is."""
         stock = _loop_class(loop) if isinstance(loop, dict) else None
         if stock is None or stock not in _RESUMABLE:

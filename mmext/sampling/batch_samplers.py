@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 from mmengine.logging import MMLogger
@@ -13,6 +14,7 @@ from mmext.upstream.datasets import gather, image_sizes, leaves, sample_sources
 from mmext.upstream.samplers import rank_and_world_size
 from mmext.upstream.scale_lr import let_runner_scale_lr_by_mean_batch
 
+from .foretelling import foretell
 from .orders import order_of, usual_counts
 from .plan import Batching, Plan, plan_epoch
 from .redeal import cut
@@ -146,7 +148,9 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
 
     def __iter__(self) -> Iterator[Batch]:
         # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.
-        yield from self.plan().batches(self._rank)
+        plan = self.plan()
+        foretell(self.sampler.dataset, lambda: chain.from_iterable(plan.batches(self._rank)))
+        yield from plan.batches(self._rank)
 
     def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:
         """Full batches of one source and orientation, and then what is left of each source."""

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import count, islice
 
 from torch.utils.data import BatchSampler
@@ -17,6 +18,7 @@ from mmext.upstream.samplers import (
 )
 
 from .batch_samplers import AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler
+from .foretelling import foretell
 from .orders import has_fixed_epochs
 
 
@@ -57,6 +59,8 @@ class Epochs:
             self.jumps = known and splits_evenly(self._sampler)
         own_seed = in_order and drawing_of(self._sampler) is Drawing.ENDLESS_PERMUTATIONS
         self._seed_batch = None if self.jumps or own_seed else seed_batch
+        # mmext's samplers state their order to the dataset themselves. MMEngine's default does not.
+        self._foretells = drawing_of(self._sampler) is Drawing.PERMUTATION
         self._next_epoch = 0
         # A pass that outlasted its epoch, and the batches that have been read ahead from it.
         self._unfinished: Iterator[Batch] | None = None
@@ -96,6 +100,8 @@ class Epochs:
     def _pass(self, number: int) -> Iterator[Batch]:
         if self._sets_epoch and isinstance(self._sampler, FollowsEpochs):
             self._sampler.set_epoch(number)
+        if self._foretells:
+            foretell(vars(self._sampler)['dataset'], partial(iter, self._sampler))
         drawn = 0
         if self._seed_batch:
             self._seed_batch(number, drawn)

@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Sampler
 from mmext.core.options import whole_number
 from mmext.core.protocols import Samples, SplitsByMachine
 
+from .foretelling import foretell
 from .locality import plan_sweeps
 from .mix import interleave, stream
 from .plan import apportion, index_type
@@ -62,7 +63,9 @@ class GlobalOrderSampler(Sampler):
 
     def __iter__(self) -> Iterator[int]:
         order = np.resize(self.global_order(), self.total_size)
-        return map(int, order[self._positions().start :: self.world_size].copy())
+        draws = order[self._positions().start :: self.world_size].copy()
+        foretell(self.dataset, lambda: draws)
+        return map(int, draws)
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch

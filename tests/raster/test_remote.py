@@ -55,7 +55,7 @@ def serve(root, state):
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.setenv('NO_PROXY', '127.0.0.1')
-    monkeypatch.setattr('mmext.raster.scenes.handles._RETRY_PAUSES', (0, 0, 0))
+    monkeypatch.setattr('mmext.raster.scenes.network._RETRY_PAUSES', (0, 0, 0))
     state = context.RawArray('q', 4)
     process = context.Process(target=serve, args=(tmp_path, state), daemon=True)
     process.start()

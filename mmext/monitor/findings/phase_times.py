@@ -120,8 +120,8 @@ class TimeJudge:
     def _pauses(self, record: dict) -> Iterator[Finding]:
         """What rank 0 does alone, as a share of the time since it last did it."""
         remedies = dict(
-            metric='Validate less often or on fewer images, raise score_thr, or use a faster '
-            "metric, such as CocoMetric's use_mp_eval.",
+            metric="Put type='FastCocoMetric' in the place of CocoMetric, for the same figures. "
+            'With another metric, validate less often or on fewer images, or raise score_thr.',
             checkpoint='Save less often, to a local disk, or with save_optimizer=False.',
         )
         for phase, doing in (('metric', 'Computing metrics'), ('checkpoint', 'Saving checkpoints')):

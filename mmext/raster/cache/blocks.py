@@ -1,24 +1,27 @@
 """Decoded blocks in one file that all processes of a job on a machine share.
 
-    header | index: key -> position | log: positions, oldest first | ring of blocks
+    ledger | index: key -> position | log: positions, oldest first | ring of blocks
 
-Blocks of any size are appended to the ring, over the oldest ones. ``head`` counts every byte ever
+Blocks of any size are appended to the ring, over the oldest ones. The *head* counts every byte ever
 appended, so a block is intact exactly while ``position >= head - capacity``.
 
-- A writer moves ``head`` first, writes the block second and enters it in the index last. Killed at
-  any point, it leaves nothing half-written that can be found.
-- A reader copies without a lock, and then checks that ``head`` has not come round meanwhile.
-- All locks are ``fcntl`` locks, which end with their process.
-- Only written pages are read through the mapping and all writes are ``pwrite``, so a full disk is
-  an error code and never a bus error.
+- A writer locks its place in the ring, moves the head, writes the block and enters it in the index,
+  in that order. Killed at any point, it leaves nothing half-written that can be found.
+- A reader copies without a lock, and then checks that the head has not come round meanwhile.
+- A process that is suspended holds up no other. They write past the place that it has locked, and
+  decode for themselves the block that it has claimed.
+- Only written pages are read through the mapping and blocks are written with ``pwrite``, so a full
+  disk is an error code and never a bus error.
 """
 
 import fcntl
-import math
 import mmap
 import os
 import struct
-from collections.abc import Callable, Sequence
+import threading
+import time
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
 from multiprocessing.util import Finalize
 from pathlib import Path
 from types import EllipsisType
@@ -28,23 +31,23 @@ from weakref import WeakValueDictionary
 import numpy as np
 from mmengine.logging import MMLogger
 
-from mmext.raster.scenes.handles import process_lock
-
 from . import file as cache_file
+from .ledger import ROW_BYTES, Count, Ledger
+from .locks import Claims, try_lock, unlock
 
 Key = tuple[int, int]
+Load = Callable[[Key], np.ndarray]
 
-# head, hits, misses, blocks stored, blocks evicted
-_HEADER = struct.Struct('5q')
-# key, position, 1 if in use. One write, within one page, so it is never torn by a kill.
+# Key, position, and a seal on those, by which a reader knows an entry that is being rewritten.
 _ENTRY = struct.Struct('4q')
 _KEY, _WORD = struct.Struct('2q'), struct.Struct('q')
 _WAYS = 16
-_BUCKET = _WAYS * _ENTRY.size
+_BUCKET, _BUCKET_LOG = _WAYS * _ENTRY.size, _WAYS * _WORD.size
 _PAGE, _ALIGNMENT = 4096, 64
 SMALLEST = 2 * _PAGE
-# Locks on bytes past the end of any file stand for blocks that are being decoded.
-_DECODE_LOCKS = 1 << 60
+_MOST_PROCESSES = 2048
+# Seconds of waiting for another's block. A frozen container's processes do not show as suspended.
+_PATIENCE = 10
 
 
 class Piece(NamedTuple):
@@ -56,24 +59,6 @@ class Piece(NamedTuple):
     target: np.ndarray
 
 
-class _Lock:
-    def __init__(self, fd: int, start: int, length: int = 1) -> None:
-        self._fd, self._range = fd, (length, start)
-
-    def __enter__(self, flags: int = 0) -> None:
-        fcntl.lockf(self._fd, fcntl.LOCK_EX | flags, *self._range)
-
-    def __exit__(self, *_: object) -> None:
-        fcntl.lockf(self._fd, fcntl.LOCK_UN, *self._range)
-
-    def acquire_if_free(self) -> bool:
-        try:
-            self.__enter__(fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            return False
-        return True
-
-
 class BlockCache:
     """Use ``attach``: file locks need a single descriptor in each process."""
 
@@ -82,80 +67,120 @@ class BlockCache:
         self._fd = cache_file.join(path)
         # A negative priority runs after the dataloader's workers have been stopped.
         Finalize(self, cache_file.leave, (path, self._fd), exitpriority=-1)
-        self._lock = _Lock(self._fd, 0)
-        with process_lock, self._lock:
+        if os.fstat(self._fd).st_size == 0:
+            fcntl.lockf(self._fd, fcntl.LOCK_EX, 1)
             if os.fstat(self._fd).st_size == 0:
                 os.ftruncate(self._fd, size - size % _PAGE)  # Sparse: it takes no memory yet.
+            unlock(self._fd, 0)
         self.size = os.fstat(self._fd).st_size
-        self._buckets = max(1, self.size // (_PAGE * _WAYS))
-        self._log = _BUCKET * (1 + self._buckets)
-        self._ring = self._log + self._buckets * _WAYS * _WORD.size
+        # The capacity decides a sweep's order of tiles, so it must stay as it is for a given size.
+        shares = max(1, self.size // (_PAGE * _WAYS))
+        self._ring = _BUCKET + shares * (_BUCKET + _BUCKET_LOG)
         self.capacity = self.size - self._ring
+        self._rows = min(_MOST_PROCESSES, 8 + 8 * shares)
+        self._index = self._rows * ROW_BYTES
+        self._buckets = (self._ring - self._index) // (_BUCKET + _BUCKET_LOG)
+        self._log = self._index + self._buckets * _BUCKET
         self._map = mmap.mmap(self._fd, self.size, prot=mmap.PROT_READ)
         self._full = False
+        self._pid = 0
+        self._join()
 
     def __reduce__(self) -> tuple:
         return attach, (self.path, self.size)
 
+    def _join(self) -> None:
+        """A forked child has neither its parent's file locks nor its threads."""
+        if self._pid != os.getpid():
+            self._ledger, self._claims = Ledger(self._fd, self._rows), Claims(self._fd)
+            self._storing, self._pid = threading.Lock(), os.getpid()
+
     def counters(self) -> dict[str, int]:
         """Totals over all processes of the job on this machine."""
-        with process_lock, self._lock:
-            head, hits, misses, _, evictions = self._header()
-        held = min(head, self.capacity)
+        self._join()
+        hits, misses, stored = map(self._ledger.total, Count)
+        forgotten = max(0, stored - self._buckets * _WAYS)
+        evictions = bisect_left(range(stored), self._oldest(), forgotten, key=self._logged)
+        held = min(self._ledger.head(), self.capacity)
         return dict(hits=hits, misses=misses, evictions=evictions, bytes=held, size=self.size)
 
-    def fill(self, pieces: Sequence[Piece], load: Callable[[Key], np.ndarray]) -> None:
+    def has_overflowed(self) -> bool:
+        self._join()
+        return self._oldest() > 0
+
+    def fill(self, pieces: Sequence[Piece], load: Load) -> None:
         """Serve each piece from the cache, or else from ``load``, whose block is then kept."""
-        with process_lock:
-            for piece in self.copy_present(pieces):
-                # Whoever else needs this block now waits for it instead of decoding it too.
-                with _Lock(self._fd, _DECODE_LOCKS + hash(piece.key) % _DECODE_LOCKS):
-                    if self.copy_present([piece]):
-                        block = load(piece.key)
-                        piece.target[...] = block[piece.part]
-                        self._store(piece.key, block)
+        missing, waited = self.copy_present(pieces), 0.0
+        while missing:
+            missing = [piece for piece in missing if not self._serve(piece, load, waited)]
+            if missing:  # Others are decoding them.
+                pause = min(0.0002 + waited / 8, 0.02)
+                time.sleep(pause)
+                waited += pause
+
+    def _serve(self, piece: Piece, load: Load, waited: float) -> bool:
+        claims = self._claims
+        claimed = claims.take(piece.key)
+        try:
+            if not self.copy_present([piece]):
+                return True
+            gives_up = waited > _PATIENCE or (waited > 0.01 and claims.holder_is_suspended(piece.key))
+            if claimed or gives_up:
+                block = load(piece.key)
+                piece.target[...] = block[piece.part]
+                self._store(piece.key, block)
+            return claimed or gives_up
+        finally:
+            if claimed:
+                claims.release(piece.key)
+
+    def absent(self, keys: Iterable[Key]) -> list[Key]:
+        self._join()
+        oldest = self._oldest()
+        return [key for key in keys if self._find(key) < oldest]
+
+    def fetch(self, key: Key, load: Load) -> None:
+        """Bring a block into the cache, unless it is there or another thread is at it."""
+        self._join()
+        if self._ledger.row is not None and not self._full and self._claims.take(key):
+            try:
+                if self.absent([key]):
+                    self._store(key, load(key))
+            finally:
+                self._claims.release(key)
 
     def copy_present(self, pieces: Sequence[Piece]) -> list[Piece]:
         """Serve the pieces whose blocks are in the cache, and return the others."""
-        with process_lock, self._lock:
-            oldest = self._oldest(self._header()[0])
-            positions = [self._find(piece.key) for piece in pieces]
+        self._join()
+        oldest = self._oldest()
+        positions = [self._find(piece.key) for piece in pieces]
         if max(positions) < oldest:
             return list(pieces)
         for (_, shape, part, target), position in zip(pieces, positions, strict=True):
             if position >= oldest:
                 offset = self._ring + position % self.capacity
                 target[...] = np.ndarray(shape, target.dtype, self._map, offset)[part]
-        with process_lock, self._lock:
-            head, hits, *rest = self._header()
-            oldest = self._oldest(head)
-            missing = [p for p, at in zip(pieces, positions, strict=True) if at < oldest]
-            self._write(_HEADER.pack(head, hits + len(pieces) - len(missing), *rest), 0)
+        oldest = self._oldest()
+        missing = [piece for piece, at in zip(pieces, positions, strict=True) if at < oldest]
+        self._ledger.add(Count.HITS, len(pieces) - len(missing))
         return missing
 
     def _store(self, key: Key, block: np.ndarray) -> None:
+        self._ledger.add(Count.MISSES)
+        if block.nbytes > self.capacity or self._ledger.row is None:
+            return
         try:
-            with self._lock:
-                position = self._reserve(block.nbytes)
-                if position is None:
+            with self._storing:
+                if (position := self._reserve(block.nbytes)) is None:
                     return
                 offset = self._ring + position % self.capacity
-                # A writer that has stalled for a whole lap may still be writing here.
-                writing = _Lock(self._fd, offset, block.nbytes)
-                if not writing.acquire_if_free():
-                    return
-            try:
-                self._write(np.ascontiguousarray(block).data.cast('B'), offset)
-            finally:
-                writing.__exit__()
-            with self._lock:
-                start = self._bucket_start(key)
-                entries = list(_ENTRY.iter_unpack(os.pread(self._fd, _BUCKET, start)))
-                # The key's own stale entry, else an empty one, else the oldest.
-                ranks = [(entry[:2] != key, entry[3], entry[2]) for entry in entries]
-                self._write(
-                    _ENTRY.pack(*key, position, 1), start + ranks.index(min(ranks)) * _ENTRY.size
-                )
+                try:
+                    self._write(_WORD.pack(position), self._log_slot(self._ledger.total(Count.STORED)))
+                    self._ledger.add(Count.STORED)
+                    self._write(np.ascontiguousarray(block).data.cast('B'), offset)
+                finally:
+                    unlock(self._fd, offset, block.nbytes)
+                self._enter(key, position)
         except OSError as error:
             if not self._full:
                 MMLogger.get_current_instance().warning(
@@ -165,37 +190,48 @@ class BlockCache:
             self._full = True
 
     def _reserve(self, size: int) -> int | None:
-        """Count a miss, and claim room in the ring if the block can fit at all."""
-        head, hits, misses, stored, evicted = self._header()
-        position = None
-        if size <= self.capacity:
-            position = head
+        """Lock room at the head of the ring, and move the head past it."""
+        for attempt in range(1, 33):
+            position = head = self._ledger.head()
             if head % self.capacity + size > self.capacity:  # A block never wraps around.
                 position += -head % self.capacity
-            head = position + math.ceil(size / _ALIGNMENT) * _ALIGNMENT
-            while evicted < stored and (
-                stored - evicted >= self._buckets * _WAYS
-                or self._logged(evicted) < self._oldest(head)
-            ):
-                evicted += 1
-            self._write(_WORD.pack(position), self._log_slot(stored))
-            stored += 1
-        self._write(_HEADER.pack(head, hits, misses + 1, stored, evicted), 0)
-        return position
+            offset, end = self._ring + position % self.capacity, position + size + -size % _ALIGNMENT
+            if try_lock(self._fd, offset, size):
+                if self._ledger.head() == head:
+                    self._ledger.move_head(end)
+                    return position
+                unlock(self._fd, offset, size)
+            elif attempt % 8:  # Another writer is about to move the head.
+                time.sleep(0.0002)
+            else:  # It has stalled, and may write here whenever it goes on.
+                self._ledger.move_head(end)
+        return None
+
+    def _enter(self, key: Key, position: int) -> None:
+        start = self._bucket_start(key)
+        entries = _ENTRY.iter_unpack(os.pread(self._fd, _BUCKET, start))
+        # The key's own stale entry, else an empty one, else the oldest.
+        ranks = [(entry[:2] != key, bool(entry[3]), entry[2]) for entry in entries]
+        entry = _ENTRY.pack(*key, position, _seal(key, position))
+        self._write(entry, start + ranks.index(min(ranks)) * _ENTRY.size)
 
     def _find(self, key: Key) -> int:
         bucket = os.pread(self._fd, _BUCKET, self._bucket_start(key))
-        wanted = _KEY.pack(*key)
+        wanted, newest = _KEY.pack(*key), -1
         at = bucket.find(wanted)
-        while at > 0 and at % _ENTRY.size:
+        while at >= 0:
+            if at % _ENTRY.size == 0:
+                *_, position, seal = _ENTRY.unpack_from(bucket, at)
+                if seal == _seal(key, position):
+                    newest = max(newest, position)
             at = bucket.find(wanted, at + 1)
-        return -1 if at < 0 else _WORD.unpack_from(bucket, at + _KEY.size)[0]
+        return newest
 
-    def _oldest(self, head: int) -> int:
-        return max(0, head - self.capacity)
+    def _oldest(self) -> int:
+        return max(0, self._ledger.head() - self.capacity)
 
     def _bucket_start(self, key: Key) -> int:
-        return _BUCKET * (1 + hash(key) % self._buckets)
+        return self._index + _BUCKET * (hash(key) % self._buckets)
 
     def _log_slot(self, number: int) -> int:
         return self._log + number % (self._buckets * _WAYS) * _WORD.size
@@ -203,12 +239,13 @@ class BlockCache:
     def _logged(self, number: int) -> int:
         return _WORD.unpack(os.pread(self._fd, _WORD.size, self._log_slot(number)))[0]
 
-    def _header(self) -> tuple[int, ...]:
-        return _HEADER.unpack(os.pread(self._fd, _HEADER.size, 0))
-
     def _write(self, data: bytes | memoryview, offset: int) -> None:
         if os.pwrite(self._fd, data, offset) != len(data):
             raise OSError('no space left')
+
+
+def _seal(key: Key, position: int) -> int:
+    return hash((*key, position)) | 1  # Never 0, which an empty entry has.
 
 
 attached: WeakValueDictionary[Path, BlockCache] = WeakValueDictionary()

@@ -47,7 +47,13 @@ class CacheConfig:
         return cls(size, Path(str(values['dir'])).expanduser().absolute(), max_open_files, given)
 
     def open(self, scenes: Sequence[Scene]) -> BlockCache | None:
-        """The job's cache, once it is known to have room. The first dataset's settings win."""
+        """The job's cache, once it is known to have room for these scenes."""
+        if cache := self.attach():
+            check_room(cache, {scene.version: scene.decoded_bytes for scene in scenes})
+        return cache
+
+    def attach(self) -> BlockCache | None:
+        """The job's cache. The first dataset's settings win."""
         if self.size == 0:
             return None
         cache = next(iter(attached.values()), None) or attach(job_file(self.dir), self.size)
@@ -57,15 +63,18 @@ class CacheConfig:
                 f'cache={self.given} is not applied: a job has one cache, and the first dataset '
                 f'made it {format_size(cache.size)} in {cache.path.parent}'
             )
-
-        demand = _demand.get(cache, {}) | {scene.version: scene.decoded_bytes for scene in scenes}
-        needed = min(cache.size, sum(demand.values()))
-        room = shutil.disk_usage(cache.path.parent).free + cache.path.stat().st_blocks * 512
-        if needed > room:
-            raise OSError(
-                f'the cache needs {format_size(needed)}, but {cache.path.parent} has only '
-                f'{format_size(room)} free: enlarge it (docker run --shm-size), lower cache.size, '
-                'or set cache.dir to a folder on a local disk'
-            )
-        _demand[cache] = demand
         return cache
+
+
+def check_room(cache: BlockCache, decoded_bytes: dict[int, int]) -> None:
+    """Refuse scenes, given by their versions, if the cache's disk would fill up."""
+    demand = _demand.get(cache, {}) | decoded_bytes
+    needed = min(cache.size, sum(demand.values()))
+    room = shutil.disk_usage(cache.path.parent).free + cache.path.stat().st_blocks * 512
+    if needed > room:
+        raise OSError(
+            f'the cache needs {format_size(needed)}, but {cache.path.parent} has only '
+            f'{format_size(room)} free: enlarge it (docker run --shm-size), lower cache.size, '
+            'or set cache.dir to a folder on a local disk'
+        )
+    _demand[cache] = demand

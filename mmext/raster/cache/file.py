@@ -10,6 +10,7 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
+from mmext.core.machine import boot_id
 from mmext.upstream.store import agree
 
 _TOKEN = secrets.token_hex(12)
@@ -17,10 +18,8 @@ _TOKEN = secrets.token_hex(12)
 
 def job_file(folder: Path) -> Path:
     """The same path for a job's ranks on one machine, and for nobody else."""
-    # Machines must not share a file on a network disk. Containers on one machine share this id.
-    machine = Path('/proc/sys/kernel/random/boot_id').read_text()[:8]
     job = agree('job', f'{_TOKEN}-{os.getpid()}')
-    return folder / f'mmext-cache-{job}-{machine}'
+    return folder / f'mmext-cache-{job}-{boot_id()}'  # Machines may share a network disk.
 
 
 def join(path: Path) -> int:

@@ -45,6 +45,22 @@ class SceneReader:
             cache.fill(pieces, self._decode_block)
         return tile
 
+    def absent_blocks(self, window: Window) -> list[Key]:
+        """Those that the window needs and the cache lacks, if they can be decoded in any order."""
+        scene, (col, row, width, height) = self.scene, window
+        if self.cache is None or scene.sequential:
+            return []
+        return self.cache.absent(
+            (scene.version, top * scene.grid.width + left)
+            for top in _block_starts(row, height, scene.block[1])
+            for left in _block_starts(col, width, scene.block[0])
+        )
+
+    def fetch(self, key: Key) -> None:
+        """Bring one of the ``absent_blocks`` into the cache."""
+        assert self.cache is not None
+        self.cache.fetch(key, self._decode_block)
+
     def has_valid_pixel(self, window: Window) -> bool:
         scene = self.scene
         if not unmasked_anywhere(scene, window, self.max_open_files):
@@ -67,10 +83,10 @@ class SceneReader:
         col, row, width, height = window
         block_width, block_height = scene.block
         pieces = []
-        for top in range(row - row % block_height, row + height, block_height):
+        for top in _block_starts(row, height, block_height):
             rows = min(block_height, scene.grid.height - top)
             y0, y1 = max(row, top), min(row + height, top + rows)
-            for left in range(col - col % block_width, col + width, block_width):
+            for left in _block_starts(col, width, block_width):
                 cols = min(block_width, scene.grid.width - left)
                 x0, x1 = max(col, left), min(col + width, left + cols)
                 pieces.append(
@@ -88,3 +104,7 @@ class SceneReader:
         top, left = divmod(key[1], grid.width)
         window = (left, top, min(width, grid.width - left), min(height, grid.height - top))
         return decode(self.scene, window, self.max_open_files)
+
+
+def _block_starts(start: int, length: int, side: int) -> range:
+    return range(start - start % side, start + length, side)

@@ -65,8 +65,11 @@ class LabelSource:
         self._misplaced: dict[str, str] = {}
         self._placed: set[str] = set()
 
+    def path_for(self, scene: Scene) -> str:
+        return self._pattern.replace('{stem}', file_name(scene.path).stem)
+
     def objects(self, scene: Scene) -> Objects:
-        file = self._open(self._pattern.replace('{stem}', file_name(scene.path).stem))
+        file = self._open(self.path_for(scene))
         if file is None:
             return Objects.none()
         near = file.near(scene, self._point_size or 0)

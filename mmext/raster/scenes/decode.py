@@ -9,19 +9,33 @@ from rasterio.io import DatasetReader
 from rasterio.warp import reproject, transform_bounds
 from rasterio.windows import Window as GdalWindow
 
-from .handles import with_raster
+from .handles import Source, with_raster
+from .paths import is_url
 from .scene import Scene, Window
 
 
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     read = _read_warped if scene.warped else _read
     try:
-        return with_raster(scene.source, lambda raster: read(raster, scene, window), max_open)
+        source = _source_for(scene, window)
+        return with_raster(source, lambda raster: read(raster, scene, window), max_open)
     except RasterioIOError as error:
         raise OSError(
             f'{scene.path}: cannot read the window (col, row, width, height) = {window}; the file '
             f'is truncated, corrupt or out of reach: {error.__cause__ or error}'
         ) from error
+
+
+def _source_for(scene: Scene, window: Window) -> Source:
+    """Neighbours in a remote file take turns between two handles.
+
+    If one handle read both, GDAL would download the blocks after them too, which others are fetching.
+    """
+    if scene.driver != 'GTiff' or scene.sequential or not is_url(scene.path):
+        return scene.source
+    (width, height), (col, row, *_) = scene.block, window
+    number = row // height * -(-scene.grid.width // width) + col // width
+    return scene.source._replace(lane=number % 2)
 
 
 def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:

@@ -2,22 +2,21 @@
 
 import os
 import threading
-import time
 import warnings
-from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import rasterio
 from rasterio.env import set_gdal_config
-from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.io import DatasetReader
 
 from mmext.core.sizes import MIB
 
+from .network import over_network
 from .paths import is_url
 
 T = TypeVar('T')
@@ -25,17 +24,11 @@ T = TypeVar('T')
 # GDAL's own cache is 5% of RAM in each process by default. mmext's cache makes that needless.
 # Drivers other than GeoTIFF decode a block again for each band that GDAL's cache has not kept.
 _GEOTIFF_CACHE_BYTES, _OTHER_CACHE_BYTES = 1 * MIB, 16 * MIB
-# Each open file also keeps buffers for its last block, raw and decoded.
-_BUFFER_BYTES = 14 * MIB
-_RETRY_PAUSES = (0.25, 1, 4)
+# Each open file also keeps buffers for its last block. Opening a remote one again costs a request.
+_BUFFER_BYTES, _REMOTE_BUFFER_SHARE = 14 * MIB, 1 / 8
 
 # A damaged JPEG must not decode to grey, and GDAL's thread pool does not survive a fork.
 _SETTINGS = dict(GDAL_ERROR_ON_LIBJPEG_WARNING='TRUE', GDAL_NUM_THREADS='1')
-_REMOTE_SETTINGS = dict(
-    GDAL_DISABLE_READDIR_ON_OPEN='TRUE', GDAL_HTTP_TIMEOUT='60', GDAL_HTTP_CONNECTTIMEOUT='10'
-)
-# Makes GDAL forget what it has learned from a server that was failing.
-_RETRY_SETTINGS = dict(CPL_VSIL_CURL_NON_CACHED='/vsicurl/:/vsis3/')
 
 
 class Source(NamedTuple):
@@ -44,88 +37,118 @@ class Source(NamedTuple):
     path: str
     version: int = 0
     options: tuple[tuple[str, str | int], ...] = ()
+    sidecars: bool = True  # Whether to ask a server for files such as .aux.xml beside it.
+    lane: int = 0  # Reads in different lanes never share a handle.
 
 
-# Also guards the cache: its file locks exclude other processes, not other threads.
-process_lock = threading.RLock()
-_open: OrderedDict[Source, tuple[DatasetReader, int]] = OrderedDict()
-_network_thread: list[ThreadPoolExecutor] = []
+class _Handle(NamedTuple):
+    source: Source
+    raster: DatasetReader
+    buffers: int
+
+    @property
+    def weight(self) -> float:
+        return self.buffers * (_REMOTE_BUFFER_SHARE if is_url(self.source.path) else 1)
+
+
+class _Pool:
+    """Lends each handle to one thread at a time, and lets a fork wait until no thread is in GDAL."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[_Handle, float]] = []  # With their weights, the oldest first.
+        self._changed = threading.Condition()
+        self._forks = self.users = 0
+
+    def __enter__(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks)
+            self.users += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self.users -= 1
+            self._changed.notify_all()
+
+    def take(self, source: Source) -> _Handle | None:
+        with self._changed:
+            for place in reversed(range(len(self._idle))):
+                if self._idle[place][0].source == source:
+                    return self._idle.pop(place)[0]
+        return None
+
+    def give_back(self, handle: _Handle, max_open: int) -> None:
+        with self._changed:
+            idle = self._idle
+            idle.append((handle, handle.weight))
+            while len(idle) > max_open or (
+                len(idle) > 1 and sum(weight for _, weight in idle) > _BUFFER_BYTES
+            ):
+                idle.pop(0)[0].raster.close()
+
+    def close_idle(self, path: str | None = None) -> None:
+        with self._changed:
+            for entry in [one for one in self._idle if path in (None, one[0].source.path)]:
+                self._idle.remove(entry)
+                entry[0].raster.close()
+
+    def before_fork(self) -> None:
+        with self._changed:
+            self._forks += 1
+            self._changed.wait_for(lambda: not self.users)
+            # An inherited handle shares its file position, and returns wrong pixels without an error.
+            self.close_idle()
+
+    def after_fork(self) -> None:
+        with self._changed:
+            self._forks -= 1
+            self._changed.notify_all()
+
+    def in_child(self) -> None:
+        self._changed, self._forks = threading.Condition(), 0
+
+
+_pool = _Pool()
+os.register_at_fork(
+    before=_pool.before_fork, after_in_parent=_pool.after_fork, after_in_child=_pool.in_child
+)
 
 
 def with_raster(source: Source, action: Callable[[DatasetReader], T], max_open: int = 0) -> T:
     """Run ``action`` on the open raster, which may then stay open among ``max_open``."""
-    with process_lock:
-        if not is_url(source.path):
-            return _attempt(source, action, max_open, _SETTINGS)
-        # GDAL keeps connections for each thread. A forked child would share the main thread's.
-        if not _network_thread:
-            _network_thread.append(ThreadPoolExecutor(1, 'mmext-network'))
-        return _network_thread[0].submit(_retry, source, action, max_open).result()
-
-
-def _retry(source: Source, action: Callable[[DatasetReader], T], max_open: int) -> T:
-    settings = _SETTINGS | {k: v for k, v in _REMOTE_SETTINGS.items() if k not in os.environ}
-    for pause in _RETRY_PAUSES:
-        try:
-            return _attempt(source, action, max_open, settings)
-        except RasterioIOError as error:
-            if any(f'HTTP response code: {code}' in str(error) for code in (401, 403, 404)):
-                raise
-            settings |= _RETRY_SETTINGS
-            time.sleep(pause)
-    return _attempt(source, action, max_open, settings)
+    attempt = partial(_attempt, source, action, max_open)
+    return over_network(attempt, source.sidecars) if is_url(source.path) else attempt({})
 
 
 def _attempt(
-    source: Source, action: Callable[[DatasetReader], T], max_open: int, settings: dict
+    source: Source, action: Callable[[DatasetReader], T], max_open: int, settings: dict[str, str]
 ) -> T:
-    # The settings cost a twentieth of a block's decoding, and a local GeoTIFF needs them only to open.
-    settled = source in _open and _open[source][0].driver == 'GTiff' and not is_url(source.path)
-    with nullcontext() if settled else rasterio.Env(**settings):
-        raster, buffers = _open.pop(source) if source in _open else _open_raster(source)
-        least = _GEOTIFF_CACHE_BYTES if raster.driver == 'GTiff' else _OTHER_CACHE_BYTES
-        set_gdal_config('GDAL_CACHEMAX', max(least, buffers))
-        try:
-            result = action(raster)
-        except BaseException:
-            raster.close()
-            raise
-        if not max_open:
-            raster.close()
+    with _pool:
+        handle = _pool.take(source)
+        # The settings cost a twentieth of a block's decoding. A local GeoTIFF needs them only to open.
+        settled = handle and handle.raster.driver == 'GTiff' and not settings
+        with nullcontext() if settled else rasterio.Env(**_SETTINGS, **settings):
+            handle = handle or _open(source)
+            least = _GEOTIFF_CACHE_BYTES if handle.raster.driver == 'GTiff' else _OTHER_CACHE_BYTES
+            set_gdal_config('GDAL_CACHEMAX', max(least, handle.buffers) * _pool.users)
+            try:
+                result = action(handle.raster)
+            except BaseException:
+                handle.raster.close()
+                _pool.close_idle(source.path)  # They may hold credentials that have expired.
+                raise
+            if max_open:
+                _pool.give_back(handle, max_open)
+            else:
+                handle.raster.close()
             return result
-        _open[source] = raster, buffers
-        while len(_open) > max_open or (
-            len(_open) > 1 and sum(size for _, size in _open.values()) > _BUFFER_BYTES
-        ):
-            _close_oldest()
-        return result
 
 
-def _open_raster(source: Source) -> tuple[DatasetReader, int]:
-    with warnings.catch_warnings():
-        warnings.simplefilter('ignore', NotGeoreferencedWarning)
-        raster = rasterio.open(source.path, **dict(source.options))
+def _open(source: Source) -> _Handle:
+    # warnings.catch_warnings, which would undo this, is not safe among threads.
+    if not any(NotGeoreferencedWarning in rule for rule in warnings.filters):
+        warnings.filterwarnings('ignore', category=NotGeoreferencedWarning, module='rasterio')
+    raster = rasterio.open(source.path, **dict(source.options))
     blocks = zip(raster.block_shapes, raster.dtypes, strict=True)
     # GDAL's complex_int16 is no numpy type, and is refused later.
     sizes = (h * w * np.dtype(t.removeprefix('complex_')).itemsize for (h, w), t in blocks)
-    return raster, 2 * sum(sizes)
-
-
-def _close_oldest() -> None:
-    _, (raster, _) = _open.popitem(last=False)
-    raster.close()
-
-
-def _before_fork() -> None:
-    # An inherited handle shares its file position, and returns wrong pixels without an error.
-    process_lock.acquire()
-    while _open:
-        _close_oldest()
-    while _network_thread:
-        _network_thread.pop().shutdown()
-
-
-# The forking thread keeps its identity in the child, so it can release the lock there too.
-os.register_at_fork(
-    before=_before_fork, after_in_parent=process_lock.release, after_in_child=process_lock.release
-)
+    return _Handle(source, raster, 2 * sum(sizes))

@@ -18,7 +18,7 @@ from rasterio.warp import calculate_default_transform
 from mmext.core.sizes import MIB
 
 from .handles import Source, with_raster
-from .paths import is_url
+from .paths import file_name, is_url
 
 Window = tuple[int, int, int, int]  # Column, row, width, height.
 
@@ -53,6 +53,7 @@ class Scene:
     resampling: str = 'nearest'
     id: int = 0  # The same for the same view of the same path, and below 2**62.
     version: int = 0  # Also changes when the file is rewritten.
+    is_cog: bool = False
 
     @property
     def source(self) -> Source:
@@ -62,7 +63,8 @@ class Scene:
             options['overview_level'] = self.overview
         elif self.driver == 'GTiff':  # Looking up its CRS again would be most of the opening.
             options['GEOREF_SOURCES'] = 'NONE'
-        return Source(self.path, self.version, tuple(options.items()))
+        whole = self.is_cog or (self.driver == 'GTiff' and self.overview is None and not self.masked)
+        return Source(self.path, self.version, tuple(options.items()), sidecars=not whole)
 
     @property
     def warped(self) -> bool:
@@ -106,8 +108,14 @@ def describe(
             return scene
         return _warp(scene, raster.overviews(1), crs, resolution, resampling)
 
+    def inspect_cog(raster: DatasetReader) -> Scene | None:
+        return replace(inspect(raster), is_cog=True) if _is_cog(raster) else None
+
     try:
-        scene = with_raster(Source(path), inspect)
+        # Asking a server for each file that might lie beside a scene takes nine more requests.
+        may_be_cog = is_url(path) and file_name(path).suffix.lower() in ('.tif', '.tiff', '')
+        scene = with_raster(Source(path, sidecars=False), inspect_cog) if may_be_cog else None
+        scene = scene or with_raster(Source(path), inspect)
     except RasterioIOError as error:
         raise OSError(f'{path} cannot be opened as a raster: {error}') from error
     view = (scene.bands, bands and tuple(bands), scene.grid, scene.resampling)
@@ -115,6 +123,16 @@ def describe(
     stamp = stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns)
     where = path if is_url(path) else os.path.abspath(path)
     return replace(scene, id=fingerprint(where, view), version=fingerprint(where, view, stamp))
+
+
+def _is_cog(raster: DatasetReader) -> bool:
+    """A cloud-optimised GeoTIFF holds its own georeference, overviews and mask."""
+    if raster.driver != 'GTiff' or raster.crs is None or raster.transform.is_identity:
+        return False
+    # Those from before GDAL 3.1 do not state their layout.
+    is_tiled = raster.block_shapes[0][1] < raster.width
+    stated = raster.tags(ns='IMAGE_STRUCTURE').get('LAYOUT') == 'COG'
+    return stated or (is_tiled and bool(raster.overviews(1)))
 
 
 def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) -> Scene:

@@ -6,12 +6,12 @@ Forked workers share arrays, whereas reading Python objects copies their pages i
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from multiprocessing.context import get_spawning_popen
 
 import numpy as np
 import shapely
 import torch
 
+from mmext.core.memory_file import MappedArray, MemoryFile
 from mmext.raster.labels.source import Objects
 from mmext.raster.scenes.geometry import polygonal
 from mmext.raster.scenes.scene import Grid
@@ -57,6 +57,10 @@ class TileIndex:
                 arrays[name] = np.concatenate([[0], np.cumsum(counts)])
         return cls(**arrays)
 
+    @classmethod
+    def among(cls, arrays: dict[str, np.ndarray]) -> 'TileIndex':
+        return cls(**{f.name: arrays[f.name] for f in fields(cls)})
+
     def scene_of(self, tiles: int | np.ndarray) -> np.ndarray:
         return self.tile_ends.searchsorted(tiles, side='right') - 1
 
@@ -101,7 +105,7 @@ class TileIndex:
 
     def __getstate__(self) -> dict:
         arrays = {f.name: getattr(self, f.name) for f in fields(self)}
-        if get_spawning_popen() is None:
+        if not MemoryFile.can_be_sent() or isinstance(self.windows, MappedArray):
             return arrays
         # Spawned workers get tensors as shared memory, where arrays would be copied.
         if not hasattr(self, '_shared'):
@@ -113,7 +117,7 @@ class TileIndex:
         return self._shared
 
     def __setstate__(self, state: dict) -> None:
-        vars(self).update({name: np.asarray(array) for name, array in state.items()})
+        vars(self).update({name: np.asanyarray(array) for name, array in state.items()})
 
 
 def _index_scene(

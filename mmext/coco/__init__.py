@@ -1,0 +1,1 @@
+"""Annotations and scores at COCO's size. May import upstream and core."""

@@ -1,0 +1,1 @@
+"""COCO's figures, through hotcoco. May import no other room of coco."""

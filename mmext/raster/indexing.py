@@ -1,0 +1,114 @@
+"""Reads a dataset's scenes and labels into its index. Of a machine's ranks, only one need do so."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mmext.core.index import DependsOn, Index
+
+from .cache.blocks import BlockCache
+from .cache.reader import SceneReader
+from .cache.readers import scene_arrays
+from .labels.source import LabelSource, Objects
+from .scenes.handles import with_raster
+from .scenes.paths import SceneSpec, find_scenes
+from .scenes.scene import Scene, describe
+from .scenes.survey import WithSidecars, describe_all
+from .tiles.instances import TileIndex
+from .tiles.windows import tile_count
+
+MAX_TILES = 20_000_000
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Its fields are the options of ``CachedRasterDataset`` on which the index depends."""
+
+    scenes: SceneSpec
+    root: str
+    prefix: str
+    bands: Sequence[int] | None
+    crs: str | None
+    resolution: float | None
+    resampling: str
+    ann_file: str
+    classes: Sequence[object]
+    label_field: str | None
+    point_size: float | None
+    label_crs: str | None
+    label_layer: str | None
+    tile_size: int
+    overlap: int
+    min_visible: float
+    filter_cfg: Mapping
+    test_mode: bool
+
+    def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
+        """The arrays are a ``TileIndex``'s, the ``scene_arrays``, and the numbers of kept 'tiles'."""
+        will_open = WithSidecars(depends_on)
+        scenes = self._describe_scenes(will_open)
+        source = None
+        if self.ann_file:
+            options = (self.label_field, self.point_size, self.label_crs, self.label_layer)
+            source = LabelSource(self.ann_file, self.classes, *options)
+            for path in dict.fromkeys(map(source.path_for, scenes)):
+                will_open(path)
+        labelled = ((s.grid, source.objects(s) if source else Objects.none()) for s in scenes)
+        index = TileIndex.build(labelled, self.tile_size, self.overlap, self.min_visible)
+        labels, warnings = source.conclude() if source else ('no labels', [])
+
+        if self.filter_cfg.get('filter_nodata'):  # It looks at pixels, which a VRT has elsewhere.
+            for scene in (scene for scene in scenes if scene.driver == 'VRT'):
+                for path in with_raster(scene.source, lambda raster: raster.files):
+                    will_open(path)
+        tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
+        kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
+        arrays = dict(vars(index), **scene_arrays(scenes), tiles=tiles)
+        return Index(arrays, dict(labels=labels, warnings=warnings, kinds=kinds))
+
+    def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
+        paths = find_scenes(self.scenes, self.root, self.prefix)
+        for path in paths:
+            will_open(path)
+        view = partial(
+            describe,
+            bands=self.bands,
+            crs=self.crs,
+            resolution=self.resolution,
+            resampling=self.resampling,
+        )
+        scenes, tiles, grid = [], 0, (self.tile_size, self.overlap)
+        for scene in describe_all(paths, view):
+            scenes.append(scene)
+            width, height = scene.grid.width, scene.grid.height
+            tiles += tile_count(width, *grid) * tile_count(height, *grid)
+            if tiles > MAX_TILES:
+                raise ValueError(
+                    f'{scene.path} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} '
+                    f'tiles, past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '
+                    f'overlap={self.overlap} and resolution={self.resolution} (in the unit of the '
+                    'CRS), or split the scenes over a ConcatDataset'
+                )
+        return scenes
+
+    def _kept(self, index: TileIndex, readers: list[SceneReader]) -> np.ndarray:
+        options = self.filter_cfg
+        keep = np.ones(len(index.windows), bool)
+        if not self.test_mode:
+            keep &= index.windows[:, 2:].min(axis=1) >= options.get('min_size', 0)
+            if options.get('filter_empty_gt'):
+                targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
+                keep &= np.diff(targets_before[index.instance_ends]) > 0
+        if options.get('filter_nodata'):
+            for tile in np.flatnonzero(keep):
+                reader = readers[index.scene_of(tile)]
+                keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
+        if not keep.any():
+            raise ValueError(
+                f'filter_cfg={options} leaves none of the {len(keep)} tiles of {self.scenes!r}: '
+                'loosen it, or check ann_file and tile_size'
+            )
+        return np.flatnonzero(keep)

@@ -1,0 +1,55 @@
+"""GDAL's settings for a remote scene, and what follows a failed request, for any kind of URL."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+from rasterio.errors import RasterioIOError
+
+T = TypeVar('T')
+Attempt = Callable[[dict[str, str]], T]  # It gets GDAL's settings.
+
+AT_ONCE = 32  # Requests of one rank and its workers.
+_RETRY_PAUSES = (0.25, 1, 4)
+# The environment overrides these.
+_SETTINGS = dict(
+    GDAL_INGESTED_BYTES_AT_OPEN='65536',  # A COG's header, with the places of 6,000 blocks.
+    GDAL_HTTP_CONNECTTIMEOUT='10',
+    GDAL_HTTP_TIMEOUT='60',
+    GDAL_HTTP_LOW_SPEED_TIME='15',  # Seconds in which less than the limit arrives.
+    GDAL_HTTP_LOW_SPEED_LIMIT='1',
+)
+# Makes GDAL forget what it has learned from a server that was failing.
+_RETRY_SETTINGS = dict(CPL_VSIL_CURL_NON_CACHED='/vsi')
+
+
+class BackgroundThread(threading.Thread):
+    """It never forks, and tries only once: whoever needs the pixels will try again."""
+
+
+@cache
+def _threads(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(AT_ONCE, 'mmext-network')
+
+
+def over_network(attempt: Attempt[T], sidecars: bool) -> T:
+    defaults = dict(_SETTINGS, GDAL_DISABLE_READDIR_ON_OPEN='TRUE' if sidecars else 'EMPTY_DIR')
+    settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if isinstance(threading.current_thread(), BackgroundThread):
+        return attempt(settings)
+    # GDAL keeps connections for each thread. A forked child would share those of this one.
+    threads = _threads(os.getpid())
+    for pause in _RETRY_PAUSES:
+        try:
+            return threads.submit(attempt, settings).result()
+        except RasterioIOError as error:
+            # A refusal is retried too: the file is then opened anew, with the current credentials.
+            if 'HTTP response code: 404' in str(error):
+                raise
+            settings |= _RETRY_SETTINGS
+            time.sleep(pause)
+    return threads.submit(attempt, settings).result()

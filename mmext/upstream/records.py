@@ -1,0 +1,99 @@
+"""Moves what ``full_init`` does to one of MMEngine's datasets from one process to another."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch.distributed as dist
+from mmengine.dataset import BaseDataset
+
+from mmext.core.errors import CannotShare
+from mmext.core.index import DependsOn, Index
+
+from .patches import Patches, process_patches
+
+_RECORDS = ('data_bytes', 'data_address')
+
+
+def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
+    """Call ``meet(dataset)`` as each dataset gets its first attribute.
+
+    Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
+    """
+
+    def set_attribute(dataset: BaseDataset, name: str, value: object) -> None:
+        if not vars(dataset):
+            meet(dataset)
+        super(BaseDataset, dataset).__setattr__(name, value)
+
+    patches.set(BaseDataset, '__setattr__', set_attribute)
+
+
+def is_initialized(dataset: BaseDataset) -> bool:
+    return dataset._fully_initialized
+
+
+def options_of(dataset: BaseDataset) -> dict[str, object]:
+    """All that a dataset's records can follow from, before its ``full_init``."""
+    # A config or a script may have set these on the class, where no source file shows them.
+    inherited = {name: value for name, value in _class_attributes(dataset) if name.isupper()}
+    return inherited | {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
+
+
+def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
+    """Run ``full_init``, and return the attributes that it has set or changed."""
+    for path in _named_paths(dataset):
+        depends_on(path)
+    before = {name: _likeness(value) for name, value in vars(dataset).items()}
+    on_class = [_likeness(value) for _, value in _class_attributes(dataset)]
+    type(dataset).full_init(dataset)
+
+    state = {
+        name: value
+        for name, value in vars(dataset).items()
+        if name not in before or _likeness(value) != before[name]
+    }
+    if 'pipeline' in state or on_class != [_likeness(v) for _, v in _class_attributes(dataset)]:
+        raise CannotShare('reading them changes the pipeline or the class')
+    if not before.keys() <= vars(dataset).keys():
+        raise CannotShare('reading them deletes an attribute')
+    bulk = [name for name in _RECORDS if isinstance(state.get(name), np.ndarray)]
+    return Index({name: state.pop(name) for name in bulk}, state)
+
+
+def adopt_records(dataset: BaseDataset, index: Index) -> None:
+    vars(dataset).update(index.state, **index.arrays)
+
+
+def _class_attributes(dataset: BaseDataset) -> Iterator[tuple[str, object]]:
+    for owner in reversed(type(dataset).__mro__):
+        for name, value in vars(owner).items():
+            is_plain = isinstance(value, Mapping | list | tuple | set | str | int | float | None)
+            if is_plain and not name.startswith('__'):
+                yield name, value
+
+
+def _likeness(value: object) -> bytes | int:
+    try:
+        return pickle.dumps(value)
+    except Exception:  # Such as a lambda in a pipeline.
+        return id(value)
+
+
+def _named_paths(dataset: BaseDataset) -> Iterator[str]:
+    """A dataset may read these through a C library, or only look at which files a folder has."""
+    for name, value in vars(dataset).items():
+        if name == 'data_prefix' and isinstance(value, Mapping):
+            yield from (path for path in value.values() if path and os.path.isdir(path))
+        elif isinstance(value, str | os.PathLike) and name != 'data_root' and value:
+            path = os.fspath(value)
+            if os.path.exists(path) or (name == 'ann_file' and '://' in path):
+                yield path
+
+
+def on_asking_for_ranks(react: Callable[[], object]) -> None:
+    """For the rest of this process, every collective and question about ranks calls ``react``."""
+    if dist.is_available():
+        process_patches.set(dist, 'is_initialized', react)
+        process_patches.set(dist.distributed_c10d, '_get_default_group', react)

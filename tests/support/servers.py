@@ -1,0 +1,167 @@
+"""Servers on loopback: one that serves files by range and can be made to misbehave, and MinIO."""
+
+import http.client
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from mmext.cli.launch import free_port
+
+from .ranks import context, wait_until
+
+DROP, STALL, CUT = -1, -2, -3  # Faults other than a status: no answer, a late one, and half of one.
+EXPIRED = b'<?xml version="1.0"?><Error><Code>ExpiredToken</Code><Message>The provided token has expired.</Message></Error>'  # noqa: E501
+
+
+class Server:
+    """Serves ``root``, or passes requests on to the server at the port ``behind``.
+
+    Any request with the session token 'old' is refused as expired once ``expired`` is set.
+    """
+
+    def __init__(self, root, latency=0.0, behind=None):
+        self.root, self.latency, self.behind = Path(root), latency, behind
+        self._log = self.root / 'requests.log'
+        self._port, self._faults, self._fault, self.expired, self.busy, self.most_busy = (
+            context.Value('i', 0) for _ in range(6)
+        )
+
+    def __enter__(self):
+        self.forget()
+        process = context.Process(target=self._serve, daemon=True)
+        process.start()
+        self._process, self.port = process, wait_until(lambda: self._port.value)
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+
+    def fail(self, times, fault):
+        self._fault.value, self._faults.value = fault, times
+
+    def forget(self):
+        self._log.write_text('')
+
+    def requests(self):
+        """The path, the first byte and the length of each answer."""
+        lines = (line.rsplit(' ', 2) for line in self._log.read_text().splitlines())
+        return [(path, int(start), int(length)) for path, start, length in lines]
+
+    def _answer(self, request):
+        path = unquote(urlsplit(request.path).path)
+        span = re.fullmatch(r'bytes=(\d+)-(\d+)', request.headers.get('Range', ''))
+        start = int(span[1]) if span else 0
+        with self._faults.get_lock():
+            fault = self._fault.value if self._faults.value > 0 else 0
+            self._faults.value -= bool(fault)
+        with self.busy.get_lock():
+            self.busy.value += 1
+            self.most_busy.value = max(self.most_busy.value, self.busy.value)
+        time.sleep(60 if fault == STALL else self.latency)
+        with self.busy.get_lock():
+            self.busy.value -= 1
+
+        if fault > 0 or fault in (DROP, STALL):
+            status, headers, body = fault, {}, b''
+        elif self.expired.value and request.headers.get('x-amz-security-token') == 'old':
+            status, headers, body = 400, {}, EXPIRED
+        elif self.behind:
+            status, headers, body = self._pass_on(request)
+        else:
+            status, headers, body = self._read(self.root / path.lstrip('/'), span, request.command)
+        with self._log.open('a') as log:
+            print(path, start, len(body), file=log)
+        request.close_connection = fault != 0
+        if status > 0:
+            request.send_response(status)
+            for name, value in ({'Content-Length': len(body)} | headers).items():
+                request.send_header(name, str(value))
+            request.end_headers()
+            if request.command == 'GET':
+                request.wfile.write(body[: len(body) // 2] if fault == CUT else body)
+
+    def _read(self, path, span, command):
+        if not path.is_file():
+            return 404, {}, b''
+        size = path.stat().st_size
+        if command == 'HEAD':
+            return 200, {'Content-Length': size, 'Accept-Ranges': 'bytes'}, b''
+        start, last = map(int, span.groups()) if span else (0, size - 1)
+        with path.open('rb') as file:
+            body = os.pread(file.fileno(), last + 1 - start, start)
+        ranged = {'Content-Range': f'bytes {start}-{start + len(body) - 1}/{size}'}
+        return (206, ranged, body) if span else (200, {}, body)
+
+    def _pass_on(self, request):
+        connection = http.client.HTTPConnection('127.0.0.1', self.behind, timeout=30)
+        connection.request(request.command, request.path, headers=dict(request.headers))
+        answer = connection.getresponse()
+        return answer.status, dict(answer.getheaders()), answer.read()
+
+    def _serve(server):
+        class Handler(BaseHTTPRequestHandler):
+            protocol_version, disable_nagle_algorithm = 'HTTP/1.1', True
+
+            def do_GET(self):
+                server._answer(self)
+
+            do_HEAD = do_GET
+
+            def log_message(self, *_):
+                pass
+
+        class Listener(ThreadingHTTPServer):
+            request_queue_size = 256
+
+            def handle_error(self, *_):  # A client has hung up.
+                pass
+
+        listener = Listener(('127.0.0.1', 0), Handler)
+        server._port.value = listener.server_port
+        listener.serve_forever()
+
+
+def minio_program():
+    return shutil.which('minio', path=f'{sys.base_prefix}/bin{os.pathsep}{os.environ["PATH"]}')
+
+
+@contextmanager
+def minio(folder, key, secret):
+    """An S3 server that checks signatures. Gives its port."""
+    port = free_port()
+    settings = dict(ROOT_USER=key, ROOT_PASSWORD=secret, UPDATE='off', BROWSER='off', CI_CD='1')
+    process = subprocess.Popen(
+        [minio_program(), 'server', '--quiet', '--address', f'127.0.0.1:{port}', folder / 'disk'],
+        env={f'MINIO_{name}': value for name, value in settings.items()} | dict(HOME=str(folder)),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+
+    def is_ready():
+        with suppress(OSError):
+            connection = http.client.HTTPConnection('127.0.0.1', port, timeout=5)
+            connection.request('GET', '/minio/health/cluster')
+            return connection.getresponse().status == 200
+
+    try:
+        wait_until(is_ready)
+        yield port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def s3_put(port, key, secret, path, file=os.devnull):
+    """Make a bucket, or upload a file. curl, which GDAL brings along, signs the request."""
+    curl = shutil.which('curl', path=f'{sys.base_prefix}/bin{os.pathsep}{os.environ["PATH"]}')
+    signing = ['--aws-sigv4', 'aws:amz:us-east-1:s3', '--user', f'{key}:{secret}']
+    upload = ['-X', 'PUT', '--data-binary', f'@{file}', f'http://127.0.0.1:{port}/{path}']
+    unsigned = ['-H', 'x-amz-content-sha256: UNSIGNED-PAYLOAD']
+    subprocess.run([curl, '-sSf', '--noproxy', '*', *signing, *unsigned, *upload], check=True, timeout=60)
