@@ -34,7 +34,7 @@ bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its part
 .envs/bench/.ready:
 	$(MAKE) env STACK=modern
 	.envs/modern/bin/python -m venv --system-site-packages .envs/bench
-	.envs/bench/bin/pip install --quiet torchgeo==0.8.1 torch==2.10.0 requests
+	.envs/bench/bin/pip install --quiet torchgeo==0.8.1 async-geotiff==0.5.1 obstore==0.12.1 torch==2.10.0 requests
 	touch $@
 
 $(BOOTSTRAP)/.ready:

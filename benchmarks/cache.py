@@ -121,7 +121,11 @@ class InRam(Peer):
         return self.arrays[scene][row : row + TILE, col : col + TILE].copy()
 
 
-RASTERIO, UNIFORM, ONE_CORE = 'rasterio, left C x H x W', 'mmext, uniform shuffle', 'mmext, on one core'
+RASTERIO, UNIFORM, ONE_CORE = (
+    'rasterio, left C x H x W',
+    'mmext, uniform shuffle',
+    'mmext, on one core',
+)
 PEERS = {
     'torchgeo': Torchgeo,
     'rasterio, as H x W x C': RasterioChannelsLast,

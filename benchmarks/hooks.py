@@ -21,6 +21,7 @@ from tests.support.runs import On, build
 from .common import main, table, timed
 
 NAMES = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
+PAIRS = 40
 
 
 def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list[int]]:
@@ -51,18 +52,28 @@ def _run(ranks: int, hooks: bool, steps: int) -> tuple[float, list[int]]:
         return run_ranks(_train, ranks, folder, hooks, steps, timeout=3000)[0]
 
 
+def _pairs(rank: int) -> np.ndarray:
+    """Short runs, since the machine's speed drifts by more than the cost within seconds."""
+    seconds = np.empty((PAIRS, 2))
+    for pair in range(PAIRS):
+        for hooks in (0, 1)[:: (-1) ** pair]:
+            with tempfile.TemporaryDirectory() as folder:
+                seconds[pair, hooks] = _train(rank, folder, bool(hooks), 500)[0]
+    return seconds
+
+
 def overhead() -> None:
     rows = []
     for ranks in (1, 2):
-        runs = np.array(
-            [[_run(ranks, hooks, 2000)[0] for hooks in (False, True)] for _ in range(5)]
-        )
-        without, with_hooks = 1000 * np.median(runs, axis=0)
-        medians = (f'{ms:.2f} ms' for ms in (without, with_hooks, with_hooks - without))
-        costs = 1000 * np.diff(runs)
-        rows.append([ranks, *medians, f'{costs.min():.2f} to {costs.max():.2f} ms'])
-    title = 'A step, mean over 1,600 and median of 5 alternating runs'
-    table(title, ['ranks', 'without hooks', 'with all five', 'cost', 'pair by pair'], rows)
+        runs = 1000 * run_ranks(_pairs, ranks, timeout=3000)[0]
+        costs = np.diff(runs).ravel()
+        medians = np.median(np.random.default_rng(0).choice(costs, (2000, PAIRS)), axis=1)
+        cells = [f'{ms:.2f} ms' for ms in (*np.median(runs, axis=0), np.median(costs))]
+        ranges = np.percentile(medians, (2.5, 97.5)), np.percentile(costs, (25, 75))
+        rows.append([ranks, *cells, *(f'{low:.2f} to {high:.2f}' for low, high in ranges)])
+    title = f'A step, mean over 400 and median of {PAIRS} alternating pairs of runs'
+    header = ['ranks', 'without hooks', 'with all five', 'cost', '95% interval', 'middle half']
+    table(title, header, rows)
 
 
 def memory() -> None:

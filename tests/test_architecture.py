@@ -82,7 +82,13 @@ def private_names(module, tree):
     parts = (part for name in imports(module, tree) for part in name.split('.'))
     attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
     names = {node.attr for node in attributes if ast.unparse(node.value) != 'self'} | set(parts)
-    public = {'_asdict', '_replace', '_exit', '_current_frames', '_getframe'}  # Python's own, documented.
+    public = {
+        '_asdict',
+        '_replace',
+        '_exit',
+        '_current_frames',
+        '_getframe',
+    }  # Python's own, documented.
     return {name for name in names - public if name[:1] == '_' and not name.endswith('__')}
 
 

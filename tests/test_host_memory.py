@@ -1,8 +1,11 @@
+import subprocess
+
 import psutil
 import pytest
 
 from mmext.core.machine import host_memory
 from mmext.core.sizes import parse_size
+from mmext.monitor.probes import process_tree
 
 
 def write_cgroup(root, membership, folder, files):
@@ -59,3 +62,16 @@ def test_sizes(text, size):
 def test_what_is_not_a_size(text):
     with pytest.raises(ValueError, match=f'size={text!r} is not a size'):
         parse_size(text, 'size', percent_of=1000)
+
+
+def test_the_gauge_walks_the_pages_again_only_when_the_tree_has_changed(monkeypatch):
+    walks, walk = [], process_tree._walk
+    monkeypatch.setattr(process_tree, '_walk', lambda pids: walks.append(pids) or walk(pids))
+    monkeypatch.setattr(process_tree, '_SHARE_OF_TIME', 1e-9)
+    gauge = process_tree.TreeGauge()
+    first = gauge.measure()
+    assert gauge.measure()['pss'] == first['pss'] and len(walks) == 1
+    ballast = b'x' * 2**28
+    assert gauge.measure()['heap'] > first['heap'] + len(ballast) / 2
+    with subprocess.Popen(['cat'], stdin=subprocess.PIPE) as child:
+        assert gauge.measure()['workers'] == first['workers'] + 1 and child.pid in walks[-1]

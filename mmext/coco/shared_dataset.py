@@ -47,7 +47,9 @@ class SharedDataset:
         folder = Path(os.path.abspath(os.path.expanduser(index_dir))) if index_dir else None
         if isinstance(dataset, Mapping):
             with sharing_datasets(folder):
-                return DATASETS.build({**dataset, 'lazy_init': True} if lazy_init else dict(dataset))
+                return DATASETS.build(
+                    {**dataset, 'lazy_init': True} if lazy_init else dict(dataset)
+                )
         if not isinstance(dataset, Dataset):
             raise TypeError(f"dataset={dataset!r} must be a config, as in dict(type='CocoDataset')")
         if not isinstance(dataset, BaseDataset) or is_initialized(dataset):
@@ -100,7 +102,7 @@ def _init_shared(dataset: BaseDataset, index_dir: Path | None) -> None:
     elif isinstance(dataset, BuildsIndex):
         with Patches() as patches:
             patches.set(dataset, 'obtain_index', obtain)
-            dataset.full_init()
+            kind.full_init(dataset)
     elif index := shared_index(
         kind, options_of(dataset), partial(read_records, dataset), index_dir
     ):

@@ -24,7 +24,7 @@ class MemoryFile:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        finalize(self, os.close, fd).atexit = False
+        finalize(self, os.close, fd)
         self._map: mmap.mmap | None = None
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         if soft < 2 * fd < hard:  # A mix of hundreds of datasets would use up the usual 1,024.

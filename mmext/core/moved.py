@@ -43,7 +43,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
         'raster.labels.coco',
         'raster.labels.formats',
     ),
-    'raster.merge': 'raster.detections.merge',
+    'raster.merge': ('raster.detections.merge', 'raster.detections.boxes'),
     'raster.reader': 'raster.cache.reader',
     'raster.scene': 'raster.scenes.scene',
     'raster.scene_list': 'raster.scenes.paths',

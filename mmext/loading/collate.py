@@ -59,7 +59,7 @@ def _as_array(value: object) -> np.ndarray | None:
     if type(value) is not torch.Tensor:
         return None
     try:
-        return value.numpy()
+        return torch.Tensor.numpy(value)
     except (TypeError, RuntimeError):  # Such as bfloat16, a sparse tensor, or one with a gradient.
         return None
 
@@ -121,8 +121,8 @@ def _unpack(descriptor: PassedDescriptor, size: int, places: list[_Place], rest:
     file = MemoryFile(descriptor.detach())
     memory = mmap.mmap(file.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     # Every image, and every view of one, keeps this array alive.
-    whole = np.ndarray(size, np.uint8, memory)
-    finalize(whole, _hand_back, memory, os.getpid()).atexit = False
+    whole: np.ndarray = np.ndarray(size, np.uint8, memory)
+    finalize(whole, _hand_back, memory, os.getpid())
     unpacker = _Unpacker(io.BytesIO(rest))
     unpacker.images = [
         torch.from_numpy(np.ndarray(shape, dtype, whole.data, offset))

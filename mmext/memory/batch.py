@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:  # `mmext report` uses this module, and runs without torch.
     import torch
 
+_LISTS, _NESTS = (list, tuple), (list, tuple, dict)
+
 
 @dataclass(frozen=True)
 class BatchInfo:
@@ -40,9 +42,12 @@ def size_divisor(model: 'torch.nn.Module') -> int:
 def _flat(value: object) -> list:
     if isinstance(value, dict):  # The branches of a semi-supervised batch.
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        return [item for part in value for item in _flat(part)]
-    return [value]
+    if not isinstance(value, _LISTS):
+        return [value]
+    items: list = []
+    for part in value:
+        items += _flat(part) if isinstance(part, _NESTS) else (part,)
+    return items
 
 
 def describe_batch(batch: object, divisor: int = 1) -> BatchInfo:

@@ -1,39 +1,23 @@
 """The RAM that each rank and its workers take, and what the machine has left."""
 
-import re
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
 
-import psutil
 from mmengine.runner import Runner
 
-from mmext.core.machine import host_memory
 from mmext.core.options import whole_number
 from mmext.core.protocols import CountsCacheUse, Samples
-from mmext.core.sizes import KIB, MIB, format_size
+from mmext.core.sizes import MIB, format_size
 from mmext.upstream.datasets import cached_leaves
 from mmext.upstream.runners import built_loops
 
 from .findings.host_memory import HostJudge
 from .hook import MonitorHook
+from .probes.process_tree import TreeGauge
 
 
 def measure_tree() -> dict[str, int]:
-    """The proportional set size of this process and its descendants, and how much of it is heap.
-
-    psutil has only the sum, in which a cache that is filling up would look like a leak.
-    """
-    me = psutil.Process()
-    children = me.children(recursive=True)
-    pss = heap = 0
-    for process in (me, *children):
-        with suppress(OSError):  # It has just ended.
-            text = Path(f'/proc/{process.pid}/smaps_rollup').read_text()
-            sizes = {name: int(n) * KIB for name, n in re.findall(r'(\w+): +(\d+) kB', text)}
-            pss += sizes.get('Pss', 0)
-            heap += sizes.get('Pss_Anon', sizes.get('Anonymous', 0))  # The first since Linux 5.3.
-    return dict(pss=pss, heap=heap, workers=len(children), **host_memory()._asdict())
+    """One fresh measurement."""
+    return TreeGauge().measure()
 
 
 class HostMemoryHook(MonitorHook):
@@ -48,7 +32,7 @@ class HostMemoryHook(MonitorHook):
         datasets = (loop.dataloader.dataset for loop in built_loops(self.runner).values())
         cached = cached_leaves(dataset for dataset in datasets if isinstance(dataset, Samples))
         self._cached = [leaf for leaf in cached if isinstance(leaf, CountsCacheUse)]
-        self._judge = HostJudge()
+        self._judge, self._gauge = HostJudge(), TreeGauge()
         self._steps = 0
         self._pending: tuple[dict, Future] | None = None
         # The kernel walks every page of every worker to answer, which can take longer than a step.
@@ -79,7 +63,7 @@ class HostMemoryHook(MonitorHook):
         self._harvest()
         cache = self._cached[0].cache_counters() if self._cached else None
         fields = dict(mode=self._mode, step=self._step, cache=cache)
-        self._pending = fields, self._thread.submit(measure_tree)
+        self._pending = fields, self._thread.submit(self._gauge.measure)
 
     def _harvest(self) -> None:
         if self._pending:

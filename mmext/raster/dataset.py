@@ -27,7 +27,7 @@ from mmext.upstream.store import agree
 from .cache.config import CacheConfig, check_room
 from .cache.reader import SceneReader
 from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, VERSION, Readers
-from .indexing import MAX_TILES, Indexer  # noqa: F401  (MAX_TILES was released here)
+from .indexing import MAX_TILES, Indexer, Survey  # noqa: F401  (MAX_TILES was released here)
 from .read_ahead import ReadAhead
 from .scenes.paths import SceneSpec, join
 from .scenes.scene import Window
@@ -126,7 +126,7 @@ class CachedRasterDataset(BaseDetDataset):
         self._fully_initialized = True
         if self._indices is not None:
             self.get_subset_(self._indices)
-        self._log(**state)
+        self._log(*cast(Survey, state['survey']))
 
     def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
         """``SharedDataset`` takes this method's place."""
@@ -138,8 +138,8 @@ class CachedRasterDataset(BaseDetDataset):
         return Indexer(**{field.name: options[field.name] for field in fields(Indexer)})
 
     def _use_tiles(self, tiles: np.ndarray) -> None:
-        self._tiles = tiles
-        self._ahead = self._cache and ReadAhead(self._cache, self.readers.facts, self.tile_size)
+        self._tiles, cache = tiles, self._cache
+        self._ahead = ReadAhead(cache, self.readers.facts, self.tile_size) if cache else None
 
     def _step_types(self) -> set[type]:
         return {type(step) for step in self.pipeline.transforms}

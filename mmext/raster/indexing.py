@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,14 @@ from .tiles.instances import TileIndex
 from .tiles.windows import tile_count
 
 MAX_TILES = 20_000_000
+
+
+class Survey(NamedTuple):
+    """What the log says of the data at every start."""
+
+    labels: str
+    warnings: list[str]
+    kinds: Counter[tuple[int, str]]  # Scenes, by their channels and type.
 
 
 @dataclass(frozen=True)
@@ -67,7 +76,7 @@ class Indexer:
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
         arrays = dict(vars(index), **scene_arrays(scenes), tiles=tiles)
-        return Index(arrays, dict(labels=labels, warnings=warnings, kinds=kinds))
+        return Index(arrays, dict(survey=Survey(labels, warnings, kinds)))
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
         paths = find_scenes(self.scenes, self.root, self.prefix)

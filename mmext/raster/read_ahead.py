@@ -42,7 +42,9 @@ class ReadAhead:
 
         sides = facts[:, [BLOCK_WIDTH, BLOCK_HEIGHT]]
         touched = ((tile_size - 2) // sides + 2) * sides
-        tile_bytes = np.minimum(touched.prod(axis=1) * facts[:, PIXEL_BYTES], facts[:, DECODED_BYTES])
+        tile_bytes = np.minimum(
+            touched.prod(axis=1) * facts[:, PIXEL_BYTES], facts[:, DECODED_BYTES]
+        )
         fitting = int(cache.capacity * _CACHE_SHARE / ranks / tile_bytes.max())
         self._depth = min(fitting, _REMOTE_DEPTH if self._remote else _LOCAL_DEPTH)
         self._asked: list[int] = []

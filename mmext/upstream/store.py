@@ -60,7 +60,10 @@ class Mailbox:
 
     def post(self, text: str) -> None:
         self._store.set(f'{self._rank}/{self._posted}', text)
-        self._posted = self._store.add(f'{self._rank}/count', 1)
+        self._posted += 1
+        self._store.set(
+            f'{self._rank}/count', str(self._posted)
+        )  # Unlike add, it awaits no answer.
         self._store.add('total', 1)
 
     def fetch(self, remove: bool = False) -> list[str]:
@@ -70,6 +73,8 @@ class Mailbox:
             return texts
         self._total = total
         for rank, first in enumerate(self._fetched):
+            if rank == self._rank and first == self._posted:
+                continue
             self._fetched[rank] = self._store.add(f'{rank}/count', 0)
             for key in (f'{rank}/{number}' for number in range(first, self._fetched[rank])):
                 texts.append(self._store.get(key).decode())

@@ -30,7 +30,11 @@ class Varied:
             labels=torch.arange(index % 3),
             masks=np.full((index % 3, 4, 4), index),
         )
-        odd = (torch.tensor(index).bfloat16(), torch.tensor(True), torch.ones(2, requires_grad=True))
+        odd = (
+            torch.tensor(index).bfloat16(),
+            torch.tensor(True),
+            torch.ones(2, requires_grad=True),
+        )
         image = (255 * image).byte() if index % 2 else image
         return dict(inputs=self.nest(image), data_samples=boxes, odd=odd, name=str(index))
 

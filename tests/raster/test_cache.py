@@ -269,3 +269,69 @@ def test_stress_with_constant_eviction_and_random_kills(tmp_path):
     assert not (tmp_path / 'wrong').exists()
     counters = dataset.cache_counters()
     assert counters['evictions'] > 500 and counters['hits'] > 500 and held(dataset) <= 1200 * KIB
+
+
+def test_suspended_readers_hold_up_no_other_and_spoil_nothing_when_they_wake(tmp_path):
+    for number in range(3):
+        write_scene(tmp_path / f'{number}.tif', 700, 600 + number, 1, seed=number, tiled=True)
+    dataset = tiles(tmp_path, tile_size=300, overlap=200, cache=dict(size='1000KiB'))
+    progress, rng = context.RawArray('q', 3), np.random.default_rng(0)
+    workers = [
+        context.Process(target=compare_forever, args=(dataset, tmp_path, seed, progress))
+        for seed in range(3)
+    ]
+    try:
+        for worker in workers:
+            worker.start()
+        wait_until(lambda: all(progress))
+        for free in rng.integers(3, size=40).tolist():
+            others = [psutil.Process(w.pid) for w in workers if w is not workers[free]]
+            for other in others:
+                other.suspend()
+            goal = progress[free] + 40
+            # Less than the patience that ends a wait for a holder that does not show as suspended.
+            wait_until(lambda free=free, goal=goal: progress[free] >= goal, 9)
+            for other in others:
+                other.resume()
+            time.sleep(0.01)
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert not (tmp_path / 'wrong').exists() and dataset.cache_counters()['evictions'] > 200
+
+
+def fetch_block(cache, number, load=None):
+    block, target = np.full(30 * KIB, number, np.uint8), np.empty(30 * KIB, np.uint8)
+    cache.fill(
+        [cache_module.Piece((1, number), block.shape, ..., target)], load or (lambda _: block)
+    )
+    return target
+
+
+def stop_before_writing(cache):
+    write = os.pwrite
+
+    def stop_first(fd, data, offset):
+        if len(data) > KIB:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return write(fd, data, offset)
+
+    os.pwrite = stop_first
+    fetch_block(cache, 99)
+
+
+def test_others_write_around_a_writer_that_is_suspended_for_several_laps(tmp_path):
+    cache = cache_module.attach(tmp_path / 'ring', 128 * KIB)
+    writer = context.Process(target=stop_before_writing, args=(cache,))
+    writer.start()
+    try:
+        wait_until(lambda: psutil.Process(writer.pid).status() == psutil.STATUS_STOPPED)
+        for number in (99, *range(20)):
+            assert (fetch_block(cache, number) == number).all()
+        os.kill(writer.pid, signal.SIGCONT)
+        writer.join(30)
+    finally:
+        writer.kill()
+    for number in (17, 18, 19):
+        assert (fetch_block(cache, number, load=pytest.fail) == number).all()
+    assert (fetch_block(cache, 99) == 99).all() and writer.exitcode == 0

@@ -1,3 +1,5 @@
+from itertools import combinations, product
+
 import numpy as np
 import pytest
 import torch
@@ -101,3 +103,54 @@ def test_merging_by_hand():
 def test_no_detection_at_all():
     merged, members = merge_tiles([((0, 0, 9, 9), found())], (9, 9))
     assert merged.boxes.shape == (0, 4) and members == []
+
+
+def merged_plainly(tiles_seen, size):
+    """The rule of docs/rasters.md, by comparing every pair. Gives each object's parts."""
+    rows = []
+    for number, ((col, row, width, height), seen) in enumerate(tiles_seen):
+        frame = np.array([col, row, col + width, row + height])
+        for own, score, label in zip(
+            seen.boxes + [col, row] * 2, seen.scores, seen.labels, strict=True
+        ):
+            is_cut = ((frame != (0, 0, *size)) & ((own - frame) * (1, 1, -1, -1) <= 3)).any()
+            rows.append((number, box(*frame), box(*own), is_cut, score, label))
+    links = []
+    for (i, a), (j, b) in combinations(enumerate(rows), 2):
+        if a[0] != b[0] and a[5] == b[5] and a[2].intersects(b[2]):
+            ours, theirs = (one[2] & a[1] & b[1] for one in (a, b))
+            iou = (ours & theirs).area / max((ours | theirs).area, 1e-9)
+            cover = max(one[3] * (a[2] & b[2]).area / one[2].area for one in (a, b))
+            if iou >= 0.5 or cover >= 0.7:
+                links.append((-round(1 + iou if iou >= 0.5 else cover, 9), i, j))
+    groups = [{i} for i in range(len(rows))]
+    for _, i, j in sorted(links):
+        joined = groups[i] | groups[j]
+        if len({rows[k][0] for k in joined}) == len(joined):
+            for k in joined:
+                groups[k] = joined
+    parts = set()
+    for group in groups:
+        whole = [k for k in group if not rows[k][3]]
+        parts.add(frozenset([max(whole, key=lambda k: rows[k][4])] if whole else group))
+    return parts
+
+
+@pytest.mark.parametrize('seed', range(6))
+def test_merging_in_rounds_equals_comparing_every_pair(seed, monkeypatch):
+    monkeypatch.setattr('mmext.raster.detections.boxes._CANDIDATES_AT_A_TIME', 50)
+    rng, step, seen = np.random.default_rng(seed), (40, 70, 90)[seed % 3], []
+    centres, sides = rng.uniform(0, 2 * step + 100, (60, 2)), rng.uniform(4, 60, (60, 2))
+    for col, row in product(range(0, 3 * step, step), repeat=2):
+        boxes = np.hstack([centres - sides / 2, centres + sides / 2]) - [col, row] * 2
+        boxes = np.clip(
+            boxes + rng.normal(0, 2, boxes.shape), *((-9, 109) if seed > 2 else (0, 100))
+        )
+        shown = np.flatnonzero(
+            (boxes[:, 2:] > boxes[:, :2] + 1).all(axis=1) & (rng.random(60) < 0.8)
+        )
+        seen.append(
+            ((col, row, 100, 100), Detections(boxes[shown], rng.random(len(shown)), shown % 2))
+        )
+    size = (2 * step + 100,) * 2
+    assert set(map(frozenset, merge_tiles(seen, size)[1])) == merged_plainly(seen, size)

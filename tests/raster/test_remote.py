@@ -1,67 +1,40 @@
-"""Scenes behind a loopback server that answers range requests, and sometimes fails."""
+"""Scenes behind servers on loopback: HTTP, and MinIO as S3, with latency and with faults."""
 
-import re
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+import base64
+import os
+import time
+from collections import Counter
 
 import numpy as np
 import pytest
+import rasterio
+from mmengine.dist import barrier
 from shapely import Point
 from torch.utils.data import DataLoader
 
-from tests.support.ranks import context, wait_until
-from tests.support.scenes import cut, mosaic, tiles, write_labels, write_scene
+import mmext
+from mmext.raster.cache.background import background
+from tests.support import servers
+from tests.support.ranks import run_ranks
+from tests.support.scenes import TRANSFORM, cut, mosaic, tiles, write_labels, write_scene
+from tests.support.servers import CUT, DROP, STALL, Server
+
+KEY, SECRET = 'tester', 'not-a-real-secret'
+COG = dict(driver='COG', compress='deflate', level=1)
 
 
-def serve(root, state):
-    """``state`` holds the port, the failures to come, their status, and the bytes sent."""
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = 'HTTP/1.1'
-
-        def do_GET(self):
-            path = root / unquote(urlsplit(self.path).path).lstrip('/')
-            if not path.is_file():
-                return self.send_error(404)
-            if state[1] > 0:
-                state[1] -= 1
-                self.close_connection = True
-                return state[2] and self.send_error(state[2])
-            body = whole = path.read_bytes()
-            span = re.fullmatch(r'bytes=(\d+)-(\d+)', self.headers.get('Range', ''))
-            self.send_response(206 if span else 200)
-            if span:
-                start = int(span[1])
-                body = whole[start : int(span[2]) + 1]
-                self.send_header(
-                    'Content-Range', f'bytes {start}-{start + len(body) - 1}/{len(whole)}'
-                )
-            self.send_header('Content-Length', str(len(body)))
-            self.end_headers()
-            if self.command == 'GET':
-                state[3] += len(body)
-                self.wfile.write(body)
-
-        do_HEAD = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    server = ThreadingHTTPServer(('127.0.0.1', 0), Handler)
-    state[0] = server.server_port
-    server.serve_forever()
+@pytest.fixture(autouse=True)
+def _no_pauses_and_no_proxy(monkeypatch):
+    monkeypatch.setenv('NO_PROXY', '127.0.0.1')
+    monkeypatch.setattr('mmext.raster.scenes.network._RETRY_PAUSES', (0, 0, 0))
+    yield
+    background().stop()
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setenv('NO_PROXY', '127.0.0.1')
-    monkeypatch.setattr('mmext.raster.scenes.network._RETRY_PAUSES', (0, 0, 0))
-    state = context.RawArray('q', 4)
-    process = context.Process(target=serve, args=(tmp_path, state), daemon=True)
-    process.start()
-    wait_until(lambda: state[0])
-    yield state
-    process.kill()
+def server(tmp_path):
+    with Server(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture
@@ -69,44 +42,229 @@ def pixels(tmp_path):
     return write_scene(tmp_path / 'bucket/a b.tif', 1200, 1100, count=1, tiled=True)
 
 
-def url(server):
-    return f'http://127.0.0.1:{server[0]}/bucket/a%20b.tif?token=1'
-
-
-def test_http_reads_only_what_it_needs(tmp_path, server, pixels):
-    write_labels(tmp_path / 'a b.json', [Point(9, 9)])
-    dataset = tiles(tmp_path, url(server), ann_file='{stem}.json', point_size=4)
-    assert len(dataset[0]['instances']) == 1 and server[3] < pixels.nbytes / 2
-    # The parent has used its connection, which the workers must not share.
-    for sample in DataLoader(dataset, None, num_workers=2, collate_fn=window_and_image, timeout=60):
-        np.testing.assert_array_equal(sample[1], cut(pixels, sample[0]))
+def url(server, name='a%20b.tif?token=1'):
+    return f'http://127.0.0.1:{server.port}/bucket/{name}'
 
 
 def window_and_image(sample):
     return sample['window'], sample['img']
 
 
-def test_s3(server, pixels, monkeypatch):
-    # Unsigned, so that GDAL looks nowhere for credentials.
-    settings = dict(NO_SIGN_REQUEST='YES', HTTPS='NO', VIRTUAL_HOSTING='FALSE')
-    for name, value in dict(settings, S3_ENDPOINT=f'127.0.0.1:{server[0]}').items():
-        monkeypatch.setenv(f'AWS_{name}', value)
-    np.testing.assert_array_equal(mosaic(tiles('', 's3://bucket/a b.tif')), pixels)
+def test_http_reads_only_what_it_needs(tmp_path, server, pixels):
+    write_labels(tmp_path / 'a b.json', [Point(9, 9)])
+    dataset = tiles(tmp_path, url(server), ann_file='{stem}.json', point_size=4)
+    assert len(dataset[0]['instances']) == 1
+    assert sum(length for *_, length in server.requests()) < pixels.nbytes / 2
+    # The parent has used its connections, which the workers must not share.
+    for sample in DataLoader(dataset, None, num_workers=2, collate_fn=window_and_image, timeout=60):
+        np.testing.assert_array_equal(sample[1], cut(pixels, sample[0]))
 
 
-@pytest.mark.parametrize('status', [503, 0])
-def test_server_that_fails_and_recovers(server, pixels, status):
-    server[1:3] = 2, status
-    dataset = tiles('', url(server))
-    server[1] = 2
-    dataset[0]
-    server[1] = 10_000
-    with pytest.raises(OSError, match=r'a%20b\.tif.*: cannot read the window'):
+@pytest.mark.parametrize('options', [{}, dict(resolution=1.0)])
+def test_a_cog_is_opened_in_two_requests(tmp_path, server, options):
+    write_scene(tmp_path / 'bucket/a.tif', 1100, 1100, **COG)
+    dataset = tiles('', url(server, 'a.tif'), **options)
+    assert len(server.requests()) <= 2
+    np.testing.assert_array_equal(mosaic(dataset), mosaic(tiles(tmp_path, 'bucket', **options)))
+    assert {path for path, *_ in server.requests()} == {'/bucket/a.tif'}
+
+
+def test_sidecars_of_any_other_scene_still_count(tmp_path, server):
+    options = dict(tiled=True, profile='BASELINE', nodata=7)  # Only the .aux.xml has the rest.
+    write_scene(tmp_path / 'bucket/a.tif', 600, 600, **options)
+    scene = tiles('', url(server, 'a.tif')).readers[0].scene
+    assert (scene.grid.transform, scene.nodata) == (TRANSFORM, 7)
+
+
+def read_an_epoch(rank, root, urls, workers):
+    dataset = tiles('', urls, tile_size=400, overlap=100)
+    truth = {u: rasterio.open(root / u.split('/', 3)[3]).read().transpose(1, 2, 0) for u in urls}
+    sampler, seen = mmext.TileSampler(dataset, seed=0), []
+    options = dict(num_workers=workers, collate_fn=list, timeout=60 * bool(workers))
+    for batch in DataLoader(dataset, 2, sampler=sampler, **options):
+        for sample in batch:
+            expected = cut(truth[sample['img_path']], sample['window'])
+            np.testing.assert_array_equal(sample['img'], expected)
+            seen.append(sample['sample_idx'])
+    assert seen == list(sampler)
+    barrier()
+    return dataset.cache_counters()['misses']
+
+
+@pytest.mark.parametrize(('ranks', 'workers', 'side'), [(1, 0, 512), (2, 2, 512), (2, 0, 256)])
+def test_each_block_is_fetched_once_a_machine_and_many_at_once(tmp_path, ranks, workers, side):
+    for number in range(3):
+        write_scene(
+            tmp_path / f'bucket/{number}.tif', 2048, 1536, 1, seed=number, blocksize=side, **COG
+        )
+    with Server(tmp_path, latency=0.15) as server:
+        urls = [url(server, f'{number}.tif') for number in range(3)]
+        assert run_ranks(read_an_epoch, ranks, tmp_path, urls, workers) == [3 * 12] * ranks
+        assert server.most_busy.value >= 10
+        # GDAL rounds a range to 16 KiB, so neighbours share their edges, but not their middles.
+        middles = Counter()
+        for number in range(3):
+            with rasterio.open(tmp_path / f'bucket/{number}.tif') as raster:
+                for (row, col), _ in raster.block_windows(1):
+                    start = int(raster.get_tag_item(f'BLOCK_OFFSET_{col}_{row}', 'TIFF', bidx=1))
+                    middle = start + raster.block_size(1, row, col) // 2
+                    middles[number, row, col] = sum(
+                        path == f'/bucket/{number}.tif' and first <= middle < first + length
+                        for path, first, length in server.requests()
+                    )
+    assert set(middles.values()) == {1}
+
+
+def test_a_fork_while_blocks_are_on_their_way(tmp_path):
+    pixels = write_scene(tmp_path / 'bucket/a.tif', 2048, 2048, 1, **COG)
+    with Server(tmp_path, latency=0.2) as server:
+        dataset = tiles('', url(server, 'a.tif'), tile_size=512)
+        dataset[next(iter(mmext.TileSampler(dataset, seed=0)))]
+        options = dict(num_workers=2, collate_fn=window_and_image, timeout=60)
+        for window, image in DataLoader(dataset, None, **options):
+            np.testing.assert_array_equal(image, cut(pixels, window))
+
+
+def cloud_url(scheme, port, monkeypatch):
+    """Each has all that it needs, so GDAL looks nowhere else for credentials."""
+    host = f'127.0.0.1:{port}'
+    key = base64.b64encode(SECRET.encode()).decode()
+    settings = dict(
+        http={},
+        s3=dict(
+            AWS_NO_SIGN_REQUEST='YES',
+            AWS_HTTPS='NO',
+            AWS_VIRTUAL_HOSTING='FALSE',
+            AWS_S3_ENDPOINT=host,
+        ),
+        gs=dict(GS_NO_SIGN_REQUEST='YES', CPL_GS_ENDPOINT=f'http://{host}/'),
+        az=dict(
+            AZURE_STORAGE_CONNECTION_STRING='DefaultEndpointsProtocol=http;'
+            f'AccountName={KEY};AccountKey={key};BlobEndpoint=http://{host};'
+        ),
+    )
+    for name, value in settings[scheme].items():
+        monkeypatch.setenv(name, value)
+    return f'http://{host}/bucket/a%20b.tif' if scheme == 'http' else f'{scheme}://bucket/a b.tif'
+
+
+def fails_and_recovers(server, scene, pixels, fault):
+    server.fail(2, fault)
+    dataset = tiles('', scene)
+    server.fail(2, fault)
+    np.testing.assert_array_equal(dataset[0]['img'], pixels[:128, :128])
+    server.fail(10_000, fault)
+    with pytest.raises(OSError, match=r'b\.tif.*: cannot read the window'):
         dataset[len(dataset) - 1]
-    server[1] = 0
+    dataset.expect(np.arange(len(dataset)), 1)
+    dataset[0]  # It is in the cache. The threads that it sends ahead fail, and must do no harm.
+    background().stop()
+    server.fail(0, fault)
     np.testing.assert_array_equal(mosaic(dataset), pixels)
+
+
+@pytest.mark.parametrize('fault', [503, 429, 403, DROP, CUT])
+@pytest.mark.parametrize('scheme', ['http', 's3', 'gs', 'az'])
+def test_server_that_fails_and_recovers(server, pixels, monkeypatch, scheme, fault):
+    fails_and_recovers(server, cloud_url(scheme, server.port, monkeypatch), pixels, fault)
+
+
+def survives_a_stall(server, scene, pixels, monkeypatch):
+    monkeypatch.setenv('GDAL_HTTP_LOW_SPEED_TIME', '1')
+    dataset = tiles('', scene)
+    server.fail(1, STALL)
+    began = time.monotonic()
+    np.testing.assert_array_equal(mosaic(dataset), pixels)
+    assert server.busy.value == 1 and time.monotonic() - began < 50  # The stall is not over.
+
+
+def test_server_that_stalls(server, pixels, monkeypatch):
+    survives_a_stall(server, url(server), pixels, monkeypatch)
 
 
 def test_missing_url(server):
     with pytest.raises(OSError, match=r'cannot be opened as a raster: .*404'):
         tiles('', url(server))
+
+
+def test_remote_index_is_shared_but_not_stored(tmp_path, server, pixels, log):
+    config = dict(type='CachedRasterDataset', scenes=url(server), pipeline=[mmext.LoadRasterTile()])
+    np.testing.assert_array_equal(mosaic(mmext.SharedDataset(config, tmp_path / 'index')), pixels)
+    assert 'would go unnoticed' in log() and 'for itself' not in log()
+    assert not list((tmp_path / 'index').iterdir())
+
+
+@pytest.fixture(scope='module')
+def minio(tmp_path_factory):
+    if not servers.minio_program():
+        pytest.skip('minio is not installed')
+    with servers.minio(tmp_path_factory.mktemp('minio'), KEY, SECRET) as port:
+        servers.s3_put(port, KEY, SECRET, 'bucket')
+        yield port
+
+
+class S3:
+    """MinIO behind a server that adds faults. GDAL reads the credentials from a file."""
+
+    def __init__(self, server, folder, monkeypatch):
+        self.server, self._credentials = server, folder / 'credentials'
+        name = f'bucket/{folder.name} b.tif'
+        self.scene, self.pixels = f's3://{name}', write_scene(folder / name, 1200, 1100, 1, **COG)
+        servers.s3_put(server.behind, KEY, SECRET, name, (folder / name).read_bytes())
+        self.log_in(SECRET)
+        for variable in [name for name in os.environ if name.startswith('AWS_')]:
+            monkeypatch.delenv(variable)
+        cloud_url('s3', server.port, monkeypatch)
+        monkeypatch.delenv('AWS_NO_SIGN_REQUEST')
+        monkeypatch.setenv('CPL_AWS_CREDENTIALS_FILE', str(self._credentials))
+        monkeypatch.setenv('AWS_CONFIG_FILE', str(folder / 'no config'))
+
+    def log_in(self, secret, token=None):
+        part = self._credentials.with_suffix('.part')
+        lines = ['[default]', f'aws_access_key_id={KEY}', f'aws_secret_access_key={secret}']
+        part.write_text('\n'.join(lines + [f'aws_session_token={token}'] * bool(token)) + '\n')
+        part.replace(self._credentials)
+
+
+@pytest.fixture
+def s3(minio, tmp_path, monkeypatch):
+    with Server(tmp_path, behind=minio) as server:
+        yield S3(server, tmp_path, monkeypatch)
+
+
+def test_s3_opens_in_two_requests_and_gives_the_pixels(s3):
+    dataset = tiles('', s3.scene)
+    assert len(s3.server.requests()) <= 2
+    options = dict(num_workers=2, collate_fn=window_and_image, timeout=60)
+    for window, image in DataLoader(dataset, None, sampler=mmext.TileSampler(dataset), **options):
+        np.testing.assert_array_equal(image, cut(s3.pixels, window))
+
+
+@pytest.mark.parametrize('fault', [500, DROP, CUT])
+def test_s3_that_fails_and_recovers(s3, fault):
+    fails_and_recovers(s3.server, s3.scene, s3.pixels, fault)
+
+
+def test_s3_that_stalls(s3, monkeypatch):
+    survives_a_stall(s3.server, s3.scene, s3.pixels, monkeypatch)
+
+
+def test_s3_names_a_wrong_secret_and_a_missing_key(s3):
+    with pytest.raises(OSError, match=r'none\.tif cannot be opened.*(404|does not exist)'):
+        tiles('', 's3://bucket/none.tif')
+    s3.log_in('wrong')
+    with pytest.raises(OSError, match=r'cannot be opened.*(signature|Signature)'):
+        tiles('', s3.scene)
+
+
+@pytest.mark.parametrize('noticed', [False, True])
+def test_s3_credentials_that_expire_and_are_renewed(s3, noticed):
+    s3.log_in(SECRET, 'old')
+    dataset = tiles('', s3.scene)
+    dataset[0]
+    s3.server.expired.value = 1
+    if noticed:
+        with pytest.raises(OSError, match=r'cannot read the window.*token has expired'):
+            dataset[len(dataset) - 1]
+    s3.log_in(SECRET)
+    np.testing.assert_array_equal(mosaic(dataset), s3.pixels)

@@ -1,5 +1,6 @@
 """Servers on loopback: one that serves files by range and can be made to misbehave, and MinIO."""
 
+import hmac
 import http.client
 import os
 import re
@@ -8,9 +9,10 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from mmext.cli.launch import free_port
 
@@ -23,7 +25,8 @@ EXPIRED = b'<?xml version="1.0"?><Error><Code>ExpiredToken</Code><Message>The pr
 class Server:
     """Serves ``root``, or passes requests on to the server at the port ``behind``.
 
-    Any request with the session token 'old' is refused as expired once ``expired`` is set.
+    The shortest session of MinIO's lasts 15 minutes. So a request with the session token 'old' is
+    served from ``root`` instead, until ``expired`` is set, and then refused as S3 refuses it.
     """
 
     def __init__(self, root, latency=0.0, behind=None):
@@ -68,11 +71,12 @@ class Server:
         with self.busy.get_lock():
             self.busy.value -= 1
 
+        has_old_token = request.headers.get('x-amz-security-token') == 'old'
         if fault > 0 or fault in (DROP, STALL):
             status, headers, body = fault, {}, b''
-        elif self.expired.value and request.headers.get('x-amz-security-token') == 'old':
+        elif has_old_token and self.expired.value:
             status, headers, body = 400, {}, EXPIRED
-        elif self.behind:
+        elif self.behind and not has_old_token:
             status, headers, body = self._pass_on(request)
         else:
             status, headers, body = self._read(self.root / path.lstrip('/'), span, request.command)
@@ -158,10 +162,20 @@ def minio(folder, key, secret):
         process.wait()
 
 
-def s3_put(port, key, secret, path, file=os.devnull):
-    """Make a bucket, or upload a file. curl, which GDAL brings along, signs the request."""
-    curl = shutil.which('curl', path=f'{sys.base_prefix}/bin{os.pathsep}{os.environ["PATH"]}')
-    signing = ['--aws-sigv4', 'aws:amz:us-east-1:s3', '--user', f'{key}:{secret}']
-    upload = ['-X', 'PUT', '--data-binary', f'@{file}', f'http://127.0.0.1:{port}/{path}']
-    unsigned = ['-H', 'x-amz-content-sha256: UNSIGNED-PAYLOAD']
-    subprocess.run([curl, '-sSf', '--noproxy', '*', *signing, *unsigned, *upload], check=True, timeout=60)
+def s3_put(port, key, secret, path, body=b''):
+    """Make a bucket or an object, with AWS Signature Version 4."""
+    now, path = time.strftime('%Y%m%dT%H%M%SZ', time.gmtime()), quote(f'/{path}')
+    digest, scope = sha256(body).hexdigest(), f'{now[:8]}/us-east-1/s3/aws4_request'
+    headers = {'host': f'127.0.0.1:{port}', 'x-amz-content-sha256': digest, 'x-amz-date': now}
+    listed, names = ''.join(f'{k}:{v}\n' for k, v in headers.items()), ';'.join(headers)
+    request = sha256(f'PUT\n{path}\n\n{listed}\n{names}\n{digest}'.encode()).hexdigest()
+    signature = f'AWS4{secret}'.encode()
+    for part in (*scope.split('/'), f'AWS4-HMAC-SHA256\n{now}\n{scope}\n{request}'):
+        signature = hmac.digest(signature, part.encode(), 'sha256')
+    fields = f'Credential={key}/{scope},SignedHeaders={names},Signature={signature.hex()}'
+    connection = http.client.HTTPConnection('127.0.0.1', port, timeout=60)
+    connection.request(
+        'PUT', path, body, headers | dict(authorization=f'AWS4-HMAC-SHA256 {fields}')
+    )
+    answer = connection.getresponse()
+    assert answer.status == 200, answer.read()

@@ -14,7 +14,9 @@ _NOT_DATA = ('/proc/', '/sys/', '/dev/null', '/dev/urandom', '/dev/tty')
 def _stamp(path: str) -> Stamp:
     try:
         stat = os.stat(path)
-        if S_ISDIR(stat.st_mode):  # Not its times, which even a file that came and went has changed.
+        if S_ISDIR(
+            stat.st_mode
+        ):  # Not its times, which even a file that came and went has changed.
             return blake2b(b'/'.join(sorted(os.listdir(os.fsencode(path))))).digest()
     except (OSError, ValueError):
         return None

@@ -26,7 +26,7 @@ def encode_masks(masks: np.ndarray) -> EncodedMasks:
     count, height, width = masks.shape
     masks = np.ascontiguousarray(masks if masks.dtype == bool else masks.astype(np.uint8), bool)
     pixels = height * width
-    kind = np.int32 if count * (pixels + width) < 2**31 else np.int64
+    kind: np.typing.DTypeLike = np.int32 if count * (pixels + width) < 2**31 else np.int64
     owners, changes = _vertical_changes(masks)
     rows = changes.astype(kind) // width
     places = (changes.astype(kind) - rows * width) * height + rows

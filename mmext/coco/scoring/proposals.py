@@ -22,7 +22,9 @@ def proposal_recalls(
         if image['img_id'] in objects and len(boxes):
             best_first = boxes[np.argsort(boxes[:, 4])[::-1]] if boxes.shape[1] == 5 else boxes
             overlaps = bbox_overlaps(np.array(objects[image['img_id']]), best_first[:, :4])
-            hits += [np.greater_equal.outer(_paired(overlaps[:, :n]), thresholds).sum() for n in caps]
+            hits += [
+                np.greater_equal.outer(_paired(overlaps[:, :n]), thresholds).sum() for n in caps
+            ]
     return hits / len(thresholds) / max(1, sum(map(len, objects.values())))
 
 

@@ -38,12 +38,13 @@ class Journal:
             )
         self._channel, self._runner = channel, runner
         self._written = self._released = 0
+        self._has_just_written = False
         self._rounds: dict[int, dict[int, dict]] = defaultdict(dict)
         self._found: set[tuple[str, int]] = set()
 
     def write(self, fields: dict, share: bool = True) -> None:
         record = stamp({'round': self._written, **fields}, self.rank)
-        self._written += 1
+        self._written, self._has_just_written = self._written + 1, True
         append(record_file(self.folder, self._channel, self.rank), record)
         if self.rank == 0:
             self._rounds[record['round']][0] = record
@@ -52,6 +53,10 @@ class Journal:
 
     def rounds(self, final_wait: float | None = None) -> list[list[dict]]:
         """On rank 0, the rounds that are newly complete. The last call may wait for the rest."""
+        # The other ranks are writing at this same moment, so asking the store now would be in vain.
+        too_soon, self._has_just_written = self._has_just_written and final_wait is None, False
+        if not self._rounds or (too_soon and self._mailbox):
+            return []
         deadline = time.monotonic() + (final_wait or 0)
         released = []
         while self._rounds:

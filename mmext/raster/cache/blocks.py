@@ -92,6 +92,8 @@ class BlockCache:
     def _join(self) -> None:
         """A forked child has neither its parent's file locks nor its threads."""
         if self._pid != os.getpid():
+            # Freeing the parent's mapping closes a descriptor, which drops all locks on the file.
+            vars(self).pop('_ledger', None)
             self._ledger, self._claims = Ledger(self._fd, self._rows), Claims(self._fd)
             self._storing, self._pid = threading.Lock(), os.getpid()
 
@@ -124,7 +126,9 @@ class BlockCache:
         try:
             if not self.copy_present([piece]):
                 return True
-            gives_up = waited > _PATIENCE or (waited > 0.01 and claims.holder_is_suspended(piece.key))
+            gives_up = waited > _PATIENCE or (
+                waited > 0.01 and claims.holder_is_suspended(piece.key)
+            )
             if claimed or gives_up:
                 block = load(piece.key)
                 piece.target[...] = block[piece.part]
@@ -175,7 +179,9 @@ class BlockCache:
                     return
                 offset = self._ring + position % self.capacity
                 try:
-                    self._write(_WORD.pack(position), self._log_slot(self._ledger.total(Count.STORED)))
+                    self._write(
+                        _WORD.pack(position), self._log_slot(self._ledger.total(Count.STORED))
+                    )
                     self._ledger.add(Count.STORED)
                     self._write(np.ascontiguousarray(block).data.cast('B'), offset)
                 finally:
@@ -195,7 +201,10 @@ class BlockCache:
             position = head = self._ledger.head()
             if head % self.capacity + size > self.capacity:  # A block never wraps around.
                 position += -head % self.capacity
-            offset, end = self._ring + position % self.capacity, position + size + -size % _ALIGNMENT
+            offset, end = (
+                self._ring + position % self.capacity,
+                position + size + -size % _ALIGNMENT,
+            )
             if try_lock(self._fd, offset, size):
                 if self._ledger.head() == head:
                     self._ledger.move_head(end)

@@ -8,7 +8,6 @@ import mmap
 import os
 import threading
 from enum import IntEnum
-from functools import cached_property
 
 import numpy as np
 
@@ -28,18 +27,15 @@ class Ledger:
     """Make a new one in each process."""
 
     def __init__(self, fd: int, rows: int) -> None:
-        self._fd, self._lock = fd, threading.Lock()
+        self._lock = threading.Lock()
         # A store to a mapped page that a full disk cannot back would be a bus error.
         os.posix_fallocate(fd, 0, rows * ROW_BYTES)
         # Through the mapping, an aligned number is read and written whole.
-        self._columns = np.ndarray((1 + len(Count), rows), np.int64, mmap.mmap(fd, rows * ROW_BYTES))
+        memory = mmap.mmap(fd, rows * ROW_BYTES)
+        self._columns: np.ndarray = np.ndarray((1 + len(Count), rows), np.int64, memory)
         self._heads = self._columns[0]
-
-    @cached_property
-    def row(self) -> int | None:
-        """It takes over an ended process's numbers. None if living ones hold all the rows."""
-        rows = range(len(self._heads))
-        return next((row for row in rows if try_lock(self._fd, ROW_LOCKS + row)), None)
+        # It takes over an ended process's numbers. None if living ones hold all the rows.
+        self.row = next((row for row in range(rows) if try_lock(fd, ROW_LOCKS + row)), None)
 
     def head(self) -> int:
         with self._lock:  # Also keeps a CPU from reading the head before the block that it checks.

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .merge import Detections, area, intersection, touching
+from .boxes import area, intersection, touching
+from .merge import Detections
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # All, small, medium, large.

@@ -63,7 +63,9 @@ class Scene:
             options['overview_level'] = self.overview
         elif self.driver == 'GTiff':  # Looking up its CRS again would be most of the opening.
             options['GEOREF_SOURCES'] = 'NONE'
-        whole = self.is_cog or (self.driver == 'GTiff' and self.overview is None and not self.masked)
+        whole = self.is_cog or (
+            self.driver == 'GTiff' and self.overview is None and not self.masked
+        )
         return Source(self.path, self.version, tuple(options.items()), sidecars=not whole)
 
     @property

@@ -44,10 +44,10 @@ class WithSidecars:
     def _listed(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._families:
             self._depends_on(folder or '.')
-            self._families[folder] = families = defaultdict(list)
+            self._families[folder] = defaultdict(list)
             with suppress(OSError):
                 for name in os.listdir(folder or '.'):
-                    families[_first_name(name)].append(name)
+                    self._families[folder][_first_name(name)].append(name)
         return self._families[folder]
 
 

@@ -35,7 +35,9 @@ class Foresight:
         """``share`` is the part that these are of all the rank's draws."""
         places = np.argsort(draws, kind='stable')
         # A worker that reads while this is written at worst fetches some tiles in vain.
-        self._file.write(np.concatenate([draws, draws[places], places], dtype=np.int64).tobytes(), 16)
+        self._file.write(
+            np.concatenate([draws, draws[places], places], dtype=np.int64).tobytes(), 16
+        )
         self._file.write(np.array([len(draws), share * _SCALE], np.int64).tobytes(), 0)
 
     def following(self, index: int, most: int, workers: int) -> list[int]:
@@ -61,6 +63,8 @@ class Foresight:
     def _in_steps(self, index: int, most: int, gaps: set[int]) -> list[int]:
         for step in (1, self._world_size):
             # Two steps, since in a small dataset one often comes about by chance.
-            if any({index - gap * step, index - 2 * gap * step} <= set(self._lately) for gap in gaps):
+            if any(
+                {index - gap * step, index - 2 * gap * step} <= set(self._lately) for gap in gaps
+            ):
                 return list(range(index + step, index + step * (most + 1), step))
         return []
