@@ -56,10 +56,10 @@ def _free_crate(size: int) -> _Crate:
 
 
 def _as_array(value: object) -> np.ndarray | None:
-    if type(value) is not torch.Tensor:
+    if not isinstance(value, torch.Tensor) or type(value) is not torch.Tensor:  # Not a subclass.
         return None
     try:
-        return torch.Tensor.numpy(value)
+        return value.numpy()
     except (TypeError, RuntimeError):  # Such as bfloat16, a sparse tensor, or one with a gradient.
         return None
 

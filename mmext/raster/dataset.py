@@ -10,11 +10,11 @@ from inspect import signature
 from typing import cast
 
 import numpy as np
-import rasterio
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, force_full_init
 from mmengine.logging import MMLogger
+from rasterio import __gdal_version__
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
 
@@ -116,7 +116,7 @@ class CachedRasterDataset(BaseDetDataset):
         self._budget = int(agree(f'budget/{self._cache_config.given}', str(capacity)))
 
         indexer, most_open = self._indexer(), self._cache_config.max_open_files
-        options = dict(vars(indexer), gdal=rasterio.__gdal_version__)
+        options = dict(vars(indexer), gdal=__gdal_version__)
         arrays, state = self.obtain_index(options, partial(indexer.build, cache, most_open))
         self.readers = Readers(arrays, cache, most_open)
         if cache:

@@ -11,7 +11,9 @@ from mmdet.structures.mask import encode_mask_results
 
 import mmext
 from mmext.coco.scoring.masks import encode_masks
+from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.ranks import python, run_ranks
+from tests.support.runs import build
 from tests.support.scored import class_names, coco_set, results
 
 ALL = ['bbox', 'segm', 'proposal']
@@ -192,3 +194,19 @@ def test_masks_are_encoded_byte_for_byte():
 def test_without_hotcoco_one_line_says_what_to_install():
     code = "import sys; sys.modules['hotcoco'] = None; import mmext; mmext.FastCocoMetric"
     assert 'FastCocoMetric needs hotcoco: pip install hotcoco' in python(code, status=1)
+
+
+def test_a_runner_gets_the_same_figures_from_mask_rcnn(real_data, tmp_path, fresh_cache):
+    scene = real_data / 'buildings/sample_geotiff.tif'
+    config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)
+    loader = config['test_dataloader']
+    config['test_dataloader'] = loader | dict(dataset=loader['dataset'] | dict(test_mode=True))
+    options = dict(metric=ALL, iou_thrs=np.array([0.05, 0.1, 0.5]))
+    runner = build(tmp_path, config | dict(runner_type='ResilientRunner'))
+    runner.train()
+    evaluator = runner.test_loop.evaluator
+    evaluator.metrics = [CocoMetric(**options), mmext.FastCocoMetric(prefix='fast', **options)]
+    evaluator.dataset_meta = dict(classes=('building',))
+    figures = runner.test()
+    stock, fast = ([v for k, v in figures.items() if k.startswith(p)] for p in ('coco', 'fast'))
+    assert stock == fast and len(fast) == 18 and figures['fast/segm_mAP'] > 0

@@ -54,11 +54,11 @@ def test_steady_growth_is_found_and_a_sawtooth_is_not(tmp_path, most, found):
 
 def test_little_memory_left_is_found(tmp_path, monkeypatch):
     from mmext.core.machine import host_memory
-    from mmext.monitor import host_memory_hook
+    from mmext.monitor.probes import process_tree
     from tests.test_host_memory import write_cgroup
 
     write_cgroup(tmp_path, '0::/', '', {'memory.max': 1000 * MIB, 'memory.current': 990 * MIB})
-    monkeypatch.setattr(host_memory_hook, 'host_memory', lambda: host_memory(tmp_path))
+    monkeypatch.setattr(process_tree, 'host_memory', lambda: host_memory(tmp_path))
     build(tmp_path, plain_config(HOOK)).train()
     assert 'Only 10.0 MiB of 1000.0 MiB of RAM is left' in log_text(tmp_path)
 

@@ -29,7 +29,8 @@ def foresight():
 def test_it_follows_the_order_from_its_start_or_from_a_resume(foresight):
     assert foresight.following(ORDER[0], 3, 1) == ORDER[1:4]
     assert foresight.following(ORDER[900], 3, 1) == []
-    assert foresight.following(ORDER[901], 3, 1) == ORDER[902:905]
+    assert foresight.following(ORDER[901], 3, 1) == []
+    assert foresight.following(ORDER[902], 3, 1) == ORDER[903:906]
 
 
 def test_mosaics_random_tiles_lead_nowhere(foresight):
@@ -53,6 +54,10 @@ def test_repeated_draws_a_share_and_a_shorter_order(foresight):
 def test_without_an_order_it_follows_a_validations_steps():
     foresight = Foresight(world_size=4)
     assert [foresight.following(i, 2, 1) for i in (1, 5, 9)] == [[], [], [13, 17]]
+    # The first of three workers, with batches of two.
+    foresight = Foresight(world_size=1)
+    assert [foresight.following(i, 2, 3) for i in (0, 1, 6, 7)] == [[], [], [7, 8], [8, 9]]
+    assert foresight.following(5, 2, 3) == []
 
 
 @pytest.fixture

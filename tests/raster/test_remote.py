@@ -8,6 +8,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 from mmengine.dist import barrier
 from shapely import Point
 from torch.utils.data import DataLoader
@@ -167,6 +168,31 @@ def fails_and_recovers(server, scene, pixels, fault):
 @pytest.mark.parametrize('scheme', ['http', 's3', 'gs', 'az'])
 def test_server_that_fails_and_recovers(server, pixels, monkeypatch, scheme, fault):
     fails_and_recovers(server, cloud_url(scheme, server.port, monkeypatch), pixels, fault)
+
+
+@pytest.mark.parametrize('view', ['plain', 'warped', 'vrt'])
+def test_an_outage_while_blocks_are_looked_up_gives_no_blank_pixels(tmp_path, server, view):
+    # The places of its 40,000 blocks take more than the header that GDAL reads at first.
+    layout = dict(tiled=True, blockxsize=16, blockysize=16)
+    write_scene(tmp_path / 'bucket/a.tif', 3200, 3200, 1, **layout)
+    options = dict(tile_size=512, resolution=0.51 if view == 'warped' else None)
+    local, scene = tiles(tmp_path, 'bucket', **options), url(server, 'a.tif')
+    if view == 'vrt':
+        rasterio.shutil.copy(f'/vsicurl/{scene}', scene := tmp_path / 'a.vrt', driver='VRT')
+    dataset = tiles('', scene, **options)
+    dataset[0]
+    server.fail(10**6, 403)
+    with pytest.raises(OSError, match='cannot read the window'):
+        dataset[30]
+    server.fail(0, 403)
+    np.testing.assert_array_equal(dataset[30]['img'], local[30]['img'])
+
+
+def test_blocks_that_the_file_leaves_out_are_blank(tmp_path, server):
+    pixels = np.zeros((1100, 1100, 2), np.uint8)
+    pixels[600:, 700:] = 9
+    write_scene(tmp_path / 'bucket/a.tif', pixels=pixels, sparse_ok=True, blocksize=256, **COG)
+    np.testing.assert_array_equal(mosaic(tiles('', url(server, 'a.tif'))), pixels)
 
 
 def survives_a_stall(server, scene, pixels, monkeypatch):

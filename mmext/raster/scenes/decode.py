@@ -1,5 +1,8 @@
 """Reads a window of a scene through GDAL, as H x W x C."""
 
+from contextlib import suppress
+from itertools import product
+
 import cv2
 import numpy as np
 from rasterio import Affine
@@ -9,16 +12,33 @@ from rasterio.io import DatasetReader
 from rasterio.warp import reproject, transform_bounds
 from rasterio.windows import Window as GdalWindow
 
-from .handles import Source, with_raster
+from .handles import with_raster
 from .paths import is_url
 from .scene import Scene, Window
 
 
+class _PlaceInDoubt(Exception):
+    """A remote TIFF's block has no place: it is blank, or the request for its place has failed.
+
+    GDAL gives blank pixels for both, without an error. On opening a file, such a failure is one.
+    """
+
+
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     read = _read_warped if scene.warped else _read
+    is_remote_tiff = scene.driver == 'GTiff' and is_url(scene.path) and not scene.sequential
+    source = scene.source._replace(lane=_lane(scene, window)) if is_remote_tiff else scene.source
+
+    def read_if_sure(raster: DatasetReader) -> np.ndarray | None:
+        with suppress(_PlaceInDoubt):
+            return read(raster, scene, window, is_remote_tiff)
+        return None
+
     try:
-        source = _source_for(scene, window)
-        return with_raster(source, lambda raster: read(raster, scene, window), max_open)
+        if (pixels := with_raster(source, read_if_sure, max_open)) is not None:
+            return pixels
+        eager = source._replace(eager=True)
+        return with_raster(eager, lambda raster: read(raster, scene, window, False), max_open)
     except RasterioIOError as error:
         raise OSError(
             f'{scene.path}: cannot read the window (col, row, width, height) = {window}; the file '
@@ -26,16 +46,13 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
         ) from error
 
 
-def _source_for(scene: Scene, window: Window) -> Source:
+def _lane(scene: Scene, window: Window) -> int:
     """Neighbours in a remote file take turns between two handles.
 
     If one handle read both, GDAL would download the blocks after them too, which others are fetching.
     """
-    if scene.driver != 'GTiff' or scene.sequential or not is_url(scene.path):
-        return scene.source
     (width, height), (col, row, *_) = scene.block, window
-    number = row // height * -(-scene.grid.width // width) + col // width
-    return scene.source._replace(lane=number % 2)
+    return (row // height * -(-scene.grid.width // width) + col // width) % 2
 
 
 def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
@@ -43,11 +60,23 @@ def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
     if not scene.masked or scene.warped:
         return True
     area = GdalWindow(*window)
-    mask = with_raster(scene.source, lambda raster: raster.read_masks(1, window=area), max_open)
+    source = scene.source._replace(eager=True) if is_url(scene.path) else scene.source
+    mask = with_raster(source, lambda raster: raster.read_masks(1, window=area), max_open)
     return bool(mask.any())
 
 
-def _read(raster: DatasetReader, scene: Scene, window: Window) -> np.ndarray:
+def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Window) -> None:
+    (col, row, width, height), (rows, cols) = window, raster.block_shapes[0]
+    down = range(row // rows, (row + height - 1) // rows + 1)
+    across = range(col // cols, (col + width - 1) // cols + 1)
+    for band, y, x in product(bands, down, across):
+        if raster.get_tag_item(f'BLOCK_OFFSET_{x}_{y}', 'TIFF', bidx=band) in (None, '0'):
+            raise _PlaceInDoubt
+
+
+def _read(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
+    if look_up:
+        _look_up_blocks(raster, scene.bands, window)
     planes = raster.read(scene.bands, window=GdalWindow(*window))
     return _interleave(planes) if scene.palette is None else scene.palette[planes[0]]
 
@@ -60,7 +89,7 @@ def _interleave(planes: np.ndarray) -> np.ndarray:
     return cv2.merge(list(planes.view(stand_in))).view(planes.dtype)
 
 
-def _read_warped(raster: DatasetReader, scene: Scene, window: Window) -> np.ndarray:
+def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
     """Warps arrays, not the file: GDAL's warper would apply the file's nodata value and alpha."""
     col, row, width, height = window
     grid, native = scene.grid, scene.native
@@ -81,7 +110,8 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window) -> np.ndar
     fill = scene.nodata if scene.palette is None else scene.palette[int(scene.nodata or 0)]
     pixels = np.full((height, width, scene.channels), fill, scene.dtype)
     if high[0] > low[0] and high[1] > low[1]:
-        stored = _read(raster, scene, (low[0], low[1], high[0] - low[0], high[1] - low[1]))
+        area = low[0], low[1], high[0] - low[0], high[1] - low[1]
+        stored = _read(raster, scene, area, look_up)
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
         reproject(
             np.ascontiguousarray(stored.transpose(2, 0, 1)),

@@ -29,6 +29,7 @@ _BUFFER_BYTES, _REMOTE_BUFFER_SHARE = 14 * MIB, 1 / 8
 
 # A damaged JPEG must not decode to grey, and GDAL's thread pool does not survive a fork.
 _SETTINGS = dict(GDAL_ERROR_ON_LIBJPEG_WARNING='TRUE', GDAL_NUM_THREADS='1')
+_EAGER = dict(GTIFF_USE_DEFER_STRILE_LOADING='NO')
 
 
 class Source(NamedTuple):
@@ -38,6 +39,7 @@ class Source(NamedTuple):
     version: int = 0
     options: tuple[tuple[str, str | int], ...] = ()
     sidecars: bool = True  # Whether to ask a server for files such as .aux.xml beside it.
+    eager: bool = False  # Read the places of all of a TIFF's blocks on opening it.
     lane: int = 0  # Reads in different lanes never share a handle.
 
 
@@ -126,6 +128,7 @@ def _attempt(
         handle = _pool.take(source)
         # The settings cost a twentieth of a block's decoding. A local GeoTIFF needs them only to open.
         settled = handle and handle.raster.driver == 'GTiff' and not settings
+        settings = settings | _EAGER if source.eager else settings
         with nullcontext() if settled else rasterio.Env(**_SETTINGS, **settings):
             handle = handle or _open(source)
             least = _GEOTIFF_CACHE_BYTES if handle.raster.driver == 'GTiff' else _OTHER_CACHE_BYTES

@@ -66,7 +66,9 @@ class Scene:
         whole = self.is_cog or (
             self.driver == 'GTiff' and self.overview is None and not self.masked
         )
-        return Source(self.path, self.version, tuple(options.items()), sidecars=not whole)
+        # A VRT's parts may be remote, where GDAL takes a block that it cannot look up for a blank one.
+        eager = self.driver == 'VRT'
+        return Source(self.path, self.version, tuple(options.items()), not whole, eager)
 
     @property
     def warped(self) -> bool:

@@ -2,19 +2,22 @@
 
 import os
 from collections import deque
+from itertools import pairwise
 
 import numpy as np
 
 from mmext.core.memory_file import MemoryFile
 
 _SCALE = 1 << 20  # A share is stored as a whole number of these.
+_LARGEST_BATCH = 64
 
 
 class Foresight:
     """A rank's sampler states its order, and the rank and its workers each find their place in it.
 
-    A read is believed to be at a place only if the draw before that was read lately too. So a
-    resume is followed from its second tile, and the tiles that Mosaic picks at random are not.
+    A read is a sign of a place only if the draw before that was read lately too, and it takes two
+    signs in a row to believe one. So a resume is followed from its third tile, and the tiles that
+    Mosaic picks at random are not.
 
     Args:
         world_size: Without a stated order, tiles are expected 1 or this many apart, as in validation.
@@ -26,6 +29,7 @@ class Foresight:
         self._file = MemoryFile.create('mmext-order')
         os.ftruncate(self._file.fd, 16)
         self._lately: deque[int] = deque(maxlen=8)
+        self._place = 0
 
     def __reduce__(self) -> tuple:
         """A worker follows its rank's order, and any other copy starts without one."""
@@ -43,28 +47,29 @@ class Foresight:
     def following(self, index: int, most: int, workers: int) -> list[int]:
         """Up to ``most`` indices, which may lie outside the dataset."""
         try:
-            # In batches of one, each worker reads every `workers`-th draw.
-            gaps = {1, workers}
-            return self._in_order(index, most, gaps) or self._in_steps(index, most, gaps)
+            return self._in_order(index, most, workers) or self._in_steps(index, most, workers)
         finally:
             self._lately.append(index)
 
-    def _in_order(self, index: int, most: int, gaps: set[int]) -> list[int]:
+    def _in_order(self, index: int, most: int, workers: int) -> list[int]:
+        gaps = {1, workers}  # In batches of one, a worker reads every `workers`-th draw.
         length, share = np.frombuffer(os.pread(self._file.fd, 16, 0), np.int64).tolist()
         numbers = np.frombuffer(self._file.view(), np.int64)[2 : 2 + 3 * length]
         draws, ranked, places = numbers.reshape(3, length)
         most = -(-most * share // _SCALE)
         for place in places[slice(*ranked.searchsorted([index, index + 1]))].tolist():
             earlier = [n for gap in gaps for n in draws[place - gap :][:1].tolist()]
-            if place < max(gaps) or any(draw in self._lately for draw in earlier):
-                return draws[place + 1 :][:most].tolist()
+            if place < workers or any(draw in self._lately for draw in earlier):
+                last, self._place = self._place, place
+                if place < workers or 0 < place - last <= workers * _LARGEST_BATCH:
+                    return draws[place + 1 :][:most].tolist()
         return []
 
-    def _in_steps(self, index: int, most: int, gaps: set[int]) -> list[int]:
-        for step in (1, self._world_size):
-            # Two steps, since in a small dataset one often comes about by chance.
-            if any(
-                {index - gap * step, index - 2 * gap * step} <= set(self._lately) for gap in gaps
-            ):
-                return list(range(index + step, index + step * (most + 1), step))
-        return []
+    def _in_steps(self, index: int, most: int, workers: int) -> list[int]:
+        """A worker's indices rise by one step within a batch, and by many from batch to batch."""
+        rises = [after - before for before, after in pairwise([*self._lately, index])]
+        step = 1 if any(rise % self._world_size for rise in rises) else self._world_size
+        largest = step * (1 + (workers - 1) * _LARGEST_BATCH)
+        if len(rises) < 2 or not all(0 < rise <= largest for rise in rises):
+            return []
+        return list(range(index + step, index + step * (most + 1), step))
