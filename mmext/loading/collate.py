@@ -5,13 +5,9 @@ Here the images go through memory that is used again, and all else as one pickle
 """
 
 import io
-import mmap
-import os
 import pickle
 from collections.abc import Sequence
 from multiprocessing.reduction import DupFd
-from typing import NamedTuple
-from weakref import finalize
 
 import numpy as np
 import torch
@@ -21,38 +17,7 @@ from torch.utils.data import get_worker_info
 from mmext.core.memory_file import MemoryFile, PassedDescriptor
 from mmext.core.processes import keep_freed_memory
 
-_ALIGNMENT = 64
-# A worker's batches that are prefetched, in use, or about to be dropped.
-_KEPT_CRATES = 6
-
-
-class _Place(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    offset: int
-
-
-class _Crate:
-    """Shared memory for one batch's images. Its first byte is 1 until the rank has dropped them."""
-
-    def __init__(self, size: int) -> None:
-        self.file = MemoryFile.create('mmext-batch')
-        os.ftruncate(self.file.fd, 2 * size)  # Batches vary, and unused pages take no memory.
-        self.memory = mmap.mmap(self.file.fd, 0)
-
-
-_crates: list[_Crate] = []
-
-
-def _free_crate(size: int) -> _Crate:
-    crate = next((crate for crate in _crates if not crate.memory[0]), None)
-    if crate:
-        _crates.remove(crate)
-    if not crate or len(crate.memory) < size:
-        crate = _Crate(size)
-    crate.memory[0] = 1
-    _crates[:] = [*_crates, crate][-_KEPT_CRATES:]
-    return crate
+from .crates import Place, depot, unpack
 
 
 def _as_array(value: object) -> np.ndarray | None:
@@ -94,16 +59,10 @@ class _Parcel:
     def __init__(self, batch: object) -> None:
         inputs = batch.get('inputs') if isinstance(batch, dict) else None
         images = [image for image in _flat(inputs) if _as_array(image) is not None]
-        places, size = [], _ALIGNMENT
-        for array in (image.numpy() for image in images):
-            places.append(_Place(array.shape, array.dtype, size))
-            size += array.nbytes + -array.nbytes % _ALIGNMENT
         stream = io.BytesIO()
         _Packer(stream, images).dump(batch)
-        crate = _free_crate(size)
-        for image, (shape, dtype, offset) in zip(images, places, strict=True):
-            np.ndarray(shape, dtype, crate.memory, offset)[...] = image.numpy()
-        self._contents = DupFd(crate.file.fd), size, places, stream.getvalue()
+        crate, places = depot.pack([image.numpy() for image in images])
+        self._contents = DupFd(crate.file.fd), crate.used, places, stream.getvalue()
 
     def __reduce__(self) -> tuple:
         return _unpack, self._contents
@@ -117,23 +76,11 @@ def _flat(inputs: object) -> list[torch.Tensor]:
     return [inputs] if isinstance(inputs, torch.Tensor) else []
 
 
-def _unpack(descriptor: PassedDescriptor, size: int, places: list[_Place], rest: bytes) -> object:
-    file = MemoryFile(descriptor.detach())
-    memory = mmap.mmap(file.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-    # Every image, and every view of one, keeps this array alive.
-    whole: np.ndarray = np.ndarray(size, np.uint8, memory)
-    finalize(whole, _hand_back, memory, os.getpid())
+def _unpack(descriptor: PassedDescriptor, size: int, places: list[Place], rest: bytes) -> object:
+    images = unpack(MemoryFile(descriptor.detach()), size, places)
     unpacker = _Unpacker(io.BytesIO(rest))
-    unpacker.images = [
-        torch.from_numpy(np.ndarray(shape, dtype, whole.data, offset))
-        for shape, dtype, offset in places
-    ]
+    unpacker.images = list(map(torch.from_numpy, images))
     return unpacker.load()
-
-
-def _hand_back(memory: mmap.mmap, owner: int) -> None:
-    if os.getpid() == owner:  # A forked child that drops its copy says nothing about the rank.
-        memory[0] = 0
 
 
 def compact_collate(data_batch: Sequence) -> object:

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from mmdet.datasets.transforms import PhotoMetricDistortion
 
+from .crates import depot
+
 # A strip of this many pixels stays in a core's cache through all the steps.
 _STRIP_PIXELS = 32_768
 
@@ -14,6 +16,7 @@ class FastPhotoMetricDistortion(PhotoMetricDistortion):
     """``PhotoMetricDistortion``, with its arguments. For one seed, the images differ by rounding.
 
     The result is laid out channel by channel, so ``PackDetInputs`` need not rearrange it.
+    Under ``compact_collate`` it is made in the memory that goes to the rank.
     """
 
     def transform(self, results: dict) -> dict:
@@ -33,7 +36,7 @@ class FastPhotoMetricDistortion(PhotoMetricDistortion):
         through_hsv = saturates or turns or shift < 0 or before < 0 or image.dtype.kind != 'u'
 
         height, width = image.shape[:2]
-        planes = np.empty((3, height, width), np.float32)
+        planes = depot.empty((3, height, width), np.dtype(np.float32))
         targets = [planes[place] for place in (np.argsort(order) if swaps else range(3))]
         rows = max(1, _STRIP_PIXELS // width)
         scratch = np.empty((2, rows, width, 3), np.float32)

@@ -6,6 +6,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import pseudo_collate
 from mmengine.structures import InstanceData
 from torch.utils.data import DataLoader
@@ -88,6 +89,33 @@ def test_memory_is_used_again_and_none_is_left_open():
             files |= {line.split()[4] for line in maps if line.startswith(f'{address & ~4095:x}-')}
         assert psutil.Process().num_fds() < opened + 20
     assert 1 <= len(files) <= 5
+
+
+class Distorted:
+    """Images of growing size. Some are cropped afterwards, and one is held on to and shown again."""
+
+    held = None
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        np.random.seed(index)
+        image = np.random.randint(0, 255, (4 + index // 10 * 50, 9, 3), np.uint8)
+        results = mmext.FastPhotoMetricDistortion()(dict(img=image))
+        if index == 6:
+            self.held = results['img']
+        if index % 7 == 0:
+            results['img'] = results['img'][1:, 2:]
+        if index % 20 == 19:
+            results['img'] = self.held
+        return dict(inputs=PackDetInputs()(results)['inputs'])
+
+
+def test_images_that_are_made_in_the_shared_memory_arrive_unchanged():
+    expected = list(map(described, loader(Distorted(), pseudo_collate, num_workers=0, timeout=0)))
+    assert list(map(described, loader(Distorted()))) == expected
+    assert list(map(described, list(loader(Distorted())))) == expected
 
 
 def weights_after_training(rank, folder, collate):
