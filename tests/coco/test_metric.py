@@ -79,6 +79,7 @@ def test_equal_figures_on_odd_input(tmp_path):
         found['bboxes'] = found['bboxes'].roll(1, 0)  # A mask need not lie in its box.
         found['bboxes'][:3] = torch.tensor([[5, 5, 5, 5], [9, 9, 2, 2], [-50, -50, 900, 900]])
         found['masks'][-1] = False
+        found['scores'][3:5] = torch.nan
     samples[0]['pred_instances'] = {k: v[:0] for k, v in samples[0]['pred_instances'].items()}
     found = samples[1]['pred_instances']
     found['masks'] = encode_mask_results(found['masks'].numpy())
@@ -178,6 +179,9 @@ def test_mistakes_are_named(tmp_path):
     fails(ValueError, 'predicted label 3, but only 1 of', classes=('class 0', 'clas 1'))
     samples[3]['img_id'] = 77
     fails(ValueError, "image 77 is not in the metric's annotations")
+    content['annotations'][0]['segmentation'] = []
+    samples[0]['pred_instances']['masks'] = []
+    fails(ValueError, 'has no segmentation', metric='segm')
     del content['annotations'][0]['area']
     fails(ValueError, 'has no area')
 

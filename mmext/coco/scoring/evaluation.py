@@ -60,7 +60,7 @@ class Truth:
         if metric == 'proposal':  # One class, in the order that decides pycocotools' ties.
             rows, classes = sorted(rows, key=lambda row: self._labels[row['category_id']]), 1
         for key in ('area', 'segmentation' if metric == 'segm' else 'bbox'):
-            if lacking := next((row for row in rows if row.get(key) is None), None):
+            if lacking := next((row for row in rows if row.get(key) in (None, [])), None):
                 raise ValueError(
                     f'an annotation of image {lacking["image_id"]!r} has no {key}, which '
                     f'metric={metric!r} needs: add it, or choose another metric'
@@ -91,10 +91,11 @@ class Truth:
         table[:, 3:5] -= table[:, 1:3]
         key = 'mask_scores' if metric == 'segm' else 'scores'
         table[:, 5] = np.concatenate([image.get(key, image['scores']) for image in found])
+        table[np.isnan(table[:, 5]), 5] = np.finfo(float).min  # pycocotools ranks them last.
         table[:, 6] = np.concatenate([image['labels'] for image in found])
-        if table[:, 6].max() >= len(self._labels):
+        if len(unknown := table[(table[:, 6] < 0) | (table[:, 6] >= len(self._labels)), 6]):
             raise ValueError(
-                f'the model has predicted label {table[:, 6].max():.0f}, but only '
+                f'the model has predicted label {unknown.max():.0f}, but only '
                 f"{len(self._labels)} of the dataset's classes are categories of the annotations: "
                 'check num_classes, and the spelling in metainfo'
             )
