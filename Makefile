@@ -4,6 +4,8 @@ BOOTSTRAP := .envs/bootstrap
 PYTHON ?= python3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
+# The tests start hundreds of processes, each of which would compile mmext anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help env demo test lint format bench
 

@@ -2,6 +2,7 @@
 
 import copy
 import os
+from multiprocessing.util import Finalize
 
 import numpy as np
 import pytest
@@ -10,9 +11,10 @@ from torch.utils.data import BatchSampler, DataLoader
 
 import mmext
 from mmext.raster.cache.background import background
+from mmext.raster.cache.blocks import attach
 from mmext.raster.tiles.foresight import Foresight
 from mmext.sampling.epochs import Epochs
-from tests.support.ranks import as_rank, wait_until
+from tests.support.ranks import as_rank, run_ranks, wait_until
 from tests.support.scenes import cut, tiles, write_scene
 from tests.support.servers import Server
 
@@ -100,6 +102,21 @@ def test_a_spawned_worker_gets_the_order_that_is_stated_after_its_start(remote):
     options = dict(num_workers=1, multiprocessing_context='spawn', collate_fn=first_of, timeout=90)
     list(DataLoader(dataset, batch_sampler=first_batch(), **options))
     assert cached(dataset) == set(list(sampler)[:6])
+
+
+def store_while_exiting(rank, folder):
+    cache = attach(folder / 'cache', 1 << 20)
+
+    def late_thread():
+        cache.fetch((1, 2), lambda key: np.ones(8, np.uint8))
+
+    Finalize(None, late_thread, exitpriority=-2)  # After the process has left the cache.
+
+
+def test_a_block_that_arrives_while_its_worker_exits_goes_into_the_cache(tmp_path):
+    cache = attach(tmp_path / 'cache', 1 << 20)
+    run_ranks(store_while_exiting, 1, tmp_path)
+    assert cache.absent([(1, 2), (1, 3)]) == [(1, 3)]
 
 
 SAMPLINGS = dict(

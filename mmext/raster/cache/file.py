@@ -40,9 +40,8 @@ def join(path: Path) -> int:
 
 
 def leave(path: Path, fd: int) -> None:
-    # Closing is not enough: forked workers share the lock.
+    """Stop holding the file. Closing ``fd`` would not do that, since forked workers share its lock."""
     fcntl.flock(fd, fcntl.LOCK_UN)
-    os.close(fd)
     _remove_if_unheld(path)
 
 
