@@ -4,8 +4,6 @@ BOOTSTRAP := .envs/bootstrap
 PYTHON ?= python3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
-# The tests start hundreds of processes, each of which would compile mmext anew.
-unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help env demo test lint format bench
 
@@ -18,6 +16,8 @@ demo: env ## Train a small detector on two ranks, predict, and write the report
 	$(ENV)/bin/mmext demo
 
 test: env ## Run the tests (ARGS='-k cache' goes to pytest)
+	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
+	@$(ENV)/bin/python -m compileall -q mmext
 	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
 
 lint: env ## Check style and types
