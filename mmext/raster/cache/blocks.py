@@ -65,7 +65,8 @@ class BlockCache:
     def __init__(self, path: Path, size: int) -> None:
         self.path = path
         self._fd = cache_file.join(path)
-        # Closed last, and not at exit: a thread that reads ahead could write to the descriptor's next file.
+        # Without a priority this does not run at exit, when read-ahead threads may still write here.
+        # When the cache is freed it runs after `leave`, since the newest weak reference goes first.
         Finalize(self, os.close, (self._fd,))
         # A negative priority runs after the dataloader's workers have been stopped.
         Finalize(self, cache_file.leave, (path, self._fd), exitpriority=-1)
