@@ -5,6 +5,8 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from .tokens import without_tokens
+
 _INSTALL_COMMANDS = {
     'torch': 'pip install torch',
     'mmengine': 'pip install mmengine',
@@ -54,7 +56,7 @@ def is_lost_contact(error: BaseException) -> bool:
 
 
 def error_line(error: BaseException) -> str:
-    return f'{type(error).__name__}: {error}'.strip().removesuffix(':')
+    return without_tokens(f'{type(error).__name__}: {error}').strip().removesuffix(':')
 
 
 @contextmanager

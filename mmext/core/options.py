@@ -15,6 +15,12 @@ def positive_number(value: object, name: str) -> float:
     return float(value)
 
 
+def share(value: object, name: str) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) <= 1:
+        raise ValueError(f'{name}={value!r} must be from 0 to 1')
+    return float(value)
+
+
 def true_or_false(value: object, name: str) -> bool:
     if value not in (True, False):
         raise ValueError(f'{name}={value!r} must be True or False')

@@ -3,6 +3,7 @@
 import os
 import pickle
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 
 import numpy as np
 import torch.distributed as dist
@@ -28,6 +29,22 @@ def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> No
         super(BaseDataset, dataset).__setattr__(name, value)
 
     patches.set(BaseDataset, '__setattr__', set_attribute)
+
+
+@cache
+def explain_empty_datasets() -> None:
+    """MMEngine would end with numpy's "need at least one array to concatenate"."""
+
+    def serialize(own: Callable, dataset: BaseDataset) -> object:
+        if not dataset.data_list:
+            raise ValueError(
+                f'{type(dataset).__name__} has no samples: {dataset.ann_file or "its ann_file"} lists '
+                f'no image, or filter_cfg={dataset.filter_cfg} leaves none, as when no label has one '
+                "of the metainfo's classes"
+            )
+        return own(dataset)
+
+    process_patches.wrap(BaseDataset, '_serialize_data', serialize)
 
 
 def is_initialized(dataset: BaseDataset) -> bool:

@@ -1,0 +1,50 @@
+"""Keeps the token of a signed URL, and the password in any URL, out of what is written down."""
+
+import re
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+HIDDEN = 'TOKEN_HIDDEN'  # Stands for the token in the copies of a config.
+
+# The punctuation of a sentence may follow a query.
+_REST = r"""[^\s'"\\]*(?<![:;,.)\]])"""
+_QUERY = re.compile(rf'\?[\w.%+-]+={_REST}')
+_BARE_QUERY = re.compile(rf"""((?:https?|ftp)://[^\s'"\\?]*)\?{_REST}""")
+_LOGIN = re.compile(r"""(?<=://)[^\s/'"\\?]*@""")
+
+
+def without_queries(text: str) -> str:
+    """Also for a text in which a URL has lost its start, as in GDAL's messages."""
+    return _LOGIN.sub('', _BARE_QUERY.sub(r'\1', _QUERY.sub('', text)))
+
+
+def without_tokens(text: str) -> str:
+    """No rule tells which part of a query is the secret, so all of it goes."""
+    return without_queries(text) if '://' in text or '/vsi' in text else text
+
+
+class SignedUrl(str):
+    """Works as the URL. MMEngine writes a config with ``repr``, which leaves the token out."""
+
+    def __repr__(self) -> str:
+        return repr(f'{without_tokens(self)}?{HIDDEN}')
+
+
+def hide_tokens_in_config(config: 'Config | dict') -> None:
+    """A Runner copies its config into the log, the work folder and each checkpoint."""
+    for key in list(config):
+        if isinstance(config[key], dict | list | tuple | str):
+            config[key] = _hiding(config[key])
+
+
+def _hiding(options: object) -> object:
+    if isinstance(options, dict):
+        for key in options:
+            options[key] = _hiding(options[key])
+    elif type(options) in (list, tuple) and isinstance(options, list | tuple):
+        return type(options)(map(_hiding, options))
+    elif type(options) is str and without_tokens(options) != options:
+        return SignedUrl(options)
+    return options

@@ -1,0 +1,60 @@
+"""Compares the classes of an mmdet model's heads with those of its datasets."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from torch import nn
+
+from .classes import loaded_classes
+
+
+class Mismatch(NamedTuple):
+    message: str
+    too_few: bool  # The model would take some labels for background, or fail on them.
+
+
+def class_counts(model: nn.Module) -> dict[str, int]:
+    """``num_classes`` by head. Empty for a model that finds proposals, or that takes text."""
+    parts = dict(model.named_modules())
+    if any(name.endswith('language_model') for name in parts):
+        return {}
+    classless = loaded_classes(
+        'mmdet.models.dense_heads.RPNHead',
+        'mmdet.models.dense_heads.GARPNHead',
+        'mmdet.models.dense_heads.CascadeRPNHead',
+    )
+    for kind in ('bbox_head', 'mask_head'):  # SOLO has only the latter.
+        heads = {
+            name.removeprefix('module.'): vars(part)['num_classes']
+            for name, part in parts.items()
+            if name.rstrip('.0123456789').endswith(kind)
+            and isinstance(vars(part).get('num_classes'), int)
+            and not isinstance(part, classless)
+        }
+        if heads:
+            return heads
+    return {}
+
+
+def class_count_problem(model: nn.Module, datasets: Iterable[object]) -> Mismatch | None:
+    """What is wrong, if a head has a number of classes that none of the datasets has."""
+    lists = []
+    for dataset in datasets:
+        metainfo = getattr(dataset, 'metainfo', None) or {}
+        # A panoptic dataset's heads know only things, and CocoDataset only its file's categories.
+        found = metainfo.get('classes'), metainfo.get('thing_classes'), vars(dataset).get('cat_ids')
+        lists += [names for names in found if isinstance(names, list | tuple) and names]
+    return mismatch(model, lists)
+
+
+def mismatch(model: nn.Module, class_lists: Sequence[Sequence]) -> Mismatch | None:
+    for head, count in class_counts(model).items():
+        if class_lists and count not in map(len, class_lists):
+            names = list(class_lists[0])
+            message = (
+                f"the model's {head} has num_classes={count}, but the dataset has {len(names)} "
+                f'classes, {names[:5]}{" and more" * (len(names) > 5)}: correct num_classes, or the '
+                "dataset's metainfo"
+            )
+            return Mismatch(message, count < min(map(len, class_lists)))
+    return None
