@@ -2,7 +2,7 @@
 _base_ = 'urban_trees.py'
 
 model = dict(
-    # The preprocessor takes one mean or three, and its bgr_to_rgb would drop the fourth channel.
+    # The preprocessor takes one mean or three, and its bgr_to_rgb works only on three channels.
     data_preprocessor=dict(mean=[128], std=[64], bgr_to_rgb=False),
     backbone=dict(in_channels=4),
 )

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from mmext.core.errors import naming_missing_packages
+from mmext.core.tokens import without_tokens
 from mmext.core.version import __version__
 
 from .launch import run_rank
@@ -37,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Once a job runs, an error may well be in the user's own code.
         is_plain = isinstance(error, ImportError | OSError | ValueError) and not args.job_started
         if is_plain and not args.traceback:
-            print(f'mmext {args.command}: {error}', file=sys.stderr)
+            print(without_tokens(f'mmext {args.command}: {error}'), file=sys.stderr)
         elif args.command == 'check':  # Its status 1 is an answer, so a crash must not give that.
             traceback.print_exc()
         else:

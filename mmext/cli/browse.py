@@ -23,7 +23,9 @@ def run(args: argparse.Namespace) -> int:
     from mmengine.registry import DATASETS, init_default_scope
 
     from mmext.raster.pictures import draw_samples
+    from mmext.upstream.records import explain_empty_datasets
 
+    explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')
     count = draw_samples(DATASETS.build(loader['dataset']), args.output, args.count, args.seed)
     print(f'Drew {count} tiles into {args.output}. Dotted boxes are ignored in training.')

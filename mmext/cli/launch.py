@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
 from mmext.core.errors import JobStopped
 from mmext.core.signals import ignore_stop_signals, stop_request
+from mmext.core.tokens import hide_tokens_in_config
 from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, building_for_cpu_ranks  # noqa: F401
 from mmext.runner.slurm_gpus import building_for_own_gpus
 
@@ -119,7 +120,9 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     from mmengine.runner import Runner
 
     from mmext.runner.resilient_runner import ResilientRunner
+    from mmext.upstream.records import explain_empty_datasets
 
+    explain_empty_datasets()
     runner_class = kind = config.get('runner_type', Runner)
     if isinstance(kind, str):
         # Only look the class up here. A Runner that was built inside this block would lose its
@@ -137,6 +140,7 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     if not is_resilient or args.command != 'train':
         stop_request.stop_listening()
     args.job_started = True
+    hide_tokens_in_config(config)
     on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
     with on_cpus, building_for_own_gpus(config):
         args.runner = runner_class.from_cfg(config)

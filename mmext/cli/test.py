@@ -1,6 +1,7 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
     from mmengine.config import Config
+    from mmengine.runner import Runner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,19 +42,33 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
         from mmdet.evaluation import DumpDetResults
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-    runner.test()
+    _test_if_fitting(runner, checkpoint)
+
+
+def _test_if_fitting(runner: 'Runner', checkpoint: str) -> None:
+    """MMEngine would warn of weights that do not fit, and score what is left of the model."""
+    from mmext.core.weights import check_class_names, load_fitting
+    from mmext.upstream.datasets import leaves
+    from mmext.upstream.heads import class_count_problem
+    from mmext.upstream.patches import Patches
+
+    def load(load_checkpoint: Callable[..., dict], *args: object, **kwargs: object) -> dict:
+        stored = load_fitting(runner.model, checkpoint, partial(load_checkpoint, *args, **kwargs))
+        if problem := class_count_problem(runner.model, leaves(runner.test_dataloader.dataset)):
+            raise ValueError(problem.message)
+        check_class_names(
+            checkpoint, stored, (runner.test_evaluator.dataset_meta or {}).get('classes')
+        )
+        return stored
+
+    with Patches() as patches:
+        patches.wrap(runner, 'load_checkpoint', load)
+        runner.test()
 
 
 def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:
     from mmdet.engine.hooks.utils import trigger_visualization_hook
 
-    from mmext.upstream.datasets import leaf_configs
-
-    if any('scenes' in dataset for dataset in leaf_configs(config.test_dataloader.dataset)):
-        raise ValueError(
-            "--show and --show-dir would draw a tile's boxes on its whole scene: "
-            'use `mmext predict`, and open its output over the scene'
-        )
     if not config.get('default_hooks', {}).get('visualization'):
         raise ValueError(
             f'--show and --show-dir need a hook that {args.config} lacks: add '

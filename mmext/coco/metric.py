@@ -43,6 +43,10 @@ class FastCocoMetric(CocoMetric):
             super().process(data_batch, [sample])
 
     def compute_metrics(self, results: list) -> dict[str, float]:
+        if not results:
+            raise ValueError(
+                f"{type(self).__name__} has no sample to score: check the dataset's files"
+            )
         logger = MMLogger.get_current_instance()
         labelled, found = zip(*results, strict=True)
         if self._truth is None:

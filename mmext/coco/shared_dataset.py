@@ -16,6 +16,7 @@ from mmext.core.index import BuildIndex, BuildsIndex, Index
 from mmext.upstream.patches import Patches
 from mmext.upstream.records import (
     adopt_records,
+    explain_empty_datasets,
     is_initialized,
     on_new_datasets,
     options_of,
@@ -91,6 +92,7 @@ def _mark(dataset: BaseDataset, index_dir: Path | None) -> None:
 
 def _init_shared(dataset: BaseDataset, index_dir: Path | None) -> None:
     vars(dataset).pop('full_init', None)
+    explain_empty_datasets()
     kind = type(dataset)
 
     def obtain(options: dict[str, object], build: BuildIndex) -> Index:

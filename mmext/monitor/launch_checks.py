@@ -1,4 +1,4 @@
-"""Catches a job that would leave GPUs idle, hang, or never finish an epoch."""
+"""Catches a job that would leave GPUs idle, hang, never finish an epoch, or lose classes."""
 
 import os
 from collections.abc import Sized
@@ -6,8 +6,11 @@ from collections.abc import Sized
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.core.errors import DeliberateError
+from mmext.core.protocols import Samples
 from mmext.core.ranks import machine_count
+from mmext.upstream.datasets import leaves
 from mmext.upstream.endless_epochs import refuse_endless_epochs
+from mmext.upstream.heads import class_count_problem
 from mmext.upstream.samplers import count_batches
 
 from .findings.finding import Finding
@@ -26,6 +29,16 @@ class LaunchChecks(TimelineHook):
         self._check_idle_gpus()
         if self.run.training:
             refuse_endless_epochs(self.run.patches, self.runner.train_loop)
+            self._check_classes()
+
+    def _check_classes(self) -> None:
+        """Spare classes do training no harm, and sources may each have only some of the model's."""
+        dataset = getattr(self.runner.train_dataloader, 'dataset', None)
+        parts = leaves(dataset) if isinstance(dataset, Samples) else ()
+        if problem := class_count_problem(self.runner.model, parts):
+            if problem.too_few:
+                raise DeliberateError(problem.message)
+            self.runner.logger.warning(problem.message)
 
     def _check_idle_gpus(self) -> None:
         runner, probe = self.runner, self.run.probe

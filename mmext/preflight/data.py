@@ -17,8 +17,10 @@ from torch.utils.data import DataLoader
 from mmext.coco.shared_dataset import unshared
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
+from mmext.core.tokens import without_tokens
 from mmext.upstream.datasets import leaves, watch_coco_records
 from mmext.upstream.patches import Patches
+from mmext.upstream.records import explain_empty_datasets
 from mmext.upstream.runners import MODES
 
 _CHUNK = 16
@@ -35,6 +37,7 @@ class DataCheck:
     """Covers the datasets of training, validation and test, and each sample of them once."""
 
     def __init__(self, config: Config) -> None:
+        explain_empty_datasets()
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = (config.get(f'{mode}_dataloader') for mode in MODES)
         options = [unshared(loader['dataset']) for loader in loaders if loader]
@@ -64,6 +67,7 @@ class DataCheck:
         for chunk in DataLoader(self, _CHUNK, num_workers=workers, collate_fn=list):
             problems += [problem for own in chunk for problem in own]
             progress(len(chunk))
+        problems = [problem._replace(file=without_tokens(problem.file)) for problem in problems]
         # A scene is one file for many tiles, and two datasets may share a file.
         unique = {(p.kind, p.file, p.evidence * (p.kind != 'unreadable')): p for p in problems}
         return sorted(unique.values(), key=lambda problem: problem.file)

@@ -14,7 +14,9 @@ from mmext.core.job_split import describe_split
 from mmext.memory.batch import size_divisor
 from mmext.memory.model import model_memory, tensor_bytes
 from mmext.memory.remedies import MORE_GPUS
-from mmext.upstream.datasets import cached_leaves
+from mmext.upstream.datasets import cached_leaves, leaves
+from mmext.upstream.heads import class_count_problem
+from mmext.upstream.records import explain_empty_datasets
 from mmext.upstream.samplers import is_endless, pretending
 
 from .forecast import Forecast, Load, largest
@@ -48,6 +50,9 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         raise ValueError('the config has no train_dataloader: there is no job to check')
     loaders = _loaders(config, world_size)
     rehearsal = Rehearsal(config)
+    problem = class_count_problem(rehearsal.model, leaves(loaders['train'].dataset))
+    if problem and problem.too_few:
+        raise ValueError(problem.message)
     np.random.seed(0)
     divisor = size_divisor(rehearsal.model)
     worst = {mode: find_worst_batch(loader, divisor) for mode, loader in loaders.items()}
@@ -113,6 +118,7 @@ def _left_out(config: Config, rehearsal: Rehearsal) -> str:
 
 
 def _loaders(config: Config, world_size: int) -> dict[str, DataLoader]:
+    explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')
     configs = {mode: config.get(f'{mode}_dataloader') for mode in ('train', 'val')}
     # Samplers only ask how many ranks there are, and would refuse here what they refuse in the job.

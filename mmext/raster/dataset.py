@@ -6,40 +6,35 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields
 from functools import partial
-from inspect import signature
 from typing import cast
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
-from mmengine.dataset import BaseDataset, force_full_init
+from mmengine.dataset import BaseDataset, Compose, force_full_init
 from mmengine.logging import MMLogger
 from rasterio import __gdal_version__
-from rasterio.crs import CRS
-from rasterio.errors import CRSError
 
 from mmext.core.index import BuildIndex, Index
-from mmext.core.options import positive_number, whole_number
+from mmext.core.options import positive_number, share, whole_number
 from mmext.core.sizes import format_size
-from mmext.upstream.classes import loaded_classes
+from mmext.upstream.pipelines import all_steps
 from mmext.upstream.store import agree
 
 from .cache.config import CacheConfig, check_room
 from .cache.reader import SceneReader
 from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, VERSION, Readers
 from .indexing import MAX_TILES, Indexer, Survey  # noqa: F401  (MAX_TILES was released here)
+from .options import check_classes, check_filters, check_names, check_types
+from .pipeline_checks import check_pipeline, whole_scene_error
 from .read_ahead import ReadAhead
-from .scenes.paths import SceneSpec, join
-from .scenes.scene import Window
+from .run_checks import check_every_run
+from .scenes.grid import Window
+from .scenes.names import join
+from .scenes.paths import SceneSpec
+from .scenes.view import View, checked_crs
 from .tiles.instances import TileIndex
-from .transforms import RescaleBands
-
-_RESAMPLINGS = ('nearest', 'bilinear', 'cubic', 'average')
-_FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
-_WHOLE_FILE_LOADERS = loaded_classes(
-    'mmcv.transforms.LoadImageFromFile',
-    'mmdet.datasets.transforms.LoadMultiChannelImageFromFiles',
-)
+from .transforms import LoadRasterTile, RescaleBands
 
 
 class CachedRasterDataset(BaseDetDataset):
@@ -48,7 +43,8 @@ class CachedRasterDataset(BaseDetDataset):
     docs/reference.md has the options. Others are those of mmdet's ``BaseDetDataset``.
     """
 
-    _fully_initialized: bool
+    _fully_initialized = False
+    _view: View
 
     def __init__(
         self,
@@ -70,33 +66,43 @@ class CachedRasterDataset(BaseDetDataset):
         cache: dict | None = None,
         **kwargs: object,
     ) -> None:
-        _check_option_names(kwargs)
+        check_names(kwargs, CachedRasterDataset, BaseDetDataset, BaseDataset)
+        texts = dict(label_field=label_field, label_layer=label_layer)
+        check_types(
+            dict(kwargs, ann_file=ann_file, data_root=data_root, data_prefix=data_prefix, **texts)
+        )
+        check_filters(cast(dict, kwargs.get('filter_cfg') or {}))
         self.tile_size = whole_number(tile_size, 'tile_size')
         self.overlap = whole_number(overlap, 'overlap', least=0)
         if overlap >= tile_size:
             raise ValueError(f'overlap={overlap} must be smaller than tile_size={tile_size}')
-        if not 0 <= min_visible <= 1:
-            raise ValueError(f'min_visible={min_visible} must be a share, from 0 to 1')
-        if resampling not in _RESAMPLINGS:
-            raise ValueError(f'resampling={resampling!r} must be one of {_RESAMPLINGS}')
-        if bands is not None and (np.ndim(bands) != 1 or not len(bands)):
-            raise ValueError(f'bands={bands!r} must be a list of band numbers, as in [3, 2, 1]')
-        if unknown := set(cast(dict, kwargs.get('filter_cfg') or {})) - set(_FILTERS):
-            raise ValueError(f'filter_cfg has {sorted(unknown)}, but its keys are {_FILTERS}')
 
-        self.scenes, self.min_visible, self.resampling = scenes, min_visible, resampling
+        self.scenes, self.min_visible = scenes, share(min_visible, 'min_visible')
+        self._view = View.checked(bands, crs, resolution, resampling)
+        self.bands, self.crs, self.resolution, self.resampling = self._view
         self.label_field, self.label_layer = label_field, label_layer
-        self.label_crs, self.crs = _checked_crs(label_crs, 'label_crs'), _checked_crs(crs, 'crs')
+        self.label_crs = checked_crs(label_crs, 'label_crs')
         self.point_size = None if point_size is None else positive_number(point_size, 'point_size')
-        self.resolution = None if resolution is None else positive_number(resolution, 'resolution')
-        self.bands = (
-            None if bands is None else [whole_number(b, f'bands={bands}: band') for b in bands]
-        )
         self._cache_config = CacheConfig.parse(cache)
         self._root = join('', os.fspath(data_root or ''))
         self._prefix = (data_prefix or {}).get('img', '')
         self._label_path = join(self._root, os.fspath(ann_file)) if ann_file else ''
         super().__init__(data_root=self._root, data_prefix=dict(img=self._prefix), **kwargs)
+        check_every_run()
+
+    @property
+    def pipeline(self) -> Compose:
+        return self.__dict__['pipeline']
+
+    @pipeline.setter
+    def pipeline(self, pipeline: Compose) -> None:
+        """``PipelineSwitchHook`` sets another during training."""
+        if self._fully_initialized:  # mmdet's inference API builds a lazy dataset for its classes.
+            check_pipeline(pipeline)
+        for step in all_steps(pipeline):
+            if isinstance(step, LoadRasterTile):
+                step.serve(self._view)
+        self.__dict__['pipeline'] = pipeline
 
     def _join_prefix(self) -> None:
         # mmengine would look for a storage backend for a URL, where GDAL needs none.
@@ -105,11 +111,8 @@ class CachedRasterDataset(BaseDetDataset):
     def full_init(self) -> None:
         if self._fully_initialized:
             return
-        if loaders := self._step_types().intersection(_WHOLE_FILE_LOADERS):
-            raise ValueError(
-                f"{loaders.pop().__name__} would load the whole scene for one tile's boxes: "
-                "put dict(type='LoadRasterTile') in its place in the pipeline"
-            )
+        check_pipeline(self.pipeline)
+        check_classes(self._metainfo.get('classes'))
         self._cache = cache = self._cache_config.attach()
         # Every rank must plan the same order, even where machines differ in memory.
         capacity = cache.capacity if cache else 0
@@ -139,10 +142,8 @@ class CachedRasterDataset(BaseDetDataset):
 
     def _use_tiles(self, tiles: np.ndarray) -> None:
         self._tiles, cache = tiles, self._cache
+        self._tile_counts = np.bincount(self._index.scene_of(np.unique(tiles)))
         self._ahead = ReadAhead(cache, self.readers.facts, self.tile_size) if cache else None
-
-    def _step_types(self) -> set[type]:
-        return {type(step) for step in self.pipeline.transforms}
 
     def _log(self, labels: str, warnings: list[str], kinds: Counter[tuple[int, str]]) -> None:
         logger = MMLogger.get_current_instance()
@@ -154,7 +155,7 @@ class CachedRasterDataset(BaseDetDataset):
         if len(kinds) > 1:
             counts = {f'{channels} x {dtype}': n for (channels, dtype), n in kinds.items()}
             warnings.append(f'Scenes differ in channels or type, {counts}: see `bands`')
-        steps = self._step_types()
+        steps = set(map(type, all_steps(self.pipeline)))
         wide = {dtype for _, dtype in kinds} & {'uint16', 'uint32', 'uint64'}
         if wide and PackDetInputs in steps and RescaleBands not in steps:
             warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
@@ -179,7 +180,7 @@ class CachedRasterDataset(BaseDetDataset):
         info = dict(
             # Based on the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
             img_id=reader.scene.id + tile - int(self._index.tile_ends[number]),
-            img_path=reader.scene.path,
+            img_path=reader.scene.name,
             width=window[2],
             height=window[3],
             window=window,
@@ -203,11 +204,17 @@ class CachedRasterDataset(BaseDetDataset):
         if isinstance(packed, dict) and 'data_samples' in packed:
             tile = int(self._tiles[idx])
             number = int(self._index.scene_of(tile))
-            scene = self.readers[number].scene
-            meta['scene'] = (scene.id, scene.grid.width, scene.grid.height)
+            reader, window = self.readers[number], meta['window']
+            width, height = reader.scene.grid.width, reader.scene.grid.height
+            meta['scene'] = (reader.scene.id, width, height)
+            meta['scene_tiles'] = int(self._tile_counts[number])
             meta['scene_objects'] = self._index.whole_objects(tile, number)
+            if self.test_mode and (valid := reader.valid_pixels(window)) is not None:
+                meta['valid_bits'] = np.packbits(valid, axis=1)
             samples = packed['data_samples']
             for sample in samples if isinstance(samples, list) else [samples]:
+                if window[2:] != (width, height) and sample.get('ori_shape') == (height, width):
+                    raise whole_scene_error("The pipeline's first step")
                 for key, value in meta.items():  # set_metainfo would deep-copy them.
                     sample.set_field(value, key, field_type='metainfo')
         return packed
@@ -221,6 +228,8 @@ class CachedRasterDataset(BaseDetDataset):
     @force_full_init
     def get_subset_(self, indices: int | Sequence[int]) -> None:
         if not isinstance(indices, int):
+            if beyond := [i for i in indices if not -len(self._tiles) <= i < len(self._tiles)]:
+                raise IndexError(f'indices has {beyond[0]}, but there are {len(self._tiles)} tiles')
             self._use_tiles(self._tiles[list(indices)])
         else:
             self._use_tiles(self._tiles[:indices] if indices >= 0 else self._tiles[indices:])
@@ -268,22 +277,3 @@ class CachedRasterDataset(BaseDetDataset):
     def expect(self, indices: np.ndarray, share: float) -> None:
         if self._ahead:
             self._ahead.foresight.expect(indices, share)
-
-
-def _check_option_names(options: dict) -> None:
-    """Refuse a misspelt option here: mmengine's base class would blame itself for it."""
-    owners = (CachedRasterDataset, BaseDetDataset, BaseDataset)
-    known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
-    if unknown := sorted(set(options) - known):
-        raise ValueError(
-            f'CachedRasterDataset has no option {unknown}: choose from {sorted(known)}'
-        )
-
-
-def _checked_crs(crs: str | int | None, name: str) -> str | None:
-    try:
-        return None if crs is None else CRS.from_user_input(crs).to_string()
-    except CRSError as error:
-        raise ValueError(
-            f"{name}={crs!r} is not a CRS ({error}): write it as 'EPSG:4326'"
-        ) from None

@@ -5,19 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
-from mmengine.structures import InstanceData
 
-from mmext.core.options import whole_number
+from mmext.core.options import true_or_false, whole_number
 
 from .detections.average_precision import Truth, average_precision
-from .detections.merge import Detections, merge_tiles
-
-
-def as_detections(instances: InstanceData | dict) -> Detections:
-    """From mmdet's ``pred_instances``."""
-    # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
-    boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
-    return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
+from .detections.merge import merge_tiles
+from .detections.samples import as_detections, on_valid_pixels
+from .scenes.names import file_name
 
 
 class SceneCocoMetric(BaseMetric):
@@ -36,7 +30,7 @@ class SceneCocoMetric(BaseMetric):
         super().__init__(**kwargs)
         if max_per_scene is not None:
             whole_number(max_per_scene, 'max_per_scene')
-        self.max_per_scene, self.classwise = max_per_scene, classwise
+        self.max_per_scene, self.classwise = max_per_scene, true_or_false(classwise, 'classwise')
 
     def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -46,22 +40,36 @@ class SceneCocoMetric(BaseMetric):
                     "a CachedRasterDataset's own pipeline: use CocoMetric for it"
                 )
             found = as_detections(sample['pred_instances'])
-            self.results.append((sample['scene'], sample['window'], sample['scene_objects'], found))
+            found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
+            whole = file_name(sample.get('img_path', '')).name, sample.get('scene_tiles', 0)
+            tile = sample['window'], sample['scene_objects'], found
+            self.results.append(((*sample['scene'], *whole), *tile))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
+        if not results:
+            raise ValueError(
+                f"{type(self).__name__} has no sample to score: check the dataset's files"
+            )
         by_scene: dict[tuple, dict] = defaultdict(dict)
         for scene, window, objects, found in results:
-            by_scene[scene][window] = objects, found
+            by_scene[scene[:3]][window] = objects, found
+        _refuse_split_scenes({scene: len(by_scene[scene[:3]]) for scene, *_ in results})
         scenes = []
         # Sorted, so that the figure does not depend on which rank had which tile.
         for (_, *size), tiles in sorted(by_scene.items()):
             objects = np.concatenate([objects for objects, _ in tiles.values()])
             objects = objects[np.unique(objects[:, 0], return_index=True)[1]]
-            truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0)
+            areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
+            truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
             seen = [(window, tiles[window][1]) for window in sorted(tiles)]
             scenes.append((truth, merge_tiles(seen, tuple(size))[0]))
 
         classes = self.dataset_meta['classes']
+        if (largest := max(found.labels.max(initial=0) for _, found in scenes)) >= len(classes):
+            raise ValueError(
+                f'the model has predicted class number {largest}, but the dataset has only '
+                f"{len(classes)} classes: correct num_classes, or the dataset's metainfo"
+            )
         precision = average_precision(scenes, len(classes), self.max_per_scene)
         parts = dict(
             bbox_mAP=precision[:, 0],
@@ -77,3 +85,14 @@ class SceneCocoMetric(BaseMetric):
             key: -1.0 if np.isnan(values).all() else round(float(np.nanmean(values)), 3)
             for key, values in parts.items()
         }
+
+
+def _refuse_split_scenes(tiles_seen: dict[tuple, int]) -> None:
+    """Each half of a scene would be scored against the objects that reach into it."""
+    partial: dict[tuple, int] = {}
+    for (scene_id, *likeness, tiles), seen in tiles_seen.items():
+        if seen < tiles and partial.setdefault(tuple(likeness), scene_id) != scene_id:
+            raise ValueError(
+                f'the ranks have seen different files or labels for the scene {likeness[-1]}: make '
+                'the copies of the data the same on all machines'
+            )

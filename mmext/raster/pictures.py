@@ -17,7 +17,7 @@ from mmengine.dataset import BaseDataset
 
 from .cache.reader import SceneReader
 from .scenes.geometry import apply_affine, reproject
-from .scenes.paths import file_name
+from .scenes.names import file_name
 from .scenes.scene import describe
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')

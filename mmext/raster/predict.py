@@ -2,14 +2,11 @@
 
 import copy
 import os
-import tempfile
-import warnings
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-import pyogrio
 import shapely
 import torch
 from mmdet.registry import DATASETS
@@ -21,18 +18,18 @@ from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 
 from mmext.core.models import model_options
+from mmext.core.options import share
 from mmext.upstream.datasets import leaf_configs
 
 from .dataset import CachedRasterDataset
 from .detections.detector import load_detector
+from .detections.links import EDGE
 from .detections.merge import Detections, merge_tiles
-from .metric import as_detections
-from .scenes.geometry import apply_affine, mask_outline, reproject
+from .detections.output import Output
+from .detections.samples import as_detections, on_valid_pixels
+from .scenes.geometry import apply_affine, mask_outline
 from .scenes.paths import SceneSpec
 from .scenes.scene import Scene
-
-_DRIVERS = {'.gpkg': 'GPKG', '.geojson': 'GeoJSON', '.json': 'GeoJSON'}
-_LON_LAT = 'EPSG:4326'
 
 
 def predict_scenes(
@@ -49,52 +46,22 @@ def predict_scenes(
     Tiles are cut and prepared as in the config's ``test_dataloader``. ``output`` is replaced only
     once it is complete. ``progress`` is called with the tiles done and the tiles in all.
     """
-    output = Path(output)
-    driver = _DRIVERS.get(output.suffix.lower())
-    if driver is None:
-        raise ValueError(f'{output} must end in one of {list(_DRIVERS)}')
-    if not 0 <= score_thr <= 1:
-        raise ValueError(f'score_thr={score_thr} must be from 0 to 1')
+    file = Output(Path(output))
+    share(score_thr, 'score_thr')
     config = copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
     init_default_scope(config.get('default_scope') or 'mmdet')
     loader = _tile_loader(config, scenes)
     by_id = {reader.scene.id: reader.scene for reader in loader.dataset.readers}
-    crs = _output_crs(list(by_id.values()), driver)
+    file.expect(list(by_id.values()))
     classes = loader.dataset.metainfo.get('classes')
     model, classes = load_detector(model_options(config), os.fspath(checkpoint), classes)
 
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix='.mmext-', dir=output.parent) as scratch:
-        geometries, names, scores, paths = [], [], [], []
-        samples = _predictions(model, loader, progress)
-        for scene_id, tiles in groupby(samples, lambda sample: sample.scene[0]):
-            scene = by_id[scene_id]
-            shapes, found = _detect(scene, tiles, score_thr, boxes_only)
-            geometries += list(reproject(shapes, scene.grid.crs, crs))
-            names += [str(classes[label]) for label in found.labels]
-            scores += found.scores.round(4).tolist()
-            paths += [scene.path.partition('?')[0]] * len(shapes)  # A URL's query may be a secret.
-
-        partial = Path(scratch, output.name)
-        multi = any(isinstance(geometry, shapely.MultiPolygon) for geometry in geometries)
-        with warnings.catch_warnings():
-            warnings.filterwarnings('ignore', "'crs' was not provided")
-            pyogrio.raw.write(
-                str(partial),
-                shapely.to_wkb(np.array(geometries, object)),
-                [np.array(names, object), np.array(scores, float), np.array(paths, object)],
-                ['class', 'score', 'scene'],
-                layer='detections',
-                driver=driver,
-                geometry_type='MultiPolygon' if multi else 'Polygon',
-                promote_to_multi=multi,
-                crs=crs,
-                layer_options=dict(RFC7946='YES', COORDINATE_PRECISION=8)
-                if driver == 'GeoJSON'
-                else {},
-            )
-        partial.replace(output)
-    return len(geometries)
+    samples = _predictions(model, loader, progress)
+    for scene_id, tiles in groupby(samples, lambda sample: sample.scene[0]):
+        shapes, found = _detect(by_id[scene_id], tiles, score_thr, boxes_only)
+        names = [str(classes[label]) for label in found.labels]
+        file.add(by_id[scene_id], shapes, names, found.scores)
+    return file.write()
 
 
 def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:
@@ -117,28 +84,17 @@ def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:
     return DataLoader(dataset, collate_fn=pseudo_collate, **sizes)
 
 
-def _output_crs(scenes: list[Scene], driver: str) -> str | None:
-    systems = {scene.grid.crs for scene in scenes}
-    if driver == 'GPKG' and len(systems) == 1:
-        return systems.pop()
-    for scene in scenes:
-        if scene.grid.crs is None:
-            raise ValueError(
-                f'{scene.path} has no CRS, so its detections have no longitude and latitude: '
-                'write such scenes to a .gpkg of their own'
-            )
-    return _LON_LAT
-
-
 def _predictions(
     model: BaseModel, loader: DataLoader, progress: Callable | None
 ) -> Iterator[DetDataSample]:
     done = 0
     for batch in loader:
-        with torch.no_grad():
-            samples = model.test_step(batch)
-        yield from samples
-        done += len(samples)
+        masks = [sample.get('valid_bits') for sample in batch['data_samples']]
+        if any(bits is None or bits.any() for bits in masks):
+            with torch.no_grad():
+                samples = model.test_step(batch)
+            yield from samples
+        done += len(masks)
         if progress:
             progress(done, len(loader.dataset))
 
@@ -146,20 +102,33 @@ def _predictions(
 def _detect(
     scene: Scene, samples: Iterator[DetDataSample], score_thr: float, boxes_only: bool
 ) -> tuple[np.ndarray, Detections]:
-    """One scene's detections, and their shapes in its CRS."""
-    tiles, outlines = [], []
+    """One scene's detections, and their shapes in its CRS.
+
+    The threshold applies after merging, as in the metric: a weak part still belongs to its object.
+    """
+    tiles, outlines, least = [], [], np.float32(score_thr)  # The type that scores were made in.
     for sample in samples:
-        instances = sample.pred_instances
-        instances = instances[instances.scores >= score_thr]
-        tiles.append((sample.window, as_detections(instances)))
-        if 'masks' in instances and not boxes_only:  # Traced at once: a mask is a tile's size.
-            traced = np.array(
-                [mask_outline(mask) for mask in instances.masks.cpu().numpy()], object
-            )
-            outlines += list(apply_affine(traced, (1, 0, sample.window[0], 0, 1, sample.window[1])))
+        seen = as_detections(sample.pred_instances)
+        rows = np.flatnonzero(on_valid_pixels(seen, sample.get('valid_bits')))
+        tiles.append((sample.window, seen := seen.take(rows)))
+        if 'masks' in sample.pred_instances and not boxes_only:
+            outlines += _traced(sample, rows, seen, least)  # At once: a mask is a tile's size.
     found, members = merge_tiles(tiles, (scene.grid.width, scene.grid.height))
+    kept = np.flatnonzero(found.scores >= least)
+    found = found.take(kept)
     shapes = shapely.box(*found.boxes.T)
     if outlines:
-        joined = np.array([shapely.union_all([outlines[i] for i in group]) for group in members])
-        shapes = np.where(shapely.is_empty(joined), shapes, joined)
+        joined = [shapely.union_all([outlines[part] for part in members[row]]) for row in kept]
+        shapes = np.where(shapely.is_empty(np.array(joined, object)), shapes, joined)
     return apply_affine(shapes, scene.grid.transform), found
+
+
+def _traced(sample: DetDataSample, rows: np.ndarray, seen: Detections, least: np.float32) -> list:
+    """In the scene's pixels. A weak detection can be part of a kept object only if an edge cuts it."""
+    col, row, width, height = sample.window
+    at_edge = (((0, 0, width, height) - seen.boxes) * (-1, -1, 1, 1) <= EDGE + 1).any(axis=1)
+    needed = at_edge | (seen.scores >= least)
+    outlines = np.full(len(rows), None)
+    masks = sample.pred_instances.masks[rows[needed].tolist()].cpu().numpy()
+    outlines[needed] = np.array([mask_outline(mask) for mask in masks], object)
+    return list(apply_affine(outlines, (1, 0, col, 0, 1, row)))

@@ -14,8 +14,8 @@ from .cache.background import Job, background
 from .cache.blocks import BlockCache
 from .cache.reader import SceneReader
 from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, REMOTE
+from .scenes.grid import Window
 from .scenes.network import AT_ONCE
-from .scenes.scene import Window
 from .tiles.foresight import Foresight
 
 # Tiles ahead: enough to keep every request busy, or the threads that decode local scenes.

@@ -1,36 +1,77 @@
 """Pipeline steps for rasters."""
 
 import logging
+import os
 from collections.abc import Sequence
+from numbers import Real
 
 import numpy as np
 from mmcv.transforms import BaseTransform
 from mmengine.dist import get_rank
 from mmengine.logging import MMLogger
 
-from .cache.blocks import Piece
-from .cache.reader import SceneReader
-from .scenes.paths import is_url
-from .scenes.scene import describe, fingerprint
+from mmext.upstream.datasets import leaf_configs
+from mmext.upstream.pipelines import config_of_inference
 
-# Percentiles come from a grid of this many patches a side, each this many pixels a side.
-_PATCHES, _PATCH_SIDE = 6, 256
+from .cache.reader import SceneReader
+from .channels import watch_preprocessors, watch_transforms
+from .scenes.scene import describe
+from .scenes.view import View
+from .stretch import scene_range
 
 
 class LoadRasterTile(BaseTransform):
     """Puts the tile's pixels in ``results['img']``: H x W x C, in the file's type.
 
+    Given only an ``img_path``, as by mmdet's ``inference_detector``, it loads the whole scene.
+
     Args:
         nan_value: Replaces NaN and infinities, with a warning. None keeps them, with a warning.
+        bands, crs, resolution, resampling: The dataset's, for a pipeline that is used without its
+            dataset and its config.
     """
 
-    def __init__(self, nan_value: float | None = 0.0) -> None:
-        self.nan_value = nan_value
-        self._warned = False
+    def __init__(
+        self,
+        nan_value: float | None = 0.0,
+        bands: Sequence[int] | None = None,
+        crs: str | int | None = None,
+        resolution: float | None = None,
+        resampling: str = 'nearest',
+    ) -> None:
+        if not isinstance(nan_value, Real | None):
+            raise ValueError(f'nan_value={nan_value!r} must be a number, or None to keep NaN')
+        self.nan_value, self._warned = nan_value, False
+        view = View.checked(bands, crs, resolution, resampling)
+        self._is_own_view = view != View()
+        self._view = view if self._is_own_view else None
+        watch_preprocessors()
+
+    def serve(self, view: View) -> None:
+        """A dataset tells its pipeline how it reads scenes."""
+        if self._is_own_view and self._view != view:
+            raise ValueError(
+                f"LoadRasterTile has {self._view}, but its dataset's tiles have {view}: give these "
+                'options to the dataset'
+            )
+        self._view = view
+
+    def _reader_for(self, path: str) -> SceneReader:
+        if self._view is None and (config := config_of_inference()):
+            self._view = View.among(leaf_configs(config.test_dataloader.dataset)[0])
+        if self._view is None:
+            self._view = View()
+            MMLogger.get_current_instance().warning(
+                'LoadRasterTile has neither a dataset nor a config, so it reads the default bands '
+                'without a warp. If the model was trained with bands, crs or resolution, give them '
+                'to LoadRasterTile too.'
+            )
+        return SceneReader(describe(os.fspath(path), *self._view))
 
     def transform(self, results: dict) -> dict:
-        if 'reader' not in results:  # As under mmdet's inference_detector, which gives a path.
-            results['reader'] = SceneReader(describe(results['img_path']))
+        if 'reader' not in results:
+            results['reader'] = self._reader_for(results['img_path'])
+            results['img_path'] = results['reader'].scene.name
         reader = results['reader']
         grid = reader.scene.grid
         tile = reader.read(results.get('window', (0, 0, grid.width, grid.height)))
@@ -42,10 +83,12 @@ class LoadRasterTile(BaseTransform):
                 # Only errors are shown from other ranks, and rank 0 may never meet this scene.
                 MMLogger.get_current_instance().log(
                     logging.ERROR if get_rank() else logging.WARNING,
-                    f'{reader.scene.path} has NaN or infinite pixels. There and in other scenes '
+                    f'{reader.scene.name} has NaN or infinite pixels. There and in other scenes '
                     f'they {fate}; see nan_value of LoadRasterTile.',
                 )
             self._warned = True
+        if tile.shape[2] > 3:
+            watch_transforms()
         results['img'] = tile
         results['img_shape'] = results['ori_shape'] = tile.shape[:2]
         # Detectors divide their boxes by it, and a pipeline of tiles often has no Resize to set it.
@@ -70,15 +113,18 @@ class RescaleBands(BaseTransform):
         if in_range is not None and percentiles is not None:
             raise ValueError(f'give in_range={in_range} or percentiles={percentiles}, not both')
         if in_range is not None:
-            pairs = np.array(in_range, float, ndmin=2)
+            pairs = np.atleast_2d(_numbers(in_range))
             if pairs.shape[1:] != (2,) or not (pairs[:, 0] < pairs[:, 1]).all():
                 raise ValueError(
-                    f'in_range={in_range} must be (low, high) with low < high, or one pair a channel'
+                    f'in_range={in_range!r} must be (low, high) with low < high, or one pair a channel'
                 )
         else:
             percentiles = (2, 98) if percentiles is None else percentiles
-            if np.shape(percentiles) != (2,) or not 0 <= percentiles[0] < percentiles[1] <= 100:
-                raise ValueError(f'percentiles={percentiles} must be a rising pair within 0 to 100')
+            pair = _numbers(percentiles)
+            if pair.shape != (2,) or not 0 <= pair[0] < pair[1] <= 100:
+                raise ValueError(
+                    f'percentiles={percentiles!r} must be a rising pair within 0 to 100'
+                )
         self.in_range, self.percentiles = in_range, percentiles
 
     def transform(self, results: dict) -> dict:
@@ -86,7 +132,7 @@ class RescaleBands(BaseTransform):
         if self.percentiles is None:
             low, high = np.array(self.in_range, float, ndmin=2).T
         elif 'reader' in results:
-            low, high = _scene_range(results['reader'], tuple(self.percentiles))
+            low, high = scene_range(results['reader'], tuple(map(float, self.percentiles)))
         else:
             raise ValueError('RescaleBands with percentiles must follow LoadRasterTile')
         if len(low) not in (1, image.shape[-1]):
@@ -96,8 +142,9 @@ class RescaleBands(BaseTransform):
             )
         exact = np.result_type(image.dtype, np.float32)
         # Clipping first keeps a nodata value such as -3.4e38 from overflowing.
-        scaled = np.clip(image, low.astype(exact), high.astype(exact)) - low.astype(exact)
-        scaled *= (255 / np.where(high > low, high - low, 1)).astype(exact)
+        scaled = np.clip(image, low.astype(exact), high.astype(exact))
+        scaled -= low.astype(exact)
+        scaled *= (255 / np.where(high > low, high - low, np.inf)).astype(exact)
         results['img'] = np.nan_to_num(np.rint(scaled, out=scaled), copy=False).astype(np.uint8)
         return results
 
@@ -105,40 +152,10 @@ class RescaleBands(BaseTransform):
         return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'
 
 
-def _scene_range(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
-    if percentiles not in reader.ranges:
-        limits = np.empty((2, reader.scene.channels))
-        if reader.cache is None:
-            limits = _measure(reader, percentiles)
-        else:  # Through the cache, so that one worker measures for all.
-            piece = Piece(
-                (fingerprint(reader.scene.version, percentiles), 0), limits.shape, ..., limits
-            )
-            reader.cache.fill([piece], lambda _: _measure(reader, percentiles))
-        reader.ranges[percentiles] = limits
-    return reader.ranges[percentiles]
-
-
-def _measure(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
-    def spans(length: int) -> list[tuple[int, int]]:
-        if length <= _PATCHES * _PATCH_SIDE:
-            return [(0, length)]
-        centres = (np.arange(_PATCHES) + 0.5) * length / _PATCHES
-        return [(int(centre - _PATCH_SIDE / 2), _PATCH_SIDE) for centre in centres]
-
-    scene = reader.scene
-    # Local patches would only push the blocks that are in use out of the cache.
-    direct = reader if is_url(scene.path) else SceneReader(scene, None, reader.max_open_files)
-    samples = []
-    for row, height in spans(scene.grid.height):
-        for col, width in spans(scene.grid.width):
-            patch = direct.read((col, row, width, height))
-            samples.append(patch[scene.valid(patch) & np.isfinite(patch).all(axis=-1)])
-    pixels = np.concatenate(samples)
-    if not len(pixels):
-        MMLogger.get_current_instance().warning(
-            f'RescaleBands found no valid pixel where it samples {scene.path}, so its tiles are '
-            'black. If it has any, give in_range.'
-        )
-        return np.zeros((2, scene.channels))
-    return np.percentile(pixels, percentiles, axis=0).astype(float)
+def _numbers(option: Sequence) -> np.ndarray:
+    """Empty for an option that is not made of finite numbers."""
+    try:
+        numbers = np.array(option, float)
+    except (TypeError, ValueError):
+        return np.empty(0)
+    return numbers if np.isfinite(numbers).all() else np.empty(0)

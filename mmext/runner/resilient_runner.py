@@ -14,6 +14,7 @@ from mmext.coco.shared_dataset import sharing_datasets
 from mmext.core.attempts import job_name, restart_count, torchrun_restarts
 from mmext.core.errors import JobStopped
 from mmext.core.signals import stop_request
+from mmext.core.tokens import hide_tokens_in_config
 from mmext.monitor.gpu_memory_hook import GPUMemoryHook
 from mmext.monitor.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.host_memory_hook import HostMemoryHook
@@ -28,6 +29,7 @@ from mmext.upstream.checkpoint_hook import (
 )
 from mmext.upstream.loaders import loads_by_index
 from mmext.upstream.patches import Patches
+from mmext.upstream.records import explain_empty_datasets
 from mmext.upstream.restarts import forget_earlier_attempts
 from mmext.upstream.runners import add_hook, as_on_rank_0, built_loops
 
@@ -71,11 +73,13 @@ class ResilientRunner(Runner):
         # `resume` and `load_from`, if there is nothing to resume. --resume overwrites the config's.
         self.without_checkpoint: tuple[bool, str | None] = False, None
         self._is_restart = False
+        explain_empty_datasets()
         super().__init__(*args, **kwargs)
 
     @classmethod
     def from_cfg(cls, cfg: Config | dict) -> 'ResilientRunner':
         cfg = copy.deepcopy(cfg)
+        hide_tokens_in_config(cfg)
         with Patches() as patches:
             if torchrun_restarts():
                 forget_earlier_attempts(patches)

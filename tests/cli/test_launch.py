@@ -110,7 +110,7 @@ def test_gpu_config_is_adapted_to_cpu_ranks():
         (['train', ROOT / 'configs/demo.py', '--resume', 'absent.pth'], 'no checkpoint at'),
         (['test', ROOT / 'configs/demo.py', 'last_checkpoint'], 'only names a checkpoint'),
         (['check', 'open.py'], "open.py or one of its bases is not valid Python: '(' was never"),
-        (['test', ROOT / 'configs/demo.py', 'a.pth', '--show-dir', 'x'], 'use `mmext predict`'),
+        (['test', ROOT / 'configs/demo.py', 'a.pth', '--show-dir', 'x'], 'need a hook that'),
         (['test', 'plain.py', 'a.pth', '--show'], 'DetVisualizationHook'),
         (['report', 'absent'], 'no folder at'),
     ],

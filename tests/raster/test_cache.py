@@ -199,8 +199,8 @@ def test_every_layout_is_decoded_once(tmp_path, monkeypatch, name, layout):
 )
 def test_truncated_scene_names_the_file_and_the_window(tmp_path, name, layout):
     write_scene(tmp_path / name, 1100, 1100, **layout)
-    dataset = tiles(tmp_path, name)
     os.truncate(tmp_path / name, (tmp_path / name).stat().st_size * 3 // 4)
+    dataset = tiles(tmp_path, name)
     if name == 'a.tif':
         dataset[0]  # So that the first failure is on a file that is open already.
     for _ in range(2):

@@ -1,3 +1,4 @@
+import shutil
 from itertools import combinations, product
 
 import numpy as np
@@ -12,7 +13,7 @@ from shapely import Point, box
 import mmext
 from mmext.raster.detections.merge import Detections, merge_tiles
 from tests.support.ranks import run_ranks
-from tests.support.scenes import PIPELINE, tiles, write_labels, write_scene
+from tests.support.scenes import PIPELINE, tiles, write_coco, write_labels, write_scene
 
 
 def write_scenes(root, largest=28, count=300, side=500):
@@ -82,6 +83,68 @@ def test_any_number_of_ranks_gives_the_same_figure(tmp_path):
     alone = noisy_score(0, tmp_path)
     assert alone['coco/bbox_mAP'] < 0.9 < alone['coco/bbox_mAP_50']
     assert run_ranks(noisy_score, 4, tmp_path) == [alone] * 4
+
+
+def perfect_score(samples, metric=None, missed=()):
+    evaluator = Evaluator(metric or mmext.SceneCocoMetric())
+    evaluator.dataset_meta = dict(classes=('tree',))
+    for sample in samples:
+        boxes = [i['bbox'] for i in sample.instances if i['bbox'] not in missed]
+        sample.pred_instances = InstanceData(
+            bboxes=torch.tensor(boxes).reshape(-1, 4).float(),
+            labels=torch.zeros(len(boxes), dtype=torch.long),
+            scores=torch.ones(len(boxes)),
+        )
+        evaluator.process([sample])
+    return evaluator.evaluate(len(samples))
+
+
+def samples_of(root, scenes='*.tif', **options):
+    options = dict(ann_file='a.json', test_mode=True, pipeline=PIPELINE, overlap=40) | options
+    return [packed['data_samples'] for packed in tiles(root, scenes, **options)]
+
+
+def test_each_machine_may_have_its_own_copy(tmp_path):
+    write_scenes(tmp_path / 'one', count=40)
+    shutil.copytree(tmp_path / 'one', tmp_path / 'other/two')
+    first, second = (
+        samples_of(tmp_path / 'one'),
+        samples_of('', tmp_path / 'other/two', ann_file=tmp_path / 'other/two/a.json'),
+    )
+    assert [sample.img_id for sample in first] == [sample.img_id for sample in second]
+    assert perfect_score(first[::2] + second[1::2])['coco/bbox_mAP'] == 1
+
+    write_scene(tmp_path / 'other/two/b.tif', 500, 500, count=1, seed=1)
+    with pytest.raises(ValueError, match=r'different files or labels for the scene b\.tif'):
+        perfect_score(first[::2] + samples_of(tmp_path / 'other/two')[1::2])
+
+
+def test_tiles_of_a_concat_have_ids_of_their_own(tmp_path):
+    for seed, year in enumerate(('2019', '2023')):
+        write_scene(tmp_path / year / 'a.tif', seed=seed)
+        write_labels(tmp_path / year / 'a.json', [box(10, 10, 30, 30)])
+    write_labels(tmp_path / '2019/b.json', [box(50, 50, 70, 70)])
+    samples = [
+        *samples_of(tmp_path / '2019', ['a.tif', './a.tif']),
+        *samples_of(tmp_path / '2023'),
+        *samples_of(tmp_path / '2019', tile_size=100),
+        *samples_of(tmp_path / '2019', ann_file='b.json'),
+    ]
+    assert len({sample.img_id for sample in samples}) == len(samples) == 3 * 6 + 15
+    assert perfect_score(samples)['coco/bbox_mAP'] == 1
+
+
+def test_sizes_go_by_the_area_that_a_coco_file_states(tmp_path):
+    write_scene(tmp_path / 'a.tif', 128, 128)
+    thin, full = dict(bbox=[0, 0, 50, 50], area=300), dict(bbox=[60, 60, 50, 50], area=2500)
+    image = dict(file_name='a.tif', width=128, height=128)
+    write_coco(tmp_path / 'a.json', [image], [dict(one, iscrowd=0) for one in (thin, full)])
+    (sample,) = samples_of(tmp_path)
+    sample.set_metainfo(dict(img_id=1))
+    metrics = [mmext.SceneCocoMetric(prefix='ours'), CocoMetric(str(tmp_path / 'a.json'))]
+    scores = perfect_score([sample], metrics, missed=[[0, 0, 50, 50]])
+    for prefix in ('ours', 'coco'):
+        assert [scores[f'{prefix}/bbox_mAP_{size}'] for size in 'sml'] == [0, 1, -1]
 
 
 def found(*rows):

@@ -22,20 +22,7 @@ from tests.support.servers import CUT, DROP, STALL, Server
 
 KEY, SECRET = 'tester', 'not-a-real-secret'
 COG = dict(driver='COG', compress='deflate', level=1)
-
-
-@pytest.fixture(autouse=True)
-def _no_pauses_and_no_proxy(monkeypatch):
-    monkeypatch.setenv('NO_PROXY', '127.0.0.1')
-    monkeypatch.setattr('mmext.raster.scenes.network._RETRY_PAUSES', (0, 0, 0))
-    yield
-    background().stop()
-
-
-@pytest.fixture
-def server(tmp_path):
-    with Server(tmp_path) as server:
-        yield server
+pytestmark = pytest.mark.usefixtures('no_pauses_and_no_proxy')
 
 
 @pytest.fixture
@@ -269,6 +256,15 @@ def test_s3_opens_in_two_requests_and_gives_the_pixels(s3):
 @pytest.mark.parametrize('fault', [500, DROP, CUT])
 def test_s3_that_fails_and_recovers(s3, fault):
     fails_and_recovers(s3.server, s3.scene, s3.pixels, fault)
+
+
+def test_s3_object_that_is_replaced_is_named(s3, tmp_path):
+    dataset, name = tiles('', s3.scene), s3.scene.removeprefix('s3://')
+    dataset[0]
+    time.sleep(3)  # S3's times are in whole seconds.
+    servers.s3_put(s3.server.behind, KEY, SECRET, name, (tmp_path / name).read_bytes())
+    with pytest.raises(OSError, match=r'\.tif has been replaced'):
+        dataset[len(dataset) - 1]
 
 
 def test_s3_that_stalls(s3, monkeypatch):

@@ -218,3 +218,22 @@ def test_rescale_by_the_scenes_percentiles_ignores_nodata(tmp_path):
     np.testing.assert_allclose(
         loaded[30, :, 0], np.interp(range(400), (99.75, 299.25), (0, 255)), atol=1
     )
+
+
+@pytest.mark.parametrize(
+    ('dtype', 'blank'), [('int16', -9999), ('uint16', 65535), ('float32', np.nan)]
+)
+def test_nodata_in_one_band_is_left_out_of_its_range_alone(tmp_path, dtype, blank):
+    pixels = np.tile(np.arange(256), (2, 40, 1)).transpose(1, 2, 0).astype(dtype)
+    pixels[:, 128:, 1] = blank
+    write_scene(tmp_path / 'a.tif', pixels=pixels, nodata=blank)
+    loaded = rescaled(tmp_path, percentiles=(0, 100))
+    np.testing.assert_array_equal(loaded[0, :, 0], range(256))
+    np.testing.assert_allclose(loaded[0, :128, 1], np.linspace(0, 255, 128), atol=0.51)
+
+
+def test_masked_pixels_are_left_out_of_the_range(tmp_path):
+    write_scene(tmp_path / 'a.tif', pixels=np.array([[[0], [1000], [1100]]], np.uint16))
+    with rasterio.open(tmp_path / 'a.tif', 'r+') as raster:
+        raster.write_mask(np.array([[False, True, True]]))
+    assert rescaled(tmp_path, percentiles=(0, 100)).ravel().tolist() == [0, 0, 255]

@@ -55,6 +55,35 @@ def write_labels(path, geometries, kinds=None, transform=TRANSFORM, crs=CRS):
     path.write_text(json.dumps(content))
 
 
+def write_coco(path, images, annotations):
+    """``images`` are file names or dicts, whose ids count from 1."""
+    listed = [
+        dict(id=number) | (image if isinstance(image, dict) else dict(file_name=image))
+        for number, image in enumerate(images, 1)
+    ]
+    usual = dict(image_id=1, category_id=1)
+    content = dict(
+        images=listed,
+        categories=[dict(id=1, name='tree')],
+        annotations=[dict(usual, id=n) | own for n, own in enumerate(annotations, 1)],
+    )
+    path.write_text(json.dumps(content))
+
+
+def write_mosaic(path, names, side):
+    """A VRT of one-band scenes in a row."""
+    sources = ''.join(
+        f'<SimpleSource><SourceFilename relativeToVRT="1">{name}</SourceFilename>'
+        f'<SrcRect xOff="0" yOff="0" xSize="{side}" ySize="{side}"/>'
+        f'<DstRect xOff="{side * place}" yOff="0" xSize="{side}" ySize="{side}"/></SimpleSource>'
+        for place, name in enumerate(names)
+    )
+    path.write_text(
+        f'<VRTDataset rasterXSize="{side * len(names)}" rasterYSize="{side}">'
+        f'<VRTRasterBand dataType="Byte" band="1">{sources}</VRTRasterBand></VRTDataset>'
+    )
+
+
 def tiles(root, scenes='*.tif', classes=('tree',), **options):
     options = dict(tile_size=128, pipeline=[mmext.LoadRasterTile()]) | options
     return mmext.CachedRasterDataset(

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -25,12 +26,14 @@ EXPIRED = b'<?xml version="1.0"?><Error><Code>ExpiredToken</Code><Message>The pr
 class Server:
     """Serves ``root``, or passes requests on to the server at the port ``behind``.
 
+    With ``key``, a request needs that as its header X-Key.
+
     The shortest session of MinIO's lasts 15 minutes. So a request with the session token 'old' is
     served from ``root`` instead, until ``expired`` is set, and then refused as S3 refuses it.
     """
 
-    def __init__(self, root, latency=0.0, behind=None):
-        self.root, self.latency, self.behind = Path(root), latency, behind
+    def __init__(self, root, latency=0.0, behind=None, key=None):
+        self.root, self.latency, self.behind, self.key = Path(root), latency, behind, key
         self._log = self.root / 'requests.log'
         self._port, self._faults, self._fault, self.expired, self.busy, self.most_busy = (
             context.Value('i', 0) for _ in range(6)
@@ -79,7 +82,7 @@ class Server:
         elif self.behind and not has_old_token:
             status, headers, body = self._pass_on(request)
         else:
-            status, headers, body = self._read(self.root / path.lstrip('/'), span, request.command)
+            status, headers, body = self._read(self.root / path.lstrip('/'), span, request)
         with self._log.open('a') as log:
             print(path, start, len(body), file=log)
         request.close_connection = fault != 0
@@ -91,11 +94,16 @@ class Server:
             if request.command == 'GET':
                 request.wfile.write(body[: len(body) // 2] if fault == CUT else body)
 
-    def _read(self, path, span, command):
+    def _read(self, path, span, request):
         if not path.is_file():
             return 404, {}, b''
+        since = request.headers.get('If-Unmodified-Since')
+        if since and int(path.stat().st_mtime) > parsedate_to_datetime(since).timestamp():
+            return 412, {}, b''
+        if self.key and request.headers.get('X-Key') != self.key:
+            return 403, {}, b''
         size = path.stat().st_size
-        if command == 'HEAD':
+        if request.command == 'HEAD':
             return 200, {'Content-Length': size, 'Accept-Ranges': 'bytes'}, b''
         start, last = map(int, span.groups()) if span else (0, size - 1)
         with path.open('rb') as file:

@@ -20,7 +20,9 @@ def options_digest(kind: type, options: Mapping[str, object]) -> str:
 
 def _spelt(value: object) -> str:
     """Unlike a pickle, this depends neither on a set's order nor on which equal objects are one."""
-    if isinstance(value, str | bytes | int | float | Path | None):
+    if isinstance(value, str):  # A SignedUrl's own repr leaves its query out.
+        return str.__repr__(value)
+    if isinstance(value, bytes | int | float | Path | None):
         return repr(value)
     if isinstance(value, Mapping):
         parts = [f'{_spelt(key)}: {_spelt(item)}' for key, item in value.items()]

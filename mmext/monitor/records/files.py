@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from mmext.core.errors import check_format
+from mmext.core.tokens import without_tokens
 
 FORMAT = 1
 FOLDER = 'mmext'
@@ -40,7 +41,7 @@ def record_file(folder: Path, channel: str, rank: int, relayed: bool = False) ->
 def append(path: Path, record: dict) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open('a', encoding='utf-8') as file:
-        file.write(json.dumps(record, separators=(',', ':')) + '\n')
+        file.write(without_tokens(json.dumps(record, separators=(',', ':'))) + '\n')
 
 
 def read(folder: Path, channel: str, most: int | None = None) -> dict[int, list[dict]]:
@@ -76,7 +77,7 @@ def _thin(lines: list[bytes], most: int) -> list[bytes]:
 
 def _parse(line: bytes, path: Path) -> dict | None:
     try:
-        record = json.loads(line)
+        record = json.loads(without_tokens(line.decode()))  # Older records may have them.
     except ValueError:  # Cut short by a full disk or a crash.
         return None
     check_format(record['format'], FORMAT, str(path))

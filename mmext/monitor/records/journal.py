@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mmengine.runner import Runner
 
+from mmext.core.tokens import without_tokens
 from mmext.monitor.findings.finding import Finding
 from mmext.upstream.store import Mailbox, job_store
 
@@ -87,12 +88,12 @@ class Journal:
         if (finding.kind, finding.rank) not in self._found:
             self._found.add((finding.kind, finding.rank))
             self._record(finding, '', facts)
-            self._runner.logger.warning(f'[{finding.kind}] {finding.message}')
+            self._runner.logger.warning(without_tokens(f'[{finding.kind}] {finding.message}'))
 
     def alarm(self, finding: Finding, details: str = '', **facts: object) -> None:
         """Record a finding, and get it to the console and the log file from any rank."""
         self._record(finding, details, facts)
-        text = f'[{finding.kind}] {finding.message}\n{details}'.rstrip()
+        text = without_tokens(f'[{finding.kind}] {finding.message}\n{details}').rstrip()
         logger = self._runner.logger
         if logger.log_file and not any(isinstance(h, logging.FileHandler) for h in logger.handlers):
             with suppress(OSError), open(logger.log_file, 'a', encoding='utf-8') as file:

@@ -1,5 +1,6 @@
 """From a dataset's ``cache`` option to the job's one cache."""
 
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class CacheConfig:
                 f'cache.size={values["size"]!r} is only {size} bytes: '
                 "give a unit, as in '4GiB', or 0 to turn the cache off"
             )
+        if not isinstance(values['dir'], str | os.PathLike):
+            raise ValueError(f'cache.dir={values["dir"]!r} must be the path of a folder')
         max_open_files = whole_number(values['max_open_files'], 'cache.max_open_files')
         return cls(size, Path(str(values['dir'])).expanduser().absolute(), max_open_files, given)
 
@@ -56,7 +59,7 @@ class CacheConfig:
         """The job's cache. The first dataset's settings win."""
         if self.size == 0:
             return None
-        cache = next(iter(attached.values()), None) or attach(job_file(self.dir), self.size)
+        cache = next(iter(attached.values()), None) or self._create()
         other_size = 'size' in self.given and not 0 <= self.size - cache.size < SMALLEST
         if other_size or ('dir' in self.given and self.dir != cache.path.parent):
             MMLogger.get_current_instance().warning(
@@ -64,6 +67,15 @@ class CacheConfig:
                 f'made it {format_size(cache.size)} in {cache.path.parent}'
             )
         return cache
+
+    def _create(self) -> BlockCache:
+        try:
+            return attach(job_file(self.dir), self.size)
+        except (OSError, OverflowError) as error:
+            raise OSError(
+                f'a cache of cache.size={format_size(self.size)} cannot be made in {self.dir} '
+                f'({error}): lower cache.size, or set cache.dir to a folder of yours with that room'
+            ) from error
 
 
 def check_room(cache: BlockCache, decoded_bytes: dict[int, int]) -> None:

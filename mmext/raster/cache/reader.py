@@ -4,10 +4,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from mmext.raster.scenes.decode import decode, unmasked_anywhere
-from mmext.raster.scenes.scene import Scene, Window
+from mmext.core.sizes import GIB, format_size
+from mmext.raster.scenes.decode import decode, unmasked
+from mmext.raster.scenes.grid import Window
+from mmext.raster.scenes.scene import Scene
 
 from .blocks import BlockCache, Key, Piece
+
+MAX_TILE_BYTES = 4 * GIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +31,9 @@ class SceneReader:
         if min(col, row) < 0 or col + width > scene.grid.width or row + height > scene.grid.height:
             raise ValueError(
                 f'window {window} reaches outside the {scene.grid.width} x {scene.grid.height} '
-                f'pixels of {scene.path}'
+                f'pixels of {scene.name}'
             )
+        check_tile_bytes(scene, width, height)
         # A warp always goes by blocks, so that its pixels do not depend on the cache.
         block_bytes = scene.block[0] * scene.block[1] * scene.pixel_bytes
         if not scene.warped and (cache is None or block_bytes > cache.capacity):
@@ -61,13 +66,20 @@ class SceneReader:
         assert self.cache is not None
         self.cache.fetch(key, self._decode_block)
 
-    def has_valid_pixel(self, window: Window) -> bool:
+    def valid_pixels(self, window: Window, pixels: np.ndarray | None = None) -> np.ndarray | None:
+        """Which pixels are not nodata, NaN or masked. None if all are. ``pixels`` saves a read."""
         scene = self.scene
-        if not unmasked_anywhere(scene, window, self.max_open_files):
-            return False
-        if scene.nodata is None and scene.dtype.kind != 'f':
-            return True
-        return bool(scene.valid(self.read(window)).any())
+        valid = unmasked(scene, window, self.max_open_files)
+        may_be_blank = scene.nodata is not None or scene.dtype.kind == 'f'
+        if may_be_blank and (valid is None or valid.any()):
+            pixels = self.read(window) if pixels is None else pixels
+            if not scene.is_surely_valid(pixels):
+                valid = scene.valid(pixels) if valid is None else valid & scene.valid(pixels)
+        return None if valid is None or valid.all() else valid
+
+    def has_valid_pixel(self, window: Window) -> bool:
+        valid = self.valid_pixels(window)
+        return valid is None or bool(valid.any())
 
     def _fill_top_down(self, cache: BlockCache, pieces: list[Piece]) -> None:
         """On a miss, keep the whole scene: its decoder starts from the top for every block."""
@@ -75,6 +87,8 @@ class SceneReader:
             grid = self.scene.grid
             nothing = np.empty((0, 0, self.scene.channels), self.scene.dtype)
             blocks = self._pieces((0, 0, grid.width, grid.height), nothing)
+            if self.scene.orientation.rows_reversed:
+                blocks.reverse()
             cache.fill([b._replace(part=np.s_[:0, :0]) for b in blocks], self._decode_block)
             cache.fill(missing, self._decode_block)
 
@@ -104,6 +118,15 @@ class SceneReader:
         top, left = divmod(key[1], grid.width)
         window = (left, top, min(width, grid.width - left), min(height, grid.height - top))
         return decode(self.scene, window, self.max_open_files)
+
+
+def check_tile_bytes(scene: Scene, width: int, height: int) -> None:
+    if (size := width * height * scene.pixel_bytes) > MAX_TILE_BYTES:
+        raise ValueError(
+            f'{width:,} x {height:,} pixels of {scene.name} take {format_size(size)}, past the limit '
+            f'of {format_size(MAX_TILE_BYTES)} for a tile: give a smaller tile_size or fewer bands. '
+            '`mmext predict` cuts a whole scene into tiles.'
+        )
 
 
 def _block_starts(start: int, length: int, side: int) -> range:

@@ -6,7 +6,7 @@ from typing import overload
 
 import numpy as np
 
-from mmext.raster.scenes.paths import is_url
+from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.scene import Scene
 
 from .blocks import BlockCache

@@ -23,6 +23,7 @@ class Truth:
     boxes: np.ndarray
     labels: np.ndarray
     crowd: np.ndarray
+    areas: np.ndarray | None = None  # By default those of the boxes.
 
 
 def average_precision(
@@ -54,15 +55,15 @@ def _best(found: Detections, most: int | None) -> Detections:
     if most is not None:
         labels = found.labels[order]
         order = order[np.arange(len(order)) - np.searchsorted(labels, labels) < most]
-    return Detections(found.boxes[order], found.scores[order], found.labels[order])
+    return found.take(order)
 
 
-def _out_of_range(boxes: np.ndarray) -> np.ndarray:
-    return (area(boxes) < _AREA_RANGES[:, :1]) | (area(boxes) > _AREA_RANGES[:, 1:])
+def _out_of_range(areas: np.ndarray) -> np.ndarray:
+    return (areas < _AREA_RANGES[:, :1]) | (areas > _AREA_RANGES[:, 1:])
 
 
 def _left_aside(truth: Truth) -> np.ndarray:
-    return truth.crowd | _out_of_range(truth.boxes)
+    return truth.crowd | _out_of_range(area(truth.boxes) if truth.areas is None else truth.areas)
 
 
 def _match(truth: Truth, found: Detections) -> np.ndarray:
@@ -75,7 +76,7 @@ def _match(truth: Truth, found: Detections) -> np.ndarray:
     iou = shared / np.maximum(area(found.boxes[guess]) + rest, 1e-12)
 
     outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)
-    outcomes[...] = np.where(_out_of_range(found.boxes), _IGNORED, _FALSE)[:, None]
+    outcomes[...] = np.where(_out_of_range(area(found.boxes)), _IGNORED, _FALSE)[:, None]
     crowd = truth.crowd.tolist()
     for size, aside in enumerate(_left_aside(truth)):
         preferred = np.lexsort((-real, -iou, aside[real], guess))

@@ -15,6 +15,9 @@ class Detections:
     scores: np.ndarray
     labels: np.ndarray
 
+    def take(self, rows: np.ndarray) -> 'Detections':
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows])
+
 
 def merge_tiles(
     tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]

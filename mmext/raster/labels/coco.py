@@ -1,104 +1,137 @@
-"""Labels as COCO JSON, in the pixels that the scenes' files store."""
+"""Labels as COCO JSON, in the pixels of the scenes' files."""
 
 import json
 import math
+import os
 from collections import Counter, defaultdict
-from pathlib import Path, PurePosixPath
+from collections.abc import Sequence
 
 import numpy as np
 import shapely
-from pycocotools import mask as coco_mask
 
-from mmext.raster.scenes.geometry import mask_outline, polygonal
-from mmext.raster.scenes.paths import file_name
+from mmext.raster.scenes.files import with_file
+from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
+from .matching import match_images
+from .outlines import coco_outline
 
 
 def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
-    if path.lower().endswith('json'):
-        try:
-            content = json.loads(Path(path).read_bytes())
-            if 'annotations' in content:
-                return CocoFile(path, content)
-        except KeyError as error:
-            raise OtherFormat(f'as COCO JSON, it lacks the key or id {error}') from error
-        except (ValueError, TypeError) as error:
-            raise OtherFormat(str(error)) from error
-    raise OtherFormat
+    if not file_name(path).name.lower().endswith('json'):
+        raise OtherFormat
+    try:
+        content = with_file(path, json.load)
+    except ValueError as error:
+        raise OtherFormat(str(error)) from error
+    if not isinstance(content, dict) or not {'annotations', 'images'} & set(content):
+        raise OtherFormat
+    try:
+        return CocoFile(path, content, options.scenes)
+    except KeyError as error:
+        raise OtherFormat(f'as COCO JSON, it lacks the key or id {error}') from error
+    except (TypeError, AttributeError) as error:
+        raise OtherFormat(f'as COCO JSON, it has a value of the wrong type: {error}') from error
 
 
 class CocoFile:
-    def __init__(self, path: str, content: dict) -> None:
-        self.path = path
-        names = {category['id']: class_name(category['name']) for category in content['categories']}
-        annotations = [a for a in content['annotations'] if _is_box(a['bbox'])]
-        self.flaws = Counter(unusable=len(content['annotations']) - len(annotations))
+    """Ids and numbers may be written as text. ``scenes`` are the paths of all that it may label."""
+
+    def __init__(self, path: str, content: dict, scenes: Sequence[str] = ()) -> None:
+        self.path, self.flaws = path, Counter[str]()
+        self._images = content['images']
+        numbers = self._by_id('images', range(len(self._images)), content)
+        names = (class_name(category['name']) for category in content['categories'])
+        classes = self._by_id('categories', list(names), content)
+
+        listed = [a for a in content['annotations'] if class_name(a['image_id']) in numbers]
+        annotations = [a for a in listed if _is_box(a['bbox'])]
+        self.flaws['orphaned'] = len(content['annotations']) - len(listed)
+        self.flaws['unusable'] = len(listed) - len(annotations)
         corners = np.array([a['bbox'] for a in annotations], float).reshape(-1, 4)
         corners[:, 2:] += corners[:, :2]
         boxes = shapely.box(*corners.T)
-        outlines = np.array([_coco_outline(a.get('segmentation')) for a in annotations], object)
+        outlines = np.array([self._outline(a.get('segmentation')) for a in annotations], object)
         self.labels = Labels(
             np.where(shapely.area(outlines) > 0, outlines, boxes),
-            np.array([names[a['category_id']] for a in annotations], object),
-            np.array([a.get('iscrowd', 0) or a.get('ignore', 0) for a in annotations], bool),
+            np.array([classes[class_name(a['category_id'])] for a in annotations], object),
+            np.array(
+                [_is_set(a.get('iscrowd')) or _is_set(a.get('ignore')) for a in annotations], bool
+            ),
             boxes,
+            np.array([_number(a.get('area')) for a in annotations]),
         )
         self._rows = defaultdict(list)
         for row, annotation in enumerate(annotations):
-            self._rows[annotation['image_id']].append(row)
-        self._images = defaultdict(list)
-        for image in content['images']:
-            name = PurePosixPath(image['file_name'].replace('\\', '/'))
-            self._images[name.stem].append((name, image))
+            self._rows[numbers[class_name(annotation['image_id'])]].append(row)
+        self._names = [image['file_name'] for image in self._images]
+        self._matches = match_images(path, self._names, scenes) if scenes else None
+
+    def _by_id(self, key: str, values: Sequence, content: dict) -> dict:
+        found: dict[str, object] = {}
+        for entry, value in zip(content[key], values, strict=True):
+            if found.setdefault(class_name(entry['id']), value) != value:
+                raise ValueError(
+                    f'{public_name(self.path)} has two {key} with the id {entry["id"]!r}, as after '
+                    'joining two files: give each its own'
+                )
+        return found
+
+    def _outline(self, segmentation: list | dict | None) -> shapely.Geometry | None:
+        try:
+            return coco_outline(segmentation) if segmentation else None
+        except (ValueError, OverflowError):  # Its box takes its place.
+            self.flaws['repaired'] += 1
+            return None
 
     def whereabouts(self) -> str:
-        return f'for images named like {sorted(self._images)[:3]}'
+        names = sorted(
+            os.path.splitext(file_name(name.replace('\\', '/')))[0] for name in self._names
+        )
+        return f'for images named like {names[:3]}'
 
     def near(self, scene: Scene, margin: float) -> Labels:
-        image = self._image(scene)
-        rows = np.array(self._rows[image['id']] if image else [], int)
-        labels = self.labels
-        assert labels.names is not None and labels.boxes is not None
-        own = Labels(
-            labels.geometries[rows], labels.names[rows], labels.crowd[rows], labels.boxes[rows]
-        )
-        return from_file_pixels(own, scene)
+        matches = self._matches
+        if matches is None:
+            matches = match_images(self.path, self._names, [scene.path])
+        rows = []
+        if (number := matches.get(scene.path)) is not None:
+            self._check_size(self._images[number], scene)
+            rows = self._rows[number]
+        return from_file_pixels(self.labels.take(np.array(rows, int)), scene)
 
-    def _image(self, scene: Scene) -> dict | None:
-        path = file_name(scene.path)
-        found = self._images.get(path.stem, [])
-        if len(found) > 1:
-            found = [(n, image) for n, image in found if path.parts[-len(n.parts) :] == n.parts]
-            if len(found) != 1:
-                raise ValueError(
-                    f'{self.path} has several images named {path.stem!r}: make the file_name of '
-                    f'exactly one of them end as {scene.path} does'
-                )
-        if not found:
-            return None
-        image, actual = found[0][1], (scene.native.width, scene.native.height)
-        stated = (image.get('width') or actual[0], image.get('height') or actual[1])
+    def _check_size(self, image: dict, scene: Scene) -> None:
+        actual = scene.native.width, scene.native.height
+        sides = _number(image.get('width')), _number(image.get('height'))
+        stated = tuple(int(s) if s > 0 else own for s, own in zip(sides, actual, strict=True))
         if stated != actual:
-            raise ValueError(
-                f'{self.path} labels {path.name} at {stated} pixels, but {scene.path} has '
-                f"{actual}: COCO labels must be in the scene's own pixels"
+            turned = scene.orientation.transposed and stated == actual[::-1]
+            remedy = (
+                'its EXIF orientation turns it. If the labels are for the turned image, swap their '
+                'width and height; if not, remove the orientation from the file'
+                if turned
+                else "COCO labels must be in the scene's own pixels"
             )
-        return image
+            raise ValueError(
+                f'{public_name(self.path)} labels {file_name(scene.path).name} at {stated} pixels, '
+                f'but {scene.name} has {actual}: {remedy}'
+            )
 
 
-def _is_box(bbox: list) -> bool:
-    x, y, width, height = (math.nan if value is None else float(value) for value in bbox)
+def _number(value: str | float | None) -> float:
+    try:
+        return float(math.nan if value is None else value)
+    except ValueError:
+        return math.nan
+
+
+def _is_set(flag: str | float | None) -> bool:
+    return str(flag).lower() == 'true' or _number(flag) > 0
+
+
+def _is_box(bbox: list | None) -> bool:
+    if not bbox or len(bbox) != 4:
+        return False
+    x, y, width, height = map(_number, bbox)
     return width > 0 and height > 0 and math.isfinite(x + y + width + height)
-
-
-def _coco_outline(segmentation: list | dict | None) -> shapely.Geometry | None:
-    if not segmentation:
-        return None
-    if isinstance(segmentation, dict):
-        if isinstance(segmentation['counts'], list):
-            segmentation = coco_mask.frPyObjects(segmentation, *segmentation['size'])
-        return mask_outline(coco_mask.decode(segmentation))
-    rings = [np.reshape(ring, (-1, 2)) for ring in segmentation if len(ring) >= 6]
-    return shapely.union_all(polygonal(np.array([shapely.Polygon(ring) for ring in rings], object)))

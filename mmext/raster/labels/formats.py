@@ -1,6 +1,9 @@
 """Chooses the reader for a label file. A new format is a module beside this, and an entry here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+from mmext.core.tokens import without_queries
+from mmext.raster.scenes.names import public_name
 
 from .coco import read_coco
 from .label_file import LabelFile, LabelOptions, OtherFormat
@@ -14,14 +17,20 @@ READERS: dict[str, Callable[[str, LabelOptions], LabelFile]] = {
 
 
 def read_labels(
-    path: str, label_field: str | None, need_field: bool, crs: str | None, layer: str | None
+    path: str,
+    label_field: str | None,
+    need_field: bool,
+    crs: str | None,
+    layer: str | None,
+    scenes: Sequence[str] = (),
 ) -> LabelFile:
     problem = ''
     for read in READERS.values():
         try:
-            return read(path, LabelOptions(label_field, need_field, crs, layer))
+            return read(path, LabelOptions(label_field, need_field, crs, layer, scenes))
         except OtherFormat as error:
             problem = str(error) or problem
     raise ValueError(
-        f'{path} cannot be read as labels ({problem}): save it as UTF-8 {" or ".join(READERS)}'
+        f'{public_name(path)} cannot be read as labels ({without_queries(problem)}): if it is '
+        f'whole, save it as UTF-8 {" or ".join(READERS)}'
     )

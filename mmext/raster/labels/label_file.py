@@ -1,12 +1,14 @@
 """What the reader of any label format takes and gives."""
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import shapely
 
-from mmext.raster.scenes.geometry import apply_affine, reproject
+from mmext.raster.scenes.geometry import apply_affine, onto_grid
 from mmext.raster.scenes.scene import Scene
 
 
@@ -17,6 +19,7 @@ class LabelOptions(NamedTuple):
     need_field: bool  # There are several classes, so labels without a class are an error.
     crs: str | None  # Overrides the file's.
     layer: str | None
+    scenes: Sequence[str] = ()  # The paths of all that the file may label.
 
 
 class OtherFormat(Exception):
@@ -31,12 +34,18 @@ class Labels:
     names: np.ndarray | None  # None if the labels have no class.
     crowd: np.ndarray  # True for a region that training and scoring ignore, as COCO's iscrowd.
     boxes: np.ndarray | None = None  # COCO states boxes apart from outlines.
+    areas: np.ndarray | None = None  # It states these too, and scores by them. NaN if it does not.
+    rows: np.ndarray | None = None  # Where each is among all of the file's labels.
+
+    def take(self, rows: np.ndarray) -> 'Labels':
+        columns = {name: own[rows] for name, own in vars(self).items() if own is not None}
+        return replace(self, **{**columns, 'rows': rows})
 
 
 class LabelFile(Protocol):
     path: str
     labels: Labels  # All of them, in the file's own coordinates.
-    flaws: Counter  # How many labels were 'unusable', and how many were 'repaired'.
+    flaws: Counter  # How many labels were 'unusable', 'repaired', or 'orphaned' of their image.
 
     def near(self, scene: Scene, margin: float) -> Labels:
         """The labels within ``margin`` pixels of a scene, in the pixels of ``scene.grid``."""
@@ -50,10 +59,12 @@ def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
     if not scene.warped:
         return labels
     on_ground = apply_affine(labels.geometries, scene.native.transform)
-    on_ground = reproject(on_ground, scene.native.crs, scene.grid.crs)
+    on_ground = onto_grid(on_ground, scene.native.crs, scene.grid)
     warped = apply_affine(on_ground, ~scene.grid.transform)
+    growth = shapely.area(warped) / shapely.area(labels.geometries).clip(1e-12)
+    areas = None if labels.areas is None else labels.areas * growth
     # A warp turns a stated box, which would then be too large: take the box from the outline.
-    return Labels(warped, labels.names, labels.crowd, warped)
+    return replace(labels, geometries=warped, boxes=warped, areas=areas)
 
 
 def class_name(value: object) -> str:

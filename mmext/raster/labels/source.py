@@ -2,15 +2,16 @@
 
 import os
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import numpy as np
 import shapely
 
 from mmext.raster.scenes.geometry import footprint, whereabouts
-from mmext.raster.scenes.paths import file_name, is_url
+from mmext.raster.scenes.names import absolute, file_name, is_url, is_web, public_name
 from mmext.raster.scenes.scene import Scene
 
 from .formats import read_labels
@@ -25,6 +26,7 @@ class Objects:
     outlines: np.ndarray  # None for the box around a point.
     labels: np.ndarray
     crowd: np.ndarray
+    areas: np.ndarray | None = None  # Those that the label file states, and otherwise NaN.
 
     @classmethod
     def none(cls) -> 'Objects':
@@ -47,10 +49,12 @@ class LabelSource:
         point_size: float | None = None,
         crs: str | None = None,
         layer: str | None = None,
+        scenes: Sequence[Scene] = (),
     ) -> None:
+        self._name = public_name(ann_file)
         if not classes or isinstance(classes, str):
             raise ValueError(
-                f'ann_file={ann_file!r} needs a tuple of class names, not {classes!r}: '
+                f'ann_file={self._name!r} needs a tuple of class names, not {classes!r}: '
                 "give metainfo=dict(classes=('tree',))"
             )
         self._pattern, self._point_size = ann_file, point_size
@@ -58,7 +62,12 @@ class LabelSource:
         self._spellings = {_spelling(name): number for name, number in self._classes.items()}
         self._options = (label_field, len(classes) > 1, crs, layer)
         self._file: LabelFile | None = None
-        self._paths: set[str] = set()
+        self._scenes = defaultdict(list)  # By their label file.
+        for scene in scenes:
+            self._scenes[self.path_for(scene)].append(scene.path)
+        self._unplaced: dict[
+            str, np.ndarray
+        ] = {}  # Which of a file's labels have met no scene yet.
         self._missing: list[str] = []
         self._counts: Counter = Counter()
         self._other_names: Counter = Counter()
@@ -66,7 +75,8 @@ class LabelSource:
         self._placed: set[str] = set()
 
     def path_for(self, scene: Scene) -> str:
-        return self._pattern.replace('{stem}', file_name(scene.path).stem)
+        stem = file_name(scene.path).stem
+        return self._pattern.replace('{stem}', quote(stem) if is_web(self._pattern) else stem)
 
     def objects(self, scene: Scene) -> Objects:
         file = self._open(self.path_for(scene))
@@ -83,7 +93,7 @@ class LabelSource:
         if (points & (labels >= 0)).any():
             if self._point_size is None:
                 raise ValueError(
-                    f'{file.path} has point labels: set point_size to the side, in pixels, '
+                    f'{public_name(file.path)} has point labels: set point_size to the side, in pixels, '
                     'of the box to put around each'
                 )
             boxes[points] += np.array([-0.5, -0.5, 0.5, 0.5]) * self._point_size
@@ -95,13 +105,16 @@ class LabelSource:
             self._placed.add(file.path)
         elif len(file.labels.crowd) and file.path not in self._misplaced:
             self._misplaced[file.path] = (
-                f'{file.path}: none of its {len(file.labels.crowd)} labels falls in any scene '
+                f'{public_name(file.path)}: none of its {len(file.labels.crowd)} labels falls in any scene '
                 f'(labels are {file.whereabouts()}; {file_name(scene.path).name} is '
                 f'{whereabouts(footprint(grid), grid.crs)})'
             )
         keep = inside & (labels >= 0)
         self._counts['objects'] += int(keep.sum())
-        return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep])
+        assert near.rows is not None
+        self._unplaced[file.path][near.rows[keep]] = False
+        areas = None if near.areas is None else near.areas[keep]
+        return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep], areas)
 
     def _label(self, name: str) -> int:
         exact = self._classes.get(name)
@@ -113,12 +126,13 @@ class LabelSource:
         if not is_url(path) and not os.path.exists(path):
             self._missing.append(path)
             return None
-        self._file = file = read_labels(path, *self._options)
-        if path not in self._paths:
-            self._paths.add(path)
+        self._file = file = read_labels(path, *self._options, self._scenes[path])
+        if path not in self._unplaced:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
+            self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             if file.labels.names is not None:
-                self._other_names.update(n for n in file.labels.names if self._label(n) < 0)
+                wanted[:] = [self._label(name) >= 0 for name in file.labels.names]
+                self._other_names.update(file.labels.names[~wanted].tolist())
         return file
 
     def conclude(self) -> tuple[str, list[str]]:
@@ -127,29 +141,37 @@ class LabelSource:
         other_names = [name for name, _ in self._other_names.most_common(20)]
         misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
         remedy = "; if the labels' CRS is wrong, state the right one as label_crs"
-        if not self._paths:
+        if not self._unplaced:
             raise FileNotFoundError(
-                f'no label file matches ann_file={self._pattern!r} (looked for '
-                f'{os.path.abspath(self._missing[0])}): give one file or a pattern such as '
+                f'no label file matches ann_file={self._name!r} (looked for '
+                f'{public_name(absolute(self._missing[0]))}): give one file or a pattern such as '
                 "'labels/{stem}.json', or leave it out for no labels"
             )
         if counts['objects'] == 0:
             if others and (others == counts['labels'] or not misplaced):
                 raise ValueError(
-                    f'{self._pattern}: the class names in the scenes, {other_names}, match none of '
+                    f'{self._name}: the class names in the scenes, {other_names}, match none of '
                     f'classes={list(self._classes)}: correct metainfo or label_field'
                 )
             if misplaced:
                 raise ValueError(misplaced[0] + remedy)
             raise ValueError(
-                f'{self._pattern} holds no point or polygon ({counts["unusable"]} empty or other '
-                'geometries): give a file with labels, or leave ann_file out'
+                f'{self._name} holds no point or polygon ({counts["unusable"]} empty or other '
+                f'geometries, {counts["orphaned"]} labels of images that it does not list): give'
+                ' a file with labels, or leave ann_file out'
             )
+        outside = sum(int(unplaced.sum()) for unplaced in self._unplaced.values())
         line = (
             f'{counts["objects"]} objects; {len(self._missing)} scenes without a label file; '
             f'left out {others} labels of other classes{f" {other_names}" if others else ""} and '
             f'{counts["unusable"]} empty or unusable geometries; '
-            f'repaired {counts["repaired"]} invalid ones'
+            f'repaired {counts["repaired"]} invalid ones; {outside} labels lie outside every scene'
         )
         warning = f'{len(misplaced)} label files miss their scenes, such as '
-        return line, [warning + text + remedy for text in misplaced[:1]]
+        warnings = [warning + text + remedy for text in misplaced[:1]]
+        if counts['orphaned']:
+            warnings.append(
+                f'{self._name}: left out {counts["orphaned"]} labels whose image_id is not among '
+                "the file's images"
+            )
+        return line, warnings

@@ -1,6 +1,7 @@
 """Reads a window of a scene through GDAL, as H x W x C."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import product
 
 import cv2
@@ -9,12 +10,14 @@ from rasterio import Affine
 from rasterio.enums import Resampling
 from rasterio.errors import RasterioIOError
 from rasterio.io import DatasetReader
-from rasterio.warp import reproject, transform_bounds
+from rasterio.warp import reproject
 from rasterio.windows import Window as GdalWindow
 
+from .grid import Window, lattice, transformer
 from .handles import with_raster
-from .paths import is_url
-from .scene import Scene, Window
+from .names import is_url
+from .network import HAS_CHANGED
+from .scene import Scene
 
 
 class _PlaceInDoubt(Exception):
@@ -34,16 +37,38 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
             return read(raster, scene, window, is_remote_tiff)
         return None
 
-    try:
+    with _naming_faults(scene, window):
         if (pixels := with_raster(source, read_if_sure, max_open)) is not None:
             return pixels
         eager = source._replace(eager=True)
         return with_raster(eager, lambda raster: read(raster, scene, window, False), max_open)
+
+
+@contextmanager
+def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
+    """The files are looked at after the read, so that a change during it is noticed too."""
+    fault = ''
+    try:
+        yield
     except RasterioIOError as error:
+        fault = str(error)
+    changed = scene.name if HAS_CHANGED in fault else None
+    if scene.parts and not changed:
+        (col, row, width, height), grid = window, scene.grid
+        left, right = col / grid.width, (col + width) / grid.width
+        area = left, row / grid.height, right, (row + height) / grid.height
+        changed = scene.parts.changed() if scene.warped else scene.parts.changed(area)
+    if changed:
+        fault = (
+            f'{changed} has been replaced, changed or removed since the dataset was built, so a '
+            'tile could mix old and new pixels: start the job again, with --resume'
+        )
+    elif fault:
+        fault = f'the file is truncated, corrupt or out of reach: {fault}'
+    if fault:
         raise OSError(
-            f'{scene.path}: cannot read the window (col, row, width, height) = {window}; the file '
-            f'is truncated, corrupt or out of reach: {error.__cause__ or error}'
-        ) from error
+            f'{scene.name}: cannot read the window (col, row, width, height) = {window}; {fault}'
+        )
 
 
 def _lane(scene: Scene, window: Window) -> int:
@@ -55,14 +80,23 @@ def _lane(scene: Scene, window: Window) -> int:
     return (row // height * -(-scene.grid.width // width) + col // width) % 2
 
 
-def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
-    """Whether the file's own mask, if it has one, shows any pixel of the window."""
+def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
+    """Which pixels of the window the file's own mask shows. None if it has no mask."""
     if not scene.masked or scene.warped:
-        return True
-    area = GdalWindow(*window)
+        return None
+
+    def read(raster: DatasetReader) -> np.ndarray:
+        area = scene.orientation.stored_window(window, raster.width, raster.height)
+        return scene.orientation.upright(raster.read_masks(1, window=GdalWindow(*area)) > 0)
+
     source = scene.source._replace(eager=True) if is_url(scene.path) else scene.source
-    mask = with_raster(source, lambda raster: raster.read_masks(1, window=area), max_open)
-    return bool(mask.any())
+    with _naming_faults(scene, window):
+        return with_raster(source, read, max_open)
+
+
+def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
+    mask = unmasked(scene, window, max_open)
+    return mask is None or bool(mask.any())
 
 
 def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Window) -> None:
@@ -75,10 +109,12 @@ def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Windo
 
 
 def _read(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
+    window = scene.orientation.stored_window(window, raster.width, raster.height)
     if look_up:
         _look_up_blocks(raster, scene.bands, window)
     planes = raster.read(scene.bands, window=GdalWindow(*window))
-    return _interleave(planes) if scene.palette is None else scene.palette[planes[0]]
+    pixels = _interleave(planes) if scene.palette is None else scene.palette[planes[0]]
+    return scene.orientation.upright(pixels)
 
 
 def _interleave(planes: np.ndarray) -> np.ndarray:
@@ -94,14 +130,14 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: b
     col, row, width, height = window
     grid, native = scene.grid, scene.native
     target = grid.transform * Affine.translation(col, row)
-    source = native.transform * Affine.scale(
-        native.width / raster.width, native.height / raster.height
-    )
-    (left, top), (right, bottom) = target * (0, 0), target * (width, height)
-    west, south, east, north = transform_bounds(grid.crs, native.crs, left, bottom, right, top)
-    corners = np.array([~source * (x, y) for x in (west, east) for y in (south, north)])
-    size = np.array([raster.width, raster.height])
-    if not np.isfinite(corners).all():  # Partly beyond where the file's CRS is defined.
+    size = np.array(scene.orientation.size(raster.width, raster.height))
+    source = native.transform * Affine.scale(*np.divide((native.width, native.height), size))
+    x, y = lattice(*target * (0, 0), *target * (width, height)).reshape(2, -1)
+    if convert := transformer(str(grid.crs), str(native.crs)):
+        x, y = convert.transform(x, y)
+    if np.isfinite(x + y).all():
+        corners = np.column_stack(~source * (x + native.nearest_turn(x), y))
+    else:  # Partly beyond where the file's CRS is defined.
         corners = np.array([(0, 0), size])
     reach = 4 * max(1, np.ptp(corners, axis=0).max() / max(width, height))  # Of a wide kernel.
     low = np.clip(corners.min(axis=0) - reach, 0, size).astype(int).tolist()

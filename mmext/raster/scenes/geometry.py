@@ -1,29 +1,52 @@
 """Moves arrays of shapes between pixels and coordinate systems."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 import shapely
-from pyproj import CRS, Transformer
+from pyproj import CRS
 from rasterio import features
 
-from .scene import Grid
+from .grid import Grid, is_in_degrees, transformer
 
-
-@cache
-def _transformer(source: str, target: str) -> Transformer | None:
-    return (
-        None if CRS(source) == CRS(target) else Transformer.from_crs(source, target, always_xy=True)
-    )
+LON_LAT = 'EPSG:4326'
 
 
 def reproject(geometries: np.ndarray, source: str | None, target: str | None) -> np.ndarray:
     """Without both CRSs, the coordinates are taken as they are."""
-    transformer = _transformer(source, target) if source and target else None
-    if transformer is None:
+    convert = transformer(source, target) if source and target else None
+    if convert is None:
         return geometries
-    return shapely.transform(geometries, lambda xy: np.column_stack(transformer.transform(*xy.T)))
+    return shapely.transform(geometries, lambda xy: np.column_stack(convert.transform(*xy.T)))
+
+
+def onto_grid(geometries: np.ndarray, source: str | None, grid: Grid) -> np.ndarray:
+    """In the grid's CRS, with longitudes past 180 degrees if the grid has them."""
+    placed = reproject(geometries, source, grid.crs)
+    if not passes_antimeridian(grid):
+        return placed
+    return shapely.transform(placed, lambda xy: xy + grid.nearest_turn(xy[:, :1]) * (1, 0))
+
+
+def passes_antimeridian(grid: Grid) -> bool:
+    west, _, east, _ = grid.bounds
+    return bool(grid.crs and is_in_degrees(grid.crs)) and max(-west, east) > 180.001
+
+
+def to_lon_lat(geometries: np.ndarray, source: str | None) -> np.ndarray:
+    """Within -180 to 180 degrees. An area across the antimeridian is cut in two there."""
+    shapes = reproject(geometries, source, LON_LAT)
+    shapes = shapely.transform(
+        shapes, lambda xy: xy - (abs(xy) > 180) * np.round(xy / 360) * (360, 0)
+    )
+    west, _, east, _ = shapely.bounds(shapes).T
+    torn = east - west > 180
+    whole = polygonal(shapely.transform(shapes[torn], lambda xy: xy + (xy < 0) * (360, 0)))
+    before = shapely.intersection(whole, shapely.box(0, -90, 180, 90))
+    after = shapely.intersection(whole, shapely.box(180, -90, 360, 90))
+    after = apply_affine(after, (1, 0, -360, 0, 1, 0))
+    shapes[torn] = shapely.union(polygonal(before), polygonal(after))
+    return shapes
 
 
 def apply_affine(geometries: np.ndarray, transform: Sequence[float]) -> np.ndarray:
@@ -45,7 +68,7 @@ def whereabouts(geometries: np.ndarray, crs: str | None) -> str:
     system = CRS(crs)
     name = ':'.join(system.to_authority() or [system.name])
     if system.is_geographic or system.is_projected:
-        lon, lat = shapely.get_coordinates(reproject(centre, crs, 'EPSG:4326'))[0]
+        lon, lat = shapely.get_coordinates(reproject(centre, crs, LON_LAT))[0]
         if abs(lon) <= 360 and abs(lat) <= 90:
             return f'in {name} near {abs(lat):.3f}{"NS"[int(lat < 0)]} {abs(lon):.3f}{"EW"[int(lon < 0)]}'
     return f'in {name} near x={x:.0f}, y={y:.0f}, which is nowhere on Earth'

@@ -16,8 +16,9 @@ from rasterio.io import DatasetReader
 
 from mmext.core.sizes import MIB
 
+from .complaints import heeding_gdal
+from .names import for_gdal, is_url
 from .network import over_network
-from .paths import is_url
 
 T = TypeVar('T')
 
@@ -27,8 +28,13 @@ _GEOTIFF_CACHE_BYTES, _OTHER_CACHE_BYTES = 1 * MIB, 16 * MIB
 # Each open file also keeps buffers for its last block. Opening a remote one again costs a request.
 _BUFFER_BYTES, _REMOTE_BUFFER_SHARE = 14 * MIB, 1 / 8
 
-# A damaged JPEG must not decode to grey, and GDAL's thread pool does not survive a fork.
-_SETTINGS = dict(GDAL_ERROR_ON_LIBJPEG_WARNING='TRUE', GDAL_NUM_THREADS='1')
+_SETTINGS = dict(
+    GDAL_NUM_THREADS='1',  # GDAL's thread pool does not survive a fork.
+    # Otherwise GDAL makes up the pixels that a damaged JPEG, PNG or raw file lacks.
+    GDAL_ERROR_ON_LIBJPEG_WARNING='TRUE',
+    GDAL_PNG_WHOLE_IMAGE_OPTIM='NO',
+    GDAL_ONE_BIG_READ='NO',
+)
 _EAGER = dict(GTIFF_USE_DEFER_STRILE_LOADING='NO')
 
 
@@ -41,6 +47,7 @@ class Source(NamedTuple):
     sidecars: bool = True  # Whether to ask a server for files such as .aux.xml beside it.
     eager: bool = False  # Read the places of all of a TIFF's blocks on opening it.
     lane: int = 0  # Reads in different lanes never share a handle.
+    unchanged_since: int = 0  # The time after which a server's file counts as replaced.
 
 
 class _Handle(NamedTuple):
@@ -118,7 +125,9 @@ os.register_at_fork(
 def with_raster(source: Source, action: Callable[[DatasetReader], T], max_open: int = 0) -> T:
     """Run ``action`` on the open raster, which may then stay open among ``max_open``."""
     attempt = partial(_attempt, source, action, max_open)
-    return over_network(attempt, source.sidecars) if is_url(source.path) else attempt({})
+    if is_url(source.path):
+        return over_network(attempt, source.sidecars, source.unchanged_since)
+    return attempt({})
 
 
 def _attempt(
@@ -130,13 +139,16 @@ def _attempt(
         settled = handle and handle.raster.driver == 'GTiff' and not settings
         settings = settings | _EAGER if source.eager else settings
         with nullcontext() if settled else rasterio.Env(**_SETTINGS, **settings):
-            handle = handle or _open(source)
-            least = _GEOTIFF_CACHE_BYTES if handle.raster.driver == 'GTiff' else _OTHER_CACHE_BYTES
-            set_gdal_config('GDAL_CACHEMAX', max(least, handle.buffers) * _pool.users)
             try:
-                result = action(handle.raster)
+                with heeding_gdal(source.path):
+                    handle = handle or _open(source)
+                    is_tiff = handle.raster.driver == 'GTiff'
+                    least = _GEOTIFF_CACHE_BYTES if is_tiff else _OTHER_CACHE_BYTES
+                    set_gdal_config('GDAL_CACHEMAX', max(least, handle.buffers) * _pool.users)
+                    result = action(handle.raster)
             except BaseException:
-                handle.raster.close()
+                if handle:
+                    handle.raster.close()
                 _pool.close_idle(source.path)  # They may hold credentials that have expired.
                 raise
             if max_open:
@@ -150,7 +162,7 @@ def _open(source: Source) -> _Handle:
     # warnings.catch_warnings, which would undo this, is not safe among threads.
     if not any(NotGeoreferencedWarning in rule for rule in warnings.filters):
         warnings.filterwarnings('ignore', category=NotGeoreferencedWarning, module='rasterio')
-    raster = rasterio.open(source.path, **dict(source.options))
+    raster = rasterio.open(for_gdal(source.path), **dict(source.options))
     blocks = zip(raster.block_shapes, raster.dtypes, strict=True)
     # GDAL's complex_int16 is no numpy type, and is refused later.
     sizes = (h * w * np.dtype(t.removeprefix('complex_')).itemsize for (h, w), t in blocks)

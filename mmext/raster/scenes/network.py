@@ -1,19 +1,25 @@
 """GDAL's settings for a remote scene, and what follows a failed request, for any kind of URL."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from functools import cache
 from typing import TypeVar
 
+from rasterio.env import get_gdal_config
 from rasterio.errors import RasterioIOError
 
 T = TypeVar('T')
 Attempt = Callable[[dict[str, str]], T]  # It gets GDAL's settings.
 
 AT_ONCE = 32  # Requests of one rank and its workers.
+HAS_CHANGED = 'HTTP response code: 412'
+# In GDAL's short notation, a comma starts another header if a name and a colon follow it.
+_HEADER = re.compile(r'("[^"]*"|.+?)(?:,(?=\s*"?[\w-]+:)|$)')
 _RETRY_PAUSES = (0.25, 1, 4)
 # The environment overrides these.
 _SETTINGS = dict(
@@ -36,9 +42,20 @@ def _threads(pid: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(AT_ONCE, 'mmext-network')
 
 
-def over_network(attempt: Attempt[T], sidecars: bool) -> T:
+def _headers(unchanged_since: int) -> str:
+    """The user's own, in whichever of GDAL's two notations they are, and the condition."""
+    own = str(get_gdal_config('GDAL_HTTP_HEADERS', normalize=False) or '')
+    lines = own.split('\r\n') if '\r\n' in own else _HEADER.findall(own)
+    lines.append(f'If-Unmodified-Since: {formatdate(unchanged_since, usegmt=True)}')
+    return ''.join(line.strip(' "') + '\r\n' for line in lines if line.strip())
+
+
+def over_network(attempt: Attempt[T], sidecars: bool, unchanged_since: int = 0) -> T:
+    """With ``unchanged_since``, the server is asked to refuse a file that is newer."""
     defaults = dict(_SETTINGS, GDAL_DISABLE_READDIR_ON_OPEN='TRUE' if sidecars else 'EMPTY_DIR')
     settings = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    if unchanged_since:
+        settings['GDAL_HTTP_HEADERS'] = _headers(unchanged_since)
     if isinstance(threading.current_thread(), BackgroundThread):
         return attempt(settings)
     # GDAL keeps connections for each thread. A forked child would share those of this one.
@@ -48,7 +65,7 @@ def over_network(attempt: Attempt[T], sidecars: bool) -> T:
             return threads.submit(attempt, settings).result()
         except RasterioIOError as error:
             # A refusal is retried too: the file is then opened anew, with the current credentials.
-            if 'HTTP response code: 404' in str(error):
+            if 'HTTP response code: 404' in str(error) or HAS_CHANGED in str(error):
                 raise
             settings |= _RETRY_SETTINGS
             time.sleep(pause)

@@ -3,9 +3,10 @@
 import glob
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
-from urllib.parse import unquote, urlsplit
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from .names import absolute, holder, is_url, join, public_name
 
 # What a folder or a wildcard picks up. A file that is named outright may be anything GDAL opens.
 SUFFIXES = ('.tif', '.tiff', '.jp2', '.vrt', '.png', '.jpg', '.jpeg', '.img', '.ntf', '.webp')
@@ -13,21 +14,11 @@ SUFFIXES = ('.tif', '.tiff', '.jp2', '.vrt', '.png', '.jpg', '.jpeg', '.img', '.
 SceneSpec = str | os.PathLike | Sequence[str | os.PathLike]
 
 
-def is_url(path: str) -> bool:
-    return '://' in path or path.startswith('/vsi')
-
-
-def file_name(path: str) -> PurePosixPath:
-    return PurePosixPath(unquote(urlsplit(path).path) if '://' in path else path)
-
-
-def join(root: str, path: str) -> str:
-    return path if is_url(path) else os.path.join(root, os.path.expanduser(path))
-
-
 def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str]:
     """Scenes are looked for in ``root/prefix``, and a .txt list of them in ``root``."""
     entries = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
+    if not isinstance(entries, Iterable) or isinstance(entries, Mapping | bytes):
+        raise ValueError(f'scenes={scenes!r} must be a glob, a folder, a path or a list of those')
     folder = join(root, prefix)
     paths = []
     for entry in map(str, entries):
@@ -37,20 +28,31 @@ def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str
             paths += found
         else:
             raise FileNotFoundError(
-                f'no scene matches {os.path.abspath(join(folder, entry))!r}: correct the path '
-                f'(folders and wildcards pick up {", ".join(SUFFIXES)})'
+                f'no scene matches {public_name(absolute(join(folder, entry)))!r}: correct the '
+                f'path (folders and wildcards pick up {", ".join(SUFFIXES)})'
             )
     if not paths:
         raise ValueError(f'scenes={scenes!r} names no scene: give a glob, a folder or a list')
-    return list(dict.fromkeys(paths))
+    unique: dict[str, str] = {}
+    for path in paths:
+        unique.setdefault(absolute(path), path)
+    return list(unique.values())
+
+
+def _is_there(path: str) -> bool:
+    """A subdataset's holder may be a folder, as Zarr's is."""
+    file = holder(path)
+    return is_url(path) or os.path.isfile(file) or (file != path and os.path.isdir(file))
 
 
 def _expand(entry: str, folder: str) -> list[str]:
     path = join(folder, entry)
-    if is_url(path) or os.path.isfile(path):
+    if _is_there(path):
         return [path]
     if os.path.isdir(path):
         folder, entry = path, '*'
+    elif os.path.isdir(os.path.dirname(path)):  # A bracket in a folder's name is no wildcard.
+        folder, entry = os.path.split(path)
     stem, suffix = os.path.splitext(os.path.expanduser(entry))
     exact_suffix = re.fullmatch(r'\.\w+', suffix)
     if exact_suffix:
@@ -66,7 +68,8 @@ def _listed(listing: Path, folder: str) -> list[str]:
         raise ValueError(f'{listing} is not UTF-8 text ({error}): save it as UTF-8') from None
     paths = []
     for number, line in enumerate(lines, 1):
-        name = line.strip().strip('"').replace('\\', '/')
+        name = line.strip().replace('\\', '/')
+        name = name.strip('"') if holder(name) == name else name
         if not name or name.startswith('#'):
             continue
         # Lists of a data split often give bare names.
@@ -74,7 +77,7 @@ def _listed(listing: Path, folder: str) -> list[str]:
         places = (
             join(base, name + end) for base in (folder, str(listing.parent)) for end in endings
         )
-        path = next((place for place in places if is_url(place) or os.path.isfile(place)), None)
+        path = next(filter(_is_there, places), None)
         if path is None:
             raise FileNotFoundError(
                 f'{listing}, line {number}: no scene {name!r} in {os.path.abspath(folder)} or '

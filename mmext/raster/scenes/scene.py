@@ -2,46 +2,37 @@
 
 import hashlib
 import math
-import os
+import re
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from rasterio import Affine
-from rasterio.crs import CRS
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import RasterioIOError
 from rasterio.io import DatasetReader
 from rasterio.transform import from_gcps
-from rasterio.warp import calculate_default_transform
 
 from mmext.core.sizes import MIB
 
+from .grid import Grid, warped_grid
 from .handles import Source, with_raster
-from .paths import file_name, is_url
-
-Window = tuple[int, int, int, int]  # Column, row, width, height.
+from .names import absolute, file_name, is_url, public_name
+from .orientation import Orientation
+from .parts import Parts
 
 _BLOCK_SIDE = 512
 _STRIP_BYTES = 2 * MIB
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Pixels and where they lie."""
-
-    width: int
-    height: int
-    transform: Affine
-    crs: str | None
+# Servers that can be asked to refuse a file that has changed. Azure signs that header too.
+_TAKES_CONDITIONS = re.compile(r'(https?|s3)://|/vsi(curl|s3)/')
 
 
 @dataclass(frozen=True, eq=False)
 class Scene:
-    path: str
+    path: str = field(repr=False)  # It may have a token: show ``name`` instead.
     driver: str
     grid: Grid  # As tiles see it.
-    native: Grid  # As the file stores it.
+    native: Grid  # Before any warp.
     bands: tuple[int, ...]
     palette: np.ndarray | None  # The channels of each stored value.
     dtype: np.dtype
@@ -51,9 +42,18 @@ class Scene:
     sequential: bool  # Decoding a row means decoding all rows above it.
     overview: int | None = None
     resampling: str = 'nearest'
-    id: int = 0  # The same for the same view of the same path, and below 2**62.
+    id: int = 0  # The same for the same view of any copy of the file, and below 2**62.
     version: int = 0  # Also changes when the file is rewritten.
     is_cog: bool = False
+    # Each channel's nodata value if the file states one, and otherwise NaN.
+    band_nodata: np.ndarray | None = None
+    orientation: Orientation = field(default_factory=Orientation)
+    parts: Parts | None = None
+    unchanged_since: int = 0
+
+    @property
+    def name(self) -> str:
+        return public_name(self.path)
 
     @property
     def source(self) -> Source:
@@ -68,7 +68,8 @@ class Scene:
         )
         # A VRT's parts may be remote, where GDAL takes a block that it cannot look up for a blank one.
         eager = self.driver == 'VRT'
-        return Source(self.path, self.version, tuple(options.items()), not whole, eager)
+        source = Source(self.path, self.version, tuple(options.items()), not whole, eager)
+        return source._replace(unchanged_since=self.unchanged_since)
 
     @property
     def warped(self) -> bool:
@@ -86,9 +87,18 @@ class Scene:
     def decoded_bytes(self) -> int:
         return self.grid.width * self.grid.height * self.pixel_bytes
 
+    def is_surely_valid(self, pixels: np.ndarray) -> bool:
+        """A quick look at the first channel, which settles it for most tiles."""
+        first = pixels[..., 0]
+        if self.palette is not None or np.isnan(first).any():
+            return False
+        return self.nodata is None or not (first == np.array(self.nodata).astype(self.dtype)).any()
+
     def valid(self, pixels: np.ndarray) -> np.ndarray:
         """Which of the H x W x C ``pixels`` hold a value in at least one channel."""
         filled = ~np.isnan(pixels)
+        if self.band_nodata is not None:
+            filled &= pixels != self.band_nodata
         if self.nodata is not None:
             stored = np.array(self.nodata).astype(self.dtype)
             filled &= pixels != (stored if self.palette is None else self.palette[int(self.nodata)])
@@ -115,18 +125,31 @@ def describe(
     def inspect_cog(raster: DatasetReader) -> Scene | None:
         return replace(inspect(raster), is_cog=True) if _is_cog(raster) else None
 
+    began = math.ceil(time.time()) if _TAKES_CONDITIONS.match(path) else 0
     try:
         # Asking a server for each file that might lie beside a scene takes nine more requests.
         may_be_cog = is_url(path) and file_name(path).suffix.lower() in ('.tif', '.tiff', '')
         scene = with_raster(Source(path, sidecars=False), inspect_cog) if may_be_cog else None
         scene = scene or with_raster(Source(path), inspect)
     except RasterioIOError as error:
-        raise OSError(f'{path} cannot be opened as a raster: {error}') from error
-    view = (scene.bands, bands and tuple(bands), scene.grid, scene.resampling)
-    stat = None if is_url(path) else os.stat(path)
-    stamp = stat and (stat.st_ino, stat.st_size, stat.st_mtime_ns)
-    where = path if is_url(path) else os.path.abspath(path)
-    return replace(scene, id=fingerprint(where, view), version=fingerprint(where, view, stamp))
+        raise OSError(f'{public_name(path)} cannot be opened as a raster: {error}') from None
+    assert scene.parts is not None
+    view = (
+        scene.bands,
+        bands and tuple(bands),
+        scene.native.transform,
+        crs,
+        resolution,
+        resampling,
+    )
+    # Each machine may keep its copy in another folder, and sign a URL with another token.
+    known_by = (file_name(path).name, scene.parts.sample()) if scene.parts.paths else scene.name
+    return replace(
+        scene,
+        id=fingerprint(known_by, view),
+        version=fingerprint(absolute(path), view, scene.parts.stamps),
+        unchanged_since=began,
+    )
 
 
 def _is_cog(raster: DatasetReader) -> bool:
@@ -140,8 +163,11 @@ def _is_cog(raster: DatasetReader) -> bool:
 
 
 def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) -> Scene:
+    name = public_name(path)
     if raster.count == 0:
-        raise ValueError(f'{path} has no bands of its own: name one of {raster.subdatasets}')
+        choice = list(map(public_name, raster.subdatasets))
+        raise ValueError(f'{name} has no bands of its own: name one of {choice}')
+    parts = Parts.of(raster)
     colours = list(raster.colorinterp)
     # bands=[1] asks for a palette's stored values.
     paletted = colours[0] == ColorInterp.palette and tuple(bands or ()) != (1,)
@@ -150,7 +176,7 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
     chosen = tuple(bands or _default_bands(colours))
     if max(chosen) > len(colours):
         raise ValueError(
-            f'{path} has no band {max(chosen)}: choose bands={list(chosen)} from 1 to {len(colours)}'
+            f'{name} has no band {max(chosen)}: choose bands={list(chosen)} from 1 to {len(colours)}'
         )
     palette = None
     if paletted:
@@ -161,14 +187,13 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
     dtypes = {raster.dtypes[band - 1] for band in chosen}
     if len(dtypes) > 1 or 'complex' in min(dtypes):
         raise ValueError(
-            f'{path} has bands of type {sorted(dtypes)}: choose bands of one integer or float type'
+            f'{name} has bands of type {sorted(dtypes)}: choose bands of one integer or float type'
         )
     dtype = np.dtype(np.uint8 if paletted else min(dtypes))
 
-    transform, crs = raster.transform, raster.crs
-    if transform.is_identity and len(raster.gcps[0]) >= 3:
-        transform, crs = from_gcps(raster.gcps[0]), raster.gcps[1]
-    grid = Grid(raster.width, raster.height, transform, crs.to_wkt() if crs else None)
+    orientation = Orientation.of(raster)
+    stored = _stored_grid(name, raster)
+    grid = orientation.grid(stored)
 
     nodata = raster.nodatavals[chosen[0] - 1]
     if nodata is None and ColorInterp.alpha in colours:
@@ -185,11 +210,32 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
         bands=chosen,
         palette=palette,
         dtype=dtype,
-        block=_block_size(grid, cols, rows, len(chosen) * dtype.itemsize),
+        block=orientation.size(*_block_size(stored, cols, rows, len(chosen) * dtype.itemsize)),
         nodata=None if nodata is None or math.isnan(nodata) else nodata,
         masked=MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags,
         sequential=raster.driver in ('PNG', 'JPEG') or _is_one_strip(raster),
+        band_nodata=None if paletted else _band_nodata(raster, chosen, dtype),
+        orientation=orientation,
+        parts=parts,
     )
+
+
+def _stored_grid(name: str, raster: DatasetReader) -> Grid:
+    transform, crs = raster.transform, raster.crs
+    if transform.is_identity and len(raster.gcps[0]) >= 3:
+        transform, crs = from_gcps(raster.gcps[0]), raster.gcps[1]
+    if transform.determinant == 0 or not np.isfinite(transform).all():
+        raise ValueError(
+            f'{name} has the transform {tuple(transform)[:6]}, whose pixels have no size or no '
+            'place: georeference it again'
+        )
+    return Grid(raster.width, raster.height, transform, crs.to_wkt() if crs else None)
+
+
+def _band_nodata(raster: DatasetReader, bands: Sequence[int], dtype: np.dtype) -> np.ndarray | None:
+    values = np.array(raster.nodatavals, float)[np.subtract(bands, 1)]
+    # In the pixels' own type: 0.1 as a float64 is not 0.1 as a float32.
+    return None if np.isnan(values).all() else values.astype(np.result_type(dtype, np.float32))
 
 
 def _is_one_strip(raster: DatasetReader) -> bool:
@@ -217,41 +263,25 @@ def _block_size(grid: Grid, cols: int, rows: int, pixel_bytes: int) -> tuple[int
 def _warp(
     scene: Scene, overviews: list[int], crs: str | None, resolution: float | None, resampling: str
 ) -> Scene:
-    native = scene.native
-    if native.crs is None:
+    if scene.native.crs is None:
         raise ValueError(
-            f'{scene.path} has no CRS, so it cannot be warped to crs={crs!r}, '
+            f'{scene.name} has no CRS, so it cannot be warped to crs={crs!r}, '
             f'resolution={resolution!r}: assign it one, or leave both options out'
         )
-    source = CRS.from_wkt(native.crs)
-    target = CRS.from_user_input(crs or source)
-    own_size = (native.transform.a, -native.transform.e)
-    if target == source and (resolution is None or np.allclose(own_size, resolution, 1e-9, 0)):
-        return scene
-
-    corners = [(0, 0), (native.width, 0), (0, native.height), (native.width, native.height)]
-    xs, ys = zip(*(native.transform * corner for corner in corners), strict=True)
-    bounds = (min(xs), min(ys), max(xs), max(ys))
-    if target == source:
-        left, top, extent = bounds[0], bounds[3], (bounds[2] - bounds[0], bounds[3] - bounds[1])
-        natural = math.sqrt(abs(native.transform.determinant))
-    else:
-        fit, cols, rows = calculate_default_transform(
-            source, target, native.width, native.height, *bounds
-        )
-        left, top, extent, natural = fit.c, fit.f, (cols * fit.a, rows * -fit.e), fit.a
-    size = resolution or natural
-    width, height = (math.ceil(round(side / size, 6)) for side in extent)
-    if max(width, height) < 2:
+    try:
+        grid, coarseness = warped_grid(scene.native, crs, resolution)
+    except ValueError as error:
         raise ValueError(
-            f'resolution={resolution} leaves one pixel of {scene.path}, whose own pixels measure '
-            f'{natural:.3g}: give it in the unit of the CRS, {target.units_factor[0]}'
-        )
-    usable = [level for level, factor in enumerate(overviews) if factor <= size / natural * 1.01]
+            f'{scene.name} cannot be warped to crs={crs!r}, resolution={resolution!r}: {error}. '
+            'Choose values that suit its place and its pixels, or leave both options out.'
+        ) from None
+    if grid is scene.native:
+        return scene
+    usable = [level for level, factor in enumerate(overviews) if factor <= coarseness * 1.01]
     return replace(
         scene,
-        grid=Grid(width, height, Affine(size, 0, left, 0, -size, top), target.to_wkt()),
-        block=(min(width, _BLOCK_SIDE), min(height, _BLOCK_SIDE)),
+        grid=grid,
+        block=(min(grid.width, _BLOCK_SIDE), min(grid.height, _BLOCK_SIDE)),
         nodata=scene.nodata or 0,
         sequential=False,
         overview=usable[-1] if usable else None,

@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from mmext.core.index import DependsOn
 
+from .names import holder, is_url
 from .network import AT_ONCE
-from .paths import is_url
 from .scene import Scene
 
 
@@ -30,6 +30,7 @@ class WithSidecars:
         self._families: dict[str, dict[str, list[str]]] = {}  # By folder, and then by first name.
 
     def __call__(self, path: str) -> None:
+        path = holder(path)
         self._depends_on(path)
         if is_url(path):
             return

@@ -4,7 +4,7 @@ Forked workers share arrays, whereas reading Python objects copies their pages i
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
 import numpy as np
@@ -14,9 +14,12 @@ import torch
 from mmext.core.memory_file import MappedArray, MemoryFile
 from mmext.raster.labels.source import Objects
 from mmext.raster.scenes.geometry import polygonal
-from mmext.raster.scenes.scene import Grid
+from mmext.raster.scenes.grid import Grid
 
 from .windows import Tiling
+
+# Shapes take ten times the memory of their arrays, so only this many are alive at a time.
+_VERTICES_AT_A_TIME = 200_000
 
 
 @dataclass
@@ -45,6 +48,7 @@ class TileIndex:
     object_boxes: np.ndarray  # Clipped to the scene.
     object_labels: np.ndarray
     object_ignored: np.ndarray
+    object_areas: np.ndarray  # What makes it small, medium or large.
 
     @classmethod
     def build(
@@ -70,9 +74,9 @@ class TileIndex:
         return run, self.objects[run] + self.object_ends[scene]
 
     def whole_objects(self, tile: int, scene: int) -> np.ndarray:
-        """For each object that a tile shows: number, box in the scene, label, whether ignored."""
+        """For each object that a tile shows: number, box in the scene, label, ignored, area."""
         run, objects = self.objects_of(tile, scene)
-        facts = (self.object_boxes, self.object_labels, self.object_ignored)
+        facts = (self.object_boxes, self.object_labels, self.object_ignored, self.object_areas)
         return np.column_stack([self.objects[run], *(array[objects] for array in facts)])
 
     def instances(self, tile: int, scene: int) -> list[dict]:
@@ -125,27 +129,63 @@ def _index_scene(
 ) -> dict[str, np.ndarray]:
     tiling = Tiling.of(grid, size, overlap)
     windows, count = tiling.windows(), len(objects.boxes)
-    tiles, numbers = tiling.meeting(objects.boxes)
+    all_tiles, all_numbers = tiling.meeting(objects.boxes)
+    objects = _mended(objects)
+    vertices = np.cumsum(shapely.get_num_coordinates(objects.outlines)[all_numbers].clip(5, 1000))
+    cuts = np.flatnonzero(np.diff(vertices // _VERTICES_AT_A_TIME)) + 1
+    parts = [
+        _instances(objects, numbers, tiles, windows, min_visible)
+        for tiles, numbers in zip(
+            np.split(all_tiles, cuts), np.split(all_numbers, cuts), strict=True
+        )
+    ]
+    arrays = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+
+    whole = np.tile([0, 0, grid.width, grid.height], (count, 1))
+    object_boxes, _, object_visible = _clip(objects, np.arange(count), whole)
+    areas = np.prod(object_boxes[:, 2:] - object_boxes[:, :2], axis=1)
+    if objects.areas is not None:
+        areas = np.where(objects.areas > 0, objects.areas, areas)
+    return dict(
+        windows=windows,
+        instance_ends=np.bincount(arrays.pop('tiles'), minlength=len(windows)),
+        **arrays,
+        object_ends=np.array([count]),
+        tile_ends=np.array([len(windows)]),
+        object_boxes=object_boxes,
+        object_labels=objects.labels,
+        object_ignored=objects.crowd | (object_visible < min_visible),
+        object_areas=areas,
+    )
+
+
+def _mended(objects: Objects) -> Objects:
+    """Reprojection and rounding can bend an outline so that it crosses itself."""
+    outlines = objects.outlines.copy()
+    bent = shapely.is_geometry(outlines) & ~shapely.is_valid(outlines)
+    outlines[bent] = polygonal(outlines[bent])
+    return replace(objects, outlines=outlines)
+
+
+def _instances(
+    objects: Objects,
+    numbers: np.ndarray,
+    tiles: np.ndarray,
+    windows: np.ndarray,
+    min_visible: float,
+) -> dict[str, np.ndarray]:
     boxes, outlines, visible = _clip(objects, numbers, windows[tiles])
     seen = visible > 0
     tiles, numbers, origins = tiles[seen], numbers[seen], windows[tiles[seen], :2]
     ring_counts, vertex_counts, vertices = _rings(outlines[seen], origins)
-    whole = np.tile([0, 0, grid.width, grid.height], (count, 1))
-    object_boxes, _, object_visible = _clip(objects, np.arange(count), whole)
     return dict(
-        windows=windows,
-        instance_ends=np.bincount(tiles, minlength=len(windows)),
+        tiles=tiles,
         objects=numbers.astype(np.int32),
         boxes=boxes[seen] - np.tile(origins, 2),
         ignored=objects.crowd[numbers] | (visible[seen] < min_visible),
         ring_ends=ring_counts,
         vertex_ends=vertex_counts,
         vertices=vertices,
-        object_ends=np.array([count]),
-        tile_ends=np.array([len(windows)]),
-        object_boxes=object_boxes,
-        object_labels=objects.labels,
-        object_ignored=objects.crowd | (object_visible < min_visible),
     )
 
 
@@ -161,8 +201,6 @@ def _clip(
 
     cut = np.flatnonzero((boxes != full).any(axis=1) & shapely.is_geometry(outlines))
     whole = outlines[cut]
-    bent = ~shapely.is_valid(whole)  # By reprojection or rounding.
-    whole[bent] = polygonal(whole[bent])
     parts = shapely.intersection(whole, shapely.box(*low[cut].T, *high[cut].T))
     mixed = shapely.get_type_id(parts) == shapely.GeometryType.GEOMETRYCOLLECTION
     parts[mixed] = polygonal(parts[mixed])

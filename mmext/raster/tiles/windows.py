@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmext.raster.scenes.scene import Grid
+from mmext.raster.scenes.grid import Grid
 
 
 def tile_count(length: int, size: int, overlap: int) -> int:
@@ -38,18 +38,22 @@ class Tiling(NamedTuple):
         windows[:, 2:] = width, height
         return windows
 
-    def meeting(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The tile and the row of ``bounds`` for each pair of them that overlap, by tile."""
+    def reach(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The first column and row of the tiles that each rectangle meets, and how many of each."""
         cols, rows, width, height = self
         x0, y0, x1, y1 = bounds.T
-        # The tiles that one rectangle meets form a rectangle too.
         first_col = np.searchsorted(cols + width, x0, 'right')
         first_row = np.searchsorted(rows + height, y0, 'right')
         across, down = np.searchsorted(cols, x1) - first_col, np.searchsorted(rows, y1) - first_row
+        return first_col, first_row, across, down
+
+    def meeting(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tile and the row of ``bounds`` for each pair of them that overlap, by tile."""
+        first_col, first_row, across, down = self.reach(bounds)
         counts = across * down
         numbers = np.repeat(np.arange(len(counts)), counts)
         nth = np.arange(len(numbers)) - np.repeat(np.cumsum(counts) - counts, counts)
         row, col = np.divmod(nth, across[numbers])
-        tiles = (first_row[numbers] + row) * len(cols) + first_col[numbers] + col
+        tiles = (first_row[numbers] + row) * len(self.cols) + first_col[numbers] + col
         order = np.argsort(tiles, kind='stable')
         return tiles[order], numbers[order]

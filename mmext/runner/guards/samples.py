@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
+from mmext.core.tokens import without_tokens
 from mmext.upstream.datasets import sample_sources
 from mmext.upstream.loaders import loads_by_index
 from mmext.upstream.patches import Patches
@@ -143,7 +144,7 @@ def _culprit(dataset: Samples, index: int, error: Exception) -> tuple[str, str]:
     )
     held = [value for value in values if isinstance(value, dict) and value.get('img_path')]
     record = held[-1] if held else _record(dataset, index)
-    file = str(record.get('img_path') or f'sample {index}')
+    file = without_tokens(str(record.get('img_path') or f'sample {index}'))
     return file, f'{file} {record.get("sample_idx", "")}'
 
 

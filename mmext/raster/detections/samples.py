@@ -1,0 +1,28 @@
+"""A tile's detections, as both the metric and ``predict`` take them from the model's output."""
+
+from collections.abc import Mapping
+
+import cv2
+import numpy as np
+from mmengine.structures import InstanceData
+
+from .merge import Detections
+
+
+def as_detections(instances: InstanceData | Mapping) -> Detections:
+    """From mmdet's ``pred_instances``."""
+    # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
+    boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
+    return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
+
+
+def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndarray:
+    """Which boxes cover a valid pixel. ``valid_bits`` are packed by row, or None if all are valid."""
+    if valid_bits is None:
+        return np.ones(len(found.scores), bool)
+    sums = cv2.integral(np.unpackbits(valid_bits, axis=1))
+    limits = sums.shape[1] - 1, sums.shape[0] - 1
+    boxes = np.nan_to_num(found.boxes)
+    left, top = np.clip(np.floor(boxes[:, :2]), 0, limits).astype(int).T
+    right, bottom = np.clip(np.ceil(boxes[:, 2:]), 0, limits).astype(int).T
+    return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0

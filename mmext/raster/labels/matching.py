@@ -1,0 +1,68 @@
+"""Decides which scene is meant by the name that a label file gives an image."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+
+from mmext.raster.scenes.names import file_name, holder, is_url, public_name
+
+
+def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -> dict[str, int]:
+    """For each scene's path, the number of its name. A name goes to one scene at most.
+
+    Stems must agree. Then the most folders in common decide, and then the suffix.
+    """
+    namesakes = defaultdict(list)
+    for scene in scenes:
+        namesakes[file_name(scene).stem].append((scene, _place(scene)))
+    label_folder = _place(label_path).parent
+    claims = defaultdict(list)
+    for number, written in enumerate(names):
+        name = file_name(written.replace('\\', '/'))
+        fits = [
+            (_likeness(name, place, label_folder), scene)
+            for scene, place in namesakes.get(name.stem, ())
+            if not _is_another_file(name, place, label_folder)
+        ]
+        best = _best(fits)
+        if len({holder(scene) for _, scene in best}) > 1:
+            raise ValueError(
+                f'{public_name(label_path)} has the image {str(name)!r}, which may be '
+                f'{" or ".join(public_name(scene) for _, scene in best[:2])}: put its folder into '
+                'its name, or give only one of those as a scene'
+            )
+        for likeness, scene in best:
+            claims[scene].append((likeness, number))
+    for scene, rivals in claims.items():
+        if len(_best(rivals)) > 1:
+            raise ValueError(
+                f'{public_name(label_path)} has several images named {file_name(scene).stem!r}: '
+                f'make the name of exactly one of them end as {public_name(scene)} does'
+            )
+    return {scene: max(rivals)[1] for scene, rivals in claims.items()}
+
+
+def _best(fits: list) -> list:
+    return [fit for fit in fits if fit[0] == max(fits)[0]] if len(fits) > 1 else fits
+
+
+def _place(path: str) -> PurePosixPath:
+    return file_name(path if is_url(path) else os.path.abspath(holder(path)))
+
+
+def _likeness(name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath) -> tuple:
+    shared = os.path.commonprefix([name.parent.parts[::-1], place.parent.parts[::-1]])
+    beside_labels = os.path.normpath(label_folder / name) == str(place)
+    return len(shared), name.suffix.lower() == place.suffix.lower(), beside_labels
+
+
+def _is_another_file(
+    name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath
+) -> bool:
+    """As 2019/a.tif is for the scene 2023/a.tif, even if it is not among the scenes."""
+    if name.name != place.name or place.parts[-len(name.parts) :] == name.parts:
+        return False
+    meant = (Path(folder, name) for folder in (label_folder, *place.parents))
+    found = [path for path in meant if os.path.isfile(path)]
+    return bool(found) and os.path.isfile(place) and not any(path.samefile(place) for path in found)

@@ -1,0 +1,171 @@
+"""What ``predict`` writes is what the metric scored, and it is whole."""
+
+import os
+import resource
+import signal
+
+import cv2
+import numpy as np
+import pyogrio
+import pytest
+import shapely
+import torch
+from mmengine.config import Config
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from mmengine.structures import InstanceData
+from rasterio import Affine
+
+import mmext
+from mmext.raster.scenes.geometry import apply_affine
+from tests.support.ranks import run_ranks, started
+from tests.support.runs import build
+from tests.support.scenes import PIPELINE, TRANSFORM, write_labels, write_scene
+
+pytestmark = pytest.mark.filterwarnings('ignore:File /vsimem')
+
+
+@MODELS.register_module(force=True)
+class BrightSpots(BaseModel):
+    """Finds each patch above 100, whose mean over 255 is its score. So a test can plant its scores."""
+
+    def forward(self, inputs, data_samples, mode):
+        for image, sample in zip(inputs, data_samples, strict=True):
+            grey = image[0].numpy()
+            count, patches, stats, _ = cv2.connectedComponentsWithStats(np.uint8(grey > 100))
+            masks = patches == np.arange(1, count)[:, None, None]
+            boxes = np.hstack([stats[1:, :2], stats[1:, :2] + stats[1:, 2:4]])
+            sample.pred_instances = InstanceData(
+                bboxes=torch.tensor(boxes).float(),
+                scores=torch.tensor([grey[mask].mean() / 255 for mask in masks]).float(),
+                labels=torch.zeros(count - 1, dtype=torch.long),
+                masks=torch.tensor(masks),
+            )
+        return data_samples
+
+
+def config_for(root, **options):
+    dataset = dict(
+        type='CachedRasterDataset',
+        data_root=str(root),
+        scenes='a.tif',
+        metainfo=dict(classes=('tree',)),
+        tile_size=64,
+        test_mode=True,
+        pipeline=PIPELINE,
+    )
+    loader = dict(sampler=dict(type='DefaultSampler', shuffle=False), dataset=dataset | options)
+    return dict(
+        default_scope='mmdet',
+        model=dict(type='BrightSpots'),
+        test_dataloader=loader,
+        test_cfg={},
+        test_evaluator=dict(type='SceneCocoMetric'),
+    )
+
+
+def predict(root, name='out.gpkg', scene='a.tif', overlap=0, **options):
+    if not (root / 'none.pth').exists():
+        torch.save(dict(state_dict={}), root / 'none.pth')
+    config = Config(config_for(root, overlap=overlap))
+    mmext.predict_scenes(config, root / 'none.pth', root / scene, root / name, **options)
+    _, _, wkb, (_, scores, scenes) = pyogrio.raw.read((root / name).read_bytes())
+    return shapely.from_wkb(wkb), scores, scenes
+
+
+def in_pixels(shapes):
+    return shapely.bounds(apply_affine(shapes, ~TRANSFORM)).round(2).tolist()
+
+
+def planted(root, patches, name='a.tif', **profile):
+    pixels = np.ones((64, 192, 1), np.uint8)
+    for (left, top, right, bottom), value in patches.items():
+        pixels[top:bottom, left:right] = value
+    write_scene(root / name, pixels=pixels, **profile)
+
+
+@pytest.mark.parametrize('boxes_only', [False, True])
+def test_threshold_applies_after_merging(tmp_path, boxes_only):
+    # The tiles start at 0, 48, 96 and 128. The second sees mostly the weak part of the object.
+    planted(tmp_path, {(20, 10, 56, 30): 250, (56, 10, 100, 30): 110, (150, 40, 160, 50): 110})
+    shapes, scores, _ = predict(tmp_path, overlap=16, score_thr=0.7, boxes_only=boxes_only)
+    assert in_pixels(shapes) == [[20, 10, 100, 30]] and scores[0] > 0.8
+
+
+def test_weak_whole_view_is_not_outvoted_by_a_strong_part(tmp_path):
+    planted(tmp_path, {(52, 10, 64, 30): 250, (64, 10, 90, 30): 110})
+    assert in_pixels(predict(tmp_path, overlap=16, score_thr=0.5)[0]) == [[52, 10, 90, 30]]
+    assert len(predict(tmp_path, overlap=16, score_thr=0.7)[0]) == 0
+
+
+def test_nodata_is_neither_predicted_on_nor_scored(tmp_path):
+    planted(tmp_path, {(10, 10, 30, 30): 200, (100, 0, 192, 64): 255}, nodata=255)
+    write_labels(tmp_path / 'a.json', [shapely.box(10, 10, 30, 30)])
+    steps = []
+    shapes, *_ = predict(tmp_path, progress=lambda *step: steps.append(step))
+    assert in_pixels(shapes) == [[10, 10, 30, 30]] and steps[-1] == (3, 3)
+    assert build(tmp_path, config_for(tmp_path, ann_file='a.json')).test()['coco/bbox_mAP'] == 1
+
+
+@pytest.mark.parametrize('name', ['out.geojson', 'out.gpkg'])
+@pytest.mark.parametrize(
+    ('crs', 'transform'),
+    [
+        ('EPSG:32660', Affine(1, 0, 667_260, 0, -1, 6_655_240)),
+        ('EPSG:4326', Affine(2e-5, 0, 179.9994, 0, -1e-5, 60)),
+    ],
+)
+def test_shapes_across_the_antimeridian(tmp_path, name, crs, transform):
+    patches = {(4, 10, 60, 30): 200, (140, 10, 160, 30): 200}
+    planted(tmp_path, patches, 'in/a.tif', crs=crs, transform=transform)
+    planted(tmp_path, {}, 'in/b.tif')  # In another CRS, so that a GeoPackage too is in degrees.
+    (across, beyond), *_ = predict(tmp_path, name, 'in')
+    assert across.is_valid and len(across.geoms) == 2
+    assert across.bounds[::2] == (-180, 180) and -180 < beyond.bounds[0] < -179.99
+    assert across.area / beyond.area == pytest.approx(56 / 20, rel=0.01)
+
+
+def test_odd_names_and_a_local_crs(tmp_path):
+    planted(tmp_path, {(10, 10, 30, 30): 200}, 'what?.tif', crs='LOCAL_CS["site",UNIT["metre",1]]')
+    shapes, _, scenes = predict(tmp_path, 'a!b;c.gpkg', 'what?.tif')
+    assert in_pixels(shapes) == [[10, 10, 30, 30]] and scenes[0] == str(tmp_path / 'what?.tif')
+    with pytest.raises(ValueError, match=r'what\?\.tif has a CRS .*LOCAL_CS.*\.gpkg'):
+        predict(tmp_path, 'out.geojson', 'what?.tif')
+
+
+def on_a_full_disk(rank, root, name):
+    """A limit on a file's size stands in for it. The cache, which is a file too, is made first."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+
+    def fill(done, total):
+        if done == total:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (300, resource.RLIM_INFINITY))
+
+    with pytest.raises(OSError, match=f'{name} could not be written.*older file .* is as it was'):
+        predict(root, name, progress=fill)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+    return True
+
+
+def killed(rank, root):
+    predict(root, progress=lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+
+@pytest.mark.parametrize('name', ['out.geojson', 'out.gpkg'])
+def test_full_disk_leaves_the_older_file(tmp_path, name):
+    planted(tmp_path, {(10, 10, 30, 30): 200})
+    predict(tmp_path, name)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert run_ranks(on_a_full_disk, 1, tmp_path, name) == [True]
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_kill_leaves_nothing_behind(tmp_path):
+    planted(tmp_path, {})
+    with started(killed, 1, tmp_path) as job:
+        assert job.outcomes(60) == [None]
+    assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth']
+    for name in ('.out.gpkg.partial', 'out.gpkg-wal'):  # Of a kill within the write, and of a GIS.
+        (tmp_path / name).write_text('old')
+    predict(tmp_path)
+    assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth', 'out.gpkg']
