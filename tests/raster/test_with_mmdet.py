@@ -15,7 +15,7 @@ import mmext
 from mmext.cli import main
 from tests.support.detectors import detector_config
 from tests.support.runs import On, build
-from tests.support.scenes import PIPELINE, cut, mosaic, tiles, write_labels, write_scene
+from tests.support.scenes import PIPELINE, mosaic, tiles, write_labels, write_scene
 
 
 @pytest.fixture
@@ -140,7 +140,12 @@ def test_loader_on_its_own_says_what_it_assumes(tmp_path, pixels, log):
     assert 'reads the default bands without a warp' in log()
 
 
-def test_visualization_hook_draws_each_tile(tmp_path, config, pixels):
+def test_visualization_hook_draws_each_tile(tmp_path, config):
+    # A colour for each tile and not noise, since matplotlib shifts what it draws by a pixel.
+    left, right = [10, 60, 110], [200, 150, 100]
+    pixels = np.full((64, 128, 3), left, np.uint8)
+    pixels[:, 64:] = right
+    write_scene(tmp_path / 'a.tif', pixels=pixels)
     options = config() | dict(
         visualizer=dict(type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')])
     )
@@ -153,13 +158,13 @@ def test_visualization_hook_draws_each_tile(tmp_path, config, pixels):
     assert (first.name, second.name) == ('a_0_0.png', 'a_64_0.png')
     # Labels are drawn on the left half, and predictions on the right.
     labelled, predicted = np.split(cv2.imread(str(second)), 2, axis=1)
-    np.testing.assert_array_equal(predicted, cut(pixels, (64, 0, 64, 64))[..., :3])
+    assert predicted.shape == (64, 64, 3) and (predicted == right).all()
     assert (labelled != predicted)[38:42, 6:36].any() and (labelled == predicted)[48:].all()
 
     options['default_hooks']['visualization'].update(draw=True, interval=1)
     build(tmp_path / 'val', options).val()
     (picture,) = tmp_path.glob('val/*/vis_data/vis_image/*')
-    np.testing.assert_array_equal(cv2.imread(str(picture))[:, 64:], pixels[:, :64, :3])
+    np.testing.assert_array_equal(cv2.imread(str(picture))[:, 64:], pixels[:, :64])
 
 
 @pytest.mark.parametrize('classes', [('a',), ('a', 'b', 'c')])
