@@ -66,6 +66,17 @@ def test_names_that_do_not_settle_it(years):
     assert counts(years(['exported/a.tif'], '2023/a.tif')) == [1]
 
 
+@pytest.mark.parametrize('written', ['Zu\u0308rich 1.tif', 'Zürich\xa01.tif', ' Zürich 1.tif '])
+def test_coco_name_as_macos_or_a_spreadsheet_spells_it(tmp_path, written):
+    write_scene(tmp_path / 'Zürich 1.tif', 64, 64)
+    write_coco(tmp_path / 'l.json', [written], [dict(bbox=[1, 1, 9, 9])])
+    assert counts(tiles(tmp_path, ann_file='l.json')) == [1]
+    write_scene(tmp_path / written.rstrip(), 64, 64)
+    write_coco(tmp_path / 'l.json', ['Zürich 1.tif'], [dict(bbox=[1, 1, 9, 9])])
+    both = tiles(tmp_path, ['Zürich 1.tif', written.rstrip()], ann_file='l.json')
+    assert counts(both) == [1, 0]
+
+
 def test_coco_numbers_as_text(tmp_path):
     write_scene(tmp_path / 'a.tif', 100, 80)
     annotations = [

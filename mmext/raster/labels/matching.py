@@ -1,6 +1,7 @@
 """Decides which scene is meant by the name that a label file gives an image."""
 
 import os
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -15,14 +16,14 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     """
     namesakes = defaultdict(list)
     for scene in scenes:
-        namesakes[file_name(scene).stem].append((scene, _place(scene)))
+        namesakes[_plain(file_name(scene).stem)].append((scene, _place(scene)))
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
         name = file_name(written.replace('\\', '/'))
         fits = [
             (_likeness(name, place, label_folder), scene)
-            for scene, place in namesakes.get(name.stem, ())
+            for scene, place in namesakes.get(_plain(name.stem), ())
             if not _is_another_file(name, place, label_folder)
         ]
         best = _best(fits)
@@ -43,6 +44,11 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     return {scene: max(rivals)[1] for scene, rivals in claims.items()}
 
 
+def _plain(stem: str) -> str:
+    """macOS stores an accent apart from its letter, and spreadsheets add spaces of several kinds."""
+    return unicodedata.normalize('NFKC', stem).strip()
+
+
 def _best(fits: list) -> list:
     return [fit for fit in fits if fit[0] == max(fits)[0]] if len(fits) > 1 else fits
 
@@ -54,7 +60,8 @@ def _place(path: str) -> PurePosixPath:
 def _likeness(name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath) -> tuple:
     shared = os.path.commonprefix([name.parent.parts[::-1], place.parent.parts[::-1]])
     beside_labels = os.path.normpath(label_folder / name) == str(place)
-    return len(shared), name.suffix.lower() == place.suffix.lower(), beside_labels
+    same_suffix = name.suffix.lower() == place.suffix.lower()
+    return len(shared), name.stem == place.stem, same_suffix, beside_labels
 
 
 def _is_another_file(

@@ -52,7 +52,7 @@ def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
         yield
     except RasterioIOError as error:
         fault = str(error)
-    changed = scene.name if HAS_CHANGED in fault else None
+    changed = scene.name if HAS_CHANGED.search(fault) else None
     if scene.parts and not changed:
         (col, row, width, height), grid = window, scene.grid
         left, right = col / grid.width, (col + width) / grid.width

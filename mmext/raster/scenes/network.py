@@ -17,7 +17,8 @@ T = TypeVar('T')
 Attempt = Callable[[dict[str, str]], T]  # It gets GDAL's settings.
 
 AT_ONCE = 32  # Requests of one rank and its workers.
-HAS_CHANGED = 'HTTP response code: 412'
+# A refused condition. For S3, GDAL passes on the server's words in place of the status.
+HAS_CHANGED = re.compile('HTTP response code: 412|pre-?conditions you specified')
 # In GDAL's short notation, a comma starts another header if a name and a colon follow it.
 _HEADER = re.compile(r'("[^"]*"|.+?)(?:,(?=\s*"?[\w-]+:)|$)')
 _RETRY_PAUSES = (0.25, 1, 4)
@@ -65,7 +66,7 @@ def over_network(attempt: Attempt[T], sidecars: bool, unchanged_since: int = 0) 
             return threads.submit(attempt, settings).result()
         except RasterioIOError as error:
             # A refusal is retried too: the file is then opened anew, with the current credentials.
-            if 'HTTP response code: 404' in str(error) or HAS_CHANGED in str(error):
+            if 'HTTP response code: 404' in str(error) or HAS_CHANGED.search(str(error)):
                 raise
             settings |= _RETRY_SETTINGS
             time.sleep(pause)
