@@ -8,8 +8,8 @@ if TYPE_CHECKING:
 
 HIDDEN = 'TOKEN_HIDDEN'  # Stands for the token in the copies of a config.
 
-# The punctuation of a sentence may follow a query.
-_REST = r"""[^\s'"\\]*(?<![:;,.)\]])"""
+# A quote or the punctuation of a sentence may follow a query, and a query may hold them too.
+_REST = r"""(?:[^\s'"\\]|'+(?=[\w%&]))*(?<![:;,.)\]])"""
 _QUERY = re.compile(rf'\?[\w.%+-]+={_REST}')
 _BARE_QUERY = re.compile(rf"""((?:https?|ftp)://[^\s'"\\?]*)\?{_REST}""")
 _LOGIN = re.compile(r"""(?<=://)[^\s/'"\\?]*@""")
@@ -29,7 +29,7 @@ class SignedUrl(str):
     """Works as the URL. MMEngine writes a config with ``repr``, which leaves the token out."""
 
     def __repr__(self) -> str:
-        return repr(f'{without_tokens(self)}?{HIDDEN}')
+        return repr(f'{without_queries(self.partition("?")[0])}?{HIDDEN}')
 
 
 def hide_tokens_in_config(config: 'Config | dict') -> None:

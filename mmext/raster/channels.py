@@ -32,6 +32,10 @@ def _channels(results: object) -> int:
 
 def _keeping_channels(call: Callable, step: BaseTransform, results: dict) -> object:
     before = _channels(results)
+    if before > 3 and type(step).__name__ == 'YOLOXHSVRandomAug':  # It would change nothing.
+        colours, others = np.split(results['img'], [3], axis=2)
+        results = call(step, dict(results, img=np.ascontiguousarray(colours)))
+        return dict(results, img=np.dstack([results['img'], others]))
     outcome = call(step, results)
     # A user's own step may mean to drop bands, and a wrapper may hold such a step.
     module = type(step).__module__

@@ -24,7 +24,7 @@ from mmext.upstream.store import agree
 from .cache.config import CacheConfig, check_room
 from .cache.reader import SceneReader
 from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, VERSION, Readers
-from .indexing import MAX_TILES, Indexer, Survey  # noqa: F401  (MAX_TILES was released here)
+from .indexing import MAX_TILES, Indexer, Survey
 from .options import check_classes, check_filters, check_names, check_types
 from .pipeline_checks import check_pipeline, whole_scene_error
 from .read_ahead import ReadAhead
@@ -45,6 +45,8 @@ class CachedRasterDataset(BaseDetDataset):
 
     _fully_initialized = False
     _view: View
+    _is_scored = False
+    _id_offset = 0
 
     def __init__(
         self,
@@ -162,6 +164,13 @@ class CachedRasterDataset(BaseDetDataset):
         for warning in warnings:
             logger.warning(warning)
 
+    def will_be_scored(self, place: int) -> None:
+        """As the ``place``-th part of a concat, whose scenes may look just like another part's."""
+        self._is_scored, self._id_offset = True, place * MAX_TILES
+
+    def scene_id(self, reader: SceneReader) -> int:
+        return reader.scene.id + self._id_offset
+
     def _locate(self, idx: int) -> tuple[SceneReader, Window]:
         tile = int(self._tiles[idx])
         window = tuple(self._index.windows[tile].tolist())
@@ -179,7 +188,7 @@ class CachedRasterDataset(BaseDetDataset):
         window = tuple(self._index.windows[tile].tolist())
         info = dict(
             # Based on the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
-            img_id=reader.scene.id + tile - int(self._index.tile_ends[number]),
+            img_id=self.scene_id(reader) + tile - int(self._index.tile_ends[number]),
             img_path=reader.scene.name,
             width=window[2],
             height=window[3],
@@ -206,10 +215,11 @@ class CachedRasterDataset(BaseDetDataset):
             number = int(self._index.scene_of(tile))
             reader, window = self.readers[number], meta['window']
             width, height = reader.scene.grid.width, reader.scene.grid.height
-            meta['scene'] = (reader.scene.id, width, height)
+            meta['scene'] = (self.scene_id(reader), width, height)
             meta['scene_tiles'] = int(self._tile_counts[number])
             meta['scene_objects'] = self._index.whole_objects(tile, number)
-            if self.test_mode and (valid := reader.valid_pixels(window)) is not None:
+            is_scored = self.test_mode or self._is_scored
+            if is_scored and (valid := reader.valid_pixels(window)) is not None:
                 meta['valid_bits'] = np.packbits(valid, axis=1)
             samples = packed['data_samples']
             for sample in samples if isinstance(samples, list) else [samples]:

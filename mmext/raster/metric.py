@@ -1,7 +1,8 @@
 """Scores whole scenes instead of tiles."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from mmengine.evaluator import BaseMetric
@@ -12,6 +13,13 @@ from .detections.average_precision import Truth, average_precision
 from .detections.merge import merge_tiles
 from .detections.samples import as_detections, on_valid_pixels
 from .scenes.names import file_name
+
+
+class _Scene(NamedTuple):
+    id: int
+    size: tuple[int, int]
+    tile_count: int
+    path: str
 
 
 class SceneCocoMetric(BaseMetric):
@@ -41,28 +49,28 @@ class SceneCocoMetric(BaseMetric):
                 )
             found = as_detections(sample['pred_instances'])
             found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
-            whole = file_name(sample.get('img_path', '')).name, sample.get('scene_tiles', 0)
-            tile = sample['window'], sample['scene_objects'], found
-            self.results.append(((*sample['scene'], *whole), *tile))
+            scene_id, *size = sample['scene']
+            scene = _Scene(
+                scene_id, tuple(size), sample.get('scene_tiles', 0), sample.get('img_path', '')
+            )
+            self.results.append((scene, sample['window'], sample['scene_objects'], found))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         if not results:
             raise ValueError(
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
             )
-        by_scene: dict[tuple, dict] = defaultdict(dict)
-        for scene, window, objects, found in results:
-            by_scene[scene[:3]][window] = objects, found
-        _refuse_split_scenes({scene: len(by_scene[scene[:3]]) for scene, *_ in results})
+        by_scene = _by_scene(results)
+        _refuse_split_scenes(by_scene)
         scenes = []
         # Sorted, so that the figure does not depend on which rank had which tile.
-        for (_, *size), tiles in sorted(by_scene.items()):
+        for scene, tiles in sorted(by_scene.items()):
             objects = np.concatenate([objects for objects, _ in tiles.values()])
             objects = objects[np.unique(objects[:, 0], return_index=True)[1]]
             areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
             truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
             seen = [(window, tiles[window][1]) for window in sorted(tiles)]
-            scenes.append((truth, merge_tiles(seen, tuple(size))[0]))
+            scenes.append((truth, merge_tiles(seen, scene.size)[0]))
 
         classes = self.dataset_meta['classes']
         if (largest := max(found.labels.max(initial=0) for _, found in scenes)) >= len(classes):
@@ -87,12 +95,31 @@ class SceneCocoMetric(BaseMetric):
         }
 
 
-def _refuse_split_scenes(tiles_seen: dict[tuple, int]) -> None:
+def _by_scene(results: list) -> dict[_Scene, dict]:
+    """Paths with one id are machines' copies of one scene, unless a tile has come from two of them."""
+    results = [(_Scene(*scene), *tile) for scene, *tile in results]  # MMEngine drops the class.
+    paths = defaultdict(set)
+    for scene, window, *_ in results:
+        paths[scene.id, window].add(scene.path)
+    lookalikes = {scene_id for (scene_id, _), seen in paths.items() if len(seen) > 1}
+    first_copies: dict[int, _Scene] = {}
+    by_scene: dict[_Scene, dict] = defaultdict(dict)
+    for scene, window, objects, found in results:
+        key = scene if scene.id in lookalikes else first_copies.setdefault(scene.id, scene)
+        by_scene[key][window] = objects, found
+    return by_scene
+
+
+def _refuse_split_scenes(by_scene: dict[_Scene, dict]) -> None:
     """Each half of a scene would be scored against the objects that reach into it."""
-    partial: dict[tuple, int] = {}
-    for (scene_id, *likeness, tiles), seen in tiles_seen.items():
-        if seen < tiles and partial.setdefault(tuple(likeness), scene_id) != scene_id:
+    partial = Counter(
+        (file_name(scene.path).name, scene.size)
+        for scene, tiles in by_scene.items()
+        if len(tiles) < scene.tile_count
+    )
+    for (name, _), parts in partial.items():
+        if parts > 1:
             raise ValueError(
-                f'the ranks have seen different files or labels for the scene {likeness[-1]}: make '
-                'the copies of the data the same on all machines'
+                f'the ranks have seen different files or labels for the scene {name}: make the '
+                'copies of the data the same on all machines'
             )

@@ -27,7 +27,9 @@ from .detections.links import EDGE
 from .detections.merge import Detections, merge_tiles
 from .detections.output import Output
 from .detections.samples import as_detections, on_valid_pixels
+from .labels.source import label_path
 from .scenes.geometry import apply_affine, mask_outline
+from .scenes.names import join
 from .scenes.paths import SceneSpec
 from .scenes.scene import Scene
 
@@ -52,6 +54,7 @@ def predict_scenes(
     init_default_scope(config.get('default_scope') or 'mmdet')
     loader = _tile_loader(config, scenes)
     by_id = {reader.scene.id: reader.scene for reader in loader.dataset.readers}
+    file.spare(_inputs(config, list(by_id.values())))
     file.expect(list(by_id.values()))
     classes = loader.dataset.metainfo.get('classes')
     model, classes = load_detector(model_options(config), os.fspath(checkpoint), classes)
@@ -62,6 +65,16 @@ def predict_scenes(
         names = [str(classes[label]) for label in found.labels]
         file.add(by_id[scene_id], shapes, names, found.scores)
     return file.write()
+
+
+def _inputs(config: Config, scenes: list[Scene]) -> Iterator[str]:
+    """The files of ``scenes``, and the labels that the config has for them."""
+    yield from (path for scene in scenes if scene.parts for path in scene.parts.paths)
+    for mode in ('train', 'val', 'test'):
+        for options in leaf_configs((config.get(f'{mode}_dataloader') or {}).get('dataset', {})):
+            if labels := options.get('ann_file'):
+                pattern = join(str(options.get('data_root') or ''), str(labels))
+                yield from {label_path(pattern, scene) for scene in scenes}
 
 
 def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:

@@ -30,6 +30,10 @@ from .transforms import RescaleBands
 class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
 
+    def will_be_scored(self, place: int) -> None: ...
+
+    def scene_id(self, reader: SceneReader) -> int: ...
+
 
 @cache
 def check_every_run() -> None:
@@ -48,6 +52,8 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
             continue
         if problem := class_count_problem(runner.model, parts):
             raise ValueError(problem.message)
+        for place, part in enumerate(tiled if mode != 'train' else ()):
+            part.will_be_scored(place)
         if len(tiled) == len(parts):
             for wrapper in wrappers_and_leaves(dataset):
                 check_pipeline(vars(wrapper).get('pipeline'))
@@ -63,7 +69,7 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
 def _draw_tiles(hook: Hook, event: str, datasets: Sequence[ReadsScenes]) -> None:
     drawers = loaded_classes('mmdet.engine.hooks.DetVisualizationHook')
     if isinstance(hook, drawers) and vars(hook)['draw'] and event not in vars(hook):
-        readers = {reader.scene.id: reader for dataset in datasets for reader in dataset.readers}
+        readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
         every = vars(hook)['interval'] if event == 'after_val_iter' else 1
         Patches().wrap(hook, event, partial(_with_tiles_as_files, readers, every))
 

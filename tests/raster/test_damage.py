@@ -49,6 +49,7 @@ RASTERS = {
     'a.bmp': dict(driver='BMP'),
     'a.gpkg': dict(driver='GPKG'),
     'a.pix': dict(driver='PCIDSK'),
+    'a.ppm': dict(driver='PNM'),
     'a.vrt': dict(driver='VRT'),
 }
 
@@ -108,6 +109,40 @@ def test_envi_header_that_lost_its_interleave(tmp_path):
     header.write_text(header.read_text().partition('interleave')[0])
     with pytest.raises(OSError, match=r'a\.hdr is cut short'):
         tiles(tmp_path, 'a.img')
+
+
+@pytest.mark.parametrize('line', ['header offset = 0.0', 'header offset = ', '; see {notes'])
+def test_envi_header_that_is_only_untidy(tmp_path, line):
+    pixels = write_scene(tmp_path / 'a.img', 20, 20, count=1, driver='ENVI')
+    header = tmp_path / 'a.hdr'
+    header.write_text(header.read_text().replace('header offset = 0', line))
+    np.testing.assert_array_equal(mosaic(tiles(tmp_path, 'a.img')), pixels)
+
+
+def test_tiled_pcidsk_file_is_read_with_a_warning(tmp_path, log):
+    pixels = write_scene(tmp_path / 'a.tif', count=1)
+    rasterio.shutil.copy(tmp_path / 'a.tif', tmp_path / 'a.pix', 'PCIDSK', interleaving='TILED')
+    np.testing.assert_array_equal(mosaic(tiles(tmp_path, 'a.pix')), pixels)
+    assert 'a.pix is a tiled PCIDSK file, which could be cut short' in log()
+
+
+def test_picture_for_which_gdal_gives_no_transform_at_all(tmp_path):
+    (tmp_path / 'a.pgm').write_bytes(b'P5 4 2 255 ' + bytes(range(8)))
+    pixels, _, transform = pixels_and_place(tmp_path, 'a.pgm')
+    assert pixels.ravel().tolist() == list(range(8)) and transform[:6] == (1, 0, 0, 0, 1, 0)
+    (tmp_path / 'a.wld').write_text('2\n0\n0\n-2\n11\n19\n')
+    assert pixels_and_place(tmp_path, 'a.pgm')[2][:6] == (2, 0, 10, 0, -2, 20)
+
+
+def test_mask_file_cut_at_many_lengths(tmp_path):
+    write_scene(tmp_path / 'a.tif', 256, 128, count=1)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=False), rasterio.open(tmp_path / 'a.tif', 'r+') as r:
+        r.write_mask(np.tile(np.arange(256) < 128, (128, 1)))
+
+    def read():
+        return len(tiles(tmp_path, filter_cfg=dict(filter_nodata=True)))
+
+    assert read() == 1 and right_or_named(read, tmp_path / 'a.tif.msk', 'a.tif') > 5
 
 
 @pytest.mark.parametrize('way', ['mosaic', 'archive', 'server'])
@@ -230,6 +265,35 @@ def test_changes_that_leave_the_pixels_alone(tmp_path):
     np.testing.assert_array_equal(mosaic(dataset), pixels)
 
 
+def test_overviews_that_are_replaced(tmp_path):
+    for name, value in dict(a=1, b=2).items():
+        plain(tmp_path / f'{name}.tif', value)
+        with rasterio.Env(TIFF_USE_OVR=True), rasterio.open(tmp_path / f'{name}.tif', 'r+') as r:
+            r.build_overviews([2])
+    coarse, fine = tiles(tmp_path, 'a.tif', resolution=1), tiles(tmp_path, 'a.tif')
+    time.sleep(0.02)
+    os.replace(tmp_path / 'b.tif.ovr', tmp_path / 'a.tif.ovr')
+    assert fine[0]['img'].max() == 1
+    with pytest.raises(OSError, match=r'a\.tif\.ovr has been replaced'):
+        coarse[0]
+
+
+def test_mosaic_in_a_linked_folder(tmp_path):
+    plain(tmp_path / 'disk/a.tif', 1, 512)
+    (tmp_path / 'disk/mosaics').mkdir()
+    write_mosaic(tmp_path / 'disk/mosaics/all.vrt', ['../a.tif'], 512)
+    (tmp_path / 'data').symlink_to('disk/mosaics')
+    with rasterio.open(tmp_path / 'data/all.vrt') as raster:
+        if not all(map(os.path.isfile, raster.files)):
+            pytest.skip('this GDAL resolves the .. without following the link')
+    dataset = tiles(tmp_path, 'data/all.vrt', cache=dict(size=0))
+    assert dataset[0]['img'].max() == 1
+    time.sleep(0.02)
+    plain(tmp_path / 'disk/a.tif', 2, 512)
+    with pytest.raises(OSError, match=r'a\.tif has been replaced'):
+        dataset[1]
+
+
 def test_source_of_a_mosaic_that_is_replaced(tmp_path):
     names = [f'{number}.tif' for number in range(3)]
     for name in names:
@@ -255,3 +319,12 @@ def test_remote_scene_that_is_replaced(tmp_path, no_pauses_and_no_proxy, monkeyp
         os.utime(tmp_path / 'a.tif', (time.time() + 5,) * 2)  # HTTP's times are in whole seconds.
         with pytest.raises(OSError, match=r'a\.tif has been replaced'):
             dataset[3]
+
+
+def test_server_whose_clock_is_ahead(tmp_path, server):
+    pixels = write_scene(tmp_path / 'a.tif', 1024, 512, count=1, tiled=True)
+    os.utime(tmp_path / 'a.tif', (time.time() + 3600,) * 2)
+    for _ in range(2):  # GDAL has kept the header, so the second opening asks the server nothing.
+        dataset = tiles('', f'http://127.0.0.1:{server.port}/a.tif', cache=dict(size=0))
+        np.testing.assert_array_equal(dataset[0]['img'], cut(pixels, (0, 0, 128, 128)))
+    np.testing.assert_array_equal(mosaic(dataset), pixels)

@@ -134,6 +134,20 @@ def test_tiles_of_a_concat_have_ids_of_their_own(tmp_path):
     assert perfect_score(samples)['coco/bbox_mAP'] == 1
 
 
+def test_scenes_that_look_alike_are_scored_apart(tmp_path):
+    # They differ only where the sample of their bytes does not look.
+    for year in (19, 23):
+        pixels = np.zeros((200, 300, 1), np.uint8)
+        pixels[10:30, 10:30] = year
+        write_scene(tmp_path / f'{year}/a.tif', pixels=pixels)
+    write_labels(tmp_path / 'a.json', [box(10, 10, 30, 30)])
+    found, missed = (samples_of(tmp_path, f'{year}/a.tif') for year in (19, 23))
+    for sample in missed:
+        sample.set_metainfo(dict(instances=[]))
+    for samples in (found + missed, missed + found):
+        assert perfect_score(samples)['coco/bbox_mAP'] == 0.505
+
+
 def test_sizes_go_by_the_area_that_a_coco_file_states(tmp_path):
     write_scene(tmp_path / 'a.tif', 128, 128)
     thin, full = dict(bbox=[0, 0, 50, 50], area=300), dict(bbox=[60, 60, 50, 50], area=2500)

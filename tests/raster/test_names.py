@@ -17,6 +17,7 @@ from mmengine.config import Config
 
 import mmext
 from mmext.cli import main
+from mmext.core.tokens import hide_tokens_in_config
 from mmext.demo import write_demo
 from tests.support.runs import findings
 from tests.support.scenes import (
@@ -145,6 +146,16 @@ def test_other_errors_leave_the_token_out(tmp_path, server, refusal):
     assert 'text.tif cannot be opened' in refusal(lambda: tiles(root, 'text.tif'))
     assert 'cut.tif: cannot read' in refusal(lambda: tiles(root, 'cut.tif')[24])
     assert SECRET not in repr(tiles(root, 'a.tif')[0])
+
+
+@pytest.mark.parametrize('query', ["name*=UTF-8''a.tif", 'kind=attachment; name=a.tif'])
+def test_token_after_a_quote_or_a_space(tmp_path, server, refusal, query):
+    url = f'http://127.0.0.1:{server.port}/a.tif?{query}&sig={SECRET}'
+    assert 'a.tif cannot be opened' in refusal(lambda: tiles('', url))
+    config = Config(dict(dataset=dict(scenes=[url])))
+    hide_tokens_in_config(config)
+    assert config.dataset.scenes == [url] and "a.tif?TOKEN_HIDDEN'" in config.pretty_text
+    assert SECRET not in config.pretty_text
 
 
 def test_nothing_that_a_job_writes_has_the_token(tmp_path, server, capfd):

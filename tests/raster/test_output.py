@@ -19,7 +19,7 @@ from rasterio import Affine
 import mmext
 from mmext.raster.scenes.geometry import apply_affine
 from tests.support.ranks import run_ranks, started
-from tests.support.runs import build
+from tests.support.runs import On, build
 from tests.support.scenes import PIPELINE, TRANSFORM, write_labels, write_scene
 
 pytestmark = pytest.mark.filterwarnings('ignore:File /vsimem')
@@ -169,3 +169,35 @@ def test_kill_leaves_nothing_behind(tmp_path):
         (tmp_path / name).write_text('old')
     predict(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth', 'out.gpkg']
+
+
+def test_output_that_is_an_input_is_refused(tmp_path):
+    write_scene(tmp_path / 'a.gpkg', driver='GPKG')
+    write_labels(tmp_path / 'a.json', [shapely.box(1, 1, 9, 9)])
+    torch.save(dict(state_dict={}), tmp_path / 'none.pth')
+    config = Config(config_for(tmp_path, ann_file='{stem}.json'))
+    for path in (tmp_path / 'a.gpkg', tmp_path / 'a.json'):
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match=f'{path.name} is a scene or a label file'):
+            mmext.predict_scenes(config, tmp_path / 'none.pth', tmp_path / 'a.gpkg', path)
+        assert path.read_bytes() == before
+
+
+def test_detection_on_nodata_is_dropped_without_test_mode_too(tmp_path):
+    planted(tmp_path, {(10, 10, 30, 30): 200, (80, 10, 100, 30): 255}, nodata=255)
+    write_labels(tmp_path / 'a.json', [shapely.box(10, 10, 30, 30)])
+    config = config_for(tmp_path, ann_file='a.json', test_mode=False)
+    assert build(tmp_path, config).test()['coco/bbox_mAP'] == 1
+
+
+def test_each_part_of_a_concat_is_scored(tmp_path):
+    write_labels(tmp_path / 'a.json', [shapely.box(10, 2, 30, 12)])
+    parts = []
+    for value in (50, 200):  # Too small a difference for a sample of their bytes to show.
+        planted(tmp_path, {(10, 2, 30, 12): value}, f'{value}/a.tif')
+        config = config_for(tmp_path, scenes=f'{value}/a.tif', ann_file='a.json')
+        parts.append(config['test_dataloader']['dataset'])
+    config['test_dataloader']['dataset'] = dict(type='ConcatDataset', datasets=parts)
+    ids = set()
+    watch = On(after_test_iter=lambda _, outputs, **__: ids.add(outputs[0].img_id))
+    assert build(tmp_path, config, [watch]).test()['coco/bbox_mAP'] == 0.505 and len(ids) == 6

@@ -1,6 +1,8 @@
 """Labels land on their own scene and their own pixels, and those that do not are counted."""
 
 import json
+import re
+import shutil
 
 import mmcv
 import numpy as np
@@ -32,7 +34,7 @@ def counts(dataset):
 @pytest.fixture
 def years(tmp_path):
     for year in (2019, 2023, 2024):
-        write_scene(tmp_path / f'{year}/a.tif', 64, 64)
+        write_scene(tmp_path / f'{year}/a.tif', 64, 64, seed=year)
 
     def labelled(names, scenes='*/a.tif'):
         """The n-th name has n boxes."""
@@ -61,9 +63,20 @@ def test_names_that_do_not_settle_it(years):
         years(['a.tif'])
     with pytest.raises(ValueError, match="several images named 'a'"):
         years(['x/a.tif', 'y/a.tif'], '2019/a.tif')
-    with pytest.raises(ValueError, match=r"none of its 1 labels .* named like \['2019/a'\]"):
+    with pytest.raises(
+        ValueError, match=r"none of its 1 labels .* named like \['2019/a'\].*file_name"
+    ):
         years(['2019/a.tif'], '2023/a.tif')
     assert counts(years(['exported/a.tif'], '2023/a.tif')) == [1]
+
+
+def test_copy_of_an_image_has_its_labels_and_another_file_is_told_of(tmp_path, years, log):
+    shutil.copytree(tmp_path / '2024', tmp_path / 'train')
+    assert counts(years(['2024/a.tif'], 'train/a.tif')) == [1]
+    assert 'no image' not in log()
+    assert counts(years(['2024/a.tif'], ['2023/a.tif', '2024/a.tif'])) == [0, 1]
+    assert re.search(r"no image for .*2023/a\.tif.* '2024/a\.tif'", log())
+    assert '1 that their label file does not list' in log()
 
 
 @pytest.mark.parametrize('written', ['Zu\u0308rich 1.tif', 'Zürich\xa01.tif', ' Zürich 1.tif '])
@@ -179,6 +192,12 @@ def test_photograph_is_turned_as_mmdet_turns_it(tmp_path, name, orientation):
         assert scene_boxes(dataset).tolist() == [[left, top, right, bottom]]
 
 
+def test_webp_is_turned_only_if_this_opencv_turns_it(tmp_path):
+    photograph(tmp_path / 'a.webp', 3, 200, 100)
+    ours = mosaic(tiles(tmp_path, 'a.webp'))
+    np.testing.assert_allclose(ours, mmcv.imread(tmp_path / 'a.webp'), atol=2)
+
+
 def test_labels_with_the_size_of_the_unturned_photograph(tmp_path):
     photograph(tmp_path / 'a.jpg', 6)
     image = dict(file_name='a.jpg', width=700, height=560)
@@ -233,6 +252,14 @@ def test_both_sides_of_the_antimeridian_keep_their_pixels_and_labels(tmp_path, p
 def test_the_world_warps_to_a_crs_that_holds_it(tmp_path, crs, least):
     write_scene(tmp_path / 'a.tif', 200, 200, **WORLD)
     assert (mosaic(tiles(tmp_path, crs=crs)) > 0).mean() > least
+
+
+def test_warp_that_would_flatten_a_pole_needs_a_resolution(tmp_path):
+    pole = dict(crs='EPSG:3031', transform=Affine(1000, 0, -1e5, 0, -1000, 1e5))
+    write_scene(tmp_path / 'a.tif', 200, 200, count=1, **pole)
+    with pytest.raises(ValueError, match=r'leaves 283 x 1 of its 200 x 200 pixels'):
+        tiles(tmp_path, crs=4326)
+    assert tiles(tmp_path, crs=4326, resolution=0.05).readers[0].scene.grid.height > 20
 
 
 LOCAL = 'LOCAL_CS["site grid",UNIT["metre",1]]'

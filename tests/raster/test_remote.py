@@ -48,6 +48,15 @@ def test_http_reads_only_what_it_needs(tmp_path, server, pixels):
         np.testing.assert_array_equal(sample[1], cut(pixels, sample[0]))
 
 
+def test_scene_without_a_label_file_on_the_server(tmp_path, server, log):
+    for stem in 'ab':
+        write_scene(tmp_path / f'{stem}.tif', 64, 64)
+    write_labels(tmp_path / 'a.json', [Point(9, 9)])
+    labels = f'http://127.0.0.1:{server.port}/{{stem}}.json'
+    assert len(tiles(tmp_path, ann_file=labels, point_size=4)) == 2
+    assert '1 objects; 1 scenes without a label file' in log()
+
+
 @pytest.mark.parametrize('options', [{}, dict(resolution=1.0)])
 def test_a_cog_is_opened_in_two_requests(tmp_path, server, options):
     write_scene(tmp_path / 'bucket/a.tif', 1100, 1100, **COG)
@@ -256,6 +265,11 @@ def test_s3_opens_in_two_requests_and_gives_the_pixels(s3):
 @pytest.mark.parametrize('fault', [500, DROP, CUT])
 def test_s3_that_fails_and_recovers(s3, fault):
     fails_and_recovers(s3.server, s3.scene, s3.pixels, fault)
+
+
+def test_scene_without_a_label_file_in_the_bucket(s3):
+    with pytest.raises(FileNotFoundError, match='no label file matches'):
+        tiles('', s3.scene, ann_file='s3://bucket/labels/{stem}.json')
 
 
 def test_s3_object_that_is_replaced_is_named(s3, tmp_path):

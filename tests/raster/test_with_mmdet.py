@@ -109,6 +109,19 @@ def test_step_that_drops_the_fourth_band_is_refused(tmp_path, pixels):
     assert tiles(tmp_path, bands=[1, 2, 3], pipeline=[PIPELINE[0], colours])[0]['img'].shape[2] == 3
 
 
+def test_yolox_colour_step_changes_three_of_four_bands(tmp_path, pixels):
+    def augmented(bands):
+        dataset = tiles(
+            tmp_path, bands=bands, pipeline=[PIPELINE[0], dict(type='YOLOXHSVRandomAug')]
+        )
+        np.random.seed(0)
+        return dataset[0]['img']
+
+    three = augmented([1, 2, 3])
+    assert (three != pixels[..., :3]).any()
+    np.testing.assert_array_equal(augmented([1, 2, 3, 4]), np.dstack([three, pixels[..., 3]]))
+
+
 def test_preprocessor_that_drops_the_fourth_band_is_refused(tmp_path, config):
     options = config(bands=None)
     with pytest.raises(ValueError, match="bgr_to_rgb keeps only 3 of the tiles' 4 channels"):

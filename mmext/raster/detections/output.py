@@ -1,8 +1,10 @@
 """Writes detections as a GeoPackage or GeoJSON, whole or not at all."""
 
 import io
+import os
 import tempfile
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +31,15 @@ class Output:
         self._path, self._driver = path, _DRIVERS[path.suffix.lower()]
         self._shapes: list[shapely.Geometry] = []
         self._fields: dict[str, list] = {'class': [], 'score': [], 'scene': []}
+
+    def spare(self, inputs: Iterable[str]) -> None:
+        if self._path.exists() and any(
+            os.path.exists(path) and self._path.samefile(path) for path in inputs
+        ):
+            raise ValueError(
+                f'{self._path} is a scene or a label file of the config, which the detections '
+                'would replace: write them to another file'
+            )
 
     def expect(self, scenes: list[Scene]) -> None:
         """A GeoPackage keeps the scenes' CRS, if they have only one."""

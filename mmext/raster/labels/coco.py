@@ -14,7 +14,7 @@ from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
-from .matching import match_images
+from .matching import match_images, namesakes_of
 from .outlines import coco_outline
 
 
@@ -37,6 +37,8 @@ def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
 
 class CocoFile:
     """Ids and numbers may be written as text. ``scenes`` are the paths of all that it may label."""
+
+    remedy = "make each image's file_name end as its scene's path does"
 
     def __init__(self, path: str, content: dict, scenes: Sequence[str] = ()) -> None:
         self.path, self.flaws = path, Counter[str]()
@@ -67,6 +69,13 @@ class CocoFile:
             self._rows[numbers[class_name(annotation['image_id'])]].append(row)
         self._names = [image['file_name'] for image in self._images]
         self._matches = match_images(path, self._names, scenes) if scenes else None
+        unlisted = [scene for scene in scenes if scene not in (self._matches or {})]
+        self.flaws['unlisted'] = len(unlisted)
+        self.doubts: Sequence[str] = [
+            f'{public_name(path)} has no image for {public_name(scene)}, which gets no labels: its '
+            f'{name!r} is taken for another file. If that is wrong, {self.remedy}.'
+            for scene, name in namesakes_of(unlisted, self._names)
+        ]
 
     def _by_id(self, key: str, values: Sequence, content: dict) -> dict:
         found: dict[str, object] = {}

@@ -45,7 +45,10 @@ class Labels:
 class LabelFile(Protocol):
     path: str
     labels: Labels  # All of them, in the file's own coordinates.
-    flaws: Counter  # How many labels were 'unusable', 'repaired', or 'orphaned' of their image.
+    # How many labels were 'unusable', 'repaired' or 'orphaned' of their image, and scenes 'unlisted'.
+    flaws: Counter
+    doubts: Sequence[str]  # Warnings for the log.
+    remedy: str  # For labels that miss every scene.
 
     def near(self, scene: Scene, margin: float) -> Labels:
         """The labels within ``margin`` pixels of a scene, in the pixels of ``scene.grid``."""

@@ -1,5 +1,6 @@
 """Decides which scene is meant by the name that a label file gives an image."""
 
+import filecmp
 import os
 import unicodedata
 from collections import defaultdict
@@ -20,7 +21,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
-        name = file_name(written.replace('\\', '/'))
+        name = _as_path(written)
         fits = [
             (_likeness(name, place, label_folder), scene)
             for scene, place in namesakes.get(_plain(name.stem), ())
@@ -42,6 +43,17 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
                 f'make the name of exactly one of them end as {public_name(scene)} does'
             )
     return {scene: max(rivals)[1] for scene, rivals in claims.items()}
+
+
+def namesakes_of(scenes: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
+    """Each scene whose stem is that of a name, with that name."""
+    by_stem = {_plain(_as_path(name).stem): name for name in names} if scenes else {}
+    stems = ((scene, _plain(file_name(scene).stem)) for scene in scenes)
+    return [(scene, by_stem[stem]) for scene, stem in stems if stem in by_stem]
+
+
+def _as_path(name: str) -> PurePosixPath:
+    return file_name(name.replace('\\', '/'))
 
 
 def _plain(stem: str) -> str:
@@ -67,9 +79,13 @@ def _likeness(name: PurePosixPath, place: PurePosixPath, label_folder: PurePosix
 def _is_another_file(
     name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath
 ) -> bool:
-    """As 2019/a.tif is for the scene 2023/a.tif, even if it is not among the scenes."""
+    """As 2019/a.tif is for the scene 2023/a.tif, even if it is not among the scenes. A copy is not."""
     if name.name != place.name or place.parts[-len(name.parts) :] == name.parts:
         return False
     meant = (Path(folder, name) for folder in (label_folder, *place.parents))
     found = [path for path in meant if os.path.isfile(path)]
-    return bool(found) and os.path.isfile(place) and not any(path.samefile(place) for path in found)
+    if not found or not os.path.isfile(place):
+        return False
+    return not any(
+        path.samefile(place) or filecmp.cmp(path, place, shallow=False) for path in found
+    )

@@ -1,6 +1,5 @@
 """Finds each scene's objects, and accounts for every label that did not become one."""
 
-import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 import shapely
 
+from mmext.raster.scenes.files import exists
 from mmext.raster.scenes.geometry import footprint, whereabouts
 from mmext.raster.scenes.names import absolute, file_name, is_url, is_web, public_name
 from mmext.raster.scenes.scene import Scene
@@ -36,6 +36,11 @@ class Objects:
 def _spelling(name: str) -> str:
     """The same for names that differ only in case, spacing or how accents are encoded."""
     return ' '.join(unicodedata.normalize('NFKC', name).casefold().split())
+
+
+def label_path(ann_file: str, scene: Scene) -> str:
+    stem = file_name(scene.path).stem
+    return ann_file.replace('{stem}', quote(stem) if is_web(ann_file) else stem)
 
 
 class LabelSource:
@@ -65,9 +70,9 @@ class LabelSource:
         self._scenes = defaultdict(list)  # By their label file.
         for scene in scenes:
             self._scenes[self.path_for(scene)].append(scene.path)
-        self._unplaced: dict[
-            str, np.ndarray
-        ] = {}  # Which of a file's labels have met no scene yet.
+        # Which of a file's labels have met no scene yet.
+        self._unplaced: dict[str, np.ndarray] = {}
+        self._doubts: list[str] = []
         self._missing: list[str] = []
         self._counts: Counter = Counter()
         self._other_names: Counter = Counter()
@@ -75,8 +80,7 @@ class LabelSource:
         self._placed: set[str] = set()
 
     def path_for(self, scene: Scene) -> str:
-        stem = file_name(scene.path).stem
-        return self._pattern.replace('{stem}', quote(stem) if is_web(self._pattern) else stem)
+        return label_path(self._pattern, scene)
 
     def objects(self, scene: Scene) -> Objects:
         file = self._open(self.path_for(scene))
@@ -107,7 +111,7 @@ class LabelSource:
             self._misplaced[file.path] = (
                 f'{public_name(file.path)}: none of its {len(file.labels.crowd)} labels falls in any scene '
                 f'(labels are {file.whereabouts()}; {file_name(scene.path).name} is '
-                f'{whereabouts(footprint(grid), grid.crs)})'
+                f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
             )
         keep = inside & (labels >= 0)
         self._counts['objects'] += int(keep.sum())
@@ -123,12 +127,14 @@ class LabelSource:
     def _open(self, path: str) -> LabelFile | None:
         if self._file is not None and self._file.path == path:
             return self._file
-        if not is_url(path) and not os.path.exists(path):
+        # On a server the question costs a request, and one file for all scenes must be there anyway.
+        if (path != self._pattern or not is_url(path)) and not exists(path):
             self._missing.append(path)
             return None
         self._file = file = read_labels(path, *self._options, self._scenes[path])
         if path not in self._unplaced:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
+            self._doubts += file.doubts
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             if file.labels.names is not None:
                 wanted[:] = [self._label(name) >= 0 for name in file.labels.names]
@@ -140,7 +146,6 @@ class LabelSource:
         counts, others = self._counts, sum(self._other_names.values())
         other_names = [name for name, _ in self._other_names.most_common(20)]
         misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
-        remedy = "; if the labels' CRS is wrong, state the right one as label_crs"
         if not self._unplaced:
             raise FileNotFoundError(
                 f'no label file matches ann_file={self._name!r} (looked for '
@@ -154,21 +159,24 @@ class LabelSource:
                     f'classes={list(self._classes)}: correct metainfo or label_field'
                 )
             if misplaced:
-                raise ValueError(misplaced[0] + remedy)
+                raise ValueError(misplaced[0])
             raise ValueError(
                 f'{self._name} holds no point or polygon ({counts["unusable"]} empty or other '
                 f'geometries, {counts["orphaned"]} labels of images that it does not list): give'
                 ' a file with labels, or leave ann_file out'
             )
         outside = sum(int(unplaced.sum()) for unplaced in self._unplaced.values())
+        unlabelled = f'{len(self._missing)} scenes without a label file'
+        if counts['unlisted']:
+            unlabelled += f' and {counts["unlisted"]} that their label file does not list'
         line = (
-            f'{counts["objects"]} objects; {len(self._missing)} scenes without a label file; '
+            f'{counts["objects"]} objects; {unlabelled}; '
             f'left out {others} labels of other classes{f" {other_names}" if others else ""} and '
             f'{counts["unusable"]} empty or unusable geometries; '
             f'repaired {counts["repaired"]} invalid ones; {outside} labels lie outside every scene'
         )
         warning = f'{len(misplaced)} label files miss their scenes, such as '
-        warnings = [warning + text + remedy for text in misplaced[:1]]
+        warnings = [warning + text for text in misplaced[:1]] + self._doubts[:1]
         if counts['orphaned']:
             warnings.append(
                 f'{self._name}: left out {counts["orphaned"]} labels whose image_id is not among '

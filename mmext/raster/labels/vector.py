@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -34,6 +34,8 @@ class VectorFile:
     labels: Labels
     crs: str | None
     flaws: Counter
+    doubts: Sequence[str] = ()
+    remedy: str = "if the labels' CRS is wrong, state the right one as label_crs"
     _trees: dict[tuple, shapely.STRtree] = field(default_factory=dict)
 
     def whereabouts(self) -> str:

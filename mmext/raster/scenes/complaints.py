@@ -31,7 +31,7 @@ _listener = _Listener()
 
 def _harmless(message: str) -> str:
     # GDAL names a file by what follows its last slash, which may lie within the token.
-    query = _listener.path.partition('?')[2] if is_web(_listener.path) else ''
+    query = _listener.path.replace(' ', '%20').partition('?')[2] if is_web(_listener.path) else ''
     tail = query.rpartition('/')[2]
     message = message.replace(f'?{query}', '') if query else message
     return without_queries(message.replace(tail, '') if len(tail) > 3 else message)

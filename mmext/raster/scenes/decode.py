@@ -64,7 +64,10 @@ def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
             'tile could mix old and new pixels: start the job again, with --resume'
         )
     elif fault:
-        fault = f'the file is truncated, corrupt or out of reach: {fault}'
+        fault = (
+            f'the file is truncated, corrupt or out of reach: {fault}. Copy it again or, if it looks '
+            'right in other programs, convert it with gdal_translate.'
+        )
     if fault:
         raise OSError(
             f'{scene.name}: cannot read the window (col, row, width, height) = {window}; {fault}'

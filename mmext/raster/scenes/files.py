@@ -14,7 +14,7 @@ from rasterio.errors import RasterioIOError
 
 from .complaints import heeding_gdal
 from .names import for_gdal, is_url, public_name
-from .network import over_network
+from .network import IS_MISSING, over_network
 
 T = TypeVar('T')
 
@@ -79,3 +79,15 @@ def with_file(path: str, action: Callable[[BinaryIO], T]) -> T:
         return over_network(attempt, sidecars=False)
     with open(path, 'rb') as file:
         return action(file)
+
+
+def exists(path: str) -> bool:
+    """A server's failure to say is an error."""
+    if not is_url(path):
+        return os.path.exists(path)
+    try:
+        return with_file(path, lambda _: True)
+    except RasterioIOError as error:
+        if IS_MISSING.search(str(error)):
+            return False
+        raise

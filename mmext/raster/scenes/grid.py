@@ -16,6 +16,7 @@ Window = tuple[int, int, int, int]  # Column, row, width, height.
 
 # A warped grid may span this many times the ground that the scene's bounds enclose.
 _MOST_SPREAD = 10
+_MOST_THINNING = 20  # Square pixels in degrees keep a 14th of a scene's at 88 degrees north.
 _SAMPLES = 33  # Points along each side.
 
 
@@ -88,6 +89,11 @@ def warped_grid(native: Grid, crs: str | None, resolution: float | None) -> tupl
         if not ground / _MOST_SPREAD < (cols + 1) * (rows + 1) * natural**2 < ground * _MOST_SPREAD:
             raise ValueError(
                 'that CRS tears or stretches it, as across the antimeridian or near a pole'
+            )
+        if resolution is None and cols * rows * _MOST_THINNING < native.width * native.height:
+            raise ValueError(
+                f'without a resolution, that leaves {cols} x {rows} of its {native.width} x '
+                f'{native.height} pixels'
             )
     size = resolution or natural
     width, height = (math.ceil(round(side / size, 6)) for side in extent)

@@ -1,5 +1,6 @@
 """GDAL's settings for a remote scene, and what follows a failed request, for any kind of URL."""
 
+import math
 import os
 import re
 import threading
@@ -17,10 +18,13 @@ T = TypeVar('T')
 Attempt = Callable[[dict[str, str]], T]  # It gets GDAL's settings.
 
 AT_ONCE = 32  # Requests of one rank and its workers.
-# A refused condition. For S3, GDAL passes on the server's words in place of the status.
+# For S3, GDAL passes on the server's words in place of the status.
+IS_MISSING = re.compile('HTTP response code: 404|specified key does not exist')
 HAS_CHANGED = re.compile('HTTP response code: 412|pre-?conditions you specified')
 # In GDAL's short notation, a comma starts another header if a name and a colon follow it.
 _HEADER = re.compile(r'("[^"]*"|.+?)(?:,(?=\s*"?[\w-]+:)|$)')
+# Servers that can be asked to refuse a file that has changed. Azure signs that header too.
+_TAKES_CONDITIONS = re.compile(r'(https?|s3)://|/vsi(curl|s3)/')
 _RETRY_PAUSES = (0.25, 1, 4)
 # The environment overrides these.
 _SETTINGS = dict(
@@ -32,6 +36,8 @@ _SETTINGS = dict(
 )
 # Makes GDAL forget what it has learned from a server that was failing.
 _RETRY_SETTINGS = dict(CPL_VSIL_CURL_NON_CACHED='/vsi')
+# GDAL keeps what it has read of these, so to open one again would not show its date.
+_dated_ahead: set[str] = set()
 
 
 class BackgroundThread(threading.Thread):
@@ -51,6 +57,18 @@ def _headers(unchanged_since: int) -> str:
     return ''.join(line.strip(' "') + '\r\n' for line in lines if line.strip())
 
 
+def unchanged_from_now(path: str, open_since: Callable[[int], T]) -> T:
+    """``open_since`` gets the present time, or 0 if the server cannot hold the file to that."""
+    if _TAKES_CONDITIONS.match(path) and path not in _dated_ahead:
+        try:
+            return open_since(math.ceil(time.time()))
+        except RasterioIOError as error:
+            if not HAS_CHANGED.search(str(error)):
+                raise
+            _dated_ahead.add(path)
+    return open_since(0)
+
+
 def over_network(attempt: Attempt[T], sidecars: bool, unchanged_since: int = 0) -> T:
     """With ``unchanged_since``, the server is asked to refuse a file that is newer."""
     defaults = dict(_SETTINGS, GDAL_DISABLE_READDIR_ON_OPEN='TRUE' if sidecars else 'EMPTY_DIR')
@@ -66,7 +84,9 @@ def over_network(attempt: Attempt[T], sidecars: bool, unchanged_since: int = 0) 
             return threads.submit(attempt, settings).result()
         except RasterioIOError as error:
             # A refusal is retried too: the file is then opened anew, with the current credentials.
-            if 'HTTP response code: 404' in str(error) or HAS_CHANGED.search(str(error)):
+            if IS_MISSING.search(str(error)) or (
+                unchanged_since and HAS_CHANGED.search(str(error))
+            ):
                 raise
             settings |= _RETRY_SETTINGS
             time.sleep(pause)

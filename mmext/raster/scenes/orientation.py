@@ -1,10 +1,14 @@
 """Turns a photograph upright by its EXIF orientation, as mmdet's own loader does and GDAL does not."""
 
+import io
 import struct
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
+import cv2
 import numpy as np
+from PIL import Image
 from PIL.Image import Exif
 from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
@@ -55,12 +59,23 @@ class Orientation(NamedTuple):
         return Affine(0, a, c, e, 0, f) if self.transposed else Affine(a, 0, c, 0, e, f)
 
 
+@cache
+def _opencv_turns_webp() -> bool:
+    """4.13 does, and 4.10 does not."""
+    exif, file = Exif(), io.BytesIO()
+    exif[_TAG] = 6
+    Image.new('RGB', (2, 1)).save(file, 'WEBP', exif=exif)
+    loaded = cv2.imdecode(np.frombuffer(file.getvalue(), np.uint8), cv2.IMREAD_COLOR)
+    return loaded is not None and len(loaded) == 2
+
+
 def _code(raster: DatasetReader) -> int:
     if raster.driver == 'JPEG':
         stated = raster.get_tag_item('EXIF_Orientation') or ''
         return int(stated) if stated.isdecimal() else 1
     is_plain_tiff = raster.driver == 'GTiff' and not raster.crs and raster.transform.is_identity
-    if not (is_plain_tiff or raster.driver in ('PNG', 'WEBP')):
+    is_turned_webp = raster.driver == 'WEBP' and _opencv_turns_webp()
+    if not (is_plain_tiff or is_turned_webp or raster.driver == 'PNG'):
         return 1
     exif = Exif()
     # OpenCV too passes over an EXIF block that it cannot parse.

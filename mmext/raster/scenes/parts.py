@@ -37,6 +37,12 @@ class Parts:
         paths, areas = [file for file, _ in found], [area for _, area in found]
         return cls(paths, list(map(_stamp, paths)), np.reshape(areas, (-1, 4)))
 
+    def with_sidecar(self, ending: str) -> 'Parts':
+        """For overviews or a mask that are in use. A GIS may rebuild others at any time."""
+        extra = [path + ending for path in self.paths[:1] if os.path.isfile(path + ending)]
+        areas = np.vstack([self.areas, *[_WHOLE] * len(extra)])
+        return Parts(self.paths + extra, self.stamps + list(map(_stamp, extra)), areas)
+
     def changed(self, area: Area = _WHOLE) -> str | None:
         """A file that shows in ``area``, and is no longer the one that it was."""
         near = ((self.areas[:, :2] <= area[2:]) & (self.areas[:, 2:] >= area[:2])).all(axis=1)
@@ -76,7 +82,8 @@ def _on_disk(path: str) -> str | None:
     if archive := _ARCHIVE.match(path):
         inner = Path(path[archive.end() :].partition('}')[0])
         return next((str(p.absolute()) for p in (inner, *inner.parents) if os.path.isfile(p)), None)
-    return os.path.abspath(path) if os.path.isfile(path) else None
+    # abspath would resolve a .. wrongly after a linked folder.
+    return str(Path(path).absolute()) if os.path.isfile(path) else None
 
 
 def _files(raster: DatasetReader, depth: int = 0) -> Iterator[tuple[str, Area]]:

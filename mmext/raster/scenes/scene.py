@@ -2,12 +2,12 @@
 
 import hashlib
 import math
-import re
-import time
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from rasterio import Affine
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import RasterioIOError
 from rasterio.io import DatasetReader
@@ -15,16 +15,16 @@ from rasterio.transform import from_gcps
 
 from mmext.core.sizes import MIB
 
+from .files import open_file
 from .grid import Grid, warped_grid
 from .handles import Source, with_raster
 from .names import absolute, file_name, is_url, public_name
+from .network import unchanged_from_now
 from .orientation import Orientation
 from .parts import Parts
 
 _BLOCK_SIDE = 512
 _STRIP_BYTES = 2 * MIB
-# Servers that can be asked to refuse a file that has changed. Azure signs that header too.
-_TAKES_CONDITIONS = re.compile(r'(https?|s3)://|/vsi(curl|s3)/')
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,12 +125,15 @@ def describe(
     def inspect_cog(raster: DatasetReader) -> Scene | None:
         return replace(inspect(raster), is_cog=True) if _is_cog(raster) else None
 
-    began = math.ceil(time.time()) if _TAKES_CONDITIONS.match(path) else 0
-    try:
+    def opened(since: int) -> Scene:
         # Asking a server for each file that might lie beside a scene takes nine more requests.
         may_be_cog = is_url(path) and file_name(path).suffix.lower() in ('.tif', '.tiff', '')
-        scene = with_raster(Source(path, sidecars=False), inspect_cog) if may_be_cog else None
-        scene = scene or with_raster(Source(path), inspect)
+        source = Source(path, unchanged_since=since)
+        scene = with_raster(source._replace(sidecars=False), inspect_cog) if may_be_cog else None
+        return replace(scene or with_raster(source, inspect), unchanged_since=since)
+
+    try:
+        scene = unchanged_from_now(path, opened)
     except RasterioIOError as error:
         raise OSError(f'{public_name(path)} cannot be opened as a raster: {error}') from None
     assert scene.parts is not None
@@ -148,7 +151,6 @@ def describe(
         scene,
         id=fingerprint(known_by, view),
         version=fingerprint(absolute(path), view, scene.parts.stamps),
-        unchanged_since=began,
     )
 
 
@@ -201,6 +203,7 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
         # pixels that are 0 in every band count as empty.
         nodata = 0
     flags = raster.mask_flag_enums[0]
+    masked = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
     rows, cols = raster.block_shapes[chosen[0] - 1]
     return Scene(
         path=path,
@@ -212,16 +215,21 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
         dtype=dtype,
         block=orientation.size(*_block_size(stored, cols, rows, len(chosen) * dtype.itemsize)),
         nodata=None if nodata is None or math.isnan(nodata) else nodata,
-        masked=MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags,
+        masked=masked,
         sequential=raster.driver in ('PNG', 'JPEG') or _is_one_strip(raster),
         band_nodata=None if paletted else _band_nodata(raster, chosen, dtype),
         orientation=orientation,
-        parts=parts,
+        parts=parts.with_sidecar('.msk') if masked else parts,
     )
 
 
 def _stored_grid(name: str, raster: DatasetReader) -> Grid:
     transform, crs = raster.transform, raster.crs
+    if raster.driver == 'PNM':
+        try:
+            open_file(os.path.splitext(raster.files[0])[0] + '.wld').close()
+        except OSError:  # Without a world file, GDAL leaves the transform uninitialised.
+            transform = Affine.identity()
     if transform.is_identity and len(raster.gcps[0]) >= 3:
         transform, crs = from_gcps(raster.gcps[0]), raster.gcps[1]
     if transform.determinant == 0 or not np.isfinite(transform).all():
@@ -286,4 +294,5 @@ def _warp(
         sequential=False,
         overview=usable[-1] if usable else None,
         resampling=resampling,
+        parts=scene.parts.with_sidecar('.ovr') if scene.parts and usable else scene.parts,
     )
