@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from mmext.core.models import model_options
 from mmext.core.options import share
 from mmext.upstream.datasets import leaf_configs
+from mmext.upstream.runners import MODES
 
 from .dataset import CachedRasterDataset
 from .detections.detector import load_detector
@@ -70,7 +71,7 @@ def predict_scenes(
 def _inputs(config: Config, scenes: list[Scene]) -> Iterator[str]:
     """The files of ``scenes``, and the labels that the config has for them."""
     yield from (path for scene in scenes if scene.parts for path in scene.parts.paths)
-    for mode in ('train', 'val', 'test'):
+    for mode in MODES:
         for options in leaf_configs((config.get(f'{mode}_dataloader') or {}).get('dataset', {})):
             if labels := options.get('ann_file'):
                 pattern = join(str(options.get('data_root') or ''), str(labels))

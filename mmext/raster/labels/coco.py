@@ -14,7 +14,7 @@ from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
-from .matching import match_images, namesakes_of
+from .matching import as_path, match_images, namesakes_of
 from .outlines import coco_outline
 
 
@@ -95,9 +95,7 @@ class CocoFile:
             return None
 
     def whereabouts(self) -> str:
-        names = sorted(
-            os.path.splitext(file_name(name.replace('\\', '/')))[0] for name in self._names
-        )
+        names = sorted(os.path.splitext(as_path(name))[0] for name in self._names)
         return f'for images named like {names[:3]}'
 
     def near(self, scene: Scene, margin: float) -> Labels:

@@ -21,7 +21,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
-        name = _as_path(written)
+        name = as_path(written)
         fits = [
             (_likeness(name, place, label_folder), scene)
             for scene, place in namesakes.get(_plain(name.stem), ())
@@ -47,12 +47,12 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
 
 def namesakes_of(scenes: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
     """Each scene whose stem is that of a name, with that name."""
-    by_stem = {_plain(_as_path(name).stem): name for name in names} if scenes else {}
+    by_stem = {_plain(as_path(name).stem): name for name in names} if scenes else {}
     stems = ((scene, _plain(file_name(scene).stem)) for scene in scenes)
     return [(scene, by_stem[stem]) for scene, stem in stems if stem in by_stem]
 
 
-def _as_path(name: str) -> PurePosixPath:
+def as_path(name: str) -> PurePosixPath:
     return file_name(name.replace('\\', '/'))
 
 
@@ -62,7 +62,8 @@ def _plain(stem: str) -> str:
 
 
 def _best(fits: list) -> list:
-    return [fit for fit in fits if fit[0] == max(fits)[0]] if len(fits) > 1 else fits
+    most = max((likeness for likeness, _ in fits), default=None)
+    return [fit for fit in fits if fit[0] == most]
 
 
 def _place(path: str) -> PurePosixPath:

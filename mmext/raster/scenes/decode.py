@@ -98,6 +98,7 @@ def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
 
 
 def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
+    """Unused here, but a released name."""
     mask = unmasked(scene, window, max_open)
     return mask is None or bool(mask.any())
 

@@ -68,8 +68,14 @@ class Scene:
         )
         # A VRT's parts may be remote, where GDAL takes a block that it cannot look up for a blank one.
         eager = self.driver == 'VRT'
-        source = Source(self.path, self.version, tuple(options.items()), not whole, eager)
-        return source._replace(unchanged_since=self.unchanged_since)
+        return Source(
+            self.path,
+            self.version,
+            tuple(options.items()),
+            not whole,
+            eager,
+            unchanged_since=self.unchanged_since,
+        )
 
     @property
     def warped(self) -> bool:
