@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import subprocess
 import time
 import zipfile
 
@@ -259,6 +260,7 @@ def test_changes_that_leave_the_pixels_alone(tmp_path):
     pixels = write_scene(tmp_path / 'a.tif')
     dataset = tiles(tmp_path, bands=[1, 2, 3])
     time.sleep(0.02)
+    subprocess.run(['touch', '-a', tmp_path / 'a.tif'], check=True, timeout=30)
     (tmp_path / 'a.tif').chmod(0o400)
     os.link(tmp_path / 'a.tif', tmp_path / 'backup')
     (tmp_path / 'a.tif.aux.xml').write_text('<PAMDataset/>')  # As a GIS does on showing it.

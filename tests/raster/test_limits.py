@@ -130,6 +130,17 @@ def test_large_input_within_the_limits_takes_little_memory(tmp_path):
     assert outcome(hundreds_of_bands, tmp_path) == [100] * 200
 
 
+def cache_beyond_the_disk(root):
+    write_scene(root / 'a.tif')
+    with pytest.raises(OSError) as refusal:
+        tiles(root, cache=dict(size='900TiB', dir=root / 'cache'))
+    return str(refusal.value)
+
+
+def test_cache_size_is_refused_under_the_caps(tmp_path):
+    assert 'lower cache.size' in outcome(cache_beyond_the_disk, tmp_path)
+
+
 @pytest.mark.parametrize('size', ['900TiB', 1e30])
 def test_cache_that_no_disk_could_hold(tmp_path, size):
     write_scene(tmp_path / 'a.tif')
