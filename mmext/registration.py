@@ -29,6 +29,8 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'LoadRasterTile': ('raster.transforms', 'TRANSFORMS'),
     'RescaleBands': ('raster.transforms', 'TRANSFORMS'),
     'SceneCocoMetric': ('raster.metric', 'METRICS'),
+    'SceneF1Metric': ('raster.f1_metric', 'METRICS'),
+    'BandPreprocessor': ('raster.preprocessor', 'MODELS'),
     'predict_scenes': ('raster.predict', None),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
     'OOMReportHook': ('monitor.oom_report_hook', 'HOOKS'),
@@ -53,8 +55,9 @@ def install() -> None:
             register_deferred(getattr(roots, registry), name, partial(load, name))
 
     try:
-        from mmdet.registry import DATA_SAMPLERS
+        from mmdet.registry import DATA_SAMPLERS, MODELS
     except (ImportError, AssertionError):  # mmdet is absent, or refuses mmcv's version.
         return
     # mmdet's own registration fails on a name that is taken, so mmext's must come after it.
     import_after_own_modules(DATA_SAMPLERS, 'mmext.sampling.replace')
+    import_after_own_modules(MODELS, 'mmext.upstream.hub')

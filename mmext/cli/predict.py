@@ -2,6 +2,8 @@
 
 import argparse
 
+from mmext.core.threshold import DEFAULT_SCORE_THR
+
 from .config import add_config_arguments, existing_checkpoint, load_config
 
 
@@ -10,8 +12,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('checkpoint', help='the trained weights')
     parser.add_argument('scenes', nargs='+', help='files, folders, globs, URLs or .txt lists')
     parser.add_argument('-o', '--output', required=True, help='a .gpkg or .geojson file')
-    parser.add_argument('--score-thr', type=float, default=0.3, help='the lowest score to keep')
+    parser.add_argument(
+        '--score-thr',
+        type=float,
+        default=DEFAULT_SCORE_THR,
+        help="the lowest score to keep; by default the checkpoint's, or else 0.3",
+    )
     parser.add_argument('--boxes', action='store_true', help='write boxes, also for a mask model')
+    area = parser.add_mutually_exclusive_group()
+    area.add_argument('--aoi', help="map only this area, instead of the config's aoi")
+    area.add_argument('--everywhere', action='store_true', help="pass over the config's aoi")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -31,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
             args.score_thr,
             args.boxes,
             lambda done, total: bar.update(task, completed=done, total=total),
+            False if args.everywhere else args.aoi,
         )
     print(f'Wrote {count} detections to {args.output}')
     return 0

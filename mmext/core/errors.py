@@ -11,6 +11,10 @@ _INSTALL_COMMANDS = {
     'torch': 'pip install torch',
     'mmengine': 'pip install mmengine',
     'hotcoco': 'pip install hotcoco (the "coco" extra of mmext)',
+    **dict.fromkeys(
+        ('huggingface_hub', 'safetensors'),
+        'pip install huggingface_hub safetensors (the "pretrained" extra of mmext)',
+    ),
     **dict.fromkeys(('mmcv', 'mmdet'), 'pip install openmim && mim install mmdet'),
     **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely'),

@@ -74,6 +74,18 @@ class ReadsAhead(Protocol):
         """This rank will read these in this order. They are ``share`` of all that it will read."""
 
 
+# Models
+
+
+@runtime_checkable
+class MeasuresBands(Protocol):
+    """A data preprocessor that takes its normalisation from the data."""
+
+    def measure_once(self, dataset: Samples) -> None: ...
+
+    def set_normalisation(self, mean: float, std: float) -> None: ...
+
+
 # Samplers
 
 

@@ -13,6 +13,7 @@ from mmengine.runner.activation_checkpointing import turn_on_activation_checkpoi
 
 from mmext.core.amp import drop_amp_on_cpu
 from mmext.core.models import build_model, model_options
+from mmext.core.protocols import MeasuresBands
 from mmext.memory.model import optim_wrappers
 from mmext.upstream.gpu_kernels import imitate_assigners_on_the_host, imitate_cuda_kernels
 from mmext.upstream.patches import Patches
@@ -34,6 +35,9 @@ class Rehearsal:
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             self.model = build_model(model).to(get_device())
+        for module in self.model.modules():
+            if isinstance(module, MeasuresBands):
+                module.set_normalisation(128, 64)  # Memory does not depend on it.
 
         options = copy.deepcopy(config.optim_wrapper)
         self.accumulates = options.pop('accumulative_counts', 1) > 1

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from functools import partial
 from typing import cast
@@ -16,7 +16,7 @@ from mmengine.logging import MMLogger
 from rasterio import __gdal_version__
 
 from mmext.core.index import BuildIndex, Index
-from mmext.core.options import positive_number, share, whole_number
+from mmext.core.options import positive_number, share, true_or_false, whole_number
 from mmext.core.sizes import format_size
 from mmext.upstream.pipelines import all_steps
 from mmext.upstream.store import agree
@@ -29,11 +29,15 @@ from .options import check_classes, check_filters, check_names, check_types
 from .pipeline_checks import check_pipeline, whole_scene_error
 from .read_ahead import ReadAhead
 from .run_checks import check_every_run
-from .scenes.grid import Window
+from .scenes.band_files import Band
+from .scenes.grid import Grid, Window
 from .scenes.names import join
 from .scenes.paths import SceneSpec
+from .scenes.patterns import FilePattern
 from .scenes.view import View, checked_crs
 from .tiles.instances import TileIndex
+from .tiles.split import Split
+from .tiles.surroundings import Surroundings
 from .transforms import LoadRasterTile, RescaleBands
 
 
@@ -61,18 +65,21 @@ class CachedRasterDataset(BaseDetDataset):
         min_visible: float = 0.3,
         tile_size: int = 512,
         overlap: int = 0,
-        bands: Sequence[int] | None = None,
+        bands: Sequence[Band] | None = None,
         crs: str | int | None = None,
         resolution: float | None = None,
         resampling: str = 'nearest',
         cache: dict | None = None,
+        class_map: Mapping | None = None,
+        aoi: str | os.PathLike | FilePattern | None = None,
+        split: Mapping | None = None,
+        random_windows: bool = False,
         **kwargs: object,
     ) -> None:
         check_names(kwargs, CachedRasterDataset, BaseDetDataset, BaseDataset)
-        texts = dict(label_field=label_field, label_layer=label_layer)
-        check_types(
-            dict(kwargs, ann_file=ann_file, data_root=data_root, data_prefix=data_prefix, **texts)
-        )
+        check_types(dict(kwargs, ann_file=ann_file, data_root=data_root, data_prefix=data_prefix))
+        check_types(dict(label_field=label_field, label_layer=label_layer, class_map=class_map))
+        check_types(dict(aoi=aoi, split=split))
         check_filters(cast(dict, kwargs.get('filter_cfg') or {}))
         self.tile_size = whole_number(tile_size, 'tile_size')
         self.overlap = whole_number(overlap, 'overlap', least=0)
@@ -89,6 +96,14 @@ class CachedRasterDataset(BaseDetDataset):
         self._root = join('', os.fspath(data_root or ''))
         self._prefix = (data_prefix or {}).get('img', '')
         self._label_path = join(self._root, os.fspath(ann_file)) if ann_file else ''
+        self.class_map = dict(class_map) if class_map else None
+        self.aoi = (
+            FilePattern.under(self._root, aoi)
+            if aoi and not isinstance(aoi, FilePattern)
+            else aoi or None
+        )
+        self.split = None if split is None else Split.checked(split)
+        self.random_windows = true_or_false(random_windows, 'random_windows')
         super().__init__(data_root=self._root, data_prefix=dict(img=self._prefix), **kwargs)
         check_every_run()
 
@@ -127,6 +142,8 @@ class CachedRasterDataset(BaseDetDataset):
         if cache:
             check_room(cache, dict(self.readers.facts[:, [VERSION, DECODED_BYTES]].tolist()))
         self._index = TileIndex.among(arrays)
+        self._surroundings = Surroundings(arrays, indexer.reach)
+        self.division = state['division']
         self._use_tiles(arrays['tiles'])
         self._fully_initialized = True
         if self._indices is not None:
@@ -138,7 +155,9 @@ class CachedRasterDataset(BaseDetDataset):
         return build(lambda path: None)
 
     def _indexer(self) -> Indexer:
-        own = dict(root=self._root, prefix=self._prefix, filter_cfg=self.filter_cfg or {})
+        own: dict = dict(root=self._root, prefix=self._prefix, filter_cfg=self.filter_cfg or {})
+        moves = self.random_windows and not self.test_mode
+        own['reach'] = (self.tile_size - self.overlap + 1) // 2 if moves else 0
         options = dict(vars(self), **own, classes=self._metainfo.get('classes', ()))
         return Indexer(**{field.name: options[field.name] for field in fields(Indexer)})
 
@@ -167,6 +186,18 @@ class CachedRasterDataset(BaseDetDataset):
     def will_be_scored(self, place: int) -> None:
         """As the ``place``-th part of a concat, whose scenes may look just like another part's."""
         self._is_scored, self._id_offset = True, place * MAX_TILES
+
+    def shows_unsurveyed_ground(self) -> bool:
+        """Outside ``test_mode`` such pixels are blank."""
+        return bool(self.test_mode) and self._surroundings.has_edges
+
+    def covered(self) -> list[tuple[Grid, np.ndarray]]:
+        """Each scene's grid, and the windows of its tiles."""
+        tiles = np.unique(self._tiles)
+        parts = np.split(
+            self._index.windows[tiles], tiles.searchsorted(self._index.tile_ends[1:-1])
+        )
+        return [(reader.scene.grid, own) for reader, own in zip(self.readers, parts, strict=True)]
 
     def scene_id(self, reader: SceneReader) -> int:
         return reader.scene.id + self._id_offset
@@ -206,21 +237,22 @@ class CachedRasterDataset(BaseDetDataset):
         info = self.get_data_info(idx)
         if self._ahead:
             self._ahead.before_reading(idx, len(self._tiles), self._locate)
-        meta = {
-            key: info[key] for key in (('window', 'instances') if self.test_mode else ('window',))
-        }
+        tile, is_scored = int(self._tiles[idx]), self.test_mode or self._is_scored
+        number = int(self._index.scene_of(tile))
+        reader = self.readers[number]
+        if self._surroundings.reach and not is_scored:
+            self._move(info, tile, number)
+        window, width, height = info['window'], reader.scene.grid.width, reader.scene.grid.height
+        if self.aoi and not self.test_mode:
+            info['unsurveyed'] = self._surroundings.unsurveyed_pixels(tile, window)
+        meta = {key: info[key] for key in (('window', 'instances') if is_scored else ('window',))}
         packed = self.pipeline(info)
         if isinstance(packed, dict) and 'data_samples' in packed:
-            tile = int(self._tiles[idx])
-            number = int(self._index.scene_of(tile))
-            reader, window = self.readers[number], meta['window']
-            width, height = reader.scene.grid.width, reader.scene.grid.height
             meta['scene'] = (self.scene_id(reader), width, height)
             meta['scene_tiles'] = int(self._tile_counts[number])
             meta['scene_objects'] = self._index.whole_objects(tile, number)
-            is_scored = self.test_mode or self._is_scored
-            if is_scored and (valid := reader.valid_pixels(window)) is not None:
-                meta['valid_bits'] = np.packbits(valid, axis=1)
+            if is_scored:
+                meta |= self._for_scoring(reader, tile, window)
             samples = packed['data_samples']
             for sample in samples if isinstance(samples, list) else [samples]:
                 if window[2:] != (width, height) and sample.get('ori_shape') == (height, width):
@@ -228,6 +260,24 @@ class CachedRasterDataset(BaseDetDataset):
                 for key, value in meta.items():  # set_metainfo would deep-copy them.
                     sample.set_field(value, key, field_type='metainfo')
         return packed
+
+    def _move(self, info: dict, tile: int, number: int) -> None:
+        filters = self.filter_cfg or {}
+        # A tile that a filter has kept for its objects must not lose them all.
+        is_filtered = filters.get('filter_empty_gt') or filters.get('empty_ratio') is not None
+        needs_object = is_filtered and not all(one['ignore_flag'] for one in info['instances'])
+        place = tile, number, info['reader'].scene.grid, info['window']
+        if moved := self._surroundings.moved(*place, self.min_visible, needs_object):
+            info['window'], info['instances'] = moved
+
+    def _for_scoring(self, reader: SceneReader, tile: int, window: Window) -> dict[str, object]:
+        grid = reader.scene.grid
+        meta: dict[str, object] = dict(georeference=(grid.transform[:6], grid.crs))
+        if (valid := reader.valid_pixels(window)) is not None:
+            meta['valid_bits'] = np.packbits(valid, axis=1)
+        if self.aoi or self.split:
+            meta['scored_ground'] = self._surroundings.surveyed(tile, window).wkb
+        return meta
 
     @force_full_init
     def get_cat_ids(self, idx: int) -> list[int]:

@@ -1,7 +1,7 @@
 """Reads a dataset's scenes and labels into its index. Of a machine's ranks, only one need do so."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,14 +13,20 @@ from mmext.core.index import DependsOn, Index
 from .cache.blocks import BlockCache
 from .cache.reader import SceneReader, check_tile_bytes
 from .cache.readers import scene_arrays
+from .labels.aoi import surveyed_areas
 from .labels.source import LabelSource, Objects
-from .scenes.grid import Grid
-from .scenes.names import file_name, public_name
+from .layout import Layout
+from .scenes.band_files import Band, band_file
+from .scenes.names import BAND, file_name, public_name
 from .scenes.paths import SceneSpec, find_scenes
-from .scenes.scene import Scene, describe, fingerprint
+from .scenes.patterns import FilePattern
+from .scenes.scene import Scene, fingerprint
+from .scenes.stack import describe_scene
 from .scenes.survey import WithSidecars, describe_all
-from .tiles.instances import TileIndex
+from .tiles.instances import TileIndex, index_scene, joined
 from .tiles.limits import check_limits
+from .tiles.split import Split
+from .tiles.surroundings import surrounding_arrays
 from .tiles.windows import tile_count
 
 MAX_TILES = 20_000_000
@@ -41,7 +47,7 @@ class Indexer:
     scenes: SceneSpec
     root: str
     prefix: str
-    bands: Sequence[int] | None
+    bands: Sequence[Band] | None
     crs: str | None
     resolution: float | None
     resampling: str
@@ -56,20 +62,34 @@ class Indexer:
     min_visible: float
     filter_cfg: Mapping
     test_mode: bool
+    class_map: Mapping | None
+    aoi: FilePattern | None
+    split: Split | None
+    reach: int  # How far a tile may move.
 
     def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
-        """The arrays are a ``TileIndex``'s, the ``scene_arrays``, and the numbers of kept 'tiles'."""
+        """The arrays are those of ``TileIndex``, ``Surroundings`` and ``Readers``, and kept 'tiles'."""
         will_open = WithSidecars(depends_on)
         scenes = self._describe_scenes(will_open)
         source = None
         if self.ann_file:
             options = (self.label_field, self.point_size, self.label_crs, self.label_layer)
-            source = LabelSource(self.ann_file, self.classes, *options, scenes)
+            source = LabelSource(
+                self.ann_file, self.classes, *options, scenes, self.class_map, self.root
+            )
             for path in dict.fromkeys(map(source.path_for, scenes)):
                 will_open(path)
-        labelled = self._labelled(scenes, source)
-        index = TileIndex.build(labelled, self.tile_size, self.overlap, self.min_visible)
+        surveyed, doubts = None, list[str]()
+        if self.aoi:
+            for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in scenes):
+                will_open(path)
+            surveyed, doubts = surveyed_areas(self.aoi, scenes, self.label_crs)
+        layout = Layout(scenes, surveyed, self.split)
+        arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
+        index = TileIndex.among(arrays)
         labels, warnings = source.conclude() if source else ('no labels', [])
+        if self.aoi or self.split:
+            labels += self._account_for_ground(index)
 
         scenes = [self._identified(scene, number, index) for number, scene in enumerate(scenes)]
         for scene in scenes:  # A VRT has its pixels elsewhere.
@@ -77,18 +97,40 @@ class Indexer:
                 depends_on(path)
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
-        arrays = dict(vars(index), **scene_arrays(scenes), tiles=tiles)
-        return Index(arrays, dict(survey=Survey(labels, warnings, kinds)))
+        state = dict(survey=Survey(labels, warnings + doubts, kinds), division=layout.division)
+        return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
 
-    def _labelled(
-        self, scenes: list[Scene], source: LabelSource | None
-    ) -> Iterator[tuple[Grid, Objects]]:
-        for scene in scenes:
-            objects = source.objects(scene) if source else Objects.none()
-            if source:
-                label_file = public_name(source.path_for(scene))
-                check_limits(scene, objects, label_file, self.tile_size, self.overlap)
-            yield scene.grid, objects
+    def _cut(
+        self, number: int, scene: Scene, source: LabelSource | None, layout: Layout
+    ) -> dict[str, np.ndarray]:
+        objects = source.objects(scene) if source else Objects.none()
+        if source:
+            label_file = public_name(source.path_for(scene))
+            check_limits(scene, objects, label_file, self.tile_size, self.overlap)
+        cutting = self.tile_size, self.overlap, self.min_visible
+        if not (self.aoi or self.split or self.reach):
+            return index_scene(scene.grid, objects, *cutting)
+        plot = layout.plot(number, objects, *cutting, cut=not self.test_mode)
+        arrays = index_scene(scene.grid, plot.objects, *cutting, plot.windows)
+        return arrays | surrounding_arrays(plot, self.reach)
+
+    def _account_for_ground(self, index: TileIndex) -> str:
+        """For the log. Raises if the dataset's ground has no tile, or none of the objects."""
+        limits = ['the aoi'] * bool(self.aoi)
+        remedy = 'check the aoi'
+        if self.split:
+            limits.append(f'the {self.split.part} part of the split')
+            remedy = f'try another split.seed than {self.split.seed}, or another split.val'
+        ground = ' and '.join(limits)
+        if not len(index.windows):
+            raise ValueError(f'no tile fits in {ground}: {remedy}')
+        scene_of = index.scene_of(
+            np.repeat(np.arange(len(index.windows)), np.diff(index.instance_ends))
+        )
+        count = len(np.unique((index.objects + index.object_ends[scene_of])[~index.ignored]))
+        if self.ann_file and not count:
+            raise ValueError(f'no label of {public_name(self.ann_file)} lies in {ground}: {remedy}')
+        return f'; {count} objects are in {ground}' if self.ann_file else ''
 
     def _identified(self, scene: Scene, number: int, index: TileIndex) -> Scene:
         """Two datasets of a concat may cut or label one file in two ways, and those are two scenes.
@@ -102,15 +144,19 @@ class Indexer:
             self.point_size,
             labels.tobytes(),
         )
-        cutting = self.tile_size, self.overlap, self.min_visible
+        cutting: tuple = self.tile_size, self.overlap, self.min_visible
+        if self.aoi or self.split:
+            cutting += (self.aoi and file_name(self.aoi.path).name, self.split)
         return replace(scene, id=fingerprint(scene.id, number, labelling, cutting))
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
-        paths = find_scenes(self.scenes, self.root, self.prefix)
+        paths = find_scenes(self.scenes, self.root, self.prefix, self.bands)
         for path in paths:
-            will_open(path)
+            files = (band_file(path, band) for band in self.bands or ()) if BAND in path else [path]
+            for file in files:
+                will_open(file)
         view = partial(
-            describe,
+            describe_scene,
             bands=self.bands,
             crs=self.crs,
             resolution=self.resolution,
@@ -134,15 +180,21 @@ class Indexer:
     def _kept(self, index: TileIndex, readers: list[SceneReader]) -> np.ndarray:
         options = self.filter_cfg
         keep = np.ones(len(index.windows), bool)
+        targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
+        is_empty = np.diff(targets_before[index.instance_ends]) == 0
         if not self.test_mode:
             keep &= index.windows[:, 2:].min(axis=1) >= options.get('min_size', 0)
             if options.get('filter_empty_gt'):
-                targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
-                keep &= np.diff(targets_before[index.instance_ends]) > 0
+                keep &= ~is_empty
         if options.get('filter_nodata'):
             for tile in np.flatnonzero(keep):
                 reader = readers[index.scene_of(tile)]
                 keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
+        if not self.test_mode and (ratio := options.get('empty_ratio')) is not None and ratio < 1:
+            allowed = int((keep & ~is_empty).sum() * ratio / (1 - ratio) + 1e-9)
+            # numpy keeps the stream of RandomState the same in all its versions.
+            empty = np.random.RandomState(0).permutation(np.flatnonzero(keep & is_empty))
+            keep[empty[allowed:]] = False
         if not keep.any():
             raise ValueError(
                 f'filter_cfg={options} leaves none of the {len(keep)} tiles of '

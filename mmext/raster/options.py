@@ -9,14 +9,19 @@ from numbers import Real
 import numpy as np
 from mmengine.config import Config
 
-from mmext.core.options import true_or_false
+from mmext.core.options import share, true_or_false
 from mmext.core.tokens import without_tokens
 
-_FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata')
+from .scenes.patterns import FilePattern
+
+_FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
 _PATH = (str, os.PathLike), 'one path'
 # Option -> the types that it takes beside None, and those in words.
 _TYPES = dict(
     ann_file=((str, os.PathLike), "one path, or a pattern such as 'labels/{stem}.json'"),
+    aoi=((str, os.PathLike, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
+    split=((Mapping,), "a dict, as in dict(part='train', val=0.2, seed=0)"),
+    class_map=((Mapping,), "a dict, as in {'Oak': 'tree'}"),
     data_root=_PATH,
     data_prefix=((Mapping,), "a dict, as in dict(img='images')"),
     label_field=((str,), "a field's name"),
@@ -54,6 +59,12 @@ def check_filters(filters: Mapping) -> None:
         raise ValueError(f'filter_cfg has {sorted(unknown)}, but its keys are {_FILTERS}')
     for name in ('filter_empty_gt', 'filter_nodata'):
         true_or_false(filters.get(name) or False, f'filter_cfg.{name}')
+    ratio = filters.get('empty_ratio') or 0
+    if share(ratio, 'filter_cfg.empty_ratio') and filters.get('filter_empty_gt'):
+        raise ValueError(
+            f'filter_cfg has empty_ratio={ratio}, but filter_empty_gt=True would leave no empty '
+            'tile: give only one of them'
+        )
     if not isinstance(size := filters.get('min_size', 0), Real):
         raise ValueError(f'filter_cfg.min_size={size!r} must be a number of pixels')
 

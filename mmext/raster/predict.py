@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from itertools import groupby
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import shapely
@@ -13,25 +14,29 @@ from mmdet.registry import DATASETS
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
+from mmengine.logging import MMLogger
 from mmengine.model import BaseModel
 from mmengine.registry import init_default_scope
 from torch.utils.data import DataLoader
 
 from mmext.core.models import model_options
 from mmext.core.options import share
+from mmext.core.threshold import DEFAULT_SCORE_THR, Threshold
 from mmext.upstream.datasets import leaf_configs
 from mmext.upstream.runners import MODES
 
 from .dataset import CachedRasterDataset
-from .detections.detector import load_detector
+from .detections.boxes import centres
+from .detections.crowding import Crowding
+from .detections.detector import load_trained
 from .detections.links import EDGE
 from .detections.merge import Detections, merge_tiles
 from .detections.output import Output
-from .detections.samples import as_detections, on_valid_pixels
-from .labels.source import label_path
+from .detections.samples import as_detections, on_ground, on_valid_pixels
+from .labels.aoi import MissingAoi, OutsideAoi
 from .scenes.geometry import apply_affine, mask_outline
-from .scenes.names import join
 from .scenes.paths import SceneSpec
+from .scenes.patterns import FilePattern
 from .scenes.scene import Scene
 
 
@@ -40,32 +45,51 @@ def predict_scenes(
     checkpoint: str | os.PathLike,
     scenes: SceneSpec,
     output: str | os.PathLike,
-    score_thr: float = 0.3,
+    score_thr: float = DEFAULT_SCORE_THR,
     boxes_only: bool = False,
     progress: Callable[[int, int], None] | None = None,
+    aoi: str | os.PathLike | Literal[False] | None = None,
 ) -> int:
     """Detect objects in ``scenes``, write them to ``output``, and return how many there are.
 
     Tiles are cut and prepared as in the config's ``test_dataloader``. ``output`` is replaced only
     once it is complete. ``progress`` is called with the tiles done and the tiles in all.
+
+    Args:
+        score_thr: By default the one that validation has left in the checkpoint, or else 0.3.
+        aoi: The area to map. By default the config's, and with False all of the scenes.
     """
     file = Output(Path(output))
     share(score_thr, 'score_thr')
     config = copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
     init_default_scope(config.get('default_scope') or 'mmdet')
-    loader = _tile_loader(config, scenes)
+    loader = _tile_loader(config, scenes, aoi)
     by_id = {reader.scene.id: reader.scene for reader in loader.dataset.readers}
     file.spare(_inputs(config, list(by_id.values())))
+    if loader.dataset.aoi:
+        file.spare({loader.dataset.aoi.for_scene(scene.path) for scene in by_id.values()})
     file.expect(list(by_id.values()))
     classes = loader.dataset.metainfo.get('classes')
-    model, classes = load_detector(model_options(config), os.fspath(checkpoint), classes)
+    model, classes, kept = load_trained(model_options(config), os.fspath(checkpoint), classes)
+    score_thr = _threshold(score_thr, kept)
 
-    samples = _predictions(model, loader, progress)
+    crowding = Crowding(model)
+    samples = _predictions(model, loader, crowding, progress)
     for scene_id, tiles in groupby(samples, lambda sample: sample.scene[0]):
         shapes, found = _detect(by_id[scene_id], tiles, score_thr, boxes_only)
         names = [str(classes[label]) for label in found.labels]
         file.add(by_id[scene_id], shapes, names, found.scores)
+        crowding.check(score_thr)
     return file.write()
+
+
+def _threshold(given: float, kept: Threshold | None) -> float:
+    if given is not DEFAULT_SCORE_THR or kept is None:
+        return given
+    MMLogger.get_current_instance().info(
+        f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
+    )
+    return kept.score_thr
 
 
 def _inputs(config: Config, scenes: list[Scene]) -> Iterator[str]:
@@ -73,12 +97,14 @@ def _inputs(config: Config, scenes: list[Scene]) -> Iterator[str]:
     yield from (path for scene in scenes if scene.parts for path in scene.parts.paths)
     for mode in MODES:
         for options in leaf_configs((config.get(f'{mode}_dataloader') or {}).get('dataset', {})):
-            if labels := options.get('ann_file'):
-                pattern = join(str(options.get('data_root') or ''), str(labels))
-                yield from {label_path(pattern, scene) for scene in scenes}
+            for file in filter(None, (options.get('ann_file'), options.get('aoi'))):
+                pattern = FilePattern.under(options.get('data_root'), file)
+                yield from {pattern.for_scene(scene.path) for scene in scenes}
 
 
-def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:
+def _tile_loader(
+    config: Config, scenes: SceneSpec, aoi: str | os.PathLike | Literal[False] | None
+) -> DataLoader:
     loader = config.get('test_dataloader') or config.get('val_dataloader') or {}
     options = leaf_configs(loader.get('dataset', {}))[0]
     kind = options.get('type')
@@ -90,16 +116,25 @@ def _tile_loader(config: Config, scenes: SceneSpec) -> DataLoader:
         )
     # Tiles come row by row, so the cache need only hold a band across one scene.
     cache = {'size': '256MiB', **(options.get('cache') or {})}
-    unlabelled = dict(data_root='', data_prefix=None, ann_file=None, indices=None, filter_cfg=None)
-    dataset = DATASETS.build(
-        {**options, **unlabelled, 'scenes': scenes, 'test_mode': True, 'cache': cache}
-    )
+    unused = dict.fromkeys(('data_prefix', 'ann_file', 'indices', 'filter_cfg', 'split'))
+    own = dict(unused, data_root='', scenes=scenes, test_mode=True, cache=cache, aoi=aoi or None)
+    remedy = 'to map all of the scenes, give --everywhere (aoi=False)'
+    if is_configs_aoi := aoi is None and options.get('aoi'):
+        own['aoi'] = FilePattern.under(options.get('data_root'), options['aoi'])
+    try:
+        dataset = DATASETS.build({**options, **own})
+    except (OutsideAoi, MissingAoi) as error:
+        if not is_configs_aoi:
+            raise
+        raise ValueError(f"{error}. That aoi is the config's: {remedy}.") from None
+    if is_configs_aoi:
+        MMLogger.get_current_instance().warning(f"Only the config's aoi is mapped: {remedy}")
     sizes = {key: loader[key] for key in ('batch_size', 'num_workers') if key in loader}
     return DataLoader(dataset, collate_fn=pseudo_collate, **sizes)
 
 
 def _predictions(
-    model: BaseModel, loader: DataLoader, progress: Callable | None
+    model: BaseModel, loader: DataLoader, crowding: Crowding, progress: Callable | None
 ) -> Iterator[DetDataSample]:
     done = 0
     for batch in loader:
@@ -107,6 +142,7 @@ def _predictions(
         if any(bits is None or bits.any() for bits in masks):
             with torch.no_grad():
                 samples = model.test_step(batch)
+            crowding.see(batch, samples)
             yield from samples
         done += len(masks)
         if progress:
@@ -121,14 +157,19 @@ def _detect(
     The threshold applies after merging, as in the metric: a weak part still belongs to its object.
     """
     tiles, outlines, least = [], [], np.float32(score_thr)  # The type that scores were made in.
+    grounds = []
     for sample in samples:
+        grounds.append(sample.get('scored_ground'))
         seen = as_detections(sample.pred_instances)
         rows = np.flatnonzero(on_valid_pixels(seen, sample.get('valid_bits')))
         tiles.append((sample.window, seen := seen.take(rows)))
         if 'masks' in sample.pred_instances and not boxes_only:
             outlines += _traced(sample, rows, seen, least)  # At once: a mask is a tile's size.
     found, members = merge_tiles(tiles, (scene.grid.width, scene.grid.height))
-    kept = np.flatnonzero(found.scores >= least)
+    wanted = found.scores >= least
+    if any(grounds):
+        wanted &= on_ground(centres(found.boxes), shapely.union_all(shapely.from_wkb(grounds)))
+    kept = np.flatnonzero(wanted)
     found = found.take(kept)
     shapes = shapely.box(*found.boxes.T)
     if outlines:

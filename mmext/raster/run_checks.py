@@ -1,38 +1,28 @@
 """Fits a run's model and hooks to its tiles before the first step, under any Runner."""
 
-import os
-import tempfile
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from typing import Protocol, runtime_checkable
+from functools import cache
+from itertools import product
 
-import cv2
-import numpy as np
 from mmcv.transforms import Compose
-from mmdet.structures import DetDataSample
-from mmengine.hooks import Hook, RuntimeInfoHook
-from mmengine.runner import Runner
+from mmengine.hooks import RuntimeInfoHook
+from mmengine.runner import BaseLoop, Runner
 
-from mmext.core.protocols import Samples
+from mmext.core.protocols import MeasuresBands, Samples
 from mmext.upstream.classes import loaded_classes
 from mmext.upstream.datasets import leaves, wrappers_and_leaves
 from mmext.upstream.heads import class_count_problem
-from mmext.upstream.patches import Patches, process_patches
-from mmext.upstream.runners import built_loops
+from mmext.upstream.patches import process_patches
+from mmext.upstream.runners import add_hook, built_loops, metrics_of
 
-from .cache.reader import SceneReader
+from .crowding_hook import CrowdingHook
+from .layout import shared_ground
 from .pipeline_checks import check_pipeline
-from .scenes.names import file_name
-from .transforms import RescaleBands
+from .reads_scenes import ReadsScenes
+from .threshold_hook import ThresholdHook, f1_metrics
+from .tile_drawing import draw_tiles
 
-
-@runtime_checkable
-class ReadsScenes(Protocol):
-    readers: Sequence[SceneReader]
-
-    def will_be_scored(self, place: int) -> None: ...
-
-    def scene_id(self, reader: SceneReader) -> int: ...
+_TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
 
 
 @cache
@@ -43,6 +33,7 @@ def check_every_run() -> None:
 
 def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
     before_run(hook, runner)
+    trained: list[ReadsScenes] = []
     for mode, loop in built_loops(runner).items():
         dataset = getattr(loop.dataloader, 'dataset', None)
         if not isinstance(dataset, Samples):
@@ -52,53 +43,56 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
             continue
         if problem := class_count_problem(runner.model, parts):
             raise ValueError(problem.message)
-        for place, part in enumerate(tiled if mode != 'train' else ()):
-            part.will_be_scored(place)
         if len(tiled) == len(parts):
             for wrapper in wrappers_and_leaves(dataset):
                 check_pipeline(vars(wrapper).get('pipeline'))
-        for other in runner.hooks:
-            if mode != 'train':
-                _draw_tiles(other, f'after_{mode}_iter', tiled)
-            elif isinstance(other, loaded_classes('mmdet.engine.hooks.PipelineSwitchHook')):
-                check_pipeline(
-                    Compose(vars(other)['switch_pipeline']), "PipelineSwitchHook's switch_pipeline"
-                )
+        if mode == 'train':
+            trained = list(tiled)
+            _prepare_training(runner, dataset)
+        else:
+            _refuse_leaks(trained, tiled, mode)
+            _prepare_scoring(runner, loop, mode, tiled)
 
 
-def _draw_tiles(hook: Hook, event: str, datasets: Sequence[ReadsScenes]) -> None:
-    drawers = loaded_classes('mmdet.engine.hooks.DetVisualizationHook')
-    if isinstance(hook, drawers) and vars(hook)['draw'] and event not in vars(hook):
-        readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
-        every = vars(hook)['interval'] if event == 'after_val_iter' else 1
-        Patches().wrap(hook, event, partial(_with_tiles_as_files, readers, every))
+def _prepare_training(runner: Runner, dataset: Samples) -> None:
+    for hook in runner.hooks:
+        if isinstance(hook, loaded_classes('mmdet.engine.hooks.PipelineSwitchHook')):
+            steps = Compose(vars(hook)['switch_pipeline'])
+            check_pipeline(steps, "PipelineSwitchHook's switch_pipeline")
+    # A checkpoint is loaded after this, so the normalisation that its weights know prevails.
+    for module in runner.model.modules():
+        if isinstance(module, MeasuresBands):
+            module.measure_once(dataset)
 
 
-def _with_tiles_as_files(
-    readers: dict[int, SceneReader],
-    every: int,
-    draw: Callable,
-    runner: Runner,
-    batch_idx: int,
-    data_batch: dict,
-    outputs: Sequence[DetDataSample],
+def _prepare_scoring(
+    runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[ReadsScenes]
 ) -> None:
-    """mmdet's hook reads ``img_path``, and would draw a tile's boxes on its whole scene."""
-    if (runner.iter + batch_idx) % every:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        shown = [sample.new() for sample in outputs]
-        for sample in (sample for sample in shown if 'scene' in sample):
-            reader, (col, row, *_) = readers[sample.scene[0]], sample.window
-            path = os.path.join(folder, f'{file_name(reader.scene.path).stem}_{col}_{row}.png')
-            cv2.imwrite(path, _picture(reader, sample))
-            sample.set_metainfo(dict(img_path=path))
-        draw(runner, batch_idx=batch_idx, data_batch=data_batch, outputs=shown)
+    for place, part in enumerate(tiled):
+        part.will_be_scored(place)
+    for metric in metrics_of(loop):
+        by_tile = isinstance(metric, loaded_classes(*_TILE_METRICS))
+        if by_tile and any(part.shows_unsurveyed_ground() for part in tiled):
+            raise ValueError(
+                f'{type(metric).__name__} would count detections outside the aoi as false: use '
+                f'SceneCocoMetric in {mode}_evaluator'
+            )
+    for hook in runner.hooks:
+        draw_tiles(hook, f'after_{mode}_iter', tiled)
+    add_hook(runner, CrowdingHook(runner.model))
+    if f1_metrics(runner, mode):
+        add_hook(runner, ThresholdHook())
 
 
-def _picture(reader: SceneReader, sample: DetDataSample) -> np.ndarray:
-    """The first three channels as B, G, R, or the first as grey."""
-    pixels = reader.read(sample.window)
-    if pixels.dtype != np.uint8:
-        pixels = RescaleBands()(dict(img=pixels, reader=reader))['img']
-    return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes], mode: str) -> None:
+    """A split depends on its dataset's scenes and aoi, so two that differ in those may overlap."""
+    for one, other in product(trained, scored):
+        if not (one.split and other.split):
+            continue
+        are_halves = one.division == other.division and one.split.part != other.split.part
+        if not are_halves and (pair := shared_ground(one.covered(), other.covered())):
+            raise ValueError(
+                f'training on {one.readers[pair[0]].scene.name} would see ground that is scored in '
+                f'{other.readers[pair[1]].scene.name}: give the datasets of train_dataloader and '
+                f'{mode}_dataloader the same scenes, aoi and split, but for its part'
+            )

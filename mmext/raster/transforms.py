@@ -15,7 +15,8 @@ from mmext.upstream.pipelines import config_of_inference
 
 from .cache.reader import SceneReader
 from .channels import watch_preprocessors, watch_transforms
-from .scenes.scene import describe
+from .scenes.band_files import Band
+from .scenes.stack import describe_scene
 from .scenes.view import View
 from .stretch import scene_range
 
@@ -34,7 +35,7 @@ class LoadRasterTile(BaseTransform):
     def __init__(
         self,
         nan_value: float | None = 0.0,
-        bands: Sequence[int] | None = None,
+        bands: Sequence[Band] | None = None,
         crs: str | int | None = None,
         resolution: float | None = None,
         resampling: str = 'nearest',
@@ -66,7 +67,7 @@ class LoadRasterTile(BaseTransform):
                 'without a warp. If the model was trained with bands, crs or resolution, give them '
                 'to LoadRasterTile too.'
             )
-        return SceneReader(describe(os.fspath(path), *self._view))
+        return SceneReader(describe_scene(os.fspath(path), *self._view))
 
     def transform(self, results: dict) -> dict:
         if 'reader' not in results:
@@ -87,7 +88,9 @@ class LoadRasterTile(BaseTransform):
                     f'they {fate}; see nan_value of LoadRasterTile.',
                 )
             self._warned = True
-        if tile.shape[2] > 3:
+        if (unsurveyed := results.pop('unsurveyed', None)) is not None:
+            tile[unsurveyed] = 0  # An object there has no label, and would be taught as background.
+        if tile.shape[2] != 3:
             watch_transforms()
         results['img'] = tile
         results['img_shape'] = results['ori_shape'] = tile.shape[:2]

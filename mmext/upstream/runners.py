@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Literal, TypeVar
 
 from mmengine.dist import broadcast_object_list
+from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 from mmengine.visualization import BaseVisBackend
@@ -23,6 +24,11 @@ def built_loops(runner: Runner) -> dict[Mode, BaseLoop]:
     """The loops that exist by now. Reading ``runner.train_loop`` would build it and its dataset."""
     loops = runner._train_loop, runner._val_loop, runner._test_loop
     return {m: loop for m, loop in zip(MODES, loops, strict=True) if isinstance(loop, BaseLoop)}
+
+
+def metrics_of(loop: BaseLoop | None) -> list[BaseMetric]:
+    """Empty for a loop whose evaluator is of the user's own kind."""
+    return list(getattr(getattr(loop, 'evaluator', None), 'metrics', ()))
 
 
 def build_train_loader(runner: Runner, loader: DataLoader | dict) -> DataLoader:

@@ -1,5 +1,7 @@
 """Functions of torch that have no public name."""
 
+from collections.abc import Callable
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -7,6 +9,7 @@ from torch.utils._pytree import tree_flatten
 
 __all__ = [
     'TorchDispatchMode',
+    'before_loading_weights',
     'drop_failed_backward_pass',
     'dump_allocator_history',
     'flat_copy',
@@ -56,3 +59,8 @@ def drop_failed_backward_pass() -> None:
     """Autograd's queue on the CPU keeps a failed pass's graph alive until the next pass begins."""
     with torch.enable_grad():
         torch.zeros(1, device='cpu', requires_grad=True).sum().backward()
+
+
+def before_loading_weights(module: torch.nn.Module, change: Callable[..., None]) -> None:
+    """``change(weights, prefix, ...)`` may alter the stored weights before ``module`` takes its own."""
+    module._register_load_state_dict_pre_hook(change)

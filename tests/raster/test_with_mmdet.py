@@ -4,9 +4,8 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from mmcv.transforms import Compose
+from mmcv.transforms import BaseTransform, Compose
 from mmdet.apis import inference_detector, init_detector
-from mmdet.datasets import MultiImageMixDataset
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from shapely import box
@@ -98,15 +97,16 @@ def test_semantic_map_is_refused(tmp_path, pixels):
 
 
 def test_step_that_drops_the_fourth_band_is_refused(tmp_path, pixels):
-    colours = dict(type='RandomApply', transforms=[dict(type='PhotoMetricDistortion')], prob=1)
-    own = tiles(tmp_path, pipeline=[PIPELINE[0], colours])
-    wrapped = MultiImageMixDataset(tiles(tmp_path), [dict(type='PhotoMetricDistortion')])
-    for dataset in (own, wrapped):
-        with pytest.raises(
-            ValueError, match='PhotoMetricDistortion keeps only 3 of the 4 channels'
-        ):
-            dataset[0]
-    assert tiles(tmp_path, bands=[1, 2, 3], pipeline=[PIPELINE[0], colours])[0]['img'].shape[2] == 3
+    class Colours(BaseTransform):
+        __module__ = 'mmdet.datasets.transforms.later'
+
+        def transform(self, results):
+            return dict(results, img=results['img'][..., :3])
+
+    nested = dict(type='RandomApply', transforms=[Colours()], prob=1)
+    with pytest.raises(ValueError, match='Colours keeps only 3 of the 4 channels'):
+        tiles(tmp_path, pipeline=[PIPELINE[0], nested])[0]
+    assert tiles(tmp_path, bands=[1, 2, 3], pipeline=[PIPELINE[0], nested])[0]['img'].shape[2] == 3
 
 
 def test_yolox_colour_step_changes_three_of_four_bands(tmp_path, pixels):

@@ -1,4 +1,4 @@
-"""COCO's box AP, for scenes with thousands of objects.
+"""COCO's AP, for scenes with thousands of objects.
 
 pycocotools compares every detection with every object in Python. This looks only at boxes that
 meet, and gives the same figures.
@@ -15,7 +15,7 @@ IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # All, small, medium, large.
 _AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])
 _RECALLS = np.linspace(0, 1, 101)
-_FALSE, _TRUE, _IGNORED = 0, 1, 2
+FALSE, TRUE, IGNORED = 0, 1, 2
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Truth:
     labels: np.ndarray
     crowd: np.ndarray
     areas: np.ndarray | None = None  # By default those of the boxes.
+    masks: np.ndarray | None = None  # If the detections have them too, they are compared instead.
 
 
 def average_precision(
@@ -66,17 +67,29 @@ def _left_aside(truth: Truth) -> np.ndarray:
     return truth.crowd | _out_of_range(area(truth.boxes) if truth.areas is None else truth.areas)
 
 
+def _areas(shapes: Truth | Detections) -> np.ndarray:
+    return area(shapes.boxes) if shapes.masks is None else np.array([m.area for m in shapes.masks])
+
+
+def overlaps(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """Two rows, the detections and the objects of one class that meet, and the IoU of each pair."""
+    pairs = touching(found.boxes, truth.boxes)
+    guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
+    if found.masks is None or truth.masks is None:
+        shared = area(intersection(found.boxes[guess], truth.boxes[real]))
+    else:
+        both = zip(found.masks[guess], truth.masks[real], strict=True)
+        shared = np.array([one.shared_area(other) for one, other in both])
+    # A crowd is matched by anything that lies within it.
+    rest = np.where(truth.crowd[real], 0, _areas(truth)[real] - shared)
+    return pairs, shared / np.maximum(_areas(found)[guess] + rest, 1e-12)
+
+
 def _match(truth: Truth, found: Detections) -> np.ndarray:
     """The outcome of each detection, best first within its class, by area range and threshold."""
-    pairs = touching(found.boxes, truth.boxes)
-    guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
-    shared = area(intersection(found.boxes[guess], truth.boxes[real]))
-    # A crowd is matched by anything that lies within it.
-    rest = np.where(truth.crowd[real], 0, area(truth.boxes[real]) - shared)
-    iou = shared / np.maximum(area(found.boxes[guess]) + rest, 1e-12)
-
+    (guess, real), iou = overlaps(truth, found)
     outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)
-    outcomes[...] = np.where(_out_of_range(area(found.boxes)), _IGNORED, _FALSE)[:, None]
+    outcomes[...] = np.where(_out_of_range(_areas(found)), IGNORED, FALSE)[:, None]
     crowd = truth.crowd.tolist()
     for size, aside in enumerate(_left_aside(truth)):
         preferred = np.lexsort((-real, -iou, aside[real], guess))
@@ -88,12 +101,12 @@ def _match(truth: Truth, found: Detections) -> np.ndarray:
                     matches[one] = other
                     taken.add(other)
             matched_aside = aside[list(matches.values())]
-            outcomes[size, level, list(matches)] = np.where(matched_aside, _IGNORED, _TRUE)
+            outcomes[size, level, list(matches)] = np.where(matched_aside, IGNORED, TRUE)
     return outcomes
 
 
 def _area_under_curve(outcomes: np.ndarray, objects: int) -> float:
-    true = np.cumsum(outcomes[outcomes != _IGNORED] == _TRUE)
+    true = np.cumsum(outcomes[outcomes != IGNORED] == TRUE)
     precision = np.append(true / np.arange(1, len(true) + 1), 0)
     best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
     return float(best_from_here[np.searchsorted(true / objects, _RECALLS)].mean())

@@ -2,27 +2,40 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 from mmengine.device import get_device
 from mmengine.model import BaseModel
 from mmengine.runner import load_checkpoint
 
 from mmext.core.models import build_model
+from mmext.core.threshold import Threshold
 from mmext.core.weights import check_class_names, load_fitting
 from mmext.upstream.heads import mismatch
+
+
+class Trained(NamedTuple):
+    model: BaseModel  # Ready to predict.
+    classes: Sequence  # The given ones, or else the checkpoint's.
+    threshold: Threshold | None
 
 
 def load_detector(
     options: dict, checkpoint: str, classes: Sequence | None
 ) -> tuple[BaseModel, Sequence]:
-    """The model, ready to predict, and its class names: the given ones, or else the checkpoint's."""
+    """Unused here, but a released name."""
+    return load_trained(options, checkpoint, classes)[:2]
+
+
+def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Trained:
     model = build_model(options)
     load = partial(load_checkpoint, model, checkpoint, map_location='cpu')
-    if not (names := check_class_names(checkpoint, load_fitting(model, checkpoint, load), classes)):
+    stored = load_fitting(model, checkpoint, load)
+    if not (names := check_class_names(checkpoint, stored, classes)):
         raise ValueError(
             f'neither the config nor {checkpoint} names the classes: '
             "give the dataset metainfo=dict(classes=('tree',))"
         )
     if problem := mismatch(model, [names]):
         raise ValueError(problem.message)
-    return model.to(get_device()).eval(), names
+    return Trained(model.to(get_device()).eval(), names, Threshold.of(stored))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .boxes import area, containing, intersection, touching
+from .boxes import area, centres, containing, intersection, touching
 
 # A box this close, in pixels, to a tile's edge inside the scene may have been cut by it.
 EDGE = 3
@@ -89,18 +89,14 @@ def _meetings(
     return _Meetings(detection, other, group, own < other, box, seen)
 
 
-def _centres(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[:, :2] + boxes[:, 2:]) / 2
-
-
 def _agreeing(meetings: _Meetings, least_iou: float) -> Iterator[tuple[np.ndarray, ...]]:
     """In parts: two rows of ``meetings``, and their IoU."""
     seen, group, areas = meetings.seen, meetings.group, area(meetings.seen)
     firsts, seconds = (np.flatnonzero((meetings.is_first == side) & (areas > 0)) for side in (1, 0))
     # No box with that IoU has its centre further from this box's.
     reach = (seen[firsts, 2:] - seen[firsts, :2]) * (1 - least_iou) / (2 * least_iou)
-    around = np.tile(_centres(seen[firsts]), 2) + np.hstack([-reach, reach])
-    for box, point in containing(around, group[firsts], _centres(seen[seconds]), group[seconds]):
+    around = np.tile(centres(seen[firsts]), 2) + np.hstack([-reach, reach])
+    for box, point in containing(around, group[firsts], centres(seen[seconds]), group[seconds]):
         one, other = firsts[box], seconds[point]
         shared = area(intersection(seen[one], seen[other]))
         iou = shared / np.maximum(areas[one] + areas[other] - shared, 1e-9)
@@ -111,7 +107,7 @@ def _covering(meetings: _Meetings, cut: np.ndarray) -> Iterator[tuple[np.ndarray
     """In parts: two rows of ``meetings``, and the share of the second, cut box within the first."""
     boxes, parts = meetings.box, np.flatnonzero(cut)
     side = 2 * meetings.group + meetings.is_first
-    for whole, point in containing(boxes, side, _centres(boxes[parts]), side[parts] ^ 1):
+    for whole, point in containing(boxes, side, centres(boxes[parts]), side[parts] ^ 1):
         part = parts[point]
         cover = area(intersection(boxes[whole], boxes[part])) / np.maximum(area(boxes[part]), 1e-9)
         yield tuple(column[cover >= _SAME_COVER] for column in (whole, part, cover))

@@ -14,9 +14,11 @@ class Detections:
     boxes: np.ndarray
     scores: np.ndarray
     labels: np.ndarray
+    masks: np.ndarray | None = None  # A ``Mask`` for each, in the scene's pixels.
 
     def take(self, rows: np.ndarray) -> 'Detections':
-        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows])
+        masks = None if self.masks is None else self.masks[rows]
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], masks)
 
 
 def merge_tiles(

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import cv2
 import numpy as np
+import shapely
 from mmengine.structures import InstanceData
 
 from .merge import Detections
@@ -26,3 +27,9 @@ def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndar
     left, top = np.clip(np.floor(boxes[:, :2]), 0, limits).astype(int).T
     right, bottom = np.clip(np.ceil(boxes[:, 2:]), 0, limits).astype(int).T
     return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0
+
+
+def on_ground(points: np.ndarray, area: shapely.Geometry) -> np.ndarray:
+    """A point on the border of two areas is in only one of them."""
+    shapely.prepare(area)
+    return shapely.intersects_xy(area, *(points + 1e-5).T)

@@ -13,6 +13,7 @@ from mmext.raster.scenes.files import with_file
 from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
+from .in_pixels import check_size
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
 from .matching import as_path, match_images, namesakes_of
 from .outlines import coco_outline
@@ -104,26 +105,12 @@ class CocoFile:
             matches = match_images(self.path, self._names, [scene.path])
         rows = []
         if (number := matches.get(scene.path)) is not None:
-            self._check_size(self._images[number], scene)
+            image = self._images[number]
+            check_size(
+                self.path, (_number(image.get('width')), _number(image.get('height'))), scene
+            )
             rows = self._rows[number]
         return from_file_pixels(self.labels.take(np.array(rows, int)), scene)
-
-    def _check_size(self, image: dict, scene: Scene) -> None:
-        actual = scene.native.width, scene.native.height
-        sides = _number(image.get('width')), _number(image.get('height'))
-        stated = tuple(int(s) if s > 0 else own for s, own in zip(sides, actual, strict=True))
-        if stated != actual:
-            turned = scene.orientation.transposed and stated == actual[::-1]
-            remedy = (
-                'its EXIF orientation turns it. If the labels are for the turned image, swap their '
-                'width and height; if not, remove the orientation from the file'
-                if turned
-                else "COCO labels must be in the scene's own pixels"
-            )
-            raise ValueError(
-                f'{public_name(self.path)} labels {file_name(scene.path).name} at {stated} pixels, '
-                f'but {scene.name} has {actual}: {remedy}'
-            )
 
 
 def _number(value: str | float | None) -> float:

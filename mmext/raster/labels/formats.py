@@ -7,10 +7,16 @@ from mmext.raster.scenes.names import public_name
 
 from .coco import read_coco
 from .label_file import LabelFile, LabelOptions, OtherFormat
+from .table import read_table
 from .vector import read_vector
+from .voc import read_voc
+from .yolo import read_yolo
 
 # Format -> its reader. Each is tried in turn, and raises OtherFormat for a file that is not its own.
 READERS: dict[str, Callable[[str, LabelOptions], LabelFile]] = {
+    'CSV': read_table,
+    'Pascal VOC': read_voc,
+    'YOLO': read_yolo,
     'GeoJSON, GeoPackage, Shapefile': read_vector,
     'COCO JSON': read_coco,
 }
@@ -23,14 +29,19 @@ def read_labels(
     crs: str | None,
     layer: str | None,
     scenes: Sequence[str] = (),
+    classes: Sequence[str] = (),
+    mapped: Sequence[str] = (),
 ) -> LabelFile:
-    problem = ''
+    problem, options = (
+        '',
+        LabelOptions(label_field, need_field, crs, layer, scenes, classes, mapped),
+    )
     for read in READERS.values():
         try:
-            return read(path, LabelOptions(label_field, need_field, crs, layer, scenes))
+            return read(path, options)
         except OtherFormat as error:
             problem = str(error) or problem
     raise ValueError(
         f'{public_name(path)} cannot be read as labels ({without_queries(problem)}): if it is '
-        f'whole, save it as UTF-8 {" or ".join(READERS)}'
+        f'whole, save it as UTF-8, in one of the formats {", ".join(READERS)}'
     )

@@ -20,6 +20,8 @@ class LabelOptions(NamedTuple):
     crs: str | None  # Overrides the file's.
     layer: str | None
     scenes: Sequence[str] = ()  # The paths of all that the file may label.
+    classes: Sequence[str] = ()  # For a format that gives classes by their number.
+    mapped: Sequence[str] = ()  # The keys of class_map.
 
 
 class OtherFormat(Exception):
@@ -59,7 +61,7 @@ class LabelFile(Protocol):
 
 def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
     """Labels in the pixels that a scene's file stores, moved to ``scene.grid`` if that is warped."""
-    if not scene.warped:
+    if scene.grid == scene.native:
         return labels
     on_ground = apply_affine(labels.geometries, scene.native.transform)
     on_ground = onto_grid(on_ground, scene.native.crs, scene.grid)

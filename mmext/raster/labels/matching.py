@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from mmext.raster.scenes.names import file_name, holder, is_url, public_name
+from mmext.raster.scenes.names import file_name, holder, is_url, public_name, scene_stem
 
 
 def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -> dict[str, int]:
@@ -17,7 +17,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     """
     namesakes = defaultdict(list)
     for scene in scenes:
-        namesakes[_plain(file_name(scene).stem)].append((scene, _place(scene)))
+        namesakes[_plain(scene_stem(scene))].append((scene, _place(scene)))
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
@@ -39,7 +39,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     for scene, rivals in claims.items():
         if len(_best(rivals)) > 1:
             raise ValueError(
-                f'{public_name(label_path)} has several images named {file_name(scene).stem!r}: '
+                f'{public_name(label_path)} has several images named {scene_stem(scene)!r}: '
                 f'make the name of exactly one of them end as {public_name(scene)} does'
             )
     return {scene: max(rivals)[1] for scene, rivals in claims.items()}
@@ -48,7 +48,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
 def namesakes_of(scenes: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
     """Each scene whose stem is that of a name, with that name."""
     by_stem = {_plain(as_path(name).stem): name for name in names} if scenes else {}
-    stems = ((scene, _plain(file_name(scene).stem)) for scene in scenes)
+    stems = ((scene, _plain(scene_stem(scene))) for scene in scenes)
     return [(scene, by_stem[stem]) for scene, stem in stems if stem in by_stem]
 
 

@@ -1,19 +1,19 @@
 """Finds each scene's objects, and accounts for every label that did not become one."""
 
-import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from urllib.parse import quote
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import shapely
 
 from mmext.raster.scenes.files import exists
 from mmext.raster.scenes.geometry import footprint, whereabouts
-from mmext.raster.scenes.names import absolute, file_name, is_url, is_web, public_name
+from mmext.raster.scenes.names import absolute, file_name, is_url, public_name
+from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
 
+from .classes import Classes
 from .formats import read_labels
 from .label_file import LabelFile
 
@@ -32,15 +32,10 @@ class Objects:
     def none(cls) -> 'Objects':
         return cls(np.empty((0, 4)), np.empty(0, object), np.empty(0, np.int32), np.empty(0, bool))
 
-
-def _spelling(name: str) -> str:
-    """The same for names that differ only in case, spacing or how accents are encoded."""
-    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split())
-
-
-def label_path(ann_file: str, scene: Scene) -> str:
-    stem = file_name(scene.path).stem
-    return ann_file.replace('{stem}', quote(stem) if is_web(ann_file) else stem)
+    def take(self, rows: np.ndarray) -> 'Objects':
+        return replace(
+            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
+        )
 
 
 class LabelSource:
@@ -55,6 +50,8 @@ class LabelSource:
         crs: str | None = None,
         layer: str | None = None,
         scenes: Sequence[Scene] = (),
+        class_map: Mapping | None = None,
+        root: str = '',
     ) -> None:
         self._name = public_name(ann_file)
         if not classes or isinstance(classes, str):
@@ -62,10 +59,9 @@ class LabelSource:
                 f'ann_file={self._name!r} needs a tuple of class names, not {classes!r}: '
                 "give metainfo=dict(classes=('tree',))"
             )
-        self._pattern, self._point_size = ann_file, point_size
-        self._classes = {str(name): number for number, name in enumerate(classes)}
-        self._spellings = {_spelling(name): number for name, number in self._classes.items()}
-        self._options = (label_field, len(classes) > 1, crs, layer)
+        self._pattern, self._root, self._point_size = ann_file, root, point_size
+        self._classes = Classes(classes, class_map)
+        self._options = (label_field, len(classes) > 1 or bool(class_map), crs, layer)
         self._file: LabelFile | None = None
         self._scenes = defaultdict(list)  # By their label file.
         for scene in scenes:
@@ -80,7 +76,7 @@ class LabelSource:
         self._placed: set[str] = set()
 
     def path_for(self, scene: Scene) -> str:
-        return label_path(self._pattern, scene)
+        return FilePattern(self._pattern, self._root).for_scene(scene.path)
 
     def objects(self, scene: Scene) -> Objects:
         file = self._open(self.path_for(scene))
@@ -93,7 +89,7 @@ class LabelSource:
         points = shapely.get_type_id(outlines) == shapely.GeometryType.POINT
         labels = np.zeros(len(boxes), np.int32)
         if near.names is not None:
-            labels[:] = [self._label(name) for name in near.names]
+            labels[:] = [self._classes.number(name) for name in near.names]
         if (points & (labels >= 0)).any():
             if self._point_size is None:
                 raise ValueError(
@@ -120,10 +116,6 @@ class LabelSource:
         areas = None if near.areas is None else near.areas[keep]
         return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep], areas)
 
-    def _label(self, name: str) -> int:
-        exact = self._classes.get(name)
-        return self._spellings.get(_spelling(name), -1) if exact is None else exact
-
     def _open(self, path: str) -> LabelFile | None:
         if self._file is not None and self._file.path == path:
             return self._file
@@ -131,13 +123,14 @@ class LabelSource:
         if (path != self._pattern or not is_url(path)) and not exists(path):
             self._missing.append(path)
             return None
-        self._file = file = read_labels(path, *self._options, self._scenes[path])
+        names = self._classes.names, self._classes.mapped
+        self._file = file = read_labels(path, *self._options, self._scenes[path], *names)
         if path not in self._unplaced:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
             self._doubts += file.doubts
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             if file.labels.names is not None:
-                wanted[:] = [self._label(name) >= 0 for name in file.labels.names]
+                wanted[:] = [self._classes.number(name) >= 0 for name in file.labels.names]
                 self._other_names.update(file.labels.names[~wanted].tolist())
         return file
 
@@ -156,7 +149,7 @@ class LabelSource:
             if others and (others == counts['labels'] or not misplaced):
                 raise ValueError(
                     f'{self._name}: the class names in the scenes, {other_names}, match none of '
-                    f'classes={list(self._classes)}: correct metainfo or label_field'
+                    f'classes={self._classes.names}: correct metainfo or label_field, or give a class_map'
                 )
             if misplaced:
                 raise ValueError(misplaced[0])

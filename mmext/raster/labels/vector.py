@@ -95,7 +95,7 @@ def _for_ogr(path: str) -> str:
 
 
 def _read(given: str, options: LabelOptions) -> VectorFile:
-    label_field, need_field, crs, layer, _ = options
+    label_field, need_field, crs, layer, *_ = options
     path, name = _for_ogr(given), public_name(given)
     is_json = file_name(given).name.lower().endswith('json')  # Each look would parse it once more.
     if layer is None and not is_json:

@@ -28,6 +28,9 @@ class _PlaceInDoubt(Exception):
 
 
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
+    if scene.layers:
+        layers = [decode(layer, window, max_open) for layer in scene.layers]
+        return np.concatenate(layers, axis=2, dtype=scene.dtype)
     read = _read_warped if scene.warped else _read
     is_remote_tiff = scene.driver == 'GTiff' and is_url(scene.path) and not scene.sequential
     source = scene.source._replace(lane=_lane(scene, window)) if is_remote_tiff else scene.source
@@ -85,6 +88,10 @@ def _lane(scene: Scene, window: Window) -> int:
 
 def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
     """Which pixels of the window the file's own mask shows. None if it has no mask."""
+    if scene.layers:
+        masks = [unmasked(layer, window, max_open) for layer in scene.layers]
+        known = [mask for mask in masks if mask is not None]
+        return np.logical_or.reduce(known) if known else None
     if not scene.masked or scene.warped:
         return None
 

@@ -16,6 +16,7 @@ _SUBDATASETS = [
         r'((?:NETCDF|HDF5|GPKG|ZARR|OPENFILEGDB|SENTINEL2_\w+):)((?:\w+://[^/]*)?[^:]+)(:.*)',
     )
 ]
+BAND = '{band}'  # In the path of a scene that has a file for each band.
 _WEB = re.compile(r'(?:https?|ftp)://', re.IGNORECASE)
 
 
@@ -60,6 +61,14 @@ def file_name(path: str) -> PurePosixPath:
     name = public_name(file)
     name = unquote(name.partition('#')[0]) if is_web(name) else name
     return PurePosixPath(re.sub(r'^\w+://[^/]*(?=/)', '', name))
+
+
+def scene_stem(path: str) -> str:
+    """That of ``T17_{band}.tif`` is T17, and that of ``T17/{band}.tif`` too."""
+    name = file_name(path)
+    if BAND not in name.stem:
+        return name.stem
+    return re.sub(r'[-_. ]?B?\{band\}(_10m$)?', '', name.stem).strip('-_. ') or name.parent.name
 
 
 def join(root: str, path: str) -> str:

@@ -4,9 +4,11 @@ import glob
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from .names import absolute, holder, is_url, join, public_name
+from .band_files import Band, band_scenes
+from .names import BAND, absolute, holder, is_url, join, public_name
 
 # What a folder or a wildcard picks up. A file that is named outright may be anything GDAL opens.
 SUFFIXES = ('.tif', '.tiff', '.jp2', '.vrt', '.png', '.jpg', '.jpeg', '.img', '.ntf', '.webp')
@@ -14,7 +16,9 @@ SUFFIXES = ('.tif', '.tiff', '.jp2', '.vrt', '.png', '.jpg', '.jpeg', '.img', '.
 SceneSpec = str | os.PathLike | Sequence[str | os.PathLike]
 
 
-def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str]:
+def find_scenes(
+    scenes: SceneSpec, root: str = '', prefix: str = '', bands: Sequence[Band] | None = None
+) -> list[str]:
     """Scenes are looked for in ``root/prefix``, and a .txt list of them in ``root``."""
     entries = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
     if not isinstance(entries, Iterable) or isinstance(entries, Mapping | bytes):
@@ -24,7 +28,7 @@ def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str
     for entry in map(str, entries):
         if entry.lower().endswith('.txt') and not is_url(entry):
             paths += _listed(Path(join(root, entry)), folder)
-        elif found := _expand(entry, folder):
+        elif found := _matching(entry, folder, bands or ()):
             paths += found
         else:
             raise FileNotFoundError(
@@ -42,7 +46,20 @@ def find_scenes(scenes: SceneSpec, root: str = '', prefix: str = '') -> list[str
 def _is_there(path: str) -> bool:
     """A subdataset's holder may be a folder, as Zarr's is."""
     file = holder(path)
-    return is_url(path) or os.path.isfile(file) or (file != path and os.path.isdir(file))
+    return (
+        is_url(path)
+        or BAND in path
+        or os.path.isfile(file)
+        or (file != path and os.path.isdir(file))
+    )
+
+
+def _matching(entry: str, folder: str, bands: Sequence[Band]) -> list[str]:
+    if BAND not in entry:
+        return _expand(entry, folder)
+    if is_url(path := join(folder, entry)):
+        return [path]
+    return band_scenes(entry, bands, partial(_expand, folder=folder))
 
 
 def _expand(entry: str, folder: str) -> list[str]:

@@ -50,6 +50,7 @@ class Scene:
     orientation: Orientation = field(default_factory=Orientation)
     parts: Parts | None = None
     unchanged_since: int = 0
+    layers: tuple['Scene', ...] = ()  # If it has a file for each band: those, on its own grid.
 
     @property
     def name(self) -> str:
@@ -79,7 +80,7 @@ class Scene:
 
     @property
     def warped(self) -> bool:
-        return self.grid != self.native
+        return self.grid != self.native or any(layer.warped for layer in self.layers)
 
     @property
     def channels(self) -> int:

@@ -16,7 +16,7 @@ from mmext.raster.labels.source import Objects
 from mmext.raster.scenes.geometry import polygonal
 from mmext.raster.scenes.grid import Grid
 
-from .windows import Tiling
+from .windows import Tiling, pairs_meeting
 
 # Shapes take ten times the memory of their arrays, so only this many are alive at a time.
 _VERTICES_AT_A_TIME = 200_000
@@ -49,17 +49,13 @@ class TileIndex:
     object_labels: np.ndarray
     object_ignored: np.ndarray
     object_areas: np.ndarray  # What makes it small, medium or large.
+    object_centres: np.ndarray  # That of its box, and for a point the point.
 
     @classmethod
     def build(
         cls, scenes: Iterable[tuple[Grid, Objects]], size: int, overlap: int, min_visible: float
     ) -> 'TileIndex':
-        parts = [_index_scene(*scene, size, overlap, min_visible) for scene in scenes]
-        arrays = {f.name: np.concatenate([part.pop(f.name) for part in parts]) for f in fields(cls)}
-        for name, counts in arrays.items():
-            if name.endswith('_ends'):
-                arrays[name] = np.concatenate([[0], np.cumsum(counts)])
-        return cls(**arrays)
+        return cls(**joined([index_scene(*scene, size, overlap, min_visible) for scene in scenes]))
 
     @classmethod
     def among(cls, arrays: dict[str, np.ndarray]) -> 'TileIndex':
@@ -74,10 +70,11 @@ class TileIndex:
         return run, self.objects[run] + self.object_ends[scene]
 
     def whole_objects(self, tile: int, scene: int) -> np.ndarray:
-        """For each object that a tile shows: number, box in the scene, label, ignored, area."""
+        """For each object that a tile shows: number, box in the scene, label, ignored, area, centre."""
         run, objects = self.objects_of(tile, scene)
         facts = (self.object_boxes, self.object_labels, self.object_ignored, self.object_areas)
-        return np.column_stack([self.objects[run], *(array[objects] for array in facts)])
+        columns = (array[objects] for array in (*facts, self.object_centres))
+        return np.column_stack([self.objects[run], *columns])
 
     def instances(self, tile: int, scene: int) -> list[dict]:
         """In mmdet's format."""
@@ -86,26 +83,9 @@ class TileIndex:
             return []
         ring_ends = self.ring_ends[run.start : run.stop + 1]
         vertex_ends = self.vertex_ends[ring_ends[0] : ring_ends[-1] + 1]
-        numbers = self.vertices[vertex_ends[0] : vertex_ends[-1]].ravel().tolist()
-        cuts = (2 * (vertex_ends - vertex_ends[0])).tolist()
-        rings = [numbers[start:end] for start, end in pairwise(cuts)]
-        cuts = (ring_ends - ring_ends[0]).tolist()
-        return [
-            dict(
-                bbox=[x0, y0, x1, y1],
-                bbox_label=label,
-                ignore_flag=int(ignored),
-                mask=rings[start:end] or [[x0, y0, x1, y0, x1, y1, x0, y1]],
-            )
-            for (x0, y0, x1, y1), label, ignored, start, end in zip(
-                self.boxes[run].tolist(),
-                self.object_labels[objects].tolist(),
-                self.ignored[run].tolist(),
-                cuts,
-                cuts[1:],
-                strict=False,
-            )
-        ]
+        vertices = self.vertices[vertex_ends[0] : vertex_ends[-1]]
+        facts = self.boxes[run], self.object_labels[objects], self.ignored[run]
+        return _as_dicts(*facts, ring_ends - ring_ends[0], vertex_ends - vertex_ends[0], vertices)
 
     def __getstate__(self) -> dict:
         arrays = {f.name: getattr(self, f.name) for f in fields(self)}
@@ -124,12 +104,65 @@ class TileIndex:
         vars(self).update({name: np.asanyarray(array) for name, array in state.items()})
 
 
-def _index_scene(
-    grid: Grid, objects: Objects, size: int, overlap: int, min_visible: float
+def _as_dicts(
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    ignored: np.ndarray,
+    ring_ends: np.ndarray,
+    vertex_ends: np.ndarray,
+    vertices: np.ndarray,
+) -> list[dict]:
+    numbers = vertices.ravel().tolist()
+    rings = [numbers[start:end] for start, end in pairwise((2 * vertex_ends).tolist())]
+    return [
+        dict(
+            bbox=[x0, y0, x1, y1],
+            bbox_label=label,
+            ignore_flag=int(flag),
+            mask=rings[start:end] or [[x0, y0, x1, y0, x1, y1, x0, y1]],
+        )
+        for (x0, y0, x1, y1), label, flag, (start, end) in zip(
+            boxes.tolist(),
+            labels.tolist(),
+            ignored.tolist(),
+            pairwise(ring_ends.tolist()),
+            strict=True,
+        )
+    ]
+
+
+def instances_in(objects: Objects, window: np.ndarray, min_visible: float) -> list[dict]:
+    """Like ``TileIndex.instances``, for any window."""
+    numbers = np.arange(len(objects.boxes))
+    found = _instances(_mended(objects), numbers, np.zeros_like(numbers), window[None], min_visible)
+    found = joined([found])
+    rings = found['ring_ends'], found['vertex_ends'], found['vertices']
+    return _as_dicts(found['boxes'], objects.labels[found['objects']], found['ignored'], *rings)
+
+
+def joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The arrays of all scenes, with the counts in each ``*_ends`` summed up. It empties ``parts``."""
+    arrays = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
+    for name, counts in arrays.items():
+        if name.endswith('_ends'):
+            arrays[name] = np.concatenate([[0], np.cumsum(counts)])
+    return arrays
+
+
+def index_scene(
+    grid: Grid,
+    objects: Objects,
+    size: int,
+    overlap: int,
+    min_visible: float,
+    windows: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    tiling = Tiling.of(grid, size, overlap)
-    windows, count = tiling.windows(), len(objects.boxes)
-    all_tiles, all_numbers = tiling.meeting(objects.boxes)
+    """One scene's share of a ``TileIndex``. ``windows`` take the place of the regular ones."""
+    tiling, count = Tiling.of(grid, size, overlap), len(objects.boxes)
+    if windows is None:
+        windows, (all_tiles, all_numbers) = tiling.windows(), tiling.meeting(objects.boxes)
+    else:
+        all_tiles, all_numbers = pairs_meeting(windows, objects.boxes)
     objects = _mended(objects)
     vertices = np.cumsum(shapely.get_num_coordinates(objects.outlines)[all_numbers].clip(5, 1000))
     cuts = np.flatnonzero(np.diff(vertices // _VERTICES_AT_A_TIME)) + 1
@@ -146,6 +179,7 @@ def _index_scene(
     areas = np.prod(object_boxes[:, 2:] - object_boxes[:, :2], axis=1)
     if objects.areas is not None:
         areas = np.where(objects.areas > 0, objects.areas, areas)
+    centred = np.where(shapely.is_geometry(objects.outlines)[:, None], object_boxes, objects.boxes)
     return dict(
         windows=windows,
         instance_ends=np.bincount(arrays.pop('tiles'), minlength=len(windows)),
@@ -156,6 +190,7 @@ def _index_scene(
         object_labels=objects.labels,
         object_ignored=objects.crowd | (object_visible < min_visible),
         object_areas=areas,
+        object_centres=(centred[:, :2] + centred[:, 2:]) / 2,
     )
 
 

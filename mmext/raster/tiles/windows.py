@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
 from mmext.raster.scenes.grid import Grid
 
@@ -57,3 +58,13 @@ class Tiling(NamedTuple):
         tiles = (first_row[numbers] + row) * len(self.cols) + first_col[numbers] + col
         order = np.argsort(tiles, kind='stable')
         return tiles[order], numbers[order]
+
+
+def pairs_meeting(windows: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like ``Tiling.meeting``, for windows that lie anywhere. Pairs that only touch count too."""
+    tree = shapely.STRtree(shapely.box(*bounds.T))
+    tiles, numbers = tree.query(
+        shapely.box(*windows[:, :2].T, *(windows[:, :2] + windows[:, 2:]).T)
+    )
+    order = np.lexsort((numbers, tiles))
+    return tiles[order], numbers[order]

@@ -1,0 +1,101 @@
+"""Precision, recall and F1 over whole scenes."""
+
+import numpy as np
+from mmengine.logging import MMLogger
+
+from mmext.core.options import positive_number, share
+from mmext.core.tables import text_table
+from mmext.core.threshold import DEFAULT_SCORE_THR
+
+from .detections.boxes import centres
+from .detections.f1 import (
+    Counts,
+    best_threshold,
+    in_crowds,
+    outcomes_of,
+    pairs_by_distance,
+    pairs_by_overlap,
+)
+from .scene_metric import SceneMetric, WholeScene
+from .scenes.ground import in_metres
+
+
+class SceneF1Metric(SceneMetric):
+    """Precision, recall and F1 over whole scenes, with one detection to one label.
+
+    Args:
+        iou_thr: A detection may be paired with a label whose box it overlaps this much.
+        max_distance: Instead, with one whose centre is within this many metres of its own.
+        score_thr: Only detections with this score count. By default it is the one with the best F1,
+            and in a Runner's test the one that validation has left in the checkpoint.
+    """
+
+    default_prefix = 'f1'
+
+    def __init__(
+        self,
+        iou_thr: float = 0.5,
+        max_distance: float | None = None,
+        score_thr: float | None = None,
+        **kwargs: object,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.iou_thr = share(positive_number(iou_thr, 'iou_thr'), 'iou_thr')
+        self.max_distance = (
+            None if max_distance is None else positive_number(max_distance, 'max_distance')
+        )
+        self.score_thr = None if score_thr is None else share(score_thr, 'score_thr')
+        self.used_score_thr: float | None = None  # By the last evaluation, on every rank.
+
+    def evaluate(self, size: int) -> dict:
+        figures = super().evaluate(size)
+        self.used_score_thr = figures[f'{self.prefix}/score_thr' if self.prefix else 'score_thr']
+        return figures
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        scenes = self.whole_scenes(results)
+        outcomes = np.concatenate(list(map(self._outcomes, scenes)))
+        scores = np.concatenate([scene.found.scores for scene in scenes])
+        labels = np.concatenate([scene.found.labels for scene in scenes])
+        true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])
+
+        threshold = self.score_thr
+        if threshold is None:
+            threshold = best_threshold(scores, outcomes, len(true)) or float(DEFAULT_SCORE_THR)
+        kept = scores >= np.float32(threshold)  # The type that scores were made in.
+        total = Counts.of(outcomes[kept], len(true))
+        by_class = [
+            (str(name), Counts.of(outcomes[kept & (labels == n)], int((true == n).sum())))
+            for n, name in enumerate(self.dataset_meta['classes'])
+        ]
+        self._log([*by_class, ('all', total)] if len(by_class) > 1 else by_class, threshold)
+        return dict(total.figures(), score_thr=threshold, **total._asdict())
+
+    def _outcomes(self, scene: WholeScene) -> np.ndarray:
+        truth, found = scene.truth, scene.found
+        if self.max_distance is None:
+            return outcomes_of(truth, found, pairs_by_overlap(truth, found, self.iou_thr))
+        if scene.grid.crs is None:
+            raise ValueError(
+                f'max_distance={self.max_distance:g} is in metres, but {scene.path} has no CRS: '
+                'georeference it, or match by iou_thr'
+            )
+        guesses = np.nan_to_num(centres(found.boxes))
+        points = in_metres(scene.grid, guesses), in_metres(scene.grid, scene.centres)
+        pairs = [pairs_by_distance(*points, self.max_distance), in_crowds(truth, found)]
+        return outcomes_of(truth, found, np.hstack(pairs))
+
+    def _log(self, lines: list[tuple[str, Counts]], threshold: float) -> None:
+        header = ['class', 'precision', 'recall', 'F1', 'hits', 'false alarms', 'misses']
+        rows = [
+            [name, *(f'{value:.3f}' for value in counts.figures().values()), *map(str, counts)]
+            for name, counts in lines
+        ]
+        rule = (
+            f'within {self.max_distance:g} m' if self.max_distance else f'at IoU {self.iou_thr:g}'
+        )
+        origin = 'the best on these scenes' if self.score_thr is None else 'as given'
+        MMLogger.get_current_instance().info(
+            f'Detections {rule}, with score_thr={threshold:g} ({origin}):\n'
+            f'{text_table(header, rows)}'
+        )

@@ -1,0 +1,23 @@
+"""What the checks of a run ask of ``CachedRasterDataset``, which itself imports them."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from .cache.reader import SceneReader
+from .layout import Covered
+from .tiles.split import Split
+
+
+@runtime_checkable
+class ReadsScenes(Protocol):
+    readers: Sequence[SceneReader]
+    split: Split | None
+    division: int  # The same for the two parts of one division of the same ground.
+
+    def will_be_scored(self, place: int) -> None: ...
+
+    def scene_id(self, reader: SceneReader) -> int: ...
+
+    def covered(self) -> Covered: ...
+
+    def shows_unsurveyed_ground(self) -> bool: ...

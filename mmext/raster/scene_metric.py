@@ -1,0 +1,162 @@
+"""What the metrics of whole scenes share: putting each scene together from its tiles."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+from mmengine.evaluator import BaseMetric
+from rasterio import Affine
+
+from .detections.average_precision import Truth
+from .detections.boxes import centres
+from .detections.masks import Mask, union
+from .detections.merge import Detections, merge_tiles
+from .detections.samples import as_detections, on_ground, on_valid_pixels
+from .scenes.grid import Grid, Window
+from .scenes.names import file_name
+
+
+@dataclass(frozen=True, order=True)
+class _Scene:
+    id: int
+    size: tuple[int, int]
+    tile_count: int
+    path: str
+
+
+@dataclass
+class _Tile:
+    scene: _Scene
+    window: Window
+    objects: np.ndarray  # As ``TileIndex.whole_objects`` gives them.
+    found: Detections
+    georeference: tuple | None
+    ground: bytes | None  # What is scored of it, as WKB, under an aoi or a split.
+    true_masks: list[Mask] | None = None
+
+
+class WholeScene(NamedTuple):
+    path: str
+    grid: Grid
+    truth: Truth
+    centres: np.ndarray  # Of the labels.
+    found: Detections
+
+
+class SceneMetric(BaseMetric):
+    scores_masks = False  # If the model gives any.
+
+    def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            if 'scene_objects' not in sample:
+                raise ValueError(
+                    f'{type(self).__name__} got {sample.get("img_path")}, which is not a tile packed '
+                    "by a CachedRasterDataset's own pipeline: use CocoMetric for it"
+                )
+            predicted, window = sample['pred_instances'], sample['window']
+            found, true_masks = as_detections(predicted), None
+            if self.scores_masks and 'masks' in predicted and 'instances' in sample:
+                masks = [Mask.of(mask.cpu().numpy(), *window[:2]) for mask in predicted['masks']]
+                found.masks = np.array(masks, object)
+                true_masks = [
+                    Mask.of_rings(one['mask'], *window[:2]) for one in sample['instances']
+                ]
+            found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
+            scene_id, *size = sample['scene']
+            scene = _Scene(
+                scene_id, tuple(size), sample.get('scene_tiles', 0), sample.get('img_path', '')
+            )
+            place = sample.get('georeference'), sample.get('scored_ground')
+            self.results.append(
+                _Tile(scene, window, sample['scene_objects'], found, *place, true_masks)
+            )
+
+    def whole_scenes(self, results: list[_Tile]) -> list[WholeScene]:
+        if not results:
+            raise ValueError(
+                f"{type(self).__name__} has no sample to score: check the dataset's files"
+            )
+        by_scene = _by_scene(results)
+        _refuse_split_scenes(by_scene)
+        # Sorted, so that the figure does not depend on which rank had which tile.
+        scenes = [
+            _put_together(scene, [tiles[window] for window in sorted(tiles)])
+            for scene, tiles in sorted(by_scene.items())
+        ]
+        count = len(self.dataset_meta['classes'])
+        if (largest := max(scene.found.labels.max(initial=0) for scene in scenes)) >= count:
+            raise ValueError(
+                f'the model has predicted class number {largest}, but the dataset has only '
+                f"{count} classes: correct num_classes, or the dataset's metainfo"
+            )
+        return scenes
+
+
+def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
+    parts = np.concatenate([tile.objects for tile in tiles])
+    _, firsts, owners = np.unique(parts[:, 0], return_index=True, return_inverse=True)
+    objects = parts[firsts]
+    # The --out files of earlier versions lack the last columns.
+    areas = objects[:, 7] if objects.shape[1] > 7 else None
+    points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
+    truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
+    found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
+
+    if all(tile.true_masks is not None for tile in tiles):
+        seen = np.concatenate([tile.found.masks for tile in tiles])
+        found.masks = np.array([union(list(seen[own])) for own in members], object)
+        pieces = defaultdict(list)
+        for owner, mask in zip(
+            owners, (m for tile in tiles for m in tile.true_masks or ()), strict=True
+        ):
+            pieces[owner].append(mask)
+        truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
+    if tiles[0].ground is not None:
+        ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
+        found = found.take(on_ground(centres(found.boxes), ground))
+        outside = ~on_ground(points, ground)
+        truth = replace(truth, boxes=_as_shown(tiles, parts, owners), crowd=truth.crowd | outside)
+    transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
+    return WholeScene(scene.path, Grid(*scene.size, Affine(*transform), crs), truth, points, found)
+
+
+def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Each object's box within the tiles. No detection can reach into the other part of a split."""
+    windows = np.repeat([tile.window for tile in tiles], [len(t.objects) for t in tiles], axis=0)
+    boxes = np.tile([np.inf, np.inf, -np.inf, -np.inf], (owners.max(initial=-1) + 1, 1))
+    np.minimum.at(boxes[:, :2], owners, np.maximum(parts[:, 1:3], windows[:, :2]))
+    np.maximum.at(boxes[:, 2:], owners, np.minimum(parts[:, 3:5], windows[:, :2] + windows[:, 2:]))
+    return boxes
+
+
+def _by_scene(results: list[_Tile]) -> dict[_Scene, dict[Window, _Tile]]:
+    """Paths with one id are machines' copies of one scene, unless a tile has come from two of them."""
+    paths = defaultdict(set)
+    for tile in results:
+        paths[tile.scene.id, tile.window].add(tile.scene.path)
+    lookalikes = {scene_id for (scene_id, _), seen in paths.items() if len(seen) > 1}
+    first_copies: dict[int, _Scene] = {}
+    by_scene: dict[_Scene, dict[Window, _Tile]] = defaultdict(dict)
+    for tile in results:
+        scene = tile.scene
+        key = scene if scene.id in lookalikes else first_copies.setdefault(scene.id, scene)
+        by_scene[key][tile.window] = tile
+    return by_scene
+
+
+def _refuse_split_scenes(by_scene: dict[_Scene, dict[Window, _Tile]]) -> None:
+    """Each half of a scene would be scored against the objects that reach into it."""
+    partial = Counter(
+        (file_name(scene.path).name, scene.size)
+        for scene, tiles in by_scene.items()
+        if len(tiles) < scene.tile_count
+    )
+    for (name, _), parts in partial.items():
+        if parts > 1:
+            raise ValueError(
+                f'the ranks have seen different files or labels for the scene {name}: make the '
+                'copies of the data the same on all machines'
+            )

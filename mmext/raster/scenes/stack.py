@@ -1,0 +1,92 @@
+"""Makes one scene of a file for each band."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import shapely
+
+from .band_files import Band, band_file
+from .ground import moved, pixel_metres, whole
+from .names import BAND, public_name
+from .parts import Parts
+from .scene import Scene, describe, fingerprint
+
+_LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
+
+
+def describe_scene(
+    path: str,
+    bands: Sequence[Band] | None = None,
+    crs: str | None = None,
+    resolution: float | None = None,
+    resampling: str = 'nearest',
+) -> Scene:
+    """Like ``describe``, also for a path with ``{band}``."""
+    if BAND not in path:
+        numbers = [band for band in bands or () if isinstance(band, int)]
+        if len(numbers) < len(bands or ()):
+            raise ValueError(
+                f'bands={bands} has names, but {public_name(path)} is one file: put {BAND} where '
+                "the name stands in the scenes' paths, or give the numbers of the file's bands"
+            )
+        return describe(path, numbers or None, crs, resolution, resampling)
+    if not bands:
+        raise ValueError(f"{public_name(path)} needs the bands' names, as in bands=('B02', 'B03')")
+
+    layers = []
+    for file in (band_file(path, band) for band in bands):
+        layer = describe(file, None, crs, resolution, resampling)
+        is_coloured_in = layer.palette is not None  # As a map of land cover is, for the eye.
+        layers.append(describe(file, [1], crs, resolution, resampling) if is_coloured_in else layer)
+    return _stacked(path, layers, resampling)
+
+
+def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
+    finest = min(layers, key=lambda one: (pixel_metres(one.native), -one.native.width))
+    for layer in layers:
+        _check_same_place(layer, finest)
+    nodata = [
+        np.full(layer.channels, np.nan) if layer.band_nodata is None else layer.band_nodata
+        for layer in layers
+    ]
+    parts = [layer.parts for layer in layers if layer.parts]
+    channels = sum(layer.channels for layer in layers)
+    on_finest = (
+        layer
+        if layer.grid == finest.grid
+        else replace(layer, grid=finest.grid, nodata=layer.nodata or 0, resampling=resampling)
+        for layer in layers
+    )
+    return replace(
+        finest,
+        path=path,
+        layers=tuple(on_finest),
+        bands=tuple(range(1, channels + 1)),
+        dtype=np.result_type(*(layer.dtype for layer in layers)),
+        nodata=layers[0].nodata,
+        band_nodata=None if np.isnan(np.hstack(nodata)).all() else np.hstack(nodata),
+        parts=Parts(
+            [file for part in parts for file in part.paths],
+            [stamp for part in parts for stamp in part.stamps],
+            np.vstack([part.areas for part in parts]),
+        ),
+        id=fingerprint(*(layer.id for layer in layers)),
+        version=fingerprint(*(layer.version for layer in layers)),
+    )
+
+
+def _check_same_place(layer: Scene, finest: Scene) -> None:
+    own, target = layer.native, finest.native
+    if own == target:
+        return
+    if own.crs is None or target.crs is None:
+        problem = 'differ in their pixels, and one has no CRS by which to align them'
+    elif shapely.area(moved(whole(own), own, target)) < _LEAST_OVERLAP * whole(target).area:
+        problem = 'do not show the same ground'
+    else:
+        return
+    raise ValueError(
+        f'{layer.name} and {finest.name} are bands of one scene, but {problem}: check their '
+        'georeference, and the pattern of scenes'
+    )

@@ -1,0 +1,81 @@
+"""Carries the best score threshold from validation into the checkpoint, and from there into a test."""
+
+from pathlib import Path
+
+import torch
+from mmengine.hooks import Hook
+from mmengine.runner import Runner, find_latest_checkpoint
+
+from mmext.core.threshold import Threshold
+from mmext.core.whole_files import whole_or_absent
+from mmext.upstream.runners import built_loops, metrics_of
+
+from .f1_metric import SceneF1Metric
+
+
+def f1_metrics(runner: Runner, mode: str) -> list[SceneF1Metric]:
+    loops = {str(name): loop for name, loop in built_loops(runner).items()}
+    return [metric for metric in metrics_of(loops.get(mode)) if isinstance(metric, SceneF1Metric)]
+
+
+class ThresholdHook(Hook):
+    """A run that has a ``SceneF1Metric`` gets it. The first of several gives the threshold."""
+
+    priority = 'HIGH'  # CheckpointHook then finds the threshold when it saves the best weights.
+
+    def __init__(self) -> None:
+        self._threshold: Threshold | None = None
+        self._saved_step: int | None = None
+        self._given: list[SceneF1Metric] = []
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        self._threshold = Threshold.of(checkpoint)
+
+    def before_train(self, runner: Runner) -> None:
+        self._saved_step = runner.iter or None
+        if not runner.iter:  # It is that of the weights from which this run starts to learn.
+            self._threshold = None
+
+    def after_train(self, runner: Runner) -> None:
+        self._saved_step = None
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        self._saved_step = runner.iter
+        if self._threshold:
+            self._threshold.put_into(checkpoint)
+
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
+        found = [metric.used_score_thr for metric in f1_metrics(runner, 'val')]
+        if found and found[0] is not None:
+            self._threshold = Threshold(found[0], runner.iter)
+            if runner.rank == 0 and self._saved_step == runner.iter:
+                _amend(find_latest_checkpoint(runner.work_dir), self._threshold)
+
+    def before_test(self, runner: Runner) -> None:
+        searching = [metric for metric in f1_metrics(runner, 'test') if metric.score_thr is None]
+        if searching and self._threshold is None:
+            runner.logger.warning(
+                'The checkpoint has no score threshold from validation, so SceneF1Metric takes the '
+                'best on the test set itself, which flatters the model: give it a score_thr'
+            )
+        elif self._threshold:
+            self._given = searching
+            for metric in searching:
+                metric.score_thr = self._threshold.score_thr
+
+    def after_test(self, runner: Runner) -> None:
+        while self._given:
+            self._given.pop().score_thr = None
+
+
+def _amend(path: str | None, threshold: Threshold) -> None:
+    """MMEngine saves an epoch's checkpoint before it validates those weights."""
+    if path and Path(path).is_file():
+        checkpoint = torch.load(path, map_location='cpu', weights_only=False)
+        if checkpoint['meta'].get('iter') == threshold.step:
+            threshold.put_into(checkpoint)
+            remedy = (
+                'It is whole, but lacks its score threshold. Make room, and go on with --resume.'
+            )
+            with whole_or_absent(Path(path), remedy) as partial, partial.open('wb') as file:
+                torch.save(checkpoint, file)

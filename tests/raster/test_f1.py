@@ -1,0 +1,287 @@
+"""Precision, recall and F1, the threshold that they leave in a checkpoint, and crowded tiles."""
+
+from itertools import product
+
+import numpy as np
+import pyogrio
+import pytest
+import shapely
+import torch
+from mmdet.evaluation import CocoMetric
+from mmdet.structures.mask import PolygonMasks
+from mmengine.config import Config
+from mmengine.dataset import DefaultSampler
+from mmengine.evaluator import Evaluator
+from mmengine.structures import InstanceData
+from rasterio.transform import from_origin
+from scipy.optimize import linear_sum_assignment
+from shapely import Point, box
+
+import mmext
+from mmext.cli import main
+from mmext.core.threshold import Threshold
+from tests.support.ranks import run_ranks
+from tests.support.runs import build, log_text
+from tests.support.scenes import PIPELINE, TRANSFORM, tiles, write_labels, write_scene
+from tests.support.tile_runs import tile_config
+
+
+def score(root, metrics, detections, side=10, classes=('tree',), **options):
+    """``detections`` are rows of x, y, score and class. Each tile sees its part of each box."""
+    options = dict(ann_file='a.json', point_size=side, test_mode=True, pipeline=PIPELINE) | options
+    dataset, rows = tiles(root, classes=classes, **options), np.reshape(detections, (-1, 4))
+    evaluator = Evaluator(metrics)
+    evaluator.dataset_meta = dataset.metainfo
+    for index in DefaultSampler(dataset, shuffle=False, seed=0):
+        sample = dataset[index]['data_samples']
+        col, row, width, height = sample.window
+        boxes = np.tile(rows[:, :2] - (col, row), 2) + np.array([-1, -1, 1, 1]) * side / 2
+        boxes = boxes.clip(0, (width, height) * 2)
+        seen = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+        sample.pred_instances = InstanceData(
+            bboxes=torch.tensor(boxes[seen]).float(),
+            scores=torch.tensor(rows[seen, 2]).float(),
+            labels=torch.tensor(rows[seen, 3]).long(),
+        )
+        evaluator.process([sample])
+    return {key.partition('/')[2]: value for key, value in evaluator.evaluate(len(dataset)).items()}
+
+
+def counts(figures):
+    return figures['hits'], figures['false_alarms'], figures['misses']
+
+
+def test_counts_threshold_and_a_line_for_each_class(tmp_path, log):
+    write_scene(tmp_path / 'a.tif', 200, 100)
+    labels = [Point(20, 20), Point(60, 20), Point(100, 50), Point(150, 80)]
+    write_labels(tmp_path / 'a.json', labels, ['oak', 'oak', 'pine', 'pine'])
+    found = [
+        (20, 21, 0.9, 0),
+        (21, 20, 0.8, 0),
+        (60, 20, 0.7, 1),
+        (101, 50, 0.246, 1),
+        (9, 80, 0.1, 0),
+    ]
+    options = dict(classes=('oak', 'pine'), label_field='kind', overlap=60)
+    best = score(tmp_path, mmext.SceneF1Metric(), found, **options)
+    assert best == dict(
+        precision=0.5, recall=0.5, f1=0.5, score_thr=0.24, hits=2, false_alarms=2, misses=2
+    )
+    assert ['oak', '0.500', '0.500', '0.500', '1', '1', '1'] in map(str.split, log().splitlines())
+    given = score(tmp_path, mmext.SceneF1Metric(score_thr=0.7), found, **options)
+    assert counts(given) == (1, 2, 3) and given['score_thr'] == 0.7
+    assert counts(score(tmp_path, mmext.SceneF1Metric(0.9, score_thr=0), found, **options)) == (
+        0,
+        5,
+        4,
+    )
+    nothing = score(tmp_path, mmext.SceneF1Metric(), [], **options)
+    assert counts(nothing) == (0, 0, 4) and (nothing['f1'], nothing['score_thr']) == (0, 0.3)
+
+
+def random_trees(root, seed):
+    rng = np.random.default_rng(seed)
+    write_scene(root / 'a.tif', 200, 200)
+    true = rng.uniform(6, 194, (150, 2))
+    write_labels(root / 'a.json', shapely.points(true))
+    return true, np.column_stack(
+        [rng.uniform(6, 194, (200, 2)), rng.random(200).round(2), [0] * 200]
+    )
+
+
+@pytest.mark.parametrize('seed', range(3))
+def test_pairs_are_as_many_as_an_optimal_assignment_gives(tmp_path, seed):
+    true, found = random_trees(tmp_path, seed)
+
+    def f1(threshold):
+        kept = found[found[:, 2] >= threshold - 1e-6, :2]
+        too_far = np.linalg.norm(kept[:, None] - true, axis=2) * 0.5 > 6
+        return 2 * (~too_far[linear_sum_assignment(too_far)]).sum() / (len(kept) + len(true))
+
+    figures = score(tmp_path, mmext.SceneF1Metric(max_distance=6), found, tile_size=200)
+    assert figures['f1'] == max(map(f1, found[:, 2])) == f1(figures['score_thr'])
+    given = mmext.SceneF1Metric(max_distance=6, score_thr=0.5)
+    assert score(tmp_path, given, found, tile_size=200)['f1'] == f1(0.5)
+
+
+def scored_on_rank(rank, root, found):
+    return score(root, mmext.SceneF1Metric(max_distance=6), found, tile_size=90, overlap=20)
+
+
+def test_ranks_do_not_change_the_score(tmp_path):
+    _, found = random_trees(tmp_path, 0)
+    alone = scored_on_rank(0, tmp_path, found)
+    assert alone['hits'] > 50 and run_ranks(scored_on_rank, 2, tmp_path, found) == [alone] * 2
+
+
+@pytest.mark.parametrize(
+    ('crs', 'origin', 'pixel', 'metres'),
+    [
+        ('EPSG:2229', (6_480_000, 1_840_000), 2, 0.6096),  # In feet.
+        ('EPSG:3857', (1_000_000, 8_399_738), 1, 0.5),  # At 60 degrees north.
+        ('EPSG:4326', (10, 60), 1e-5, 0.558),
+    ],
+)
+def test_distance_is_in_metres_on_the_ground(tmp_path, crs, origin, pixel, metres):
+    place = dict(crs=crs, transform=from_origin(*origin, pixel, pixel))
+    write_scene(tmp_path / 'a.tif', 100, 100, **place)
+    write_labels(tmp_path / 'a.json', [Point(1, 50)], **place)  # The scene's edge cuts its box.
+    for share, hits in ((0.98, 0), (1.02, 1)):
+        metric = mmext.SceneF1Metric(max_distance=20 * metres * share)
+        assert score(tmp_path, metric, [(21, 50, 0.9, 0)])['hits'] == hits
+
+
+def test_metres_need_a_crs(tmp_path):
+    place = dict(crs=None, transform=TRANSFORM)
+    write_scene(tmp_path / 'a.tif', **place)
+    (tmp_path / 'a.csv').write_text('x,y\n9,9\n')
+    with pytest.raises(ValueError, match=r'in metres, but .*a\.tif has no CRS'):
+        score(tmp_path, mmext.SceneF1Metric(max_distance=6), [], ann_file='a.csv')
+
+
+def test_only_the_datasets_own_ground_is_scored(tmp_path):
+    write_scene(tmp_path / 'a.tif', 512, 512)
+    grid = [(x, y) for x in range(14, 512, 22) for y in range(14, 512, 22)]
+    surveyed = [(x, y) for x, y in grid if x < 400]
+    write_labels(tmp_path / 'a.json', shapely.points(surveyed))
+    write_labels(tmp_path / 'aoi.json', [box(0, 0, 400, 512)])
+    found, hits = [(x, y, 0.9, 0) for x, y in grid], []
+    for split in (None, dict(part='train', val=0.3), dict(part='val', val=0.3)):
+        metrics = [mmext.SceneF1Metric(), mmext.SceneCocoMetric()]
+        figures = score(tmp_path, metrics, found, aoi='aoi.json', split=split, overlap=32)
+        assert figures['f1'] == figures['bbox_mAP_50'] == 1
+        hits.append(figures['hits'])
+    assert hits[0] == len(surveyed) == hits[1] + hits[2]
+
+
+def mask_scores(root, metrics, spoil, **tiling):
+    """Feeds each tile's own outlines as its detections, moved by up to ``spoil`` pixels."""
+    dataset = tiles(root, ann_file='a.json', test_mode=True, pipeline=PIPELINE, **tiling)
+    evaluator, rng = Evaluator(metrics), np.random.default_rng(0)
+    evaluator.dataset_meta = dataset.metainfo
+    for index in range(len(dataset)):
+        sample = dataset[index]['data_samples']
+        rings = [list(map(np.array, one['mask'])) for one in sample.instances]
+        masks = PolygonMasks(rings, *sample.ori_shape).to_ndarray().reshape(-1, *sample.ori_shape)
+        masks = [np.roll(mask, rng.integers(0, spoil + 1, 2), (0, 1)) for mask in masks]
+        sample.pred_instances = InstanceData(
+            bboxes=torch.tensor([one['bbox'] for one in sample.instances]).reshape(-1, 4),
+            scores=torch.tensor(rng.random(len(masks))).float(),
+            labels=torch.zeros(len(masks), dtype=torch.long),
+            masks=torch.tensor(np.reshape(masks, (-1, *sample.ori_shape))).bool(),
+        )
+        evaluator.process([sample])
+    return evaluator.evaluate(len(dataset))
+
+
+def test_masks_score_as_in_coco_metric_and_are_joined_across_tiles(tmp_path):
+    write_scene(tmp_path / 'a.tif', 300, 300)
+    centres = [(x, y) for x in range(30, 300, 58) for y in range(30, 300, 58)]
+    discs = [Point(centre).buffer(8 + n * 0.7) for n, centre in enumerate(centres)]
+    write_labels(tmp_path / 'a.json', [disc - disc.centroid.buffer(3) for disc in discs])
+    metrics = [mmext.SceneCocoMetric(prefix='ours'), CocoMetric(metric=['bbox', 'segm'])]
+    figures = mask_scores(tmp_path, metrics, 5, tile_size=300)
+    assert 0.1 < figures['coco/segm_mAP'] < 0.7
+    for key in (key for key in figures if key.startswith('coco/')):
+        assert figures[key.replace('coco', 'ours')] == figures[key], key
+    assert mask_scores(tmp_path, mmext.SceneCocoMetric(), 0, overlap=16)['coco/segm_mAP'] > 0.99
+    assert 'coco/segm_mAP' not in mask_scores(tmp_path, mmext.SceneCocoMetric(metric='bbox'), 0)
+    with pytest.raises(ValueError, match='the model gives no masks'):
+        score(tmp_path, mmext.SceneCocoMetric(metric='segm'), [])
+
+
+@pytest.fixture(scope='module')
+def trained(tmp_path_factory):
+    """A detector that has learned to find 36 bright squares, 9 in each tile."""
+    root = tmp_path_factory.mktemp('squares')
+    pixels = np.zeros((128, 128, 3), np.uint8)
+    corners = list(product((6, 26, 46, 70, 90, 110), repeat=2))
+    for x, y in corners:
+        pixels[y : y + 12, x : x + 12] = 200
+    write_scene(root / 'a.tif', pixels=pixels)
+    write_labels(root / 'a.json', [box(x, y, x + 12, y + 12) for x, y in corners])
+    config = tile_config(
+        root,
+        dict(ann_file='a.json'),
+        dict(type='SceneF1Metric'),
+        train_cfg=dict(by_epoch=True, max_epochs=20, val_interval=10),
+        optim_wrapper=dict(optimizer=dict(type='AdamW', lr=3e-3)),
+        default_hooks=dict(
+            checkpoint=dict(type='CheckpointHook', interval=5, save_best='f1/f1', rule='greater')
+        ),
+        randomness=dict(seed=0),
+    )
+    runner = build(root, config)
+    runner.train()
+    return root, config, runner.message_hub.get_scalar('val/f1/score_thr').data[0].tolist()
+
+
+def threshold_in(path):
+    return Threshold.of(torch.load(path, weights_only=False))
+
+
+def test_each_checkpoint_keeps_the_threshold_of_its_own_weights(trained):
+    root, _, (first, last) = trained
+    kept = [threshold_in(root / f'epoch_{epoch}.pth') for epoch in (5, 10, 15, 20)]
+    assert first != last and kept == [None, (first, 20), (first, 20), (last, 40)]
+    (best,) = root.glob('best_*.pth')
+    assert threshold_in(best) == threshold_in(root / best.name.partition('f1_f1_')[2])
+    assert 'Objects are lost' not in log_text(root)
+
+
+def with_threshold(trained, path, value):
+    stored = torch.load(trained[0] / 'epoch_20.pth', weights_only=False)
+    stored['meta'].pop('mmext_score_thr')
+    if value is not None:
+        Threshold(value, 40).put_into(stored)
+    torch.save(stored, path)
+    return str(path)
+
+
+def test_a_test_takes_the_checkpoints_threshold(trained, tmp_path):
+    for name, value in (('kept', 0.99), ('none', None)):
+        config = dict(trained[1], load_from=with_threshold(trained, tmp_path / 'w.pth', value))
+        figures = build(tmp_path / name, config).test()
+        assert figures['f1/score_thr'] == (value or trained[2][1])
+        assert figures['f1/recall'] == (0 if value else 1)
+        assert ('flatters the model' in log_text(tmp_path / name)) == (value is None)
+
+
+def test_predict_takes_the_checkpoints_threshold_and_keeps_to_the_aoi(trained, tmp_path):
+    root, config, _ = trained
+    write_labels(tmp_path / 'left.json', [box(0, 0, 47, 128)])
+    write_labels(tmp_path / 'top.json', [box(0, 0, 128, 17)])
+    write_labels(tmp_path / 'far.json', [box(500, 0, 600, 17)])
+
+    def count(checkpoint, *flags, aoi=None):
+        own = Config(config)
+        own.test_dataloader.dataset.update(aoi=aoi and str(tmp_path / aoi))
+        own.dump(tmp_path / 'c.py')
+        words = [
+            'predict',
+            tmp_path / 'c.py',
+            checkpoint,
+            root / 'a.tif',
+            '-o',
+            tmp_path / 'o.gpkg',
+        ]
+        status = main(list(map(str, [*words, *flags])))
+        return None if status else pyogrio.read_info(tmp_path / 'o.gpkg')['features']
+
+    strict, last = with_threshold(trained, tmp_path / 'w.pth', 0.99), root / 'epoch_20.pth'
+    assert count(last) == 36 and count(strict) == 0 and count(strict, '--score-thr', 0.3) > 0
+    assert count(last, aoi='left.json') == 12
+    assert count(last, '--aoi', tmp_path / 'top.json', aoi='left.json') == 6
+    assert count(last, aoi='far.json') is None and count(last, '--everywhere', aoi='far.json') == 36
+
+
+@pytest.mark.parametrize('cap', ['max_per_img', 'nms_pre'])
+def test_a_cap_that_cuts_a_tile_short_is_named(trained, tmp_path, log, cap):
+    root, config, _ = trained
+    config = Config(dict(config, load_from=str(root / 'epoch_20.pth')))
+    config.model.test_cfg[cap] = 4
+    mmext.predict_scenes(config, config.load_from, root / 'a.tif', tmp_path / 'a.gpkg')
+    assert log().count('Objects are lost') == 1 and f'a.tif, {cap}=4 leaves' in log()
+    runner = build(tmp_path, config.to_dict())
+    assert runner.test()['f1/recall'] < 0.9 and f'a.tif, {cap}=4 ' in log_text(tmp_path)
+    assert runner.model.test_cfg[cap] == 4
