@@ -1,4 +1,4 @@
-# Trees in NAIP aerial imagery, straight from GeoTIFFs and GeoJSON points. See docs/rasters.md.
+# Trees in NAIP aerial imagery, straight from GeoTIFFs and GeoJSON points. See docs/mapping.md.
 _base_ = '_base_/tiny_atss.py'
 
 custom_imports = dict(imports=['mmext'])

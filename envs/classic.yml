@@ -22,6 +22,7 @@ dependencies:
   - rich=15.0.0
   - matplotlib-base=3.10.9
   - tensorboard=2.20.0
+  - huggingface_hub=1.16.1
   - pytest=9.1.1
   - pytest-timeout=2.4.0
   - pytest-xdist=3.8.0
@@ -32,3 +33,4 @@ dependencies:
   - minio-server=2025.01.20.14.49.07
   - pip:
       - hotcoco==1.3.0
+      - safetensors==0.7.0

@@ -28,6 +28,8 @@ dependencies:
   - rich=15.0.0
   - matplotlib-base=3.11.2
   - tensorboard=2.20.0
+  - huggingface_hub=1.16.1
+  - safetensors=0.8.0
   - pytest=9.1.1
   - pytest-timeout=2.4.0
   - pytest-xdist=3.8.0

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from . import registration
+from .configs import base_config
 from .core import (  # noqa: F401  (mmext.devices and mmext.version are public)
     devices,
     moved,
@@ -11,7 +12,7 @@ from .core import (  # noqa: F401  (mmext.devices and mmext.version are public)
 from .core.devices import select_devices
 from .core.version import __version__
 
-__all__ = ['__version__', 'select_devices']
+__all__ = ['__version__', 'base_config', 'select_devices']
 
 moved.serve_old_paths()
 registration.install()

@@ -12,11 +12,11 @@ from tests.support.ranks import ROOT, python
 LAYERS = {
     'mmext': [
         'cli',
-        'runner preflight demo',
+        'runner preflight demo starter',
         'monitor sampling raster coco loading',
         'memory',
         'upstream',
-        'core',
+        'core configs',
     ],
     'mmext.runner': ['*', 'retry', 'guards', 'checkpoints'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],

@@ -3,6 +3,7 @@ from mmengine.config import Config
 from mmengine.runner import Runner
 from shapely import Point
 
+from mmext.core.protocols import MeasuresBands
 from mmext.demo import write_demo
 from tests.support.ranks import ROOT
 from tests.support.runs import build
@@ -13,6 +14,8 @@ pytestmark = pytest.mark.usefixtures('fresh_cache')
 
 def one_step(runner):
     loop = runner.train_loop
+    if isinstance(preprocessor := runner.model.data_preprocessor, MeasuresBands):
+        preprocessor.measure_once(loop.dataloader.dataset)
     wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     losses = runner.model.train_step(next(iter(loop.dataloader)), wrapper)
     assert losses['loss'].isfinite()

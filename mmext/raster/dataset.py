@@ -36,7 +36,7 @@ from .scenes.paths import SceneSpec
 from .scenes.patterns import FilePattern
 from .scenes.view import View, checked_crs
 from .tiles.instances import TileIndex
-from .tiles.split import Split
+from .tiles.split import GroundSplit
 from .tiles.surroundings import Surroundings
 from .transforms import LoadRasterTile, RescaleBands
 
@@ -102,7 +102,7 @@ class CachedRasterDataset(BaseDetDataset):
             if aoi and not isinstance(aoi, FilePattern)
             else aoi or None
         )
-        self.split = None if split is None else Split.checked(split)
+        self.split = None if split is None else GroundSplit.checked(split)
         self.random_windows = true_or_false(random_windows, 'random_windows')
         super().__init__(data_root=self._root, data_prefix=dict(img=self._prefix), **kwargs)
         check_every_run()

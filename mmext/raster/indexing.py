@@ -15,6 +15,7 @@ from .cache.reader import SceneReader, check_tile_bytes
 from .cache.readers import scene_arrays
 from .labels.aoi import surveyed_areas
 from .labels.source import LabelSource, Objects
+from .labels.yolo import name_files
 from .layout import Layout
 from .scenes.band_files import Band, band_file
 from .scenes.names import BAND, file_name, public_name
@@ -25,7 +26,7 @@ from .scenes.stack import describe_scene
 from .scenes.survey import WithSidecars, describe_all
 from .tiles.instances import TileIndex, index_scene, joined
 from .tiles.limits import check_limits
-from .tiles.split import Split
+from .tiles.split import GroundSplit
 from .tiles.surroundings import surrounding_arrays
 from .tiles.windows import tile_count
 
@@ -64,7 +65,7 @@ class Indexer:
     test_mode: bool
     class_map: Mapping | None
     aoi: FilePattern | None
-    split: Split | None
+    split: GroundSplit | None
     reach: int  # How far a tile may move.
 
     def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
@@ -77,8 +78,10 @@ class Indexer:
             source = LabelSource(
                 self.ann_file, self.classes, *options, scenes, self.class_map, self.root
             )
-            for path in dict.fromkeys(map(source.path_for, scenes)):
+            for path in (paths := dict.fromkeys(map(source.path_for, scenes))):
                 will_open(path)
+            for file in dict.fromkeys(file for path in paths for file in name_files(path)):
+                depends_on(str(file))
         surveyed, doubts = None, list[str]()
         if self.aoi:
             for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in scenes):
@@ -86,6 +89,8 @@ class Indexer:
             surveyed, doubts = surveyed_areas(self.aoi, scenes, self.label_crs)
         layout = Layout(scenes, surveyed, self.split)
         arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
+        if self.point_size is None:  # Without points, the boxes give the centres.
+            arrays['object_centres'] = np.empty((0, 2))
         index = TileIndex.among(arrays)
         labels, warnings = source.conclude() if source else ('no labels', [])
         if self.aoi or self.split:

@@ -12,7 +12,7 @@ from .scenes.ground import moved, neighbours, whole
 from .scenes.names import file_name
 from .scenes.scene import Scene, fingerprint
 from .tiles.fitting import as_boxes, clear_of, meeting
-from .tiles.split import Split, val_ground
+from .tiles.split import GroundSplit, val_ground
 from .tiles.surroundings import Plot
 from .tiles.windows import Tiling
 
@@ -23,7 +23,10 @@ class Layout:
     """``surveyed`` has an area for each scene, in its pixels."""
 
     def __init__(
-        self, scenes: list[Scene], surveyed: list[shapely.Geometry] | None, split: Split | None
+        self,
+        scenes: list[Scene],
+        surveyed: list[shapely.Geometry] | None,
+        split: GroundSplit | None,
     ) -> None:
         self._grids, self._surveyed = [scene.grid for scene in scenes], surveyed
         self._barred: list[shapely.Geometry] | None = None

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class BandPreprocessor(DetDataPreprocessor):
             sums += torch.stack([pixels.sum(dim=1), pixels.square().sum(dim=1)])
         if not count:
             raise ValueError(
-                'BandPreprocessor found only blank or unreadable tiles to measure: look at them with '
+                'BandPreprocessor found only blank tiles to measure: look at them with '
                 '`mmext browse`, and set filter_cfg=dict(filter_nodata=True)'
             )
         mean, mean_square = sums / count
@@ -92,10 +92,15 @@ class BandPreprocessor(DetDataPreprocessor):
 
 
 def _images(dataset: Samples) -> Iterator[torch.Tensor]:
+    failures = []
     with _own_random_numbers():
-        for index in random.sample(range(len(dataset)), min(len(dataset), _SAMPLES)):
-            with suppress(OSError):  # Training reports a bad tile when it comes to it.
+        for index in (indices := random.sample(range(len(dataset)), min(len(dataset), _SAMPLES))):
+            try:
                 yield dataset[index]['inputs']
+            except Exception as error:  # Training reports a bad tile when it comes to it.
+                failures.append(error)
+    if len(failures) == len(indices):
+        raise failures[0]
 
 
 @contextmanager

@@ -5,13 +5,13 @@ from typing import Protocol, runtime_checkable
 
 from .cache.reader import SceneReader
 from .layout import Covered
-from .tiles.split import Split
+from .tiles.split import GroundSplit
 
 
 @runtime_checkable
 class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
-    split: Split | None
+    split: GroundSplit | None
     division: int  # The same for the two parts of one division of the same ground.
 
     def will_be_scored(self, place: int) -> None: ...

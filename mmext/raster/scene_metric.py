@@ -99,8 +99,7 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
     parts = np.concatenate([tile.objects for tile in tiles])
     _, firsts, owners = np.unique(parts[:, 0], return_index=True, return_inverse=True)
     objects = parts[firsts]
-    # The --out files of earlier versions lack the last columns.
-    areas = objects[:, 7] if objects.shape[1] > 7 else None
+    areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
     points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
     truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
     found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)

@@ -71,7 +71,7 @@ def test_what_is_wrong_with_the_bands_is_named(tmp_path):
         tiles(tmp_path, '*_{band}.tif', bands=('B02', 'B03'))
     with pytest.raises(ValueError, match='so it needs their names'):
         tiles(tmp_path, '*_{band}.tif')
-    with pytest.raises(ValueError, match='has names, but .* is one file'):
+    with pytest.raises(ValueError, match=r'has names, but .* is one file'):
         tiles(tmp_path, 'a_B02.tif', bands=('B02',))
     write_band(tmp_path / 'b_B02.tif', transform=TRANSFORM * Affine.translation(100, 0))
     with pytest.raises(ValueError, match='do not show the same ground'):

@@ -287,7 +287,6 @@ def test_moving_costs_the_cache_little(tmp_path):
         for index in mmext.TileSampler(dataset, seed=0):
             dataset[index]
         misses.append(dataset.cache_counters()['misses'] - before)
-    print(misses)
     assert misses[1] <= 2 * 64  # The scene's blocks. In a random order there are some 290 misses.
 
 

@@ -36,6 +36,7 @@ BOTH = [(BOXES[0], 0), (BOXES[1], 1)]
         '\ufeff' + CSV.replace('\n', '\r\n'),
         CSV.replace('\n', '\r'),
         CSV.replace(',', '\t'),
+        CSV.replace('Oak', 'OAK.'),
         CSV.replace(',', ', '),
         'sep=;\n' + CSV.replace(',', ';').replace('40.5', '40,5'),
         'Trees of plot 7,,\n\n' + CSV.replace('\n', ',,\n') + ',,,,,\n',
@@ -90,7 +91,7 @@ def test_degrees_under_x_and_y_are_not_taken_for_pixels(tmp_path):
     write_scene(tmp_path / 'a.tif', crs='EPSG:32633')
     (lon,), (lat,) = transform('EPSG:32633', 'EPSG:4326', *zip(TRANSFORM * (50, 70)))
     (tmp_path / 'l.csv').write_text(f'x,y\n{lon},{lat}\n')
-    with pytest.raises(ValueError, match="longitudes and latitudes .* label_crs='EPSG:4326'"):
+    with pytest.raises(ValueError, match=r"longitudes and latitudes .* label_crs='EPSG:4326'"):
         tiles(tmp_path, ann_file='l.csv', point_size=8)
 
 

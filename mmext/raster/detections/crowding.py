@@ -35,7 +35,9 @@ class Crowding:
     def see(self, batch: Mapping, outputs: Sequence[DetDataSample]) -> None:
         for image, sample in zip(batch['inputs'], outputs, strict=False):
             # Test-time augmentation gives several images for a tile.
-            if not isinstance(image, torch.Tensor) or 'window' not in sample:
+            if not isinstance(image, torch.Tensor) or not {'window', 'pred_instances'} <= set(
+                sample.all_keys()
+            ):
                 continue
             labelled = sum(not one['ignore_flag'] for one in sample.get('instances', ()))
             weight = max(float(sample.pred_instances.scores.sum()), labelled)

@@ -9,8 +9,8 @@ OTHER = -1  # The number of a class that the dataset does not have.
 
 
 def spelling(name: str) -> str:
-    """The same for names that differ only in case, spacing or how accents are encoded."""
-    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split())
+    """The same for names that differ only in case, spacing, a full stop or how accents are encoded."""
+    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split()).rstrip('.')
 
 
 class Classes:

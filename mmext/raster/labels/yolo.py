@@ -63,10 +63,17 @@ def _shape(values: Sequence[float], place: str) -> shapely.Geometry:
     return polygonal(shapely.Polygon(np.reshape(values, (-1, 2))))
 
 
+def name_files(path: str) -> list[Path]:
+    """Those that may name the classes of a label file, the nearest first."""
+    if is_url(path) or not path.lower().endswith('.txt'):
+        return []
+    folders = Path(os.path.abspath(path)).parents[:3]
+    return [folder / name for folder in folders for name in _NAME_FILES]
+
+
 def _stored_names(path: str) -> tuple[dict[int, object], str]:
     """The name of each class number, and the file that gives them."""
-    folders = [] if is_url(path) else Path(os.path.abspath(path)).parents[:3]
-    for file in filter(os.path.isfile, (f / name for f in folders for name in _NAME_FILES)):
+    for file in filter(os.path.isfile, name_files(path)):
         text = read_text(str(file))
         if file.suffix != '.yaml':
             return dict(enumerate(text.strip().splitlines())), str(file)

@@ -49,7 +49,7 @@ class TileIndex:
     object_labels: np.ndarray
     object_ignored: np.ndarray
     object_areas: np.ndarray  # What makes it small, medium or large.
-    object_centres: np.ndarray  # That of its box, and for a point the point.
+    object_centres: np.ndarray  # A point's own, where the scene's edge cuts its box. May be empty.
 
     @classmethod
     def build(
@@ -73,7 +73,8 @@ class TileIndex:
         """For each object that a tile shows: number, box in the scene, label, ignored, area, centre."""
         run, objects = self.objects_of(tile, scene)
         facts = (self.object_boxes, self.object_labels, self.object_ignored, self.object_areas)
-        columns = (array[objects] for array in (*facts, self.object_centres))
+        centres = [self.object_centres] if len(self.object_centres) else []
+        columns = (array[objects] for array in (*facts, *centres))
         return np.column_stack([self.objects[run], *columns])
 
     def instances(self, tile: int, scene: int) -> list[dict]:

@@ -26,13 +26,13 @@ _TOLERANCE = 0.3  # Of the smaller part's share.
 _SEAM = 0.01  # In pixels. Areas that meet may lie this far apart after a change of CRS.
 
 
-class Split(NamedTuple):
+class GroundSplit(NamedTuple):
     part: str
     val: float = 0.2
     seed: int = 0
 
     @classmethod
-    def checked(cls, options: Mapping) -> 'Split':
+    def checked(cls, options: Mapping) -> 'GroundSplit':
         if set(options) - set(cls('')._asdict()) or options.get('part') not in _PARTS:
             raise ValueError(
                 f'split={dict(options)} must have a part, one of {_PARTS}, and may have val and '
@@ -52,7 +52,10 @@ class _Cell(NamedTuple):
 
 
 def val_ground(
-    grids: Sequence[Grid], names: Sequence[str], surveyed: Sequence[shapely.Geometry], split: Split
+    grids: Sequence[Grid],
+    names: Sequence[str],
+    surveyed: Sequence[shapely.Geometry],
+    split: GroundSplit,
 ) -> list[shapely.Geometry]:
     """What belongs to validation in each scene's pixels.
 

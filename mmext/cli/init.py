@@ -1,0 +1,83 @@
+"""Look at scenes and their labels, and write a config that trains on them."""
+
+import argparse
+import re
+import shlex
+import textwrap
+from pathlib import Path
+
+from mmext.core.options import positive_number
+from mmext.core.whole_files import whole_or_absent
+
+_FLAGS = {
+    name: f'--{name.replace("_", "-")}' for name in ('label_field', 'label_crs', 'label_layer')
+}
+_FLAGS['ann_file'] = '--labels'
+_OPTION = re.compile(rf'(?<= )({"|".join(_FLAGS)})(?=[ =:,.]|$)')
+
+
+def _band_list(text: str) -> list[int | str]:
+    parts = [part.strip() for part in text.split(',')]
+    if not all(parts) or '0' in parts:
+        raise argparse.ArgumentTypeError(f'{text!r} must be bands such as 1,2,3 or B04,B03,B02')
+    return [int(part) if part.isdecimal() and part[0] != '0' else part for part in parts]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add('scenes', nargs='+', help="files, folders, globs, URLs, .txt lists, or 'a_{band}.tif'")
+    add('--labels', required=True, help="one file, or a pattern such as '{dir}/{stem}.json'")
+    add('-o', '--output', required=True, metavar='CONFIG', help='the .py file to write')
+    add(
+        '--model', help='a config to start from, as in mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
+    )
+    add('--label-field', help="the labels' attribute that has their class")
+    add('--label-crs', help="the labels' CRS, if their file does not state it")
+    add('--label-layer', help="the labels' layer, in a GeoPackage with several")
+    add('--point-size', type=float, help='the side, in pixels, of the box around a point')
+    add('--bands', type=_band_list, nargs='+', help='as in 1,2,3 or B04,B03,B02; all by default')
+    add('--aoi', help='the area that was surveyed: one file of polygons, or a pattern')
+    add('--no-pretrained', action='store_true', help='start from random weights; download nothing')
+    add('--force', action='store_true', help='replace CONFIG if it exists')
+
+
+def run(args: argparse.Namespace) -> int:
+    output = Path(args.output)
+    if output.suffix != '.py':
+        raise ValueError(f'{output} must end in .py')
+    if output.exists() and not args.force:
+        raise FileExistsError(f'{output} exists: choose another name, or replace it with --force')
+    if args.model and '::' not in args.model and output.exists() and output.samefile(args.model):
+        raise ValueError(
+            f'{output} is the --model that the new config builds on: choose another name'
+        )
+    if (size := args.point_size) is not None:
+        size = int(size) if positive_number(size, '--point-size').is_integer() else size
+    from mmext.raster.scenes.view import checked_crs
+    from mmext.starter.config_text import config_text
+    from mmext.starter.project import Project, Request
+    from mmext.starter.summary import advice, findings
+
+    checked_crs(args.label_crs, '--label-crs')
+    given = {
+        name: vars(args)[name]
+        for name in ('model', 'label_field', 'label_crs', 'label_layer', 'aoi')
+    }
+    bands = args.bands and [band for part in args.bands for band in part]
+    own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)
+    try:
+        project = Project.survey(Request(args.scenes, args.labels, **own))
+    except (ValueError, FileNotFoundError) as error:  # The dataset's errors name its own options.
+        raise ValueError(_OPTION.sub(lambda match: _FLAGS[match[1]], str(error))) from error
+    output.parent.mkdir(parents=True, exist_ok=True)
+    with whole_or_absent(output, 'Make room, and try again.') as partial:
+        partial.write_text(config_text(project), encoding='utf-8')
+
+    for name, text in findings(project).items():
+        print(textwrap.fill(text, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
+    for note in advice(project):
+        print(f'\n{textwrap.fill(note, 100)}')
+    checkpoint = Path('work_dirs', output.stem, f'epoch_{project.plan.epochs}.pth')
+    print(f'\nWrote {output}. Next:\n  mmext train {shlex.quote(str(output))}')
+    print(f'  mmext predict {shlex.join(map(str, (output, checkpoint)))} SCENES... -o map.gpkg')
+    return 0

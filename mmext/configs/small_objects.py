@@ -1,0 +1,53 @@
+# GFL on three stages of ResNet-18, for objects of some 8 to 150 pixels. It trains on a CPU too.
+# `mmext init` writes a config on top of this, with the data, the classes and the weights.
+default_scope = 'mmdet'
+
+model = dict(
+    type='GFL',
+    data_preprocessor=dict(
+        type='BandPreprocessor', channels=3, bgr_to_rgb=True, pad_size_divisor=32
+    ),
+    backbone=dict(
+        type='ResNet',
+        depth=18,
+        num_stages=3,
+        strides=(1, 2, 2),
+        dilations=(1, 1, 1),
+        out_indices=(0, 1, 2),
+        norm_eval=False,
+    ),
+    neck=dict(type='FPN', in_channels=[64, 128, 256], out_channels=64, num_outs=3),
+    bbox_head=dict(
+        type='GFLHead',
+        num_classes=1,
+        in_channels=64,
+        feat_channels=64,
+        stacked_convs=2,
+        norm_cfg=dict(type='GN', num_groups=8),
+        anchor_generator=dict(
+            type='AnchorGenerator',
+            ratios=[1.0],
+            octave_base_scale=4,
+            scales_per_octave=1,
+            strides=[4, 8, 16],
+        ),
+        reg_max=8,
+        loss_cls=dict(type='QualityFocalLoss', use_sigmoid=True),
+        loss_bbox=dict(type='GIoULoss', loss_weight=2.0),
+    ),
+    train_cfg=dict(
+        # ignore_iof_thr keeps the slivers at a tile's edge from being learned as background.
+        assigner=dict(type='ATSSAssigner', topk=9, ignore_iof_thr=0.3),
+        allowed_border=-1,
+        pos_weight=-1,
+    ),
+    test_cfg=dict(
+        nms_pre=1000, score_thr=0.05, nms=dict(type='nms', iou_threshold=0.3), max_per_img=300
+    ),
+)
+
+optim_wrapper = dict(optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.05))
+val_cfg = dict(type='ValLoop')
+test_cfg = dict(type='TestLoop')
+default_hooks = dict(visualization=dict(type='DetVisualizationHook'))
+visualizer = dict(type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')])

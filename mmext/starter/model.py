@@ -1,0 +1,79 @@
+"""Fits any detector's config to a project's bands, classes and objects."""
+
+import copy
+from collections.abc import Iterator
+
+from .plan import Plan
+
+_LEAST_ANCHOR_SCALE = 2  # Smaller anchors would leave gaps between them.
+
+
+def parts_of(options: object) -> Iterator[dict]:
+    if isinstance(options, dict):
+        yield options
+    if isinstance(options, dict | list | tuple):
+        for part in options.values() if isinstance(options, dict) else options:
+            yield from parts_of(part)
+
+
+def has_masks(model: dict) -> bool:
+    return any(part.get('mask_head') or 'Ins' in str(part.get('type')) for part in parts_of(model))
+
+
+def fitted(base: dict, channels: int, classes: int, plan: Plan) -> dict:
+    model = copy.deepcopy(base)
+    was = model.get('data_preprocessor') or {}
+    model['data_preprocessor'] = dict(
+        type='BandPreprocessor',
+        channels=channels,
+        bgr_to_rgb=bool(was.get('bgr_to_rgb')),
+        pad_size_divisor=max(32, was.get('pad_size_divisor', 1)),
+        **(dict(pad_mask=True) if has_masks(model) else {}),
+    )
+    for part in parts_of({key: model[key] for key in model if key != 'rpn_head'}):
+        if 'num_classes' in part:
+            part['num_classes'] = classes
+    for part in parts_of(model):
+        _shrink_anchors(part.get('anchor_generator') or {}, plan.sizes[0])
+    _raise_caps(model, plan)
+    return model
+
+
+def _shrink_anchors(anchors: dict, small: float) -> None:
+    """An object that is much smaller than every anchor is given to none."""
+    if anchors.get('type') != 'AnchorGenerator' or not isinstance(anchors['strides'][0], int):
+        return
+    scale = max(
+        _LEAST_ANCHOR_SCALE, round(small / anchors.get('base_sizes', anchors['strides'])[0])
+    )
+    if anchors.get('octave_base_scale', 0) > scale:
+        anchors['octave_base_scale'] = scale
+    elif (least := min(anchors.get('scales') or [0])) > scale:
+        anchors['scales'] = [own * scale / least for own in anchors['scales']]
+
+
+def _raise_caps(model: dict, plan: Plan) -> None:
+    test_cfg = model.get('test_cfg') or {}
+    proposals = [test_cfg.get('rpn'), (model.get('train_cfg') or {}).get('rpn_proposal')]
+    for part in (*parts_of(test_cfg), *parts_of(proposals[1])):
+        is_for_proposals = any(part is own for own in proposals)
+        wanted = dict(max_per_img=plan.max_per_img * (1 + is_for_proposals), nms_pre=plan.nms_pre)
+        part.update({cap: max(part[cap], wanted[cap]) for cap in wanted if part.get(cap, 0) > 0})
+    if 'num_queries' in model:  # DETR's kind gives one detection for each query and class at most.
+        model['num_queries'] = max(model['num_queries'], plan.max_per_img)
+        test_cfg['max_per_img'] = min(test_cfg['max_per_img'], model['num_queries'])
+
+
+def changes(base: dict, wanted: dict) -> dict:
+    """What a config must say on top of ``base`` to have ``wanted``."""
+    found = {}
+    for key, value in wanted.items():
+        was = base.get(key)
+        if key in base and was == value:
+            continue
+        if isinstance(value, dict) and isinstance(was, dict):
+            is_replaced = set(was) - set(value) - {'_scope_'}
+            value = dict(_delete_=True, **value) if is_replaced else changes(was, value)
+        if value != {}:
+            found[key] = value
+    return found

@@ -1,0 +1,79 @@
+"""What ``mmext init`` has found and chosen, in words."""
+
+from collections import Counter
+
+import numpy as np
+
+from .config_text import max_distance
+from .model import has_masks
+from .project import Project
+from .targets import ONE_CLASS
+
+_MOSTLY = 0.5
+_UNLIKE = 1.25  # Resolutions that differ by more make objects of unlike sizes.
+_LEAST_PIXELS = 6
+
+
+def findings(project: Project) -> dict[str, str]:
+    imagery, targets, plan = project.imagery, project.targets, project.plan
+    sizes = Counter((scene.grid.width, scene.grid.height) for scene in imagery.scenes)
+    (width, height), *_ = sizes.most_common(1)[0]
+    types = ' and '.join(sorted({str(scene.dtype) for scene in imagery.scenes}))
+    metres, distance = sorted(set(imagery.metres)), max_distance(project)
+    span = ' to '.join(f'{side:g}' for side in dict.fromkeys(metres[:1] + metres[-1:]))
+    small, usual, large = plan.sizes
+    in_metres = f' ({usual * np.median(imagery.metres):.3g} m)' if metres else ''
+    classes = (f'{name} ({n:,})' for name, n in zip(targets.classes, targets.counts, strict=True))
+    often, order = 'most often ' * (len(sizes) > 1), ' (blue, green, red first)' * imagery.is_colour
+    return {
+        'Scenes': f'{len(imagery.scenes):,}, {often}of {width:,} x {height:,} px',
+        'Bands': f'{", ".join(map(str, imagery.bands))}{order}; {types}',
+        'Resolution': f'{span} m a pixel' if metres else 'unknown, as not all scenes have a CRS',
+        'Labels': targets.account,
+        'Classes': ', '.join(classes),
+        'Sizes': f'usually {usual:.0f} px{in_metres}; nine in ten have {small:.0f} to {large:.0f} px',
+        'Density': f'up to {plan.crowd:,} objects in a tile of {plan.tile_size} px',
+        'Without labels': f'{plan.empty_share:.0%} of the tiles{" in the aoi" * bool(project.request.aoi)}',
+        'Split': f'{plan.objects[0]:,} objects to train on, {plan.objects[1]:,} to validate on',
+        'Model': f'{project.model["type"]}, for {plan.epochs} epochs of {plan.steps:,} steps',
+        'Weights': project.weights,
+        'A hit is': f'within {distance:g} m of a label'
+        if distance
+        else 'an IoU of 0.5 with a label',
+    }
+
+
+def advice(project: Project) -> list[str]:
+    imagery, targets, plan, request = (
+        project.imagery,
+        project.targets,
+        project.plan,
+        project.request,
+    )
+    notes = imagery.notes + targets.notes
+    if plan.empty_share > _MOSTLY and not request.aoi:
+        notes.append(
+            f'{plan.empty_share:.0%} of the tiles have no label. If only part of the ground was '
+            'surveyed, outline that part and give it as --aoi. Otherwise the objects outside it are '
+            'taught as background, and scored as false alarms.'
+        )
+    if imagery.metres and max(imagery.metres) > _UNLIKE * min(imagery.metres):
+        notes.append(
+            'The scenes differ in resolution. To even that out, add `resolution` to the config.'
+        )
+    if plan.sizes[1] < _LEAST_PIXELS:
+        notes.append(
+            'Objects so small are hard to find. A finer `resolution` in the config enlarges them.'
+        )
+    if plan.sizes[2] > plan.overlap:
+        notes.append(
+            'The objects are large for a tile. A coarser `resolution` in the config shrinks them.'
+        )
+    if targets.classes == [ONE_CLASS] and not request.label_field:
+        notes.append(
+            f'All labels are one class, {ONE_CLASS!r}. Rename it in the config, or take classes from '
+            'a field with --label-field.'
+        )
+    if has_masks(project.model) and targets.point_size:
+        notes.append('The model draws outlines, but points can only teach it squares.')
+    return notes

@@ -1,0 +1,105 @@
+"""What a project's labels are like: their classes, and the size and spacing of their objects."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+from scipy.spatial import KDTree
+
+from mmext.raster.labels.classes import spelling
+from mmext.raster.labels.formats import read_labels
+from mmext.raster.labels.label_file import LabelOptions
+from mmext.raster.labels.source import LabelSource, Objects
+from mmext.raster.scenes.files import exists
+from mmext.raster.scenes.names import file_name, public_name
+from mmext.raster.scenes.patterns import FilePattern
+from mmext.raster.scenes.scene import Scene
+
+ONE_CLASS = 'object'  # For labels that name none.
+_BLANKS = ('', 'none', 'nan')  # How a missing class reads.
+_MOST_CLASSES = 200
+_POINT_SIZES = 12, 32  # Within these, a point's box is as wide as the usual distance to the next.
+
+
+@dataclass
+class Targets:
+    classes: list[str]
+    objects: list[Objects]  # For each scene.
+    point_size: float | None
+    account: str  # Of the labels that did not become objects.
+    notes: list[str]
+
+    @classmethod
+    def survey(
+        cls, labels: str, scenes: list[Scene], options: LabelOptions, point_size: float | None
+    ) -> 'Targets':
+        pattern, (field, _, crs, layer, *_) = FilePattern.under('', labels), options
+        classes = _classes(pattern, scenes, options)
+        source = LabelSource(pattern.path, classes, field, point_size or 1, crs, layer, scenes)
+        objects = list(map(source.objects, scenes))
+        account, notes = source.conclude()
+        is_point = [~shapely.is_geometry(own.outlines) for own in objects]
+        if not any(map(np.any, is_point)):
+            point_size = None
+        elif point_size is None:
+            point_size = _point_size(
+                [own.boxes[points, :2] for own, points in zip(objects, is_point, strict=True)]
+            )
+            growth = np.array([-1, -1, 1, 1]) * (point_size - 1) / 2
+            objects = [
+                replace(own, boxes=own.boxes + points[:, None] * growth)
+                for own, points in zip(objects, is_point, strict=True)
+            ]
+            notes.append(
+                f'Each point gets a box of {point_size} px, going by how far apart they are. If '
+                'your objects have another size, give it as --point-size.'
+            )
+        return cls(classes, objects, point_size, account, notes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The longer side of each object's box."""
+        boxes = np.concatenate([own.boxes for own in self.objects])
+        return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+
+    @property
+    def counts(self) -> list[int]:
+        labels = np.concatenate([own.labels for own in self.objects])
+        return np.bincount(labels, minlength=len(self.classes)).tolist()
+
+
+def _classes(pattern: FilePattern, scenes: list[Scene], options: LabelOptions) -> list[str]:
+    labelled = defaultdict(list)
+    for scene in scenes:
+        labelled[pattern.for_scene(scene.path)].append(scene.path)
+    names = Counter[str]()
+    for path in filter(exists, labelled):
+        if (own := read_labels(path, *options[:4], labelled[path]).labels.names) is not None:
+            names.update(own.tolist())
+    # Of several spellings, the most common stands for the class.
+    spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
+    classes = sorted(name for key, name in spelt.items() if key not in _BLANKS)
+    if classes and all(map(str.isdecimal, classes)):
+        classes.sort(key=int)
+        if (
+            file_name(pattern.path).suffix.lower() == '.txt'
+        ):  # YOLO's numbers are places in the list.
+            classes = list(map(str, range(min(int(classes[-1]), _MOST_CLASSES) + 1)))
+    if len(classes) > _MOST_CLASSES:
+        raise ValueError(
+            f'{public_name(pattern.path)} has more than {_MOST_CLASSES} classes, such as '
+            f'{classes[:3]}: choose another --label-field, or leave it out for one class'
+        )
+    if names and not classes:
+        raise ValueError(
+            f'the class of every label in {public_name(pattern.path)} is blank: choose another '
+            '--label-field, or remove that field'
+        )
+    return classes or [ONE_CLASS]
+
+
+def _point_size(points: list[np.ndarray]) -> int:
+    gaps = [KDTree(own).query(own, 2)[0][:, 1] for own in points if len(own) > 1]
+    spacing = np.median(np.concatenate(gaps)) if gaps else np.inf
+    return 4 * round(np.clip(spacing, *_POINT_SIZES) / 4)

@@ -1,0 +1,203 @@
+"""``mmext init`` says what it finds, and writes a config that trains as it stands."""
+
+import numpy as np
+import pyogrio
+import pytest
+import torch
+from mmengine.config import Config
+from mmengine.registry import DATASETS, MODELS, init_default_scope
+from rasterio import Affine
+from shapely import Point, box
+
+from mmext.cli import main
+from mmext.upstream import hub
+from tests.support.scenes import TRANSFORM, write_labels, write_scene
+
+SPOTS = [(x, y) for x in range(12, 90, 18) for y in range(12, 90, 18)]
+
+
+@pytest.fixture(autouse=True)
+def _project(tmp_path, monkeypatch, fresh_cache):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_plots(root, shapes, kinds=None, side=96, **options):
+    for n in range(5):
+        place = dict(transform=TRANSFORM * Affine.translation(2 * side * n, 0))
+        write_scene(root / f'plots/{n}.tif', side, side, seed=n, **options, **place)
+        write_labels(root / f'plots/{n}.json', shapes, kinds, **place)
+
+
+def init(*flags, scenes=('plots',), labels='{dir}/{stem}.json'):
+    words = ['init', *scenes, '--labels', labels, '-o', 'c.py', '--no-pretrained', *flags]
+    return main(list(map(str, words)))
+
+
+def said(capsys):
+    return ' '.join(''.join(capsys.readouterr()).split())
+
+
+def train_briefly(*options):
+    brief = ['train_cfg.max_epochs=2', 'train_dataloader.num_workers=0']
+    brief += ['train_dataloader.persistent_workers=False', 'resilience.hooks=False']
+    assert main(['train', 'c.py', '--cfg-options', *brief, *options]) == 0
+    return 'work_dirs/c/epoch_2.pth'
+
+
+def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
+    # MMEngine would put a variable of the environment in place of the second name.
+    kinds = ["King's oak", '{{$HOME:x}}'] * 12 + ["king's  OAK"]
+    write_plots(tmp_path, list(map(Point, SPOTS)), kinds, count=5, dtype='uint16')
+    assert init('--label-field', 'kind', scenes=sorted(tmp_path.glob('plots/*.tif'))) == 0
+    text = said(capsys)
+    for fact in (
+        'Scenes 5, of 96 x 96 px Bands 1, 2, 3, 4, 5; uint16 Resolution 0.5 m',
+        "Classes King's oak (65), {{$HOME:x}} (60)",
+        'up to 25 objects in a tile',
+        '100 objects to train on, 25 to validate on',
+    ):
+        assert fact in text
+    config = Config.fromfile('c.py')
+    dataset = config.train_dataloader.dataset
+    assert dataset.scenes == f'{tmp_path}/plots/*.tif' and dataset.metainfo.classes == tuple(
+        kinds[:2]
+    )
+    assert (
+        dataset.pipeline[1].in_range == [(1, 119)] * 5 and config.val_evaluator[0].max_distance > 0
+    )
+    assert len((tmp_path / 'c.py').read_text().splitlines()) < 80
+
+    checkpoint = train_briefly()
+    assert 'mmext_score_thr' in torch.load(checkpoint, weights_only=False)['meta']
+    assert main(['predict', 'c.py', checkpoint, 'plots', '-o', 'map.gpkg']) == 0
+    assert pyogrio.read_info('map.gpkg')['crs'] == 'EPSG:32611'
+
+
+@pytest.mark.parametrize(
+    'model',
+    [
+        'cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py',
+        'rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
+        'yolox/yolox_nano_8xb8-300e_coco.py',
+    ],
+)
+def test_any_model_of_mmdet_takes_a_step(tmp_path, model):
+    write_plots(tmp_path, [box(x, y, x + 9, y + 9) for x, y in SPOTS[:3]], side=64, count=1)
+    assert init('--model', f'mmdet::{model}') == 0
+    config = Config.fromfile('c.py')
+    assert not config.get('custom_hooks') and 'coco' not in str(config.test_dataloader)
+    init_default_scope('mmdet')
+    if 'cascade' in model:
+        assert [head.num_classes for head in config.model.roi_head.bbox_head] == [1] * 3
+        assert config.model.rpn_head.anchor_generator.scales == [2]
+        assert config.model.backbone.frozen_stages == -1
+        config.model.train_cfg.rpn_proposal.max_per_img = 4  # For speed.
+    detector, sample = (
+        MODELS.build(config.model),
+        DATASETS.build(config.train_dataloader.dataset)[0],
+    )
+    batch = detector.data_preprocessor
+    batch.set_normalisation(60, 30)
+    losses = detector(**batch({key: [value] for key, value in sample.items()}, True), mode='loss')
+    assert detector.parse_losses(losses)[0].isfinite()
+
+
+def test_tiles_and_caps_suit_the_objects(tmp_path):
+    write_scene(tmp_path / 'a.tif', pixels=np.ones((2000, 2000, 1), np.uint8), compress='deflate')
+    crowd = [Point(x, y) for x in range(4, 2000, 8) for y in range(4, 260, 8)]
+    large = [box(x, y, x + 180, y + 150) for x in range(0, 1800, 300) for y in range(0, 1800, 300)]
+    configs = []
+    for shapes in (crowd, large):
+        write_labels(tmp_path / 'a.json', shapes)
+        assert init('--force', scenes=['a.tif']) == 0
+        configs.append(Config.fromfile('c.py'))
+    assert configs[0].model.test_cfg.max_per_img > 2048 < configs[0].model.test_cfg.nms_pre / 2
+    assert [c.model.bbox_head.anchor_generator.strides[0] for c in configs] == [4, 8]
+    tiling = configs[1].val_dataloader.dataset
+    assert tiling.tile_size >= 512 and tiling.overlap > 180
+
+
+def test_ground_without_labels_is_pointed_out_unless_an_aoi_explains_it(tmp_path, capsys):
+    write_scene(tmp_path / 'a.tif', pixels=np.ones((2048, 2048, 1), np.uint8), compress='deflate')
+    write_labels(
+        tmp_path / 'a.json', [Point(x, y) for x in range(9, 512, 30) for y in range(9, 512, 30)]
+    )
+    write_labels(tmp_path / 'aoi.json', [box(0, 0, 512, 512)])
+    assert init(scenes=['a.tif']) == 2
+    assert '94% of the tiles have no label. If only part of the ground was surveyed' in said(capsys)
+    assert init('--aoi', 'aoi.json', '--force', scenes=['a.tif']) == 0
+    assert 'Without labels 0% of the tiles in the aoi' in said(capsys)
+    assert Config.fromfile('c.py').val_dataloader.dataset.aoi == 'aoi.json'
+    write_labels(tmp_path / 'a.json', [Point(x, 9) for x in range(9, 2048, 30)])
+    assert init('--force', scenes=['a.tif']) == 0
+    assert '88% of the tiles have no label. If only part of the ground was surveyed' in said(capsys)
+
+
+@pytest.mark.parametrize(('fourth', 'bands'), [('mask', [3, 2, 1]), ('image', [3, 2, 1, 4])])
+def test_a_band_tagged_as_alpha_is_used_if_it_holds_an_image(tmp_path, fourth, bands):
+    pixels = np.random.default_rng(0).integers(1, 250, (96, 96, 4)).astype(np.uint8)
+    if fourth == 'mask':
+        pixels[..., 3] = np.where(np.arange(96) < 30, 0, 255)
+    write_plots(tmp_path, list(map(Point, SPOTS)), pixels=pixels, photometric='RGB', alpha='YES')
+    assert init() == 0
+    config = Config.fromfile('c.py')
+    assert config.train_dataloader.dataset.bands == bands
+    assert config.model.data_preprocessor.channels == len(bands)
+
+
+def test_a_file_a_band_and_yolo_numbers(tmp_path):
+    for n in range(5):
+        for band in ('B02', 'B03', 'B04'):
+            place = TRANSFORM * Affine.translation(200 * n, 0)
+            write_scene(tmp_path / f's/{n}_{band}.tif', 96, 96, 1, transform=place)
+        (tmp_path / f's/{n}.txt').write_text('0 0.3 0.3 0.2 0.2\n2 0.7 0.7 0.2 0.2\n')
+    assert init('--bands', 'B04,B03,B02', scenes=['s/*_{band}.tif'], labels='s/{stem}.txt') == 0
+    options = Config.fromfile('c.py').val_dataloader.dataset
+    init_default_scope('mmdet')
+    assert options.bands == ['B02', 'B03', 'B04'] and options.metainfo.classes == ('0', '1', '2')
+    assert DATASETS.build(options).get_cat_ids(0) == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ('flags', 'message'),
+    [
+        ([], 'c.py exists: choose another name, or replace it with --force'),
+        (['--force', '--model', 'mmdet::nothing.py'], '--model mmdet::nothing.py is no config'),
+        (
+            ['--force', '--model', 'mmdet::htc/htc_r50_fpn_1x_coco.py'],
+            'from boxes or outlines alone',
+        ),
+        (['--force', '--bands', '9'], 'has no band 9'),
+        (['--force', '--label-field', 'species'], "'species': set --label-field to one of"),
+        (['--force', '--point-size', '0'], '--point-size=0.0 must be a number above 0'),
+    ],
+)
+def test_a_mistake_is_named_and_the_file_is_kept(tmp_path, capsys, flags, message):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    (tmp_path / 'c.py').write_text('mine')
+    assert init(*flags) == 2 and message in said(capsys)
+    assert (tmp_path / 'c.py').read_text() == 'mine'
+
+
+def test_weights_that_cannot_be_had_are_left_out(tmp_path, capsys, monkeypatch):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_OFFLINE', True)
+    monkeypatch.setattr('huggingface_hub.constants.HF_HUB_CACHE', str(tmp_path / 'empty'))
+    assert main(['init', 'plots', '--labels', 'plots/{stem}.json', '-o', 'c.py']) == 0
+    assert 'hf://timm/resnet18.a1_in1k cannot be had' in said(capsys)
+    assert 'init_cfg' not in Config.fromfile('c.py').model.backbone
+
+
+def test_real_project_starts_from_real_weights(real_data):
+    try:
+        weights = hub.load_from_hub('hf://timm/resnet18.a1_in1k')
+    except OSError as error:
+        pytest.skip(f'Hugging Face is out of reach: {error}')
+    scenes = real_data / 'urban-trees/val'
+    assert main(['init', str(scenes), '--labels', '{dir}/{stem}.csv', '-o', 'c.py']) == 0
+    init_default_scope('mmdet')
+    detector = MODELS.build(Config.fromfile('c.py').model)
+    detector.init_weights()
+    stem = detector.backbone.conv1.weight
+    assert stem.shape[1] == 4 and torch.equal(stem[:, :3], weights['conv1.weight'])
+    assert torch.equal(detector.backbone.layer3[1].bn2.weight, weights['layer3.1.bn2.weight'])
