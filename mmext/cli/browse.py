@@ -22,11 +22,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
-    from mmext.raster.pictures import draw_samples
+    from mmext.raster.pictures import draw_samples, keep_out_of_scenes
     from mmext.upstream.records import explain_empty_datasets
 
     explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')
-    count = draw_samples(DATASETS.build(loader['dataset']), args.output, args.count, args.seed)
+    dataset = DATASETS.build(loader['dataset'])
+    keep_out_of_scenes(dataset, args.output)
+    count = draw_samples(dataset, args.output, args.count, args.seed)
     print(f'Drew {count} tiles into {args.output}. Dotted boxes are ignored in training.')
     return 0

@@ -57,6 +57,7 @@ def run(args: argparse.Namespace) -> int:
     from mmext.starter.config_text import config_text
     from mmext.starter.project import Project, Request
     from mmext.starter.summary import advice, findings
+    from mmext.starter.trial import try_out
 
     checked_crs(args.label_crs, '--label-crs')
     given = {
@@ -68,16 +69,22 @@ def run(args: argparse.Namespace) -> int:
     try:
         project = Project.survey(Request(args.scenes, args.labels, **own))
     except (ValueError, FileNotFoundError) as error:  # The dataset's errors name its own options.
-        raise ValueError(_OPTION.sub(lambda match: _FLAGS[match[1]], str(error))) from error
+        message = str(error).removesuffix(', or leave it out for no labels')
+        raise ValueError(_OPTION.sub(lambda match: _FLAGS[match[1]], message)) from error
+    text = config_text(project)
+    if args.model:
+        try_out(text, args.model)
     output.parent.mkdir(parents=True, exist_ok=True)
     with whole_or_absent(output, 'Make room, and try again.') as partial:
-        partial.write_text(config_text(project), encoding='utf-8')
+        partial.write_text(text, encoding='utf-8')
 
-    for name, text in findings(project).items():
-        print(textwrap.fill(text, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
+    for name, fact in findings(project).items():
+        print(textwrap.fill(fact, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
     for note in advice(project):
         print(f'\n{textwrap.fill(note, 100)}')
     checkpoint = Path('work_dirs', output.stem, f'epoch_{project.plan.epochs}.pth')
     print(f'\nWrote {output}. Next:\n  mmext train {shlex.quote(str(output))}')
     print(f'  mmext predict {shlex.join(map(str, (output, checkpoint)))} SCENES... -o map.gpkg')
+    if args.aoi:
+        print('To map beyond the aoi, add --everywhere.')
     return 0

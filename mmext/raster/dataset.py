@@ -32,7 +32,7 @@ from .run_checks import check_every_run
 from .scenes.band_files import Band
 from .scenes.grid import Grid, Window
 from .scenes.names import join
-from .scenes.paths import SceneSpec
+from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
 from .scenes.view import View, checked_crs
 from .tiles.instances import TileIndex
@@ -190,6 +190,10 @@ class CachedRasterDataset(BaseDetDataset):
     def shows_unsurveyed_ground(self) -> bool:
         """Outside ``test_mode`` such pixels are blank."""
         return bool(self.test_mode) and self._surroundings.has_edges
+
+    def scene_paths(self) -> list[str]:
+        """Those that ``scenes`` names by now."""
+        return find_scenes(self.scenes, self._root, self._prefix, self.bands)
 
     def covered(self) -> list[tuple[Grid, np.ndarray]]:
         """Each scene's grid, and the windows of its tiles."""

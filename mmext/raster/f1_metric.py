@@ -59,16 +59,21 @@ class SceneF1Metric(SceneMetric):
         labels = np.concatenate([scene.found.labels for scene in scenes])
         true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])
 
-        threshold = self.score_thr
+        threshold, origin = self.score_thr, 'as given'
         if threshold is None:
-            threshold = best_threshold(scores, outcomes, len(true)) or float(DEFAULT_SCORE_THR)
+            best = best_threshold(scores, outcomes, len(true))
+            threshold = best or float(DEFAULT_SCORE_THR)
+            origin = 'the best on these scenes' if best else 'as no other gives a hit either'
         kept = scores >= np.float32(threshold)  # The type that scores were made in.
         total = Counts.of(outcomes[kept], len(true))
         by_class = [
             (str(name), Counts.of(outcomes[kept & (labels == n)], int((true == n).sum())))
             for n, name in enumerate(self.dataset_meta['classes'])
         ]
-        self._log([*by_class, ('all', total)] if len(by_class) > 1 else by_class, threshold)
+        self._log(
+            [*by_class, ('all', total)] if len(by_class) > 1 else by_class,
+            f'{threshold:g} ({origin})',
+        )
         return dict(total.figures(), score_thr=threshold, **total._asdict())
 
     def _outcomes(self, scene: WholeScene) -> np.ndarray:
@@ -85,7 +90,7 @@ class SceneF1Metric(SceneMetric):
         pairs = [pairs_by_distance(*points, self.max_distance), in_crowds(truth, found)]
         return outcomes_of(truth, found, np.hstack(pairs))
 
-    def _log(self, lines: list[tuple[str, Counts]], threshold: float) -> None:
+    def _log(self, lines: list[tuple[str, Counts]], threshold: str) -> None:
         header = ['class', 'precision', 'recall', 'F1', 'hits', 'false alarms', 'misses']
         rows = [
             [name, *(f'{value:.3f}' for value in counts.figures().values()), *map(str, counts)]
@@ -94,8 +99,6 @@ class SceneF1Metric(SceneMetric):
         rule = (
             f'within {self.max_distance:g} m' if self.max_distance else f'at IoU {self.iou_thr:g}'
         )
-        origin = 'the best on these scenes' if self.score_thr is None else 'as given'
         MMLogger.get_current_instance().info(
-            f'Detections {rule}, with score_thr={threshold:g} ({origin}):\n'
-            f'{text_table(header, rows)}'
+            f'Detections {rule}, with score_thr={threshold}:\n{text_table(header, rows)}'
         )

@@ -15,9 +15,12 @@ from matplotlib.patches import Rectangle
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import BaseDataset
 
+from mmext.upstream.datasets import leaves
+
 from .cache.reader import SceneReader
+from .dataset import CachedRasterDataset
 from .scenes.geometry import apply_affine, reproject
-from .scenes.names import file_name
+from .scenes.names import absolute, file_name
 from .scenes.scene import describe
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
@@ -52,6 +55,25 @@ def _save(figure: Figure, classes: Sequence[str], output: str | os.PathLike) -> 
     figure.tight_layout(rect=(0, 0.4 / figure.get_figheight(), 1, 1))
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=100)
+
+
+def keep_out_of_scenes(dataset: BaseDataset, output: str | os.PathLike) -> None:
+    """A picture that ``scenes`` picks up would be trained on, and would change the split."""
+    path = Path(output)
+    is_new = not path.exists()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_new:
+        path.touch()
+    try:
+        for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, CachedRasterDataset)):
+            if os.path.abspath(path) in map(absolute, part.scene_paths()):
+                raise ValueError(
+                    f'{path} would be taken for one of scenes={part.scenes!r}: write it to another '
+                    'folder, with -o'
+                )
+    finally:
+        if is_new:
+            path.unlink()
 
 
 def draw_samples(

@@ -5,8 +5,9 @@ import os
 
 import numpy as np
 
+from .dividing import VAL
 from .model import changes, has_masks
-from .plan import EMPTY_RATIO, VAL
+from .plan import EMPTY_RATIO
 from .project import Project
 from .source_text import Code, Noted, assignment
 
@@ -83,14 +84,16 @@ def _loaders(project: Project) -> dict:
     plan, pack = project.plan, dict(type='PackDetInputs')
     flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
     train = dict(
-        split=Noted(dict(part='train', val=VAL, seed=plan.seed), 'The two parts share no ground.'),
+        split=Noted(
+            dict(part='train', val=VAL, seed=plan.division.seed), 'The two parts share no ground.'
+        ),
         tile_size=plan.train_tile,
         random_windows=True,
         filter_cfg=Noted(dict(empty_ratio=EMPTY_RATIO), 'At most this share of tiles is empty.'),
         pipeline=[Code('*_load'), flip, pack],
     )
     val = dict(
-        split=dict(part='val', val=VAL, seed=plan.seed),
+        split=dict(part='val', val=VAL, seed=plan.division.seed),
         tile_size=plan.tile_size,
         overlap=Noted(plan.overlap, 'More than most objects, so that some tile shows each whole.'),
         test_mode=True,

@@ -13,7 +13,7 @@ from mmext.raster.cache.reader import SceneReader
 from mmext.raster.scenes.band_files import Band
 from mmext.raster.scenes.ground import pixel_metres
 from mmext.raster.scenes.handles import with_raster
-from mmext.raster.scenes.names import BAND
+from mmext.raster.scenes.names import BAND, public_name
 from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.scene import Scene
 from mmext.raster.scenes.stack import describe_scene
@@ -22,6 +22,8 @@ from mmext.raster.stretch import scene_range
 
 _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
+_FILLS = (-9999, -32767, -32768)
+_MOST_SPAN = 4  # Times the usual scene's.
 _RED_GREEN_BLUE = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
 # As Sentinel-2 and Landsat 8 number them, or in words.
 _NAMED_RED_GREEN_BLUE = re.compile(r'\D*0?4 \D*0?3 \D*0?2|r(ed)? g(reen)? b(lue)?', re.IGNORECASE)
@@ -37,6 +39,8 @@ class Imagery:
 
     @classmethod
     def survey(cls, entries: Sequence[str], bands: list[Band] | None) -> 'Imagery':
+        if not bands and any(BAND in entry for entry in entries):
+            raise ValueError(f'{BAND} needs the names of the bands, as in --bands B04,B03,B02')
         paths = find_scenes(entries, bands=bands)
         spread = np.unique(np.linspace(0, len(paths) - 1, _SAMPLED_SCENES).round()).astype(int)
         notes: list[str] = []
@@ -45,14 +49,14 @@ class Imagery:
             is_red_first = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3]))))
             is_colour = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3][::-1]))))
         else:
-            colours = [_colours(describe_scene(paths[number], bands)) for number in spread]
-            bands = bands or _data_bands([paths[number] for number in spread], colours, notes)
-            tags = tuple(colours[0][int(band) - 1] for band in bands[:3])
+            colours = list(map(_colours, describe_all(paths, partial(describe_scene, bands=bands))))
+            bands = bands or _data_bands(paths, colours, notes)
+            tags = _common_tags(paths, colours, bands[:3])
             is_red_first, is_colour = tags == _RED_GREEN_BLUE, tags == _RED_GREEN_BLUE[::-1]
         if is_red_first:  # mmdet's transforms and pictures take the first channel for blue.
             bands = [*bands[:3][::-1], *bands[3:]]
         scenes = list(describe_all(paths, partial(describe_scene, bands=bands)))
-        stretch = _stretch(scenes, [scenes[number] for number in spread])
+        stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
         return cls(scenes, bands, is_colour or is_red_first, stretch, notes)
 
     @property
@@ -72,14 +76,31 @@ def _colours(scene: Scene) -> tuple[ColorInterp, ...]:
     return with_raster(scene.source, lambda raster: tuple(raster.colorinterp))
 
 
+def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> tuple:
+    """The colours of these bands, in the scenes that say so."""
+    stated = {
+        tags: path
+        for path, own in zip(paths, colours, strict=True)
+        if set(tags := tuple(own[int(band) - 1] for band in bands)) <= set(_RED_GREEN_BLUE)
+    }
+    if len(stated) > 1:
+        one, other, *_ = (
+            f'{public_name(path)} has {", ".join(tag.name for tag in tags)}'
+            for tags, path in stated.items()
+        )
+        raise ValueError(f'{one}, but {other}: give them one order, as with gdal_translate -b')
+    return next(iter(stated), ())
+
+
 def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> list[Band]:
     """All but a true alpha band. Near-infrared is often tagged as alpha, so the pixels decide."""
     if len(counts := Counter(map(len, colours))) > 1 and not all(
         ColorInterp.alpha in own[min(counts) :] for own in colours if len(own) > min(counts)
     ):
         raise ValueError(
-            f'the scenes have {" and ".join(map(str, sorted(counts)))} bands: choose those that '
-            'all have, as in --bands 1,2,3'
+            f'{public_name(paths[list(map(len, colours)).index(min(counts))])} has {min(counts)} '
+            f'bands, and another scene {max(counts)}: leave it out, or choose those that all have '
+            'with --bands'
         )
     bands: list[Band] = []
     for band in range(1, min(counts) + 1):
@@ -88,7 +109,9 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
             for path, own in zip(paths, colours, strict=True)
             if own[band - 1] == ColorInterp.alpha
         ]
-        if tagged and all(_is_mask(describe_scene(path, [band])) for path in tagged):
+        if tagged and all(
+            _is_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]
+        ):
             notes.append(f'Band {band} only marks which pixels are empty, and is left out.')
             continue
         if tagged:
@@ -98,17 +121,31 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
 
 
 def _is_mask(scene: Scene) -> bool:
-    low, high = scene_range(SceneReader(scene), (2, 98))[:, 0]
-    return scene_range(SceneReader(scene), (49, 51))[0, 0] in (low, high)
+    reader = SceneReader(scene)
+    return len(np.unique([scene_range(reader, (share, 100 - share)) for share in (5, 20, 40)])) <= 2
 
 
-def _stretch(scenes: list[Scene], sampled: list[Scene]) -> dict | None:
+def _stretch(scenes: list[Scene], sampled: list[Scene], notes: list[str]) -> dict | None:
     types = {scene.dtype for scene in scenes}
     if types == {np.dtype(np.uint8)}:
         return None
     if len(types) > 1:  # No one range suits them all.
         return dict(percentiles=_PERCENTILES)
     ranges = np.array([scene_range(SceneReader(scene), _PERCENTILES) for scene in sampled])
+    for scene, (low, high) in zip(sampled, ranges, strict=True):
+        if fill := [end for end in (low.min(), high.max()) if end in _FILLS or abs(end) > 1e30]:
+            raise ValueError(
+                f'{scene.name} has many pixels of {fill[0]:g}, which looks like nodata, but is not '
+                f'tagged so. Tag it, as with gdal_edit -a_nodata {fill[0]:.9g}.'
+            )
+    spans = (ranges[:, 1] - ranges[:, 0]).max(axis=1)
+    if spans.any():  # A blank scene has no range, and an odd one would flatten all others.
+        is_odd = spans > _MOST_SPAN * np.median(spans[spans > 0])
+        ranges = ranges[(spans > 0) & ~is_odd]
+        notes += [
+            f'{sampled[number].name} has a far wider range than the other scenes, and will be clipped.'
+            for number in np.flatnonzero(is_odd)
+        ]
     pairs = []
     for low, high in zip(ranges[:, 0].min(axis=0), ranges[:, 1].max(axis=0), strict=True):
         high = high if high > low else low + 1

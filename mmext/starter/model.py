@@ -62,6 +62,9 @@ def _raise_caps(model: dict, plan: Plan) -> None:
     if 'num_queries' in model:  # DETR's kind gives one detection for each query and class at most.
         model['num_queries'] = max(model['num_queries'], plan.max_per_img)
         test_cfg['max_per_img'] = min(test_cfg['max_per_img'], model['num_queries'])
+    if queries := (model.get('rpn_head') or {}).get('num_proposals'):  # So does Sparse R-CNN.
+        model['rpn_head']['num_proposals'] = queries = max(queries, plan.max_per_img)
+        test_cfg['rcnn']['max_per_img'] = queries
 
 
 def changes(base: dict, wanted: dict) -> dict:

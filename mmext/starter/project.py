@@ -12,6 +12,7 @@ from mmext.configs import base_config
 from mmext.raster.labels.aoi import surveyed_areas
 from mmext.raster.labels.label_file import LabelOptions
 from mmext.raster.scenes.band_files import Band
+from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.patterns import FilePattern
 
 from .imagery import Imagery
@@ -75,9 +76,9 @@ class Project:
     def scenes(self) -> str | list[str]:
         """As they were given, but with a wildcard again where the shell has expanded one."""
         entries = self.request.scenes
-        if len(entries) > 1:
+        if len(entries) > 1 and [scene.path for scene in self.imagery.scenes] == entries:
             for pattern in _patterns(entries):
-                if sorted(glob.glob(pattern)) == sorted(entries):
+                if glob.glob(pattern) and sorted(find_scenes(pattern)) == sorted(entries):
                     return pattern
         return entries if len(entries) > 1 else entries[0]
 
@@ -89,7 +90,8 @@ def _patterns(paths: list[str]) -> list[str]:
         return []
     *folders, _ = (own[0] if len(set(own)) == 1 else '*' for own in zip(*parts, strict=True))
     ending = os.path.commonprefix([path[::-1] for path in paths])[::-1].rpartition('/')[2]
-    return ['/'.join([*folders, '*' + end]) for end in (os.path.splitext(paths[0])[1], ending)]
+    suffix = os.path.splitext(ending)[1] or ending
+    return ['/'.join([*folders, '*' + end]) for end in (suffix, ending) if suffix[:1] == '.']
 
 
 def _own_base(plan: Plan) -> tuple[str, dict]:

@@ -23,18 +23,23 @@ def findings(project: Project) -> dict[str, str]:
     span = ' to '.join(f'{side:g}' for side in dict.fromkeys(metres[:1] + metres[-1:]))
     small, usual, large = plan.sizes
     in_metres = f' ({usual * np.median(imagery.metres):.3g} m)' if metres else ''
-    classes = (f'{name} ({n:,})' for name, n in zip(targets.classes, targets.counts, strict=True))
+    classes = (f'{name} ({n:,})' for name, n in zip(targets.classes, plan.counts, strict=True))
     often, order = 'most often ' * (len(sizes) > 1), ' (blue, green, red first)' * imagery.is_colour
+    train, val = plan.division.train.sum(), plan.division.val.sum()
+    ranges = (imagery.stretch or {}).get('in_range', ())
+    own = ', and stretched scene by scene' * bool(imagery.stretch)
+    in_aoi = ' in the aoi' * bool(project.request.aoi)
     return {
         'Scenes': f'{len(imagery.scenes):,}, {often}of {width:,} x {height:,} px',
         'Bands': f'{", ".join(map(str, imagery.bands))}{order}; {types}',
+        'Range': ', '.join(f'{low:g} to {high:g}' for low, high in ranges) or 'as stored' + own,
         'Resolution': f'{span} m a pixel' if metres else 'unknown, as not all scenes have a CRS',
         'Labels': targets.account,
-        'Classes': ', '.join(classes),
+        'Classes': ', '.join(classes) + in_aoi,
         'Sizes': f'usually {usual:.0f} px{in_metres}; nine in ten have {small:.0f} to {large:.0f} px',
         'Density': f'up to {plan.crowd:,} objects in a tile of {plan.tile_size} px',
-        'Without labels': f'{plan.empty_share:.0%} of the tiles{" in the aoi" * bool(project.request.aoi)}',
-        'Split': f'{plan.objects[0]:,} objects to train on, {plan.objects[1]:,} to validate on',
+        'Without labels': f'{plan.empty_share:.0%} of the tiles{in_aoi}',
+        'Split': f'{train:,} objects to train on, {val:,} to validate on',
         'Model': f'{project.model["type"]}, for {plan.epochs} epochs of {plan.steps:,} steps',
         'Weights': project.weights,
         'A hit is': f'within {distance:g} m of a label'
@@ -56,6 +61,15 @@ def advice(project: Project) -> list[str]:
             f'{plan.empty_share:.0%} of the tiles have no label. If only part of the ground was '
             'surveyed, outline that part and give it as --aoi. Otherwise the objects outside it are '
             'taught as background, and scored as false alarms.'
+        )
+    if untrained := [targets.classes[number] for number in plan.division.untrained]:
+        notes.append(
+            f'All labels of {untrained} fall to validation, so they cannot be learned. Label more.'
+        )
+    if not plan.division.is_even:
+        notes.append(
+            'The objects lie so unevenly that validation has far from a fifth of them. An --aoi '
+            'around the ground that has labels helps.'
         )
     if imagery.metres and max(imagery.metres) > _UNLIKE * min(imagery.metres):
         notes.append(

@@ -1,5 +1,6 @@
 """What a project's labels are like: their classes, and the size and spacing of their objects."""
 
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
@@ -11,8 +12,9 @@ from mmext.raster.labels.classes import spelling
 from mmext.raster.labels.formats import read_labels
 from mmext.raster.labels.label_file import LabelOptions
 from mmext.raster.labels.source import LabelSource, Objects
+from mmext.raster.labels.yolo import name_files
 from mmext.raster.scenes.files import exists
-from mmext.raster.scenes.names import file_name, public_name
+from mmext.raster.scenes.names import public_name
 from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
 
@@ -39,6 +41,10 @@ class Targets:
         source = LabelSource(pattern.path, classes, field, point_size or 1, crs, layer, scenes)
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
+        if all(own.crowd.all() for own in objects):
+            raise ValueError(
+                f'every label of {public_name(labels)} is a crowd or difficult: add others'
+            )
         is_point = [~shapely.is_geometry(own.outlines) for own in objects]
         if not any(map(np.any, is_point)):
             point_size = None
@@ -60,13 +66,8 @@ class Targets:
     @property
     def sizes(self) -> np.ndarray:
         """The longer side of each object's box."""
-        boxes = np.concatenate([own.boxes for own in self.objects])
+        boxes = np.concatenate([own.boxes[~own.crowd] for own in self.objects])
         return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
-
-    @property
-    def counts(self) -> list[int]:
-        labels = np.concatenate([own.labels for own in self.objects])
-        return np.bincount(labels, minlength=len(self.classes)).tolist()
 
 
 def _classes(pattern: FilePattern, scenes: list[Scene], options: LabelOptions) -> list[str]:
@@ -82,9 +83,9 @@ def _classes(pattern: FilePattern, scenes: list[Scene], options: LabelOptions) -
     classes = sorted(name for key, name in spelt.items() if key not in _BLANKS)
     if classes and all(map(str.isdecimal, classes)):
         classes.sort(key=int)
-        if (
-            file_name(pattern.path).suffix.lower() == '.txt'
-        ):  # YOLO's numbers are places in the list.
+        first = next(iter(labelled))
+        # YOLO's numbers, where no file names them, are places in the list of classes.
+        if first.lower().endswith('.txt') and not any(map(os.path.isfile, name_files(first))):
             classes = list(map(str, range(min(int(classes[-1]), _MOST_CLASSES) + 1)))
     if len(classes) > _MOST_CLASSES:
         raise ValueError(

@@ -180,7 +180,9 @@ def test_labels_in_the_folders_of_their_scenes(tmp_path, pattern):
     assert scene_boxes(tiles(tmp_path, '**/a.tif', ann_file=pattern))[:, 0].tolist() == [10, 20]
 
 
-def test_class_map_joins_renames_and_leaves_out(read):
+def test_class_map_joins_renames_and_leaves_out(read, log):
+    assert len(read('l.csv', CSV, ('tree',), class_map=dict(oak='tree', pnie='tree'))) == 1
+    assert "class_map has ['pnie'], which no label is called" in log()
     assert read('l.csv', CSV, ('tree',), class_map=dict(OAK='tree', Pine='Tree')) == [
         (one, 0) for one in BOXES
     ]

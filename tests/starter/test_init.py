@@ -3,6 +3,7 @@
 import numpy as np
 import pyogrio
 import pytest
+import rasterio
 import torch
 from mmengine.config import Config
 from mmengine.registry import DATASETS, MODELS, init_default_scope
@@ -76,30 +77,69 @@ def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
 @pytest.mark.parametrize(
     'model',
     [
-        'cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py',
-        'rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
+        'cascade_rcnn/cascade-rcnn_r50_fpn_1x_coco.py',
+        'rtmdet/rtmdet-ins_tiny_8xb32-300e_coco.py',
         'yolox/yolox_nano_8xb8-300e_coco.py',
     ],
 )
-def test_any_model_of_mmdet_takes_a_step(tmp_path, model):
+def test_any_model_of_mmdet_is_fitted_to_the_project(tmp_path, model):
+    """init itself tries a loss and a prediction."""
     write_plots(tmp_path, [box(x, y, x + 9, y + 9) for x, y in SPOTS[:3]], side=64, count=1)
     assert init('--model', f'mmdet::{model}') == 0
     config = Config.fromfile('c.py')
     assert not config.get('custom_hooks') and 'coco' not in str(config.test_dataloader)
-    init_default_scope('mmdet')
     if 'cascade' in model:
         assert [head.num_classes for head in config.model.roi_head.bbox_head] == [1] * 3
         assert config.model.rpn_head.anchor_generator.scales == [2]
         assert config.model.backbone.frozen_stages == -1
-        config.model.train_cfg.rpn_proposal.max_per_img = 4  # For speed.
-    detector, sample = (
-        MODELS.build(config.model),
-        DATASETS.build(config.train_dataloader.dataset)[0],
+
+
+def test_a_model_that_needs_its_own_pipeline_is_refused(tmp_path, capsys):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    assert init('--model', 'mmdet::centernet/centernet_r18_8xb16-crop512-140e_coco.py') == 2
+    assert "fails on these tiles (KeyError: 'border')" in said(capsys)
+    assert not (tmp_path / 'c.py').exists()
+
+
+def test_odd_scenes_do_not_spoil_the_stretch(tmp_path, capsys):
+    pixels = np.random.default_rng(0).uniform(8, 9, (96, 96, 1)).astype(np.float32)
+    write_plots(tmp_path, list(map(Point, SPOTS)), pixels=pixels)
+    write_scene(tmp_path / 'plots/blank.tif', pixels=0 * pixels, nodata=0)
+    write_scene(tmp_path / 'plots/wide.tif', pixels=100 * pixels)
+    assert init() == 0 and 'wide.tif has a far wider range' in said(capsys)
+    (span,) = Config.fromfile('c.py').train_dataloader.dataset.pipeline[1].in_range
+    assert span == pytest.approx((8, 9), abs=0.02)
+    pixels[:9] = -9999
+    write_scene(tmp_path / 'plots/wide.tif', pixels=pixels)
+    assert init('--force') == 2 and 'wide.tif has many pixels of -9999' in said(capsys)
+
+
+def test_scenes_whose_colours_differ_in_order_are_refused(tmp_path, capsys):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    with rasterio.open(tmp_path / 'plots/3.tif', 'r+') as raster:
+        raster.colorinterp = raster.colorinterp[::-1]
+    assert init() == 2 and '3.tif has blue, green, red' in said(capsys)
+
+
+@pytest.mark.parametrize('plot', range(5))
+def test_a_class_of_one_plot_is_trained_on(tmp_path, plot):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    place = TRANSFORM * Affine.translation(192 * plot, 0)
+    write_labels(tmp_path / f'plots/{plot}.json', list(map(Point, SPOTS)), ['dead'] * 25, place)
+    assert init('--label-field', 'kind') == 0
+    init_default_scope('mmdet')
+    dataset = DATASETS.build(Config.fromfile('c.py').train_dataloader.dataset)
+    assert [0] * 25 in map(dataset.get_cat_ids, range(len(dataset)))
+
+
+def test_folders_stay_folders_and_a_picture_does_not_become_a_scene(tmp_path, capsys):
+    for year in ('2019', '2023'):
+        write_plots(tmp_path / year, list(map(Point, SPOTS)))
+    assert init(scenes=['2019/plots', '2023/plots']) == 0
+    assert main(['browse', 'c.py', '-o', '2019/plots/tiles.png']) == 2
+    assert 'would be taken for one of scenes' in said(capsys) and not list(
+        tmp_path.glob('**/*.png')
     )
-    batch = detector.data_preprocessor
-    batch.set_normalisation(60, 30)
-    losses = detector(**batch({key: [value] for key, value in sample.items()}, True), mode='loss')
-    assert detector.parse_losses(losses)[0].isfinite()
 
 
 def test_tiles_and_caps_suit_the_objects(tmp_path):
@@ -138,6 +178,8 @@ def test_a_band_tagged_as_alpha_is_used_if_it_holds_an_image(tmp_path, fourth, b
     pixels = np.random.default_rng(0).integers(1, 250, (96, 96, 4)).astype(np.uint8)
     if fourth == 'mask':
         pixels[..., 3] = np.where(np.arange(96) < 30, 0, 255)
+    else:
+        pixels[:, :55] = 255  # A white collar.
     write_plots(tmp_path, list(map(Point, SPOTS)), pixels=pixels, photometric='RGB', alpha='YES')
     assert init() == 0
     config = Config.fromfile('c.py')

@@ -1,5 +1,6 @@
 """Chooses the reader for a label file. A new format is a module beside this, and an entry here."""
 
+import os
 from collections.abc import Callable, Sequence
 
 from mmext.core.tokens import without_queries
@@ -41,6 +42,8 @@ def read_labels(
             return read(path, options)
         except OtherFormat as error:
             problem = str(error) or problem
+    if os.path.isdir(path):
+        raise ValueError(f"{path} is a folder: name each scene's file, as in '{path}/{{stem}}.txt'")
     raise ValueError(
         f'{public_name(path)} cannot be read as labels ({without_queries(problem)}): if it is '
         f'whole, save it as UTF-8, in one of the formats {", ".join(READERS)}'

@@ -13,7 +13,7 @@ from mmext.raster.scenes.names import absolute, file_name, is_url, public_name
 from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
 
-from .classes import Classes
+from .classes import Classes, spelling
 from .formats import read_labels
 from .label_file import LabelFile
 
@@ -72,6 +72,7 @@ class LabelSource:
         self._missing: list[str] = []
         self._counts: Counter = Counter()
         self._other_names: Counter = Counter()
+        self._spelt: set[str] = set()  # The names that labels have.
         self._misplaced: dict[str, str] = {}
         self._placed: set[str] = set()
 
@@ -131,6 +132,7 @@ class LabelSource:
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             if file.labels.names is not None:
                 wanted[:] = [self._classes.number(name) >= 0 for name in file.labels.names]
+                self._spelt.update(map(spelling, set(file.labels.names)))
                 self._other_names.update(file.labels.names[~wanted].tolist())
         return file
 
@@ -170,6 +172,13 @@ class LabelSource:
         )
         warning = f'{len(misplaced)} label files miss their scenes, such as '
         warnings = [warning + text for text in misplaced[:1]] + self._doubts[:1]
+        if others and (
+            unused := [n for n in self._classes.mapped if spelling(n) not in self._spelt]
+        ):
+            warnings.append(
+                f'class_map has {unused}, which no label is called, and the labels of {other_names} '
+                'are left out: check the spelling'
+            )
         if counts['orphaned']:
             warnings.append(
                 f'{self._name}: left out {counts["orphaned"]} labels whose image_id is not among '

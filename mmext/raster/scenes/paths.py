@@ -33,7 +33,8 @@ def find_scenes(
         else:
             raise FileNotFoundError(
                 f'no scene matches {public_name(absolute(join(folder, entry)))!r}: correct the '
-                f'path (folders and wildcards pick up {", ".join(SUFFIXES)})'
+                f'path (folders and wildcards pick up {", ".join(SUFFIXES)}; for subfolders '
+                "write 'FOLDER/**/*')"
             )
     if not paths:
         raise ValueError(f'scenes={scenes!r} names no scene: give a glob, a folder or a list')

@@ -1,0 +1,64 @@
+"""Chooses the seed of the split. Objects gather in places, so some seeds starve a part or a class."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from mmext.raster.detections.boxes import centres
+from mmext.raster.tiles.split import GroundSplit
+from mmext.raster.tiles.surroundings import Plot
+from mmext.raster.tiles.windows import pairs_meeting
+
+VAL = 0.2
+_SEEDS = 10
+_TOLERANCE = math.log(1.5)
+
+
+class Division(NamedTuple):
+    seed: int
+    train: np.ndarray  # The objects of each class.
+    val: np.ndarray
+    per_tile: np.ndarray  # The objects of each training tile.
+
+    @property
+    def miss(self) -> float:
+        """How far validation's share of the objects is from ``VAL``."""
+        train, val = self.train.sum(), self.val.sum()
+        return abs(math.log(val / (train + val) / VAL)) if train and val else math.inf
+
+    @property
+    def is_even(self) -> bool:
+        return self.miss < _TOLERANCE
+
+    @property
+    def untrained(self) -> np.ndarray:
+        return np.flatnonzero((self.train == 0) & (self.val > 0))
+
+
+def best_division(plots: Callable[[GroundSplit], list[Plot]], classes: int) -> Division:
+    trials = []
+    for seed in range(_SEEDS):
+        train, val = (plots(GroundSplit(part, VAL, seed)) for part in ('train', 'val'))
+        trial = Division(seed, by_class(train, classes), by_class(val, classes), per_tile(train))
+        trials.append(trial)
+        if trial.is_even and not len(trial.untrained):
+            break
+    return min(trials, key=lambda one: (one.miss == math.inf, len(one.untrained), one.miss))
+
+
+def _counted(plot: Plot) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a tile and an object whose centre it has. One on a border goes to one side."""
+    tiles, rows = pairs_meeting(plot.windows, np.tile(centres(plot.objects.boxes) + 1e-5, 2))
+    counts = ~plot.objects.crowd[rows]
+    return tiles[counts], rows[counts]
+
+
+def per_tile(plots: list[Plot]) -> np.ndarray:
+    return np.concatenate([np.bincount(_counted(p)[0], minlength=len(p.windows)) for p in plots])
+
+
+def by_class(plots: list[Plot], classes: int) -> np.ndarray:
+    labels = [plot.objects.labels[np.unique(_counted(plot)[1])] for plot in plots]
+    return np.bincount(np.concatenate(labels), minlength=classes)
