@@ -28,6 +28,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'CachedRasterDataset': ('raster.dataset', 'DATASETS'),
     'LoadRasterTile': ('raster.transforms', 'TRANSFORMS'),
     'RescaleBands': ('raster.transforms', 'TRANSFORMS'),
+    'RandomTranspose': ('raster.transpose', 'TRANSFORMS'),
     'SceneCocoMetric': ('raster.metric', 'METRICS'),
     'SceneF1Metric': ('raster.f1_metric', 'METRICS'),
     'BandPreprocessor': ('raster.preprocessor', 'MODELS'),

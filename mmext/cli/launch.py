@@ -120,9 +120,11 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     from mmengine.runner import Runner
 
     from mmext.runner.resilient_runner import ResilientRunner
+    from mmext.upstream.openmp import use_whole_teams
     from mmext.upstream.records import explain_empty_datasets
 
     explain_empty_datasets()
+    use_whole_teams()
     runner_class = kind = config.get('runner_type', Runner)
     if isinstance(kind, str):
         # Only look the class up here. A Runner that was built inside this block would lose its

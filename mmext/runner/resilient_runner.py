@@ -28,6 +28,7 @@ from mmext.upstream.checkpoint_hook import (
     remove_after_saving,
 )
 from mmext.upstream.loaders import loads_by_index
+from mmext.upstream.openmp import use_whole_teams
 from mmext.upstream.patches import Patches
 from mmext.upstream.records import explain_empty_datasets
 from mmext.upstream.restarts import forget_earlier_attempts
@@ -88,6 +89,7 @@ class ResilientRunner(Runner):
 
     def setup_env(self, env_cfg: dict) -> None:
         super().setup_env(env_cfg)
+        use_whole_teams()
         # It is in local time, so machines in two time zones would log to two folders.
         self._timestamp = as_on_rank_0(self.timestamp)
 

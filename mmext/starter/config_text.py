@@ -18,6 +18,13 @@ _DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in sides 
 _OPTIMIZER = dict(
     optimizer=dict(type='AdamW', lr=1e-4, weight_decay=0.05), clip_grad=dict(max_norm=10)
 )
+_COLOURS = dict(
+    type='FastPhotoMetricDistortion',
+    brightness_delta=20,
+    contrast_range=(0.75, 1.25),
+    saturation_range=(0.7, 1.3),
+    hue_delta=10,
+)
 
 
 def config_text(project: Project) -> str:
@@ -83,6 +90,8 @@ def _load(project: Project) -> list:
 def _loaders(project: Project) -> dict:
     plan, pack = project.plan, dict(type='PackDetInputs')
     flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
+    # A change of hue would mix up bands that are not colours.
+    colours = [_COLOURS] if project.imagery.is_colour or project.imagery.channels < 3 else []
     train = dict(
         split=Noted(
             dict(part='train', val=VAL, seed=plan.division.seed), 'The two parts share no ground.'
@@ -90,7 +99,7 @@ def _loaders(project: Project) -> dict:
         tile_size=plan.train_tile,
         random_windows=True,
         filter_cfg=Noted(dict(empty_ratio=EMPTY_RATIO), 'At most this share of tiles is empty.'),
-        pipeline=[Code('*_load'), flip, pack],
+        pipeline=[Code('*_load'), dict(type='RandomTranspose'), flip, *colours, pack],
     )
     val = dict(
         split=dict(part='val', val=VAL, seed=plan.division.seed),

@@ -18,7 +18,7 @@ EMPTY_RATIO = 0.2
 _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
 _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
 # Epochs are chosen so that training sees about this many pixels.
-_PIXELS, _EPOCHS = 240_000_000, (12, 100)
+_PIXELS, _EPOCHS = 300_000_000, (12, 100)
 
 
 @dataclass

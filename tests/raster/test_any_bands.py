@@ -82,6 +82,20 @@ def test_other_bands_follow_the_brightness_of_the_colours(tmp_path, pixels, step
     np.testing.assert_allclose(one, grey[..., :1], atol=0.01)
 
 
+@pytest.mark.parametrize('bitmaps', [True, False])
+def test_transposed_tile_keeps_its_objects_on_their_pixels(tmp_path, pixels, bitmaps):
+    steps = [PIPELINE[0], dict(type='LoadAnnotations', with_mask=True, poly2mask=bitmaps)]
+    plain, turned = (
+        tiles(tmp_path, ann_file='a.json', pipeline=[*steps, mmext.RandomTranspose(prob)])[0]
+        for prob in (0, 1)
+    )
+    np.testing.assert_array_equal(turned['img'], pixels.transpose(1, 0, 2))
+    assert turned['gt_bboxes'].tensor.tolist() == [[10, 10, 40, 40], [20, 70, 50, 110]]
+    masks = [sample['gt_masks'].to_ndarray() for sample in (plain, turned)]
+    assert masks[0].any() and turned['img_shape'] == (128, 64)
+    np.testing.assert_array_equal(masks[1], masks[0].transpose(0, 2, 1))
+
+
 def band_config(root, count, **overrides):
     bands = list(range(1, count + 1))
     config = tile_config(root, dict(ann_file='a.json', bands=bands), **overrides)
