@@ -87,9 +87,10 @@ def _prepare_scoring(
 def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes], mode: str) -> None:
     """A split depends on its dataset's scenes and aoi, so two that differ in those may overlap."""
     for one, other in product(trained, scored):
-        if not (one.split and other.split):
+        if not (one.split or other.split):
             continue
-        are_halves = one.division == other.division and one.split.part != other.split.part
+        parts = {part.split.part for part in (one, other) if part.split}
+        are_halves = one.division == other.division and len(parts) == 2
         if not are_halves and (pair := shared_ground(one.covered(), other.covered())):
             raise ValueError(
                 f'training on {one.readers[pair[0]].scene.name} would see ground that is scored in '

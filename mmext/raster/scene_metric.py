@@ -12,7 +12,7 @@ from rasterio import Affine
 
 from .detections.average_precision import Truth
 from .detections.boxes import centres
-from .detections.masks import Mask, union
+from .detections.masks import Mask, predicted_masks, union
 from .detections.merge import Detections, merge_tiles
 from .detections.samples import as_detections, on_ground, on_valid_pixels
 from .scenes.grid import Grid, Window
@@ -59,8 +59,7 @@ class SceneMetric(BaseMetric):
             predicted, window = sample['pred_instances'], sample['window']
             found, true_masks = as_detections(predicted), None
             if self.scores_masks and 'masks' in predicted and 'instances' in sample:
-                masks = [Mask.of(mask.cpu().numpy(), *window[:2]) for mask in predicted['masks']]
-                found.masks = np.array(masks, object)
+                found.masks = predicted_masks(predicted['masks'], *window[:2])
                 true_masks = [
                     Mask.of_rings(one['mask'], *window[:2]) for one in sample['instances']
                 ]

@@ -8,7 +8,7 @@ import pytest
 import shapely
 import torch
 from mmdet.evaluation import CocoMetric
-from mmdet.structures.mask import PolygonMasks
+from mmdet.structures.mask import PolygonMasks, encode_mask_results
 from mmengine.config import Config
 from mmengine.dataset import DefaultSampler
 from mmengine.evaluator import Evaluator
@@ -154,7 +154,7 @@ def test_only_the_datasets_own_ground_is_scored(tmp_path):
     assert hits[0] == len(surveyed) == hits[1] + hits[2]
 
 
-def mask_scores(root, metrics, spoil, **tiling):
+def mask_scores(root, metrics, spoil, change=None, **tiling):
     """Feeds each tile's own outlines as its detections, moved by up to ``spoil`` pixels."""
     dataset = tiles(root, ann_file='a.json', test_mode=True, pipeline=PIPELINE, **tiling)
     evaluator, rng = Evaluator(metrics), np.random.default_rng(0)
@@ -170,6 +170,9 @@ def mask_scores(root, metrics, spoil, **tiling):
             labels=torch.zeros(len(masks), dtype=torch.long),
             masks=torch.tensor(np.reshape(masks, (-1, *sample.ori_shape))).bool(),
         )
+        sample = sample.to_dict()
+        if change:
+            sample['pred_instances'] |= change(sample['pred_instances'])
         evaluator.process([sample])
     return evaluator.evaluate(len(dataset))
 
@@ -185,6 +188,14 @@ def test_masks_score_as_in_coco_metric_and_are_joined_across_tiles(tmp_path):
     for key in (key for key in figures if key.startswith('coco/')):
         assert figures[key.replace('coco', 'ours')] == figures[key], key
     assert mask_scores(tmp_path, mmext.SceneCocoMetric(), 0, overlap=16)['coco/segm_mAP'] > 0.99
+    for change in (
+        lambda found: dict(bboxes=0 * found['bboxes']),  # As SOLO gives them.
+        lambda found: dict(
+            masks=encode_mask_results(found['masks'].numpy())
+        ),  # As --out keeps them.
+    ):
+        figures = mask_scores(tmp_path, mmext.SceneCocoMetric(), 0, change, overlap=64)
+        assert figures['coco/segm_mAP'] > 0.99 and figures['coco/bbox_mAP_50'] == 1
     assert 'coco/segm_mAP' not in mask_scores(tmp_path, mmext.SceneCocoMetric(metric='bbox'), 0)
     with pytest.raises(ValueError, match='the model gives no masks'):
         score(tmp_path, mmext.SceneCocoMetric(metric='segm'), [])

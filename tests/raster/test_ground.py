@@ -196,10 +196,12 @@ def test_part_without_a_label_is_refused(tmp_path):
         part(tmp_path, 'val', ann_file='a.json')
 
 
-def test_run_whose_parts_overlap_is_refused(tmp_path):
+@pytest.mark.parametrize('scored', [dict(part='train', val=0.25), None])
+def test_run_whose_parts_overlap_is_refused(tmp_path, scored):
     write_scene(tmp_path / 'a.tif', 512, 512)
     write_labels(tmp_path / 'a.json', [box(x, y, x + 9, y + 9) for x in (9, 400) for y in (9, 400)])
     config = tile_config(tmp_path, dict(ann_file='a.json', split=dict(part='train', val=0.25)))
+    config['val_dataloader']['dataset']['split'] = scored
     with pytest.raises(ValueError, match=r'training on .*a\.tif would see ground that is scored'):
         build(tmp_path, config).train()
 

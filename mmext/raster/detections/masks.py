@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import torch
 from pycocotools import mask as run_lengths
 
 
@@ -46,6 +47,14 @@ class Mask:
         if x1 <= x0 or y1 <= y0:
             return 0
         return np.count_nonzero(self.within((x0, y0, x1, y1)) & other.within((x0, y0, x1, y1)))
+
+
+def predicted_masks(masks: torch.Tensor | Sequence[dict], col: int, row: int) -> np.ndarray:
+    """A tile's, from the model, or as the run lengths that ``mmext test --out`` keeps."""
+    pixels = (
+        run_lengths.decode(one) if isinstance(one, dict) else one.cpu().numpy() for one in masks
+    )
+    return np.array([Mask.of(one, col, row) for one in pixels], object)
 
 
 def union(masks: Sequence[Mask]) -> Mask:

@@ -7,6 +7,7 @@ import numpy as np
 import shapely
 from mmengine.structures import InstanceData
 
+from .masks import boxes_of, predicted_masks
 from .merge import Detections
 
 
@@ -14,6 +15,8 @@ def as_detections(instances: InstanceData | Mapping) -> Detections:
     """From mmdet's ``pred_instances``."""
     # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
     boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
+    if 'masks' in instances and not np.any(boxes):  # SOLO's boxes are all 0.
+        boxes = boxes_of(predicted_masks(instances['masks'], 0, 0))
     return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
 
 
