@@ -50,7 +50,7 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
             trained = list(tiled)
             _prepare_training(runner, dataset)
         else:
-            _refuse_leaks(trained, tiled, mode)
+            _check_for_leaks(runner, trained, tiled, mode)
             _prepare_scoring(runner, loop, mode, tiled)
 
 
@@ -84,7 +84,9 @@ def _prepare_scoring(
         add_hook(runner, ThresholdHook())
 
 
-def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes], mode: str) -> None:
+def _check_for_leaks(
+    runner: Runner, trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes], mode: str
+) -> None:
     """A split depends on its dataset's scenes and aoi, so two that differ in those may overlap."""
     for one, other in product(trained, scored):
         if not (one.split or other.split):
@@ -92,8 +94,13 @@ def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes],
         parts = {part.split.part for part in (one, other) if part.split}
         are_halves = one.division == other.division and len(parts) == 2
         if not are_halves and (pair := shared_ground(one.covered(), other.covered())):
-            raise ValueError(
+            problem = (
                 f'training on {one.readers[pair[0]].scene.name} would see ground that is scored in '
-                f'{other.readers[pair[1]].scene.name}: give the datasets of train_dataloader and '
-                f'{mode}_dataloader the same scenes, aoi and split, but for its part'
+                f'{other.readers[pair[1]].scene.name}'
             )
+            if mode == 'val':
+                raise ValueError(
+                    f'{problem}: give the datasets of train_dataloader and val_dataloader the same '
+                    'scenes, aoi and split, but for its part'
+                )
+            runner.logger.warning(f'The score may flatter the model: {problem}')

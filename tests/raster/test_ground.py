@@ -13,7 +13,7 @@ from shapely import Point, Polygon, box
 
 import mmext
 from mmext.raster.scenes.geometry import reproject
-from tests.support.runs import On, build
+from tests.support.runs import On, build, log_text
 from tests.support.scenes import (
     CRS,
     TRANSFORM,
@@ -204,6 +204,9 @@ def test_run_whose_parts_overlap_is_refused(tmp_path, scored):
     config['val_dataloader']['dataset']['split'] = scored
     with pytest.raises(ValueError, match=r'training on .*a\.tif would see ground that is scored'):
         build(tmp_path, config).train()
+    runner = build(tmp_path / 'test', config)
+    assert runner.train_loop and runner.test()  # A test set may be given, so it is only a warning.
+    assert 'The score may flatter the model' in log_text(tmp_path / 'test')
 
 
 def scattered(root, side=600, count=150, seed=0):

@@ -52,7 +52,8 @@ def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
     assert init('--label-field', 'kind', scenes=sorted(tmp_path.glob('plots/*.tif'))) == 0
     text = said(capsys)
     for fact in (
-        'Scenes 5, of 96 x 96 px Bands 1, 2, 3, 4, 5; uint16 Resolution 0.5 m',
+        'Scenes 5, of 96 x 96 px Bands 1, 2, 3, 4, 5; uint16 Range 1 to 119,',
+        'Resolution 0.5 m a pixel',
         "Classes King's oak (65), {{$HOME:x}} (60)",
         'up to 25 objects in a tile',
         '100 objects to train on, 25 to validate on',
