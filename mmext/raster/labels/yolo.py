@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import shapely
-import yaml  # type: ignore[import-untyped]
+import yaml
 
 from mmext.raster.scenes.geometry import polygonal
 from mmext.raster.scenes.names import file_name, is_url, public_name
