@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 from rasterio.enums import ColorInterp
@@ -63,7 +63,7 @@ class Imagery:
     def channels(self) -> int:
         return self.scenes[0].channels
 
-    @property
+    @cached_property
     def metres(self) -> list[float]:
         """The side of each scene's pixels. Empty unless all have a CRS."""
         placed = all(scene.grid.crs for scene in self.scenes)

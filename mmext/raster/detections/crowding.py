@@ -24,6 +24,10 @@ def _caps(options: object, name: str) -> Iterator[MutableMapping]:
             yield from _caps(part, name)
 
 
+def _labelled(sample: DetDataSample) -> int:
+    return sum(not one['ignore_flag'] for one in sample.get('instances', ()))
+
+
 class Crowding:
     """Keeps the most crowded tile, to run it again with higher caps. That works for any kind of head."""
 
@@ -33,19 +37,17 @@ class Crowding:
         self._tile: tuple[torch.Tensor, DetDataSample] | None = None
 
     def see(self, batch: Mapping, outputs: Sequence[DetDataSample]) -> None:
+        if self._has_warned:
+            return
         for image, sample in zip(batch['inputs'], outputs, strict=False):
+            is_tile = 'window' in sample and 'pred_instances' in sample
             # Test-time augmentation gives several images for a tile.
-            if not isinstance(image, torch.Tensor) or not {'window', 'pred_instances'} <= set(
-                sample.all_keys()
-            ):
+            if not (is_tile and isinstance(image, torch.Tensor)):
                 continue
-            labelled = sum(not one['ignore_flag'] for one in sample.get('instances', ()))
-            weight = max(float(sample.pred_instances.scores.sum()), labelled)
-            if weight > self._weight and not self._has_warned:
-                self._weight, self._tile = (
-                    weight,
-                    (image.clone(), DetDataSample(metainfo=sample.metainfo)),
-                )
+            weight = max(float(sample.pred_instances.scores.sum()), _labelled(sample))
+            if weight > self._weight:
+                self._weight = weight
+                self._tile = image.clone(), DetDataSample(metainfo=sample.metainfo)
 
     def start_again(self) -> None:
         self._weight, self._tile = 0, None
@@ -68,7 +70,7 @@ class Crowding:
             for name in _CAPS
             for part in {id(p): p for config in configs for p in _caps(config, name)}.values()
         ]
-        labelled = sum(not one['ignore_flag'] for one in tile[1].get('instances', ()))
+        labelled = _labelled(tile[1])
         for name, part in caps:
             if name != 'nms_pre' and part[name] < labelled:
                 return f'{name}={part[name]} is less than its {labelled} labels'

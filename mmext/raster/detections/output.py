@@ -13,7 +13,7 @@ import shapely
 
 from mmext.core.whole_files import whole_or_absent
 from mmext.raster.scenes.geometry import LON_LAT, to_lon_lat
-from mmext.raster.scenes.grid import transformer
+from mmext.raster.scenes.ground import is_on_earth
 from mmext.raster.scenes.scene import Scene
 
 _DRIVERS = {'.gpkg': 'GPKG', '.geojson': 'GeoJSON', '.json': 'GeoJSON'}
@@ -98,8 +98,6 @@ class Output:
 def _why_not_on_earth(scene: Scene) -> str | None:
     if scene.grid.crs is None:
         return 'no CRS'
-    try:
-        transformer(scene.grid.crs, LON_LAT)
-    except ValueError:
+    if not is_on_earth(scene.grid.crs):
         return 'a CRS that is not tied to the Earth, such as a LOCAL_CS'
     return None

@@ -15,7 +15,7 @@ from mmext.raster.scenes.scene import Scene
 
 from .in_pixels import check_size
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
-from .matching import as_path, match_images, namesakes_of
+from .matching import as_path, match_images, namesake_doubts
 from .outlines import coco_outline
 
 
@@ -72,11 +72,7 @@ class CocoFile:
         self._matches = match_images(path, self._names, scenes) if scenes else None
         unlisted = [scene for scene in scenes if scene not in (self._matches or {})]
         self.flaws['unlisted'] = len(unlisted)
-        self.doubts: Sequence[str] = [
-            f'{public_name(path)} has no image for {public_name(scene)}, which gets no labels: its '
-            f'{name!r} is taken for another file. If that is wrong, {self.remedy}.'
-            for scene, name in namesakes_of(unlisted, self._names)
-        ]
+        self.doubts: Sequence[str] = namesake_doubts(path, unlisted, self._names, self.remedy)
 
     def _by_id(self, key: str, values: Sequence, content: dict) -> dict:
         found: dict[str, object] = {}

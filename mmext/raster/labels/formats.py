@@ -33,10 +33,8 @@ def read_labels(
     classes: Sequence[str] = (),
     mapped: Sequence[str] = (),
 ) -> LabelFile:
-    problem, options = (
-        '',
-        LabelOptions(label_field, need_field, crs, layer, scenes, classes, mapped),
-    )
+    options = LabelOptions(label_field, need_field, crs, layer, scenes, classes, mapped)
+    problem = ''
     for read in READERS.values():
         try:
             return read(path, options)

@@ -12,7 +12,7 @@ from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
 from .label_file import Labels, from_file_pixels
-from .matching import match_images, namesakes_of
+from .matching import match_images, namesake_doubts
 
 Size = tuple[float, float]  # Width and height. One that is not above 0 is not stated.
 
@@ -64,11 +64,7 @@ class PixelFile:
         unlisted = [scene for scene in scenes if scene not in matches]
         self.flaws['unlisted'] = len(unlisted)
         self.remedy = f"each image's name must end as its scene's path does, and {self.remedy}"
-        self.doubts = [
-            f'{public_name(self.path)} has no image for {public_name(scene)}, which gets no labels: '
-            f'its {name!r} is taken for another file. If that is wrong, correct the name.'
-            for scene, name in namesakes_of(unlisted, self._names)
-        ]
+        self.doubts = namesake_doubts(self.path, unlisted, self._names, 'correct the name')
 
     def whereabouts(self) -> str:
         x, y = np.median(shapely.get_coordinates(self.labels.geometries), axis=0)

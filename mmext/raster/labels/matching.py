@@ -45,11 +45,18 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     return {scene: max(rivals)[1] for scene, rivals in claims.items()}
 
 
-def namesakes_of(scenes: Sequence[str], names: Sequence[str]) -> list[tuple[str, str]]:
-    """Each scene whose stem is that of a name, with that name."""
-    by_stem = {_plain(as_path(name).stem): name for name in names} if scenes else {}
-    stems = ((scene, _plain(scene_stem(scene))) for scene in scenes)
-    return [(scene, by_stem[stem]) for scene, stem in stems if stem in by_stem]
+def namesake_doubts(
+    label_path: str, unlisted: Sequence[str], names: Sequence[str], remedy: str
+) -> list[str]:
+    """A warning for each scene that has no image, although its stem is that of a name."""
+    by_stem = {_plain(as_path(name).stem): name for name in names} if unlisted else {}
+    stems = ((scene, _plain(scene_stem(scene))) for scene in unlisted)
+    return [
+        f'{public_name(label_path)} has no image for {public_name(scene)}, which gets no labels: its '
+        f'{by_stem[stem]!r} is taken for another file. If that is wrong, {remedy}.'
+        for scene, stem in stems
+        if stem in by_stem
+    ]
 
 
 def as_path(name: str) -> PurePosixPath:

@@ -55,6 +55,7 @@ class TileIndex:
     def build(
         cls, scenes: Iterable[tuple[Grid, Objects]], size: int, overlap: int, min_visible: float
     ) -> 'TileIndex':
+        """Unused here, but a released name."""
         return cls(**joined([index_scene(*scene, size, overlap, min_visible) for scene in scenes]))
 
     @classmethod

@@ -65,7 +65,7 @@ def _packed(name: str, shapes: np.ndarray) -> dict[str, np.ndarray]:
 class Surroundings:
     """From the ``surrounding_arrays`` and the ``TileIndex`` among ``arrays``."""
 
-    _KINDS = ('surveyed', 'barred', 'outline', 'whole', 'near', 'object')
+    _KINDS = ('surveyed', 'barred', 'outline', 'whole', 'near', 'object_labels', 'object_ends')
 
     def __init__(self, arrays: dict[str, np.ndarray], reach: int) -> None:
         kinds = self._KINDS if reach else self._KINDS[:1]
