@@ -32,11 +32,13 @@ format: env ## Apply the style
 bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
 	.envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
 
-# The modern stack, and torchgeo and async-geotiff as peers.
+# The modern stack, and torchgeo, async-geotiff and SAHI as peers.
 .envs/bench/.ready:
 	$(MAKE) env STACK=modern
 	.envs/modern/bin/python -m venv --system-site-packages .envs/bench
 	.envs/bench/bin/pip install --quiet torchgeo==0.8.1 async-geotiff==0.5.1 obstore==0.12.1 torch==2.10.0 requests
+	@# Its own list asks for a second OpenCV.
+	.envs/bench/bin/pip install --quiet --no-deps sahi==0.12.8 click fire termcolor
 	touch $@
 
 $(BOOTSTRAP)/.ready:

@@ -51,9 +51,9 @@ def timed(action: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def peak_rss() -> int:
+def peak_rss(process: int | str = 'self') -> int:
     # Not getrusage, whose peak is inherited from the process that spawned this one.
-    return int(re.findall(r'VmHWM:\s+(\d+)', Path('/proc/self/status').read_text())[0]) * 1024
+    return int(re.findall(r'VmHWM:\s+(\d+)', Path(f'/proc/{process}/status').read_text())[0]) * 1024
 
 
 def _answer(pipe: Any, function: Callable, args: tuple) -> None:

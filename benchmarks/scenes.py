@@ -12,17 +12,13 @@ import psutil
 import pyogrio
 import rasterio
 import shapely
-import torch
-from mmdet.apis import init_detector
-from mmengine.config import Config
 from rasterio.transform import from_origin
 from torch.utils.data import DataLoader
 
 import mmext
 from mmext.core.sizes import MIB
-from mmext.demo import write_demo
 from mmext.raster.detections.merge import Detections, merge_tiles
-from tests.support.scenes import CRS, TRANSFORM, write_scene
+from tests.support.scenes import CRS, write_scene
 
 from .common import FOLDER, alternate, isolated, main, peak_rss, ratio, spread, table
 
@@ -84,44 +80,6 @@ def index() -> None:
         "a spawned one's",
     ]
     table('Indexing, and a worker that has gone through every tile', header, rows)
-
-
-def _predict(folder: Path, side: int) -> tuple:
-    scene = folder / f'{side}.tif'
-    place = dict(crs=CRS, transform=TRANSFORM, tiled=True, dtype='uint8')
-    with (
-        rasterio.Env(GDAL_CACHEMAX=MIB),
-        rasterio.open(scene, 'w', 'GTiff', side, side, 3, **place) as raster,
-    ):
-        for _, window in raster.block_windows():
-            raster.write(np.full((3, window.height, window.width), 120, np.uint8), window=window)
-    config = Config.fromfile(write_demo(folder))
-    config.test_dataloader.update(batch_size=1)
-    config.test_dataloader.dataset.update(tile_size=512, overlap=64, cache=dict(size='64MiB'))
-    weights = init_detector(config, device='cpu', palette='random')
-    weights.init_weights()
-    torch.save(dict(state_dict=weights.state_dict(), meta={}), folder / 'weights.pth')
-    start = time.perf_counter()
-    mmext.predict_scenes(config, folder / 'weights.pth', scene, folder / 'out.gpkg')
-    return time.perf_counter() - start, peak_rss()
-
-
-def predict() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        runs = {
-            side: isolated(_predict, Path(folder), side, method='spawn') for side in (2000, 20_000)
-        }
-    rows = [
-        [
-            f'{side:,} px',
-            f'{seconds:.0f} s',
-            f'{peak / MIB:.0f} MiB',
-            f'{peak / runs[2000][1]:.2f}x',
-        ]
-        for side, (seconds, peak) in runs.items()
-    ]
-    title = "predict with the demo's model, no detections, a 64 MiB cache included"
-    table(title, ['scene', 'time', 'peak memory', 'against 2,000 px'], rows)
 
 
 def _many_scenes(count: int) -> Path:
@@ -195,4 +153,4 @@ def merge() -> None:
 
 
 if __name__ == '__main__':
-    main(start, index, merge, predict)
+    main(start, index, merge)

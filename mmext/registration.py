@@ -32,7 +32,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'SceneCocoMetric': ('raster.metric', 'METRICS'),
     'SceneF1Metric': ('raster.f1_metric', 'METRICS'),
     'BandPreprocessor': ('raster.preprocessor', 'MODELS'),
-    'predict_scenes': ('raster.predict', None),
+    'predict_scenes': ('mapping.predict', None),
     'GPUMemoryHook': ('monitor.gpu_memory_hook', 'HOOKS'),
     'OOMReportHook': ('monitor.oom_report_hook', 'HOOKS'),
     'PhaseTimerHook': ('monitor.phase_timer_hook', 'HOOKS'),

@@ -12,7 +12,7 @@ from tests.support.ranks import ROOT, python
 LAYERS = {
     'mmext': [
         'cli',
-        'runner preflight demo starter',
+        'runner preflight demo starter mapping',
         'monitor sampling raster coco loading',
         'memory',
         'upstream',
@@ -20,6 +20,7 @@ LAYERS = {
     ],
     'mmext.runner': ['*', 'retry', 'guards', 'checkpoints'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
+    'mmext.mapping': ['*', 'work objects formats'],
     'mmext.coco': ['*', 'index scoring'],
     'mmext.raster': ['*', 'tiles', 'cache labels detections', 'scenes'],
 }

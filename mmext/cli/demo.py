@@ -32,8 +32,8 @@ def run(args: argparse.Namespace) -> int:
     if status := subprocess.run([sys.executable, '-m', 'mmext', *train], env=env).returncode:
         return status
 
+    from mmext.mapping.predict import predict_scenes
     from mmext.raster.pictures import draw_detections
-    from mmext.raster.predict import predict_scenes
 
     checkpoint = (work_dir / 'last_checkpoint').read_text().strip()
     scene, output = str(work_dir / 'data/val/val_0.tif'), work_dir / 'detections.gpkg'

@@ -69,7 +69,7 @@ def job_config(args: argparse.Namespace) -> 'Config':
     """The config for this rank. With ``--nproc``, this process runs the ranks and exits instead."""
     config = load_config(args)
     if args.nproc and not under_torchrun():
-        _check_gpu_count(args.nproc)
+        check_gpu_count(args.nproc)
         args.job_started = True
         command = torchrun_command(args.nproc, args.argv, args.max_restarts)
         sys.exit(launcher.launch(command[command.index('torch.distributed.run') + 1 :]))
@@ -83,12 +83,18 @@ def job_config(args: argparse.Namespace) -> 'Config':
     return config
 
 
-def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list[str]:
+def meeting_place() -> tuple[str, str, str, str]:
+    """The number of machines, this one's among them, and the first one's address and port."""
     variables = dict(NNODES='1', NODE_RANK='0', MASTER_ADDR='127.0.0.1', PORT='')
     nodes, node, address, port = (os.environ.get(k) or v for k, v in variables.items())
     if not port:
         # Alone, any free port will do, and two jobs on one machine do not collide.
         port = str(free_port()) if nodes == '1' else '29500'
+    return nodes, node, address, port
+
+
+def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list[str]:
+    nodes, node, address, port = meeting_place()
     return [
         *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
         *(f'--nnodes={nodes}', f'--node_rank={node}'),
@@ -105,7 +111,7 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
-def _check_gpu_count(nproc: int) -> None:
+def check_gpu_count(nproc: int) -> None:
     import torch
 
     if 0 < (gpus := torch.cuda.device_count()) < nproc:

@@ -1,47 +1,141 @@
-"""Detect objects in whole scenes, and write them as GeoPackage or GeoJSON."""
+"""Detect objects in whole scenes, and write them as a map."""
 
 import argparse
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from mmext.core.errors import is_lost_contact
+from mmext.core.options import share
 from mmext.core.threshold import DEFAULT_SCORE_THR
 
-from .config import add_config_arguments, existing_checkpoint, load_config
+from .config import add_config_arguments, existing_checkpoint, load_config, positive_int
+from .seats import Seat, seated
+
+if TYPE_CHECKING:
+    from mmengine.config import Config
+
+    from mmext.mapping.request import Outcome, Request
+
+SOME_WERE_SKIPPED = 3
+_FORMATS = ('gpkg', 'geojson', 'fgb', 'parquet', 'csv', 'coco')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_config_arguments(parser)
-    parser.add_argument('checkpoint', help='the trained weights')
-    parser.add_argument('scenes', nargs='+', help='files, folders, globs, URLs or .txt lists')
-    parser.add_argument('-o', '--output', required=True, help='a .gpkg or .geojson file')
-    parser.add_argument(
+    add = parser.add_argument
+    add('checkpoint', help='the trained weights')
+    add('scenes', nargs='+', help='files, folders, globs, URLs or .txt lists')
+    add('-o', '--output', required=True, help='a .gpkg, .geojson, .fgb, .parquet or .csv file')
+    add('--format', choices=_FORMATS, help="by default that of the output's name")
+    add(
         '--score-thr',
         type=float,
         default=DEFAULT_SCORE_THR,
         help="the lowest score to keep; by default the checkpoint's, or else 0.3",
     )
-    parser.add_argument('--boxes', action='store_true', help='write boxes, also for a mask model')
+    add('--boxes', action='store_true', help='write boxes, also for a mask model')
+    add('--points', action='store_true', help="write the objects' centres")
+    add('--picture', metavar='FILE', help='also draw the detections on the scenes, as .png or .jpg')
     area = parser.add_mutually_exclusive_group()
     area.add_argument('--aoi', help="map only this area, instead of the config's aoi")
     area.add_argument('--everywhere', action='store_true', help="pass over the config's aoi")
+    add('--separate', action='store_true', help='give an object once for each scene that shows it')
+    add('--as-is', action='store_true', help='do not compare the scenes with the training imagery')
+    add('--resume', action='store_true', help='go on from where a run with this output has ended')
+    add(
+        '--skip-bad',
+        action='store_true',
+        help=f'go on without scenes that cannot be mapped, and end with status {SOME_WERE_SKIPPED}',
+    )
+    add(
+        '--nproc',
+        type=positive_int,
+        help='processes here, as one for each GPU; NNODES, NODE_RANK, MASTER_ADDR and PORT join machines',
+    )
+    add(
+        '--launcher',
+        choices=('pytorch', 'slurm'),
+        help='what has started processes to share the work; torchrun is recognised without it',
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint = existing_checkpoint(args.checkpoint)
+    existing_checkpoint(args.checkpoint)
+    share(args.score_thr, '--score-thr')
     config = load_config(args)
-    from rich.progress import MofNCompleteColumn, Progress
-
-    from mmext.raster.predict import predict_scenes
-
-    with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), transient=True) as bar:
-        task = bar.add_task('Tiles', total=None)
-        count = predict_scenes(
-            config,
-            checkpoint,
-            args.scenes,
-            args.output,
-            args.score_thr,
-            args.boxes,
-            lambda done, total: bar.update(task, completed=done, total=total),
-            False if args.everywhere else args.aoi,
+    try:
+        with seated(args) as seat:
+            if not seat.leads:
+                _help(_request(args, config), seat)
+                return 0
+            outcome = _lead(args, config, seat)
+    except KeyboardInterrupt:
+        print('mmext predict: stopped. The same command with --resume goes on.', file=sys.stderr)
+        return 128 + signal.SIGINT
+    print(f'Wrote {outcome.detections} detections to {args.output}')
+    if args.picture:
+        print(f'A picture of them: {args.picture}')
+    if outcome.skipped:
+        print(
+            f'mmext predict: {outcome.skipped} of the scenes are left out, in whole or in part: '
+            f'{outcome.listing} says why. Once they are mended, --resume adds them.',
+            file=sys.stderr,
         )
-    print(f'Wrote {count} detections to {args.output}')
-    return 0
+    return SOME_WERE_SKIPPED if outcome.skipped else 0
+
+
+def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
+    from mmext.mapping.request import Request
+
+    return Request(
+        config=config,
+        output=Path(args.output),
+        boxes_only=args.boxes,
+        aoi=False if args.everywhere else args.aoi,
+        picture=Path(args.picture) if args.picture else None,
+        checkpoint=args.checkpoint,
+        scenes=args.scenes,
+        score_thr=args.score_thr,
+        resume=args.resume,
+        skip_bad=args.skip_bad,
+        points=args.points,
+        format=args.format,
+        separate=args.separate,
+        as_is=args.as_is,
+    )
+
+
+def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
+    from mmext.mapping.work.crew import Leader
+
+    from .progress import shown_progress
+
+    with seat.store() as store, shown_progress() as progress:
+        leader = Leader(store) if store else None
+        try:
+            from mmext.mapping.run import Run
+
+            return Run(_request(args, config), progress).complete(leader, seat.sharers)
+        finally:
+            if leader:
+                leader.dismiss(seat.launched)
+
+
+def _help(request: 'Request', seat: Seat) -> None:
+    from mmext.mapping.run import assist
+    from mmext.mapping.work.crew import Helper
+
+    try:
+        with seat.store() as store:
+            helper = Helper(store)
+            try:
+                assist(request, helper, seat.sharers)
+            finally:
+                if not seat.is_child:
+                    helper.leave()
+    except RuntimeError as error:
+        if not is_lost_contact(error):
+            raise
+        raise OSError(f'lost contact with the first process, at {seat.address}') from error

@@ -1,8 +1,10 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .config import existing_checkpoint
@@ -11,6 +13,8 @@ from .launch import add_job_arguments, build_runner, run_job
 if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
+
+_SCENE_METRIC = 'mmext.raster.scene_metric.SceneMetric'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('--show-dir', help="draw them into this folder, under the run's")
     parser.add_argument('--wait-time', type=float, default=2, help='seconds to show each for')
     parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
+    parser.add_argument(
+        '--picture',
+        metavar='FILE',
+        help="for the worst tiles; the run's worst_tiles.png by default",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,7 +51,36 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
         from mmdet.evaluation import DumpDetResults
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
-    _test_if_fitting(runner, checkpoint)
+    with _drawing_worst_tiles(runner, args.picture):
+        _test_if_fitting(runner, checkpoint)
+
+
+@contextmanager
+def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None]:
+    from mmext.upstream.classes import loaded_classes
+    from mmext.upstream.runners import metrics_of
+
+    metrics = metrics_of(runner.test_loop)
+    if not any(isinstance(m, loaded_classes(_SCENE_METRIC)) for m in metrics):
+        if picture:
+            raise ValueError('--picture needs a SceneF1Metric or SceneCocoMetric in test_evaluator')
+        yield
+        return
+
+    from mmext.raster.f1_metric import SceneF1Metric
+    from mmext.raster.pictures import check_picture
+    from mmext.raster.scene_metric import SceneMetric
+    from mmext.raster.worst_tiles import draw_worst_tiles
+
+    check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
+    judges = [metric for metric in metrics if isinstance(metric, SceneF1Metric)]
+    keeper = next(metric for metric in (*judges, *metrics) if isinstance(metric, SceneMetric))
+    keeper.kept_scenes = []
+    yield
+    if keeper.kept_scenes:
+        judge = judges[0] if judges else SceneF1Metric()
+        draw_worst_tiles(keeper.kept_scenes, judge, runner.test_dataloader.dataset, path)
+        print(f'Hits, misses and false alarms in the worst tiles: {path}')
 
 
 def _test_if_fitting(runner: 'Runner', checkpoint: str) -> None:

@@ -15,6 +15,7 @@ _INSTALL_COMMANDS = {
         ('huggingface_hub', 'safetensors'),
         'pip install huggingface_hub safetensors (the "pretrained" extra of mmext)',
     ),
+    'pyarrow': 'pip install pyarrow (the "parquet" extra of mmext)',
     **dict.fromkeys(('mmcv', 'mmdet'), 'pip install openmim && mim install mmdet'),
     **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely'),

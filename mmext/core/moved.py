@@ -44,6 +44,7 @@ MOVED: dict[str, str | tuple[str, ...]] = {
         'raster.labels.formats',
     ),
     'raster.merge': ('raster.detections.merge', 'raster.detections.boxes'),
+    'raster.predict': 'mapping.predict',
     'raster.reader': 'raster.cache.reader',
     'raster.scene': ('raster.scenes.scene', 'raster.scenes.grid'),
     'raster.scene_list': ('raster.scenes.paths', 'raster.scenes.names'),

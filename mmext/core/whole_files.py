@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 PARTIAL = '.{}.partial'  # One name, so that the next run replaces what a killed one has left.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -19,16 +20,20 @@ def whole_or_absent(path: Path, remedy: str) -> Iterator[Path]:
     partial = path.with_name(PARTIAL.format(path.name))
     try:
         yield partial
-        _flush(partial)
-        partial.replace(path)
+        put_in_place(partial, path)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in NO_ROOM:
             raise
         raise OSError(
             error.errno, f'{path} could not be written: {error.strerror}. {remedy}'
         ) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def put_in_place(draft: Path, path: Path) -> None:
+    _flush(draft)
+    draft.replace(path)
     # The new name must be on the disk before the caller removes an older file.
     _flush(path.parent)
 

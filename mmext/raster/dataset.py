@@ -34,6 +34,7 @@ from .scenes.grid import Grid, Window
 from .scenes.names import join
 from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
+from .scenes.scene import Scene
 from .scenes.view import View, checked_crs
 from .tiles.instances import TileIndex
 from .tiles.split import GroundSplit
@@ -54,7 +55,7 @@ class CachedRasterDataset(BaseDetDataset):
 
     def __init__(
         self,
-        scenes: SceneSpec,
+        scenes: SceneSpec | Scene,
         ann_file: str | os.PathLike | None = None,
         data_root: str | os.PathLike | None = '',
         data_prefix: dict | None = None,
@@ -148,7 +149,8 @@ class CachedRasterDataset(BaseDetDataset):
         self._fully_initialized = True
         if self._indices is not None:
             self.get_subset_(self._indices)
-        self._log(*cast(Survey, state['survey']))
+        if not isinstance(self.scenes, Scene):  # `mmext predict` builds a dataset for each scene.
+            self._log(*cast(Survey, state['survey']))
 
     def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
         """``SharedDataset`` takes this method's place."""
@@ -193,6 +195,8 @@ class CachedRasterDataset(BaseDetDataset):
 
     def scene_paths(self) -> list[str]:
         """Those that ``scenes`` names by now."""
+        if isinstance(self.scenes, Scene):
+            return [self.scenes.path]
         return find_scenes(self.scenes, self._root, self._prefix, self.bands)
 
     def covered(self) -> list[tuple[Grid, np.ndarray]]:

@@ -1,5 +1,7 @@
 """Precision, recall and F1 over whole scenes."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from mmengine.logging import MMLogger
 
@@ -54,8 +56,7 @@ class SceneF1Metric(SceneMetric):
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         scenes = self.whole_scenes(results)
-        outcomes = np.concatenate(list(map(self._outcomes, scenes)))
-        scores = np.concatenate([scene.found.scores for scene in scenes])
+        scores, outcomes = self._judged(scenes)
         labels = np.concatenate([scene.found.labels for scene in scenes])
         true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])
 
@@ -76,10 +77,25 @@ class SceneF1Metric(SceneMetric):
         )
         return dict(total.figures(), score_thr=threshold, **total._asdict())
 
-    def _outcomes(self, scene: WholeScene) -> np.ndarray:
+    def best_score_thr(self, scenes: Sequence[WholeScene]) -> float:
+        objects = sum(int((~scene.truth.crowd).sum()) for scene in scenes)
+        return best_threshold(*self._judged(scenes), objects) or float(DEFAULT_SCORE_THR)
+
+    def _judged(self, scenes: Sequence[WholeScene]) -> tuple[np.ndarray, np.ndarray]:
+        """The score and the outcome of each detection."""
+        outcomes = [outcomes_of(scene.truth, scene.found, self.pairs(scene)) for scene in scenes]
+        return np.concatenate([scene.found.scores for scene in scenes]), np.concatenate(outcomes)
+
+    @property
+    def rule(self) -> str:
+        distance = self.max_distance
+        return f'within {distance:g} m' if distance else f'at IoU {self.iou_thr:g}'
+
+    def pairs(self, scene: WholeScene) -> np.ndarray:
+        """Two rows: detections, and the labels that they may be paired with."""
         truth, found = scene.truth, scene.found
         if self.max_distance is None:
-            return outcomes_of(truth, found, pairs_by_overlap(truth, found, self.iou_thr))
+            return pairs_by_overlap(truth, found, self.iou_thr)
         if scene.grid.crs is None:
             raise ValueError(
                 f'max_distance={self.max_distance:g} is in metres, but {scene.path} has no CRS: '
@@ -88,7 +104,7 @@ class SceneF1Metric(SceneMetric):
         guesses = np.nan_to_num(centres(found.boxes))
         points = in_metres(scene.grid, guesses), in_metres(scene.grid, scene.centres)
         pairs = [pairs_by_distance(*points, self.max_distance), in_crowds(truth, found)]
-        return outcomes_of(truth, found, np.hstack(pairs))
+        return np.hstack(pairs)
 
     def _log(self, lines: list[tuple[str, Counts]], threshold: str) -> None:
         header = ['class', 'precision', 'recall', 'F1', 'hits', 'false alarms', 'misses']
@@ -96,9 +112,6 @@ class SceneF1Metric(SceneMetric):
             [name, *(f'{value:.3f}' for value in counts.figures().values()), *map(str, counts)]
             for name, counts in lines
         ]
-        rule = (
-            f'within {self.max_distance:g} m' if self.max_distance else f'at IoU {self.iou_thr:g}'
-        )
         MMLogger.get_current_instance().info(
-            f'Detections {rule}, with score_thr={threshold}:\n{text_table(header, rows)}'
+            f'Detections {self.rule}, with score_thr={threshold}:\n{text_table(header, rows)}'
         )

@@ -1,7 +1,7 @@
 """Reads a dataset's scenes and labels into its index. Of a machine's ranks, only one need do so."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -45,7 +45,7 @@ class Survey(NamedTuple):
 class Indexer:
     """Its fields are the options of ``CachedRasterDataset`` on which the index depends."""
 
-    scenes: SceneSpec
+    scenes: SceneSpec | Scene
     root: str
     prefix: str
     bands: Sequence[Band] | None
@@ -154,7 +154,9 @@ class Indexer:
             cutting += (self.aoi and file_name(self.aoi.path).name, self.split)
         return replace(scene, id=fingerprint(scene.id, number, labelling, cutting))
 
-    def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
+    def _described(self, will_open: DependsOn) -> Iterable[Scene]:
+        if isinstance(self.scenes, Scene):
+            return [self.scenes]
         paths = find_scenes(self.scenes, self.root, self.prefix, self.bands)
         for path in paths:
             files = (band_file(path, band) for band in self.bands or ()) if BAND in path else [path]
@@ -167,8 +169,11 @@ class Indexer:
             resolution=self.resolution,
             resampling=self.resampling,
         )
+        return describe_all(paths, view)
+
+    def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
         scenes, tiles, grid = [], 0, (self.tile_size, self.overlap)
-        for scene in describe_all(paths, view):
+        for scene in self._described(will_open):
             scenes.append(scene)
             width, height = scene.grid.width, scene.grid.height
             check_tile_bytes(scene, min(width, self.tile_size), min(height, self.tile_size))

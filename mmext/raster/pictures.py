@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +24,14 @@ from .scenes.names import absolute, file_name
 from .scenes.scene import describe
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
+_SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
 
 
-def _colour(label: int) -> str:
+def colour(label: int) -> str:
     return _COLOURS[label % len(_COLOURS)]
 
 
-def _show(axes: Axes, image: np.ndarray, title: str) -> None:
+def show(axes: Axes, image: np.ndarray, title: str) -> None:
     """The first three channels as B, G, R, which is how mmdet takes them, or the first as grey."""
     shown = image[..., [2, 1, 0] if image.shape[-1] >= 3 else [0, 0, 0]]
     if shown.dtype != np.uint8:
@@ -38,21 +39,36 @@ def _show(axes: Axes, image: np.ndarray, title: str) -> None:
         shown = np.nan_to_num((shown.clip(low, high) - low) / (high - low or 1))
         title += f' ({image.dtype}, stretched)'
     axes.imshow(shown, extent=(0, image.shape[1], image.shape[0], 0))
-    axes.set_title(title, fontsize=8, parse_math=False)
+    axes.set_title(title, fontsize=9, parse_math=False)
+    axes.set_axis_off()
 
 
-def _outline(axes: Axes, boxes: np.ndarray, labels: Sequence[int], style: str = '-') -> None:
-    for (x0, y0, x1, y1), label in zip(boxes, labels, strict=True):
-        look = dict(fill=False, edgecolor=_colour(label), linestyle=style, linewidth=0.8)
+def outline(axes: Axes, boxes: np.ndarray, colours: Iterable[str], style: str = '-') -> None:
+    for (x0, y0, x1, y1), own in zip(boxes, colours, strict=True):
+        look = dict(fill=False, edgecolor=own, linestyle=style, linewidth=0.9)
         axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
 
 
-def _save(figure: Figure, classes: Sequence[str], output: str | os.PathLike) -> None:
-    names = [str(name).replace('$', r'\$') for name in classes[: len(_COLOURS)]]
-    if names:
-        lines = [Line2D([], [], color=_colour(label)) for label in range(len(names))]
+def class_key(classes: Sequence[str]) -> dict[str, str]:
+    """The colours of as many classes as can be told apart."""
+    return dict(zip(map(str, classes), _COLOURS, strict=False))
+
+
+def check_picture(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES or path.is_dir():
+        raise ValueError(f'the picture {path} must be a file that ends in one of {list(_SUFFIXES)}')
+
+
+def save(
+    figure: Figure, key: Mapping[str, str], output: str | os.PathLike, title: str = ''
+) -> None:
+    inch = 1 / figure.get_figheight()
+    figure.text(0.5, 1 - 0.1 * inch, title, ha='center', va='top', size=12)
+    if key:
+        lines = [Line2D([], [], color=own) for own in key.values()]
+        names = [name.replace('$', r'\$') for name in key]
         figure.legend(lines, names, loc='lower center', ncol=len(names), facecolor='silver')
-    figure.tight_layout(rect=(0, 0.4 / figure.get_figheight(), 1, 1))
+    figure.tight_layout(rect=(0, 0.4 * inch, 1, 1 - 0.45 * inch * bool(title)))
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=100)
 
@@ -97,27 +113,28 @@ def draw_samples(
         sample = packed['data_samples']
         place = f' at {sample.window[:2]}' if 'window' in sample else ''
         name = file_name(sample.get('img_path', '')).name
-        _show(axes, packed['inputs'].permute(1, 2, 0).numpy(), name + place)
-        axes.set_axis_off()
+        show(axes, packed['inputs'].permute(1, 2, 0).numpy(), name + place)
         for instances, style in ((sample.gt_instances, '-'), (sample.ignored_instances, ':')):
             if len(instances):
                 boxes = get_box_tensor(instances.bboxes).numpy()
-                _outline(axes, boxes, instances.labels.tolist(), style)
+                outline(axes, boxes, map(colour, instances.labels.tolist()), style)
                 masks = instances.masks.to_ndarray() if 'masks' in instances else ()
                 for mask, label in zip(masks, instances.labels.tolist(), strict=False):
                     if mask.any():
-                        axes.contour(mask, [0.5], colors=_colour(label), linewidths=0.6)
+                        axes.contour(mask, [0.5], colors=colour(label), linewidths=0.6)
     metainfo = dataset.metainfo  # A list, where the parts of a concat differ.
-    _save(
-        figure, (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ()), output
-    )
+    classes = (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ())
+    save(figure, class_key(classes), output)
     return len(chosen)
 
 
 def draw_detections(
     scene_path: str, detections: str | os.PathLike, output: str | os.PathLike
 ) -> None:
-    """Draw a small scene under the boxes of a file that ``predict_scenes`` wrote."""
+    """Draw a small scene under the boxes of a file that ``predict_scenes`` wrote.
+
+    Unused here, but a released name.
+    """
     scene = describe(scene_path)
     meta, _, wkb, (names,) = pyogrio.raw.read(os.fspath(detections), columns=['class'])
     shapes = reproject(shapely.from_wkb(wkb), meta['crs'], scene.grid.crs)
@@ -125,7 +142,7 @@ def draw_detections(
     figure = Figure((6, 6.4))
     axes = figure.add_subplot()
     pixels = SceneReader(scene).read((0, 0, scene.grid.width, scene.grid.height))
-    _show(axes, pixels, f'{len(shapes)} detections in {file_name(scene_path).name}')
-    axes.set_axis_off()
-    _outline(axes, shapely.bounds(apply_affine(shapes, ~scene.grid.transform)), labels.tolist())
-    _save(figure, classes.tolist(), output)
+    show(axes, pixels, f'{len(shapes)} detections in {file_name(scene_path).name}')
+    boxes = shapely.bounds(apply_affine(shapes, ~scene.grid.transform))
+    outline(axes, boxes, map(colour, labels.tolist()))
+    save(figure, class_key(classes.tolist()), output)

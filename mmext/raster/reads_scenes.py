@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
+from mmengine.dataset import Compose
+
 from .cache.reader import SceneReader
 from .layout import Covered
 from .tiles.split import GroundSplit
@@ -13,6 +15,9 @@ class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
     split: GroundSplit | None
     division: int  # The same for the two parts of one division of the same ground.
+
+    @property
+    def pipeline(self) -> Compose: ...
 
     def will_be_scored(self, place: int) -> None: ...
 

@@ -16,6 +16,7 @@ from mmext.upstream.patches import process_patches
 from mmext.upstream.runners import add_hook, built_loops, metrics_of
 
 from .crowding_hook import CrowdingHook
+from .imagery_hook import ImageryHook
 from .layout import shared_ground
 from .pipeline_checks import check_pipeline
 from .reads_scenes import ReadsScenes
@@ -49,6 +50,7 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
         if mode == 'train':
             trained = list(tiled)
             _prepare_training(runner, dataset)
+            add_hook(runner, ImageryHook()).trained_on = trained
         else:
             _check_for_leaks(runner, trained, tiled, mode)
             _prepare_scoring(runner, loop, mode, tiled)
@@ -80,6 +82,8 @@ def _prepare_scoring(
     for hook in runner.hooks:
         draw_tiles(hook, f'after_{mode}_iter', tiled)
     add_hook(runner, CrowdingHook(runner.model))
+    if mode == 'test':
+        add_hook(runner, ImageryHook()).tested_on = tiled
     if f1_metrics(runner, mode):
         add_hook(runner, ThresholdHook())
 

@@ -44,10 +44,13 @@ class WholeScene(NamedTuple):
     truth: Truth
     centres: np.ndarray  # Of the labels.
     found: Detections
+    id: int
+    windows: np.ndarray  # Of its tiles.
 
 
 class SceneMetric(BaseMetric):
     scores_masks = False  # If the model gives any.
+    kept_scenes: list[WholeScene] | None = None  # Set it to a list, and rank 0 fills that.
 
     def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -91,6 +94,8 @@ class SceneMetric(BaseMetric):
                 f'the model has predicted class number {largest}, but the dataset has only '
                 f"{count} classes: correct num_classes, or the dataset's metainfo"
             )
+        if self.kept_scenes is not None:
+            self.kept_scenes[:] = scenes
         return scenes
 
 
@@ -118,7 +123,8 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
         outside = ~on_ground(points, ground)
         truth = replace(truth, boxes=_as_shown(tiles, parts, owners), crowd=truth.crowd | outside)
     transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
-    return WholeScene(scene.path, Grid(*scene.size, Affine(*transform), crs), truth, points, found)
+    grid, windows = Grid(*scene.size, Affine(*transform), crs), [tile.window for tile in tiles]
+    return WholeScene(scene.path, grid, truth, points, found, scene.id, np.array(windows))
 
 
 def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -45,14 +45,13 @@ def _with_tiles_as_files(
         for sample in (sample for sample in shown if 'scene' in sample):
             reader, (col, row, *_) = readers[sample.scene[0]], sample.window
             path = os.path.join(folder, f'{scene_stem(reader.scene.path)}_{col}_{row}.png')
-            cv2.imwrite(path, _picture(reader, sample))
+            cv2.imwrite(path, as_picture(reader.read(sample.window), reader))
             sample.set_metainfo(dict(img_path=path))
         draw(runner, batch_idx=batch_idx, data_batch=data_batch, outputs=shown)
 
 
-def _picture(reader: SceneReader, sample: DetDataSample) -> np.ndarray:
+def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:
     """The first three channels as B, G, R, or the first as grey."""
-    pixels = reader.read(sample.window)
     if pixels.dtype != np.uint8:
         pixels = RescaleBands()(dict(img=pixels, reader=reader))['img']
     return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])

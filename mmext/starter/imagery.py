@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import numpy as np
-from rasterio.enums import ColorInterp
 
 from mmext.raster.cache.reader import SceneReader
 from mmext.raster.scenes.band_files import Band
 from mmext.raster.scenes.ground import pixel_metres
-from mmext.raster.scenes.handles import with_raster
 from mmext.raster.scenes.names import BAND, public_name
 from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.scene import Scene
@@ -24,7 +22,7 @@ _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
 _FILLS = (-9999, -32767, -32768)
 _MOST_SPAN = 4  # Times the usual scene's.
-_RED_GREEN_BLUE = (ColorInterp.red, ColorInterp.green, ColorInterp.blue)
+_RED_GREEN_BLUE = ('red', 'green', 'blue')
 # As Sentinel-2 and Landsat 8 number them, or in words.
 _NAMED_RED_GREEN_BLUE = re.compile(r'\D*0?4 \D*0?3 \D*0?2|r(ed)? g(reen)? b(lue)?', re.IGNORECASE)
 
@@ -49,7 +47,7 @@ class Imagery:
             is_red_first = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3]))))
             is_colour = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3][::-1]))))
         else:
-            colours = list(map(_colours, describe_all(paths, partial(describe_scene, bands=bands))))
+            colours = [s.colours for s in describe_all(paths, partial(describe_scene, bands=bands))]
             bands = bands or _data_bands(paths, colours, notes)
             tags = _common_tags(paths, colours, bands[:3])
             is_red_first, is_colour = tags == _RED_GREEN_BLUE, tags == _RED_GREEN_BLUE[::-1]
@@ -70,12 +68,6 @@ class Imagery:
         return [pixel_metres(scene.grid) for scene in self.scenes] if placed else []
 
 
-def _colours(scene: Scene) -> tuple[ColorInterp, ...]:
-    if scene.palette is not None:
-        return _RED_GREEN_BLUE
-    return with_raster(scene.source, lambda raster: tuple(raster.colorinterp))
-
-
 def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> tuple:
     """The colours of these bands, in the scenes that say so."""
     stated = {
@@ -85,8 +77,7 @@ def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> t
     }
     if len(stated) > 1:
         one, other, *_ = (
-            f'{public_name(path)} has {", ".join(tag.name for tag in tags)}'
-            for tags, path in stated.items()
+            f'{public_name(path)} has {", ".join(tags)}' for tags, path in stated.items()
         )
         raise ValueError(f'{one}, but {other}: give them one order, as with gdal_translate -b')
     return next(iter(stated), ())
@@ -95,7 +86,7 @@ def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> t
 def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> list[Band]:
     """All but a true alpha band. Near-infrared is often tagged as alpha, so the pixels decide."""
     if len(counts := Counter(map(len, colours))) > 1 and not all(
-        ColorInterp.alpha in own[min(counts) :] for own in colours if len(own) > min(counts)
+        'alpha' in own[min(counts) :] for own in colours if len(own) > min(counts)
     ):
         raise ValueError(
             f'{public_name(paths[list(map(len, colours)).index(min(counts))])} has {min(counts)} '
@@ -105,9 +96,7 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
     bands: list[Band] = []
     for band in range(1, min(counts) + 1):
         tagged = [
-            path
-            for path, own in zip(paths, colours, strict=True)
-            if own[band - 1] == ColorInterp.alpha
+            path for path, own in zip(paths, colours, strict=True) if own[band - 1] == 'alpha'
         ]
         if tagged and all(
             _is_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]

@@ -1,14 +1,29 @@
 """torch.distributed's key-value store, through which ranks talk without a collective."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch.distributed as dist
 
+_own_stores: list[dist.Store] = []
+
+
+@contextmanager
+def as_job_store(store: dist.Store) -> Iterator[None]:
+    """For a job whose processes share a store, but have no process group."""
+    _own_stores.append(store)
+    try:
+        yield
+    finally:
+        _own_stores.pop()
+
 
 def job_store() -> dist.Store | None:
     """The store behind the default process group, or None without a group."""
+    if _own_stores:
+        return _own_stores[-1]
     if dist.is_available() and dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
     return None

@@ -80,6 +80,8 @@ class CacheConfig:
 
 def check_room(cache: BlockCache, decoded_bytes: dict[int, int]) -> None:
     """Refuse scenes, given by their versions, if the cache's disk would fill up."""
+    if sum(_demand.get(cache, {}).values()) >= cache.size:  # All of it is known to fit.
+        return
     demand = _demand.get(cache, {}) | decoded_bytes
     needed = min(cache.size, sum(demand.values()))
     room = shutil.disk_usage(cache.path.parent).free + cache.path.stat().st_blocks * 512

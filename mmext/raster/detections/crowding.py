@@ -32,12 +32,12 @@ class Crowding:
     """Keeps the most crowded tile, to run it again with higher caps. That works for any kind of head."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model, self._has_warned = model, False
+        self._model, self.has_warned = model, False
         self._weight = 0.0
         self._tile: tuple[torch.Tensor, DetDataSample] | None = None
 
     def see(self, batch: Mapping, outputs: Sequence[DetDataSample]) -> None:
-        if self._has_warned:
+        if self.has_warned:
             return
         for image, sample in zip(batch['inputs'], outputs, strict=False):
             is_tile = 'window' in sample and 'pred_instances' in sample
@@ -56,7 +56,7 @@ class Crowding:
         """Warns once. A tile that has been checked is not checked again."""
         tile, self._tile = self._tile, None
         if tile is not None and (problem := self._problem(tile, score_thr)):
-            self._has_warned, (col, row, *_) = True, tile[1].window
+            self.has_warned, (col, row, *_) = True, tile[1].window
             MMLogger.get_current_instance().log(
                 logging.ERROR if get_rank() else logging.WARNING,  # Other ranks show only errors.
                 f'In the tile at column {col}, row {row} of {tile[1].get("img_path", "a scene")}, '

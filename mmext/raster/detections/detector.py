@@ -1,6 +1,6 @@
 """Builds a config's detector, and makes sure that the checkpoint is that detector's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ class Trained(NamedTuple):
     model: BaseModel  # Ready to predict.
     classes: Sequence  # The given ones, or else the checkpoint's.
     threshold: Threshold | None
+    meta: Mapping  # The checkpoint's.
 
 
 def load_detector(
@@ -38,4 +39,6 @@ def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Tr
         )
     if problem := mismatch(model, [names]):
         raise ValueError(problem.message)
-    return Trained(model.to(get_device()).eval(), names, Threshold.of(stored))
+    return Trained(
+        model.to(get_device()).eval(), names, Threshold.of(stored), stored.get('meta', {})
+    )

@@ -55,6 +55,18 @@ def in_crowds(truth: Truth, found: Detections) -> np.ndarray:
 
 def outcomes_of(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarray:
     """For each detection. One that finds only an ignored label is neither a hit nor a false alarm."""
+    return _paired(truth, found, pairs)[0]
+
+
+def unpaired(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarray:
+    """Which labels are misses."""
+    missed = ~truth.crowd
+    missed[_paired(truth, found, pairs)[1]] = False
+    return missed
+
+
+def _paired(truth: Truth, found: Detections, pairs: np.ndarray) -> tuple[np.ndarray, list[int]]:
+    """The detections' outcomes, and the labels that have been hit."""
     guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
     outcomes = np.full(len(found.scores), FALSE, np.int8)
     outcomes[guess[truth.crowd[real]]] = IGNORED
@@ -67,7 +79,7 @@ def outcomes_of(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarra
     for one in np.argsort(-found.scores, kind='stable').tolist():
         if one in choices and pairing.add(one):
             outcomes[one] = TRUE
-    return outcomes
+    return outcomes, list(pairing.holder)
 
 
 class _Pairing:
@@ -75,7 +87,7 @@ class _Pairing:
 
     def __init__(self, choices: dict[int, list[int]]) -> None:
         self._choices = choices
-        self._holder: dict[int, int] = {}  # By label.
+        self.holder: dict[int, int] = {}  # By label.
         self._settled: set[int] = set()  # Labels whose holders can never make room.
 
     def add(self, detection: int) -> bool:
@@ -88,12 +100,12 @@ class _Pairing:
                 if label in came_from or label in self._settled:
                     continue
                 came_from[label] = held
-                if label in self._holder:
-                    queue.append((self._holder[label], label))
+                if label in self.holder:
+                    queue.append((self.holder[label], label))
                     continue
                 while (given_up := came_from[label]) is not None:
-                    self._holder[label], label = self._holder[given_up], given_up
-                self._holder[label] = detection
+                    self.holder[label], label = self.holder[given_up], given_up
+                self.holder[label] = detection
                 return True
         self._settled.update(came_from)
         return False

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,14 @@ class Detections:
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], masks)
 
 
+class Merged(NamedTuple):
+    """The indices are into all tiles' detections laid end to end."""
+
+    found: Detections
+    parts: list[list[int]]  # For each object, the detections that make up its shape.
+    owners: np.ndarray  # For each detection, its object.
+
+
 def merge_tiles(
     tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]
 ) -> tuple[Detections, list[list[int]]]:
@@ -31,6 +40,10 @@ def merge_tiles(
 
     Also returns each object's parts, as indices into all tiles' detections laid end to end.
     """
+    return merged(tiles, scene_size)[:2]
+
+
+def merged(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]) -> Merged:
     counts = [len(found.scores) for _, found in tiles]
     frames = np.array([window for window, _ in tiles], float)
     frames[:, 2:] += frames[:, :2]
@@ -51,4 +64,5 @@ def merge_tiles(
     high = np.maximum.reduceat(boxes[parts, 2:], starts)
     found = Detections(np.hstack([low, high]), scores[parts[starts]], labels[parts[starts]])
     listed = parts.tolist()
-    return found, [listed[start:end] for start, end in pairwise([*starts.tolist(), len(parts)])]
+    members = [listed[start:end] for start, end in pairwise([*starts.tolist(), len(parts)])]
+    return Merged(found, members, np.unique(leader, return_inverse=True)[1])

@@ -24,9 +24,14 @@ def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndar
     """Which boxes cover a valid pixel. ``valid_bits`` are packed by row, or None if all are valid."""
     if valid_bits is None:
         return np.ones(len(found.scores), bool)
-    sums = cv2.integral(np.unpackbits(valid_bits, axis=1))
+    return cover_any(found.boxes, np.unpackbits(valid_bits, axis=1))
+
+
+def cover_any(boxes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Which boxes cover a pixel that is 1."""
+    sums = cv2.integral(pixels)
     limits = sums.shape[1] - 1, sums.shape[0] - 1
-    boxes = np.nan_to_num(found.boxes)
+    boxes = np.nan_to_num(boxes)
     left, top = np.clip(np.floor(boxes[:, :2]), 0, limits).astype(int).T
     right, bottom = np.clip(np.ceil(boxes[:, 2:]), 0, limits).astype(int).T
     return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0

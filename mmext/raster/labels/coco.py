@@ -19,7 +19,7 @@ from .matching import as_path, match_images, namesake_doubts
 from .outlines import coco_outline
 
 
-def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
+def coco_content(path: str) -> dict:
     if not file_name(path).name.lower().endswith('json'):
         raise OtherFormat
     try:
@@ -28,6 +28,11 @@ def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
         raise OtherFormat(str(error)) from error
     if not isinstance(content, dict) or not {'annotations', 'images'} & set(content):
         raise OtherFormat
+    return content
+
+
+def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
+    content = coco_content(path)
     try:
         return CocoFile(path, content, options.scenes)
     except KeyError as error:

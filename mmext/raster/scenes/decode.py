@@ -19,6 +19,8 @@ from .names import is_url
 from .network import HAS_CHANGED
 from .scene import Scene
 
+_NO_CRS = 'LOCAL_CS["none",UNIT["metre",1]]'  # rasterio warps nothing without a CRS.
+
 
 class _PlaceInDoubt(Exception):
     """A remote TIFF's block has no place: it is blank, or the request for its place has failed.
@@ -144,7 +146,7 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: b
     size = np.array(scene.orientation.size(raster.width, raster.height))
     source = native.transform * Affine.scale(*np.divide((native.width, native.height), size))
     x, y = lattice(*target * (0, 0), *target * (width, height)).reshape(2, -1)
-    if convert := transformer(str(grid.crs), str(native.crs)):
+    if convert := grid.crs and transformer(grid.crs, str(native.crs)):
         x, y = convert.transform(x, y)
     if np.isfinite(x + y).all():
         corners = np.column_stack(~source * (x + native.nearest_turn(x), y))
@@ -164,9 +166,9 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: b
             np.ascontiguousarray(stored.transpose(2, 0, 1)),
             planes,
             src_transform=source * Affine.translation(*low),
-            src_crs=native.crs,
+            src_crs=native.crs or _NO_CRS,
             dst_transform=target,
-            dst_crs=grid.crs,
+            dst_crs=grid.crs or _NO_CRS,
             resampling=Resampling[scene.resampling],
             init_dest_nodata=False,
         )

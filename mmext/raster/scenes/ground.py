@@ -60,11 +60,16 @@ def in_metres(grid: Grid, pixels: np.ndarray) -> np.ndarray:
     return flat[3:]
 
 
-def pixel_metres(grid: Grid) -> float:
-    """The side of a pixel at the scene's centre, to three digits. Without a CRS, in its own unit."""
+def pixel_sides(grid: Grid) -> np.ndarray:
+    """The width and height of the scene's middle pixel, in metres. Without a CRS, in its own unit."""
     centre = np.array([grid.width, grid.height]) / 2
     origin, *ends = in_metres(grid, centre + np.array([(0, 0), (1, 0), (0, 1)]))
-    return float(f'{np.linalg.norm(ends - origin, axis=1).prod() ** 0.5:.3g}')
+    return np.linalg.norm(ends - origin, axis=1)
+
+
+def pixel_metres(grid: Grid) -> float:
+    """The side of a square as large as that pixel, to three digits."""
+    return float(f'{pixel_sides(grid).prod() ** 0.5:.3g}')
 
 
 def neighbours(grids: Sequence[Grid]) -> list[list[int]]:
@@ -104,10 +109,14 @@ def moved(area: shapely.Geometry, source: Grid, target: Grid) -> shapely.Geometr
 def _placed(area: shapely.Geometry, source: Grid, target: Grid) -> shapely.Geometry | None:
     if source.crs != target.crs:
         area = shapely.segmentize(area, max(source.width, source.height) / _STEPS)
-    on_map = onto_grid(apply_affine(np.array([area]), source.transform), source.crs, target)
-    if not np.isfinite(shapely.get_coordinates(on_map)).all():
-        return None
-    # Rounding lets the edges of aligned scenes meet exactly.
-    return polygonal(
-        shapely.transform(apply_affine(on_map, ~target.transform), lambda xy: xy.round(4))
-    )[0]
+    placed = between_grids(np.array([area]), source, target)
+    return polygonal(placed)[0] if np.isfinite(shapely.get_coordinates(placed)).all() else None
+
+
+def between_grids(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    """From the pixels of one to those of the other, rounded so that aligned edges meet exactly."""
+    if source == target:
+        return shapes
+    on_map = onto_grid(apply_affine(shapes, source.transform), source.crs, target)
+    with np.errstate(invalid='ignore'):  # Beyond where the target's CRS is defined.
+        return shapely.transform(apply_affine(on_map, ~target.transform), lambda xy: xy.round(4))

@@ -17,9 +17,17 @@ SceneSpec = str | os.PathLike | Sequence[str | os.PathLike]
 
 
 def find_scenes(
-    scenes: SceneSpec, root: str = '', prefix: str = '', bands: Sequence[Band] | None = None
+    scenes: SceneSpec,
+    root: str = '',
+    prefix: str = '',
+    bands: Sequence[Band] | None = None,
+    keep_missing: bool = False,
 ) -> list[str]:
-    """Scenes are looked for in ``root/prefix``, and a .txt list of them in ``root``."""
+    """Scenes are looked for in ``root/prefix``, and a .txt list of them in ``root``.
+
+    Args:
+        keep_missing: Also give the path of a file that is named outright, and is not there.
+    """
     entries = [scenes] if isinstance(scenes, str | os.PathLike) else scenes
     if not isinstance(entries, Iterable) or isinstance(entries, Mapping | bytes):
         raise ValueError(f'scenes={scenes!r} must be a glob, a folder, a path or a list of those')
@@ -27,9 +35,11 @@ def find_scenes(
     paths = []
     for entry in map(str, entries):
         if entry.lower().endswith('.txt') and not is_url(entry):
-            paths += _listed(Path(join(root, entry)), folder)
+            paths += _listed(Path(join(root, entry)), folder, keep_missing)
         elif found := _matching(entry, folder, bands or ()):
             paths += found
+        elif keep_missing and entry.lower().endswith(SUFFIXES) and glob.escape(entry) == entry:
+            paths.append(join(folder, entry))
         else:
             raise FileNotFoundError(
                 f'no scene matches {public_name(absolute(join(folder, entry)))!r}: correct the '
@@ -79,7 +89,7 @@ def _expand(entry: str, folder: str) -> list[str]:
     return sorted(join(folder, n) for n in names if exact_suffix or n.lower().endswith(SUFFIXES))
 
 
-def _listed(listing: Path, folder: str) -> list[str]:
+def _listed(listing: Path, folder: str, keep_missing: bool) -> list[str]:
     try:
         lines = listing.read_text(encoding='utf-8-sig').splitlines()
     except UnicodeDecodeError as error:
@@ -95,7 +105,7 @@ def _listed(listing: Path, folder: str) -> list[str]:
         places = (
             join(base, name + end) for base in (folder, str(listing.parent)) for end in endings
         )
-        path = next(filter(_is_there, places), None)
+        path = next(filter(_is_there, places), join(folder, name) if keep_missing else None)
         if path is None:
             raise FileNotFoundError(
                 f'{listing}, line {number}: no scene {name!r} in {os.path.abspath(folder)} or '

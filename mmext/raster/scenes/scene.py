@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -51,6 +52,7 @@ class Scene:
     parts: Parts | None = None
     unchanged_since: int = 0
     layers: tuple['Scene', ...] = ()  # If it has a file for each band: those, on its own grid.
+    colours: tuple[str, ...] = ()  # How the file tags each of its bands, as 'red' or 'alpha'.
 
     @property
     def name(self) -> str:
@@ -227,6 +229,7 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
         band_nodata=None if paletted else _band_nodata(raster, chosen, dtype),
         orientation=orientation,
         parts=parts.with_sidecar('.msk') if masked else parts,
+        colours=tuple(colour.name for colour in colours),
     )
 
 
@@ -244,7 +247,7 @@ def _stored_grid(name: str, raster: DatasetReader) -> Grid:
             f'{name} has the transform {tuple(transform)[:6]}, whose pixels have no size or no '
             'place: georeference it again'
         )
-    return Grid(raster.width, raster.height, transform, crs.to_wkt() if crs else None)
+    return Grid(raster.width, raster.height, transform, sys.intern(crs.to_wkt()) if crs else None)
 
 
 def _band_nodata(raster: DatasetReader, bands: Sequence[int], dtype: np.dtype) -> np.ndarray | None:
@@ -292,6 +295,13 @@ def _warp(
         ) from None
     if grid is scene.native:
         return scene
+    return on_grid(scene, grid, overviews, coarseness, resampling)
+
+
+def on_grid(
+    scene: Scene, grid: Grid, overviews: list[int], coarseness: float, resampling: str
+) -> Scene:
+    """``coarseness`` is how many of the file's pixels one of the grid's spans."""
     usable = [level for level, factor in enumerate(overviews) if factor <= coarseness * 1.01]
     return replace(
         scene,

@@ -62,6 +62,7 @@ def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
         finest,
         path=path,
         layers=tuple(on_finest),
+        colours=(),
         bands=tuple(range(1, channels + 1)),
         dtype=np.result_type(*(layer.dtype for layer in layers)),
         nodata=layers[0].nodata,

@@ -31,13 +31,26 @@ class Tiling(NamedTuple):
         cols, rows = tile_starts(grid.width, size, overlap), tile_starts(grid.height, size, overlap)
         return cls(cols, rows, min(size, grid.width), min(size, grid.height))
 
-    def windows(self) -> np.ndarray:
-        """The column, row, width and height of each tile."""
+    def windows(self, tiles: np.ndarray | None = None) -> np.ndarray:
+        """The column, row, width and height of each tile, or of these."""
         cols, rows, width, height = self
-        windows = np.empty((len(rows) * len(cols), 4), np.int32)
-        windows[:, 0], windows[:, 1] = np.tile(cols, len(rows)), np.repeat(rows, len(cols))
+        tiles = np.arange(len(rows) * len(cols), dtype=np.int32) if tiles is None else tiles
+        windows = np.empty((len(tiles), 4), np.int32)
+        windows[:, 0], windows[:, 1] = cols[tiles % len(cols)], rows[tiles // len(cols)]
         windows[:, 2:] = width, height
         return windows
+
+    def sole_part(self, tile: int) -> tuple[int, int, int, int]:
+        """The left, top, right and bottom of what no other tile shows. That may be nothing."""
+        row, col = divmod(tile, len(self.cols))
+        (left, right), (top, bottom) = (
+            (
+                starts[n - 1] + side if n else 0,
+                starts[n + 1] if n + 1 < len(starts) else starts[n] + side,
+            )
+            for starts, n, side in ((self.cols, col, self.width), (self.rows, row, self.height))
+        )
+        return left, top, right, bottom
 
     def reach(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """The first column and row of the tiles that each rectangle meets, and how many of each."""

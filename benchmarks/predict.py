@@ -1,0 +1,196 @@
+"""`mmext predict` beside SAHI, and at scale. Usage: python -m benchmarks.predict [PART...]
+
+MMEXT_TEST_DATA must name a folder with urban-trees/. The first run trains a model on those.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import pyogrio
+import rasterio
+import shapely
+from rasterio import Affine
+
+from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
+from mmext.core.sizes import MIB
+from mmext.raster.detections.average_precision import Truth
+from mmext.raster.detections.f1 import Counts, outcomes_of, pairs_by_distance
+from mmext.raster.detections.merge import Detections
+
+HERE = FOLDER / 'predict'
+CONFIG, CHECKPOINT = HERE / 'trees.py', HERE / 'trees.pth'
+CROP, METRES, CROPS_A_SIDE = 256, 0.6, 28
+TRANSFORM = Affine(METRES, 0, 400_000, 0, -METRES, 3_750_000)
+MMEXT = sys.executable, '-m', 'mmext'
+
+
+def _trees() -> Path:
+    return Path(os.environ['MMEXT_TEST_DATA'], 'urban-trees').absolute()
+
+
+def _train() -> None:
+    HERE.mkdir(parents=True, exist_ok=True)
+    if not CHECKPOINT.exists():
+        flags = '--labels', '{dir}/{stem}.json', '--bands', '1,2,3', '--force'
+        subprocess.run([*MMEXT, 'init', _trees() / 'train', *flags, '-o', CONFIG], check=True)
+        subprocess.run([*MMEXT, 'train', CONFIG, '--work-dir', HERE / 'run'], check=True)
+        shutil.copy((HERE / 'run/last_checkpoint').read_text().strip(), CHECKPOINT)
+
+
+@cache
+def _town() -> tuple[np.ndarray, np.ndarray]:
+    """Crops that the model has not seen, laid side by side. The pixels, and the trees' places."""
+    paths = sorted((_trees() / 'val').glob('*.tif'))
+    pixels, points = np.empty((3, *[CROP * CROPS_A_SIDE] * 2), np.uint8), []
+    choices = np.random.default_rng(0).integers(len(paths), size=(CROPS_A_SIDE, CROPS_A_SIDE))
+    for (row, col), choice in np.ndenumerate(choices):
+        with rasterio.open(paths[choice]) as crop:
+            pixels[:, row * CROP :, col * CROP :][:, :CROP, :CROP] = crop.read((1, 2, 3))
+        own = np.loadtxt(paths[choice].with_suffix('.csv'), delimiter=',', skiprows=1, ndmin=2)
+        points.append(own + 0.5 + (col * CROP, row * CROP))
+    return pixels, np.vstack(points)
+
+
+def _scenes(name: str, side: int, corners: list[tuple[int, int]]) -> Path:
+    """A folder with these squares of the town."""
+    _train()
+    (folder := HERE / name).mkdir(exist_ok=True)
+    for col, row in corners:
+        place = dict(crs='EPSG:32611', transform=TRANSFORM * Affine.translation(col, row))
+        layout = dict(dtype='uint8', tiled=True, compress='deflate', photometric='RGB')
+        path = folder / f'{row:04}_{col:04}.tif'
+        with rasterio.open(path, 'w', 'GTiff', side, side, 3, **place, **layout) as scene:
+            scene.write(_town()[0][:, row : row + side, col : col + side])
+    return folder
+
+
+def _f1(centres: np.ndarray, scores: np.ndarray, side: int) -> float:
+    """Within 6 m, in the town's top left square."""
+    trees = _town()[1][(_town()[1] < side).all(axis=1)]
+    truth = Truth(np.tile(trees, 2), np.zeros(len(trees), int), np.zeros(len(trees), bool))
+    found = Detections(np.tile(centres, 2), scores, np.zeros(len(scores), int))
+    outcomes = outcomes_of(truth, found, pairs_by_distance(centres, trees, 6 / METRES))
+    return Counts.of(outcomes, len(trees)).figures()['f1']
+
+
+def _command(words: list, cores: int) -> dict:
+    """The whole command, with its imports."""
+    allowed = ','.join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
+    start, peak = time.perf_counter(), 0
+    with (HERE / 'log').open('w') as log:
+        process = subprocess.Popen(
+            ['taskset', '-c', allowed, *map(str, words)], stdout=log, stderr=log
+        )
+    while process.poll() is None:
+        with suppress(OSError, IndexError):  # It has just ended.
+            peak = peak_rss(process.pid)
+        time.sleep(0.05)
+    assert not process.returncode, (HERE / 'log').read_text()
+    return dict(seconds=time.perf_counter() - start, memory=peak / MIB)
+
+
+def _mmext(scenes: Path, side: int, cores: int, *flags: object) -> dict:
+    output = HERE / 'map.gpkg'
+    figures = _command([*MMEXT, 'predict', CONFIG, CHECKPOINT, scenes, '-o', output, *flags], cores)
+    _, _, shapes, (_, scores, _) = pyogrio.raw.read(output)
+    centres = shapely.get_coordinates(shapely.centroid(shapely.from_wkb(shapes)))
+    in_pixels = np.column_stack(~TRANSFORM * tuple(centres.T))
+    return dict(figures, count=len(scores), f1=_f1(in_pixels, scores, side))
+
+
+def _sahi(scenes: Path, side: int, cores: int, merging: str) -> dict:
+    output, (scene,) = HERE / 'sahi.npy', scenes.glob('*.tif')
+    words = [
+        sys.executable,
+        '-m',
+        'benchmarks.with_sahi',
+        CONFIG,
+        CHECKPOINT,
+        scene,
+        output,
+        merging,
+    ]
+    figures, found = _command(words, cores), np.load(output)
+    centres = (found[:, :2] + found[:, 2:4]) / 2
+    return dict(figures, count=len(found), f1=_f1(centres, found[:, 4], side))
+
+
+def sahi() -> None:
+    side = CROP * CROPS_A_SIDE
+    scene = _scenes('whole', side, [(0, 0)]), side
+    runs = alternate(
+        {
+            'SAHI, 1 core': partial(_sahi, *scene, 1, 'GREEDYNMM IOS 0.5'),
+            'mmext, 1 core': partial(_mmext, *scene, 1),
+            'mmext, 2 cores, --nproc 2': partial(_mmext, *scene, 2, '--nproc', 2),
+            'SAHI, 2 cores': partial(_sahi, *scene, 2, 'NMS IOU 0.3'),
+            'mmext, 2 cores': partial(_mmext, *scene, 2),
+        }
+    )
+    against = {
+        'mmext, 1 core': 'SAHI, 1 core',
+        'mmext, 2 cores': 'SAHI, 2 cores',
+        'mmext, 2 cores, --nproc 2': 'mmext, 1 core',
+    }
+    rows = [
+        [
+            name,
+            spread(own['seconds']),
+            spread(runs[peer]['seconds'] / own['seconds'], 2, 'x') + f' {peer}' if peer else '',
+            f'{own["f1"][0]:.4f}',
+            f'{own["count"][0]:,}',
+            f'{np.median(own["memory"]):,.0f}',
+        ]
+        for name, own in runs.items()
+        for peer in [against.get(name, '')]
+    ]
+    header = ['', 'time, s', 'faster than', 'F1', 'detections', "a process's peak, MiB"]
+    table(f'One scene of {side:,} px, with {len(_town()[1]):,} trees', header, rows)
+
+
+def scale() -> None:
+    side = 480
+    corners = [(col * side, row * side) for row in range(13) for col in range(13)]
+    folders = {count: _scenes(f'{count} scenes', side, corners[:count]) for count in (16, 160)}
+    runs = alternate({n: partial(_mmext, folder, side, 2) for n, folder in folders.items()})
+    rows = [
+        [
+            count,
+            f'{own["count"][0]:,}',
+            spread(own['seconds'], 1),
+            ratio(own['seconds'], runs[16]['seconds']),
+            spread(own['memory']),
+            f'{np.median(own["memory"] / runs[16]["memory"]):.2f}x',
+        ]
+        for count, own in runs.items()
+    ]
+    table('Adjoining scenes', ['scenes', 'detections', 'time, s', '', 'peak, MiB', ''], rows)
+
+
+def seams() -> None:
+    """The cuts do not follow those between the crops."""
+    side, rows = 2400, []
+    for name, size, step in (
+        ('one', side, side),
+        ('adjoining', 300, 300),
+        ('overlapping', 440, 280),
+    ):
+        starts = range(0, side - size + 1, step)
+        folder = _scenes(name, size, [(col, row) for row in starts for col in starts])
+        joined, separate = (_mmext(folder, side, 2, *flags) for flags in ((), ['--separate']))
+        figures = (
+            text for one in (joined, separate) for text in (f'{one["count"]:,}', f'{one["f1"]:.3f}')
+        )
+        rows.append([f'{len(starts) ** 2} of {size:,} px, {name}', *figures])
+    table('The same ground', ['scenes', 'detections', 'F1', 'with --separate', 'F1'], rows)
+
+
+if __name__ == '__main__':
+    main(sahi, scale, seams)

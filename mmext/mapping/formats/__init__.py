@@ -1,0 +1,1 @@
+"""The files that a map is written as. May import objects."""

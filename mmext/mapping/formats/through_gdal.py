@@ -1,0 +1,85 @@
+"""GeoPackage and FlatGeobuf."""
+
+import errno
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyogrio
+import shapely
+from pyogrio.errors import DataLayerError, DataSourceError
+
+from .table import FIELDS, Rows, Table
+
+_LAYER = 'detections'
+_NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, object)))
+
+
+def write_geopackage(path: Path, table: Table) -> None:
+    with _for_gdal(path) as name:
+        _append_all(name, table)
+        _read_back(name, table.count)
+
+
+def write_flatgeobuf(path: Path, table: Table) -> None:
+    """Appending to one would copy all of it each time, so it is streamed from a GeoPackage."""
+    with _for_gdal(path) as name:
+        _append_all(source := f'{name}.gpkg', table, SPATIAL_INDEX='NO')
+        with pyogrio.raw.open_arrow(source, batch_size=10_000) as (meta, stream):
+            pyogrio.raw.write_arrow(
+                stream,
+                name,
+                layer=_LAYER,
+                driver='FlatGeobuf',
+                geometry_name=meta['geometry_name'],
+                geometry_type=table.geometry_type,
+                crs=table.crs,
+                layer_options=dict(SPATIAL_INDEX='NO'),  # GDAL would build it in memory.
+            )
+        _read_back(name, table.count)
+
+
+def _append_all(name: str, table: Table, **options: str) -> None:
+    kind = table.geometry_type
+    batches = table.batches()
+    for number, rows in enumerate(chain([next(batches, _NO_ROWS)], batches)):
+        pyogrio.raw.write(
+            name,
+            shapely.to_wkb(rows.shapes),
+            rows.fields,
+            FIELDS,
+            layer=_LAYER,
+            driver='GPKG',
+            geometry_type=kind,
+            promote_to_multi=kind == 'MultiPolygon',
+            crs=table.crs,
+            append=number > 0,
+            layer_options=options,
+        )
+
+
+def _read_back(name: str, count: int) -> None:
+    """GDAL does not report every write that fails."""
+    info = pyogrio.read_info(name, layer=_LAYER, force_feature_count=True)
+    last = pyogrio.raw.read(name, skip_features=count - 1)[2] if count else ()
+    is_indexed = info['driver'] != 'GPKG' or info['capabilities']['fast_spatial_filter']
+    if info['features'] != count or len(last) != min(count, 1) or not is_indexed:
+        raise DataLayerError('it is not whole')
+
+
+@contextmanager
+def _for_gdal(path: Path) -> Iterator[str]:
+    """pyogrio reads a ! or a ? in a folder's name as syntax, so the folder goes by its descriptor."""
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings('ignore', "'crs' was not provided")
+            yield f'/proc/self/fd/{folder}/{path.name}'
+    except (DataLayerError, DataSourceError, IndexError) as error:
+        raise OSError(errno.ENOSPC, f'the disk may be full (GDAL: {error})') from error
+    finally:
+        os.close(folder)

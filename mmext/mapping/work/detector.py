@@ -1,0 +1,42 @@
+"""The trained model, with all that decides what it finds in a tile."""
+
+import hashlib
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.registry import init_default_scope
+
+from mmext.core.models import model_options
+from mmext.core.threshold import DEFAULT_SCORE_THR
+from mmext.raster.detections.detector import load_trained
+from mmext.raster.trained_imagery import TrainedImagery
+
+from .tasks import digest
+from .tiles import TileSource
+
+
+class Detector:
+    def __init__(self, config: Config, checkpoint: str, score_thr: float, boxes_only: bool) -> None:
+        init_default_scope(config.get('default_scope') or 'mmdet')
+        self.tiles, self.boxes_only = TileSource(config), boxes_only
+        classes = self.tiles.example.metainfo.get('classes')
+        self.model, classes, kept, meta = load_trained(model_options(config), checkpoint, classes)
+        self.classes, self.imagery = list(map(str, classes)), TrainedImagery.of(meta)
+        self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
+        self.score_thr = float(kept.score_thr if kept and self.kept_threshold else score_thr)
+        self.on_cpu = get_device() == 'cpu'
+        self.settings = {
+            'checkpoint': self._weights(),
+            'model': digest(model_options(config)),
+            'test_dataloader': digest(self.tiles.options, self.tiles.batch_size),
+            '--score-thr': str(self.score_thr),
+            '--boxes': str(boxes_only),
+        }
+
+    def _weights(self) -> str:
+        weights = hashlib.blake2b(digest_size=16)
+        for tensor in self.model.state_dict().values():
+            if isinstance(tensor, torch.Tensor):
+                weights.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
+        return weights.hexdigest()

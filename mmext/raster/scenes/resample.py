@@ -1,0 +1,40 @@
+"""Shows a scene on another grid than its own."""
+
+from dataclasses import replace
+
+import numpy as np
+from rasterio import Affine
+
+from .grid import Grid
+from .ground import pixel_sides
+from .handles import with_raster
+from .scene import Scene, fingerprint, on_grid
+
+_MOST_READ = 2048  # A block is made from at most this many of the file's pixels a side.
+
+
+def with_size(grid: Grid, width: int, height: int) -> Grid:
+    """The same ground in another number of pixels."""
+    scale = Affine.scale(grid.width / width, grid.height / height)
+    return Grid(width, height, grid.transform * scale, grid.crs)
+
+
+def resampled(scene: Scene, grid: Grid) -> Scene:
+    coarseness = float((pixel_sides(grid) / pixel_sides(scene.native)).min())
+    if scene.layers:
+        layers = tuple(resampled(layer, grid) for layer in scene.layers)
+        shown = replace(
+            scene, grid=grid, layers=layers, block=layers[0].block, nodata=layers[0].nodata
+        )
+    else:
+        whole = replace(scene, overview=None).source
+        overviews = with_raster(whole, lambda raster: raster.overviews(1))
+        resampling = 'average' if coarseness > 1 else 'bilinear'
+        shown = on_grid(scene, grid, overviews, coarseness, resampling)
+        read = coarseness / (1 if shown.overview is None else overviews[shown.overview])
+        width, height = np.clip(int(_MOST_READ / read), 1, shown.block).tolist()
+        shown = replace(shown, block=(width, height))
+    place = grid.width, grid.height, grid.transform[:6]
+    return replace(
+        shown, id=fingerprint(scene.id, place), version=fingerprint(scene.version, place, grid.crs)
+    )
