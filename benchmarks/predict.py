@@ -105,7 +105,7 @@ def _mmext(scenes: Path, side: int, cores: int, *flags: object) -> dict:
     return dict(figures, count=len(scores), f1=_f1(in_pixels, scores, side))
 
 
-def _sahi(scenes: Path, side: int, cores: int, merging: str) -> dict:
+def _sahi(scenes: Path, side: int, cores: int) -> dict:
     output, (scene,) = HERE / 'sahi.npy', scenes.glob('*.tif')
     words = [
         sys.executable,
@@ -115,7 +115,6 @@ def _sahi(scenes: Path, side: int, cores: int, merging: str) -> dict:
         CHECKPOINT,
         scene,
         output,
-        merging,
     ]
     figures, found = _command(words, cores), np.load(output)
     centres = (found[:, :2] + found[:, 2:4]) / 2
@@ -127,10 +126,10 @@ def sahi() -> None:
     scene = _scenes('whole', side, [(0, 0)]), side
     runs = alternate(
         {
-            'SAHI, 1 core': partial(_sahi, *scene, 1, 'GREEDYNMM IOS 0.5'),
+            'SAHI, 1 core': partial(_sahi, *scene, 1),
             'mmext, 1 core': partial(_mmext, *scene, 1),
             'mmext, 2 cores, --nproc 2': partial(_mmext, *scene, 2, '--nproc', 2),
-            'SAHI, 2 cores': partial(_sahi, *scene, 2, 'NMS IOU 0.3'),
+            'SAHI, 2 cores': partial(_sahi, *scene, 2),
             'mmext, 2 cores': partial(_mmext, *scene, 2),
         }
     )
@@ -179,8 +178,8 @@ def seams() -> None:
     side, rows = 2400, []
     for name, size, step in (
         ('one', side, side),
-        ('adjoining', 300, 300),
-        ('overlapping', 440, 280),
+        ('adjoining', 480, 480),
+        ('overlapping', 480, 384),
     ):
         starts = range(0, side - size + 1, step)
         folder = _scenes(name, size, [(col, row) for row in starts for col in starts])

@@ -1,6 +1,6 @@
 """SAHI on one scene, with a config's model, tiles and threshold. benchmarks/predict.py runs it.
 
-Usage: python -m benchmarks.with_sahi CONFIG CHECKPOINT SCENE OUTPUT.npy 'MERGING METRIC THRESHOLD'
+Usage: python -m benchmarks.with_sahi CONFIG CHECKPOINT SCENE OUTPUT.npy
 """
 
 import sys
@@ -15,7 +15,7 @@ from sahi.predict import get_sliced_prediction
 from mmext.core.threshold import Threshold
 
 if __name__ == '__main__':
-    config_path, checkpoint, scene, output, merging = sys.argv[1:]
+    config_path, checkpoint, scene, output = sys.argv[1:]
     config = Config.fromfile(config_path)
     tiles = config.test_dataloader.dataset
     # SAHI insists on these steps. The Resize changes nothing.
@@ -29,7 +29,6 @@ if __name__ == '__main__':
         confidence_threshold=Threshold.of(torch.load(checkpoint, weights_only=False)).score_thr,
         device='cpu',
     )
-    kind, metric, threshold = merging.split()
     found = get_sliced_prediction(
         scene,
         model,
@@ -38,8 +37,5 @@ if __name__ == '__main__':
         overlap_height_ratio=tiles.overlap / tiles.tile_size,
         overlap_width_ratio=tiles.overlap / tiles.tile_size,
         perform_standard_pred=False,  # A pass over the whole scene would only cost it time.
-        postprocess_type=kind,
-        postprocess_match_metric=metric,
-        postprocess_match_threshold=float(threshold),
     ).object_prediction_list
     np.save(output, [[*one.bbox.to_xyxy(), one.score.value] for one in found])

@@ -57,7 +57,7 @@ def draw_worst_tiles(
         reader = readers[scene.id]
         title = (
             f'{file_name(scene.path).name} at {window[0]}, {window[1]}\n'
-            f'{hits} hits, {misses} misses, {false_alarms} false alarms'
+            f'hits: {hits}, misses: {misses}, false alarms: {false_alarms}'
         )
         axes = figure.add_subplot(rows, columns, place)
         show(axes, as_picture(reader.read(window), reader), title)

@@ -14,6 +14,8 @@ from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 from mmext.cli.launch import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -28,6 +30,7 @@ def _rank_main(function, args, env, result_file):
 
     os.setsid()
     os.environ.update(env)
+    result_file.with_suffix(f'.{os.getpid()}').touch()
     try:
         if env['WORLD_SIZE'] != '1':
             dist.init_process_group('gloo', timeout=timedelta(seconds=60))
@@ -40,7 +43,12 @@ def _rank_main(function, args, env, result_file):
     # Rank 0 hosts the store, so it stays until the others are done.
     deadline = time.monotonic() + 20
     while env['RANK'] == '0' and outcome[0] and time.monotonic() < deadline:
-        if len(list(result_file.parent.glob('*.result'))) == int(env['WORLD_SIZE']):
+        files = list(result_file.parent.iterdir())
+        dead = (
+            f for f in files if f.suffix[1:].isdigit() and not psutil.pid_exists(int(f.suffix[1:]))
+        )
+        ended = {f.stem for f in (*dead, *result_file.parent.glob('*.result'))}
+        if len(ended) == int(env['WORLD_SIZE']):
             break
         time.sleep(0.02)
 

@@ -29,7 +29,7 @@ def resampled(scene: Scene, grid: Grid) -> Scene:
     else:
         whole = replace(scene, overview=None).source
         overviews = with_raster(whole, lambda raster: raster.overviews(1))
-        resampling = 'average' if coarseness > 1 else 'bilinear'
+        resampling = 'bilinear' if coarseness < 0.99 else 'average'
         shown = on_grid(scene, grid, overviews, coarseness, resampling)
         read = coarseness / (1 if shown.overview is None else overviews[shown.overview])
         width, height = np.clip(int(_MOST_READ / read), 1, shown.block).tolist()

@@ -4,84 +4,17 @@ import os
 import resource
 import signal
 
-import cv2
-import numpy as np
-import pyogrio
 import pytest
 import shapely
 import torch
 from mmengine.config import Config
-from mmengine.model import BaseModel
-from mmengine.registry import MODELS
-from mmengine.structures import InstanceData
 from rasterio import Affine
 
 import mmext
-from mmext.raster.scenes.geometry import apply_affine
 from tests.support.ranks import run_ranks, started
 from tests.support.runs import On, build
-from tests.support.scenes import PIPELINE, TRANSFORM, write_labels, write_scene
-
-pytestmark = pytest.mark.filterwarnings('ignore:File /vsimem')
-
-
-@MODELS.register_module(force=True)
-class BrightSpots(BaseModel):
-    """Finds each patch above 100, whose mean over 255 is its score. So a test can plant its scores."""
-
-    def forward(self, inputs, data_samples, mode):
-        for image, sample in zip(inputs, data_samples, strict=True):
-            grey = image[0].numpy()
-            count, patches, stats, _ = cv2.connectedComponentsWithStats(np.uint8(grey > 100))
-            masks = patches == np.arange(1, count)[:, None, None]
-            boxes = np.hstack([stats[1:, :2], stats[1:, :2] + stats[1:, 2:4]])
-            sample.pred_instances = InstanceData(
-                bboxes=torch.tensor(boxes).float(),
-                scores=torch.tensor([grey[mask].mean() / 255 for mask in masks]).float(),
-                labels=torch.zeros(count - 1, dtype=torch.long),
-                masks=torch.tensor(masks),
-            )
-        return data_samples
-
-
-def config_for(root, **options):
-    dataset = dict(
-        type='CachedRasterDataset',
-        data_root=str(root),
-        scenes='a.tif',
-        metainfo=dict(classes=('tree',)),
-        tile_size=64,
-        test_mode=True,
-        pipeline=PIPELINE,
-    )
-    loader = dict(sampler=dict(type='DefaultSampler', shuffle=False), dataset=dataset | options)
-    return dict(
-        default_scope='mmdet',
-        model=dict(type='BrightSpots'),
-        test_dataloader=loader,
-        test_cfg={},
-        test_evaluator=dict(type='SceneCocoMetric'),
-    )
-
-
-def predict(root, name='out.gpkg', scene='a.tif', overlap=0, **options):
-    if not (root / 'none.pth').exists():
-        torch.save(dict(state_dict={}), root / 'none.pth')
-    config = Config(config_for(root, overlap=overlap))
-    mmext.predict_scenes(config, root / 'none.pth', root / scene, root / name, **options)
-    _, _, wkb, (_, scores, scenes) = pyogrio.raw.read((root / name).read_bytes())
-    return shapely.from_wkb(wkb), scores, scenes
-
-
-def in_pixels(shapes):
-    return shapely.bounds(apply_affine(shapes, ~TRANSFORM)).round(2).tolist()
-
-
-def planted(root, patches, name='a.tif', **profile):
-    pixels = np.ones((64, 192, 1), np.uint8)
-    for (left, top, right, bottom), value in patches.items():
-        pixels[top:bottom, left:right] = value
-    write_scene(root / name, pixels=pixels, **profile)
+from tests.support.scenes import write_labels, write_scene
+from tests.support.spots import config_for, in_pixels, planted, predict
 
 
 @pytest.mark.parametrize('boxes_only', [False, True])
@@ -157,15 +90,16 @@ def test_full_disk_leaves_the_older_file(tmp_path, name):
     predict(tmp_path, name)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert run_ranks(on_a_full_disk, 1, tmp_path, name) == [True]
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+    assert {path: path.read_bytes() for path in tmp_path.iterdir() if path.is_file()} == before
 
 
-def test_kill_leaves_nothing_behind(tmp_path):
+def test_the_next_run_clears_what_a_kill_has_left(tmp_path):
     planted(tmp_path, {})
     with started(killed, 1, tmp_path) as job:
         assert job.outcomes(60) == [None]
-    assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth']
-    for name in ('.out.gpkg.partial', 'out.gpkg-wal'):  # Of a kill within the write, and of a GIS.
+    assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth', 'out.gpkg.resume']
+    # Of a kill within the write, and of a GIS.
+    for name in ('out.gpkg.resume/scratch/map.gpkg', 'out.gpkg-wal'):
         (tmp_path / name).write_text('old')
     predict(tmp_path)
     assert sorted(os.listdir(tmp_path)) == ['a.tif', 'none.pth', 'out.gpkg']

@@ -1,4 +1,5 @@
 import json
+import sys
 
 import matplotlib.image
 import numpy as np
@@ -8,12 +9,16 @@ import rasterio
 import shapely
 import torch
 from mmengine.config import Config
+from torch import nn
 
 import mmext
 from mmext.cli import main
 from mmext.demo import write_demo
+from mmext.mapping.work.channels_last import try_channels_last
+from mmext.mapping.work.detector import Detector
 from mmext.raster.scenes.geometry import reproject
 from tests.support.mask_rcnn import mask_rcnn_config
+from tests.support.ranks import output_of
 from tests.support.runs import On, build
 from tests.support.scenes import write_scene
 
@@ -37,6 +42,8 @@ def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tm
     assert crs == 'EPSG:32616' and len(shapes) == count > 0 and set(fields['class']) == {'building'}
     assert shapely.box(*rasterio.open(scene).bounds).buffer(0.5).contains(shapes).all()
     assert shapely.is_valid(shapes).all() and (shapely.get_num_coordinates(shapes) > 5).any()
+    detector = Detector(Config(config), str(tmp_path / 'iter_40.pth'), 0.3, False)
+    assert try_channels_last(detector.model, 1)  # mmcv's RoIAlign needs the usual layout.
 
 
 @pytest.fixture(scope='module')
@@ -88,8 +95,58 @@ def test_predict_command(trained, tmp_path, capsys):
     write_scene(tmp_path / 'plain.png', driver='PNG', crs=None, transform=None)
     with pytest.raises(ValueError, match=r'plain\.png has no CRS.*\.gpkg'):
         mmext.predict_scenes(config, checkpoint, tmp_path / 'plain.png', tmp_path / 'x.geojson')
-    with pytest.raises(ValueError, match=r'x\.csv must end in one of'):
-        mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.csv')
+    with pytest.raises(ValueError, match=r'x\.shp must end in one of'):
+        mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.shp')
+
+
+def test_training_leaves_its_imagery_in_the_checkpoint(trained):
+    stored = torch.load(trained[1], weights_only=False)['meta']['mmext_imagery']
+    ranges = np.array([stored.pop(name) for name in ('low', 'dimmest', 'high')])
+    assert stored == dict(
+        version=1,
+        dtypes=['uint8'],
+        stretched=False,
+        bands=[3, 2, 1],
+        colours=['blue', 'green', 'red'],
+        metres=[[0.5, 0.5], [0.5, 0.5]],
+    )
+    assert (np.diff(ranges, axis=0) > 0).all() and ranges.min() > 20 and ranges.max() < 240
+
+
+def test_the_output_does_not_depend_on_processes_or_threads(trained, tmp_path):
+    config, checkpoint, _ = trained
+    with rasterio.open(config.parent / 'data/park/park_0.tif') as scene:
+        pixels = np.tile(scene.read().transpose(1, 2, 0), (4, 3, 1))
+    write_scene(tmp_path / 'a.tif', pixels=pixels)
+    words = ['predict', config, checkpoint, tmp_path / 'a.tif', '--score-thr', 0.1, '-o']
+    text = output_of(sys.executable, '-m', 'mmext', *words, tmp_path / 'two.csv', '--nproc', 2)
+    assert text.count('Loads checkpoint') == 2
+    torch.set_num_threads(2)
+    try:
+        assert main([*map(str, words), str(tmp_path / 'one.csv')]) == 0
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(1)
+    one, two = ((tmp_path / name).read_text() for name in ('one.csv', 'two.csv'))
+    assert one.count('\n') > 1000 and hash(one) == hash(two)
+
+
+class ReadsMemoryInOrder(nn.Module):
+    def forward(self, features):
+        return features.as_strided(features.shape, torch.empty(features.shape).stride())
+
+
+class Flattens(nn.Module):
+    def forward(self, features):
+        return features.view(-1).view(features.shape)
+
+
+@pytest.mark.parametrize('layer', [nn.Identity, ReadsMemoryInOrder, Flattens])
+def test_channels_go_last_only_if_the_model_gives_the_same(trained, layer):
+    model = Detector(Config.fromfile(trained[0]), str(trained[1]), 0.3, False).model
+    model.backbone.maxpool = nn.Sequential(model.backbone.maxpool, layer())
+    assert try_channels_last(model, 3) == (layer is nn.Identity)
+    assert model.backbone.conv1.weight.is_contiguous() == (layer is not nn.Identity)
 
 
 def test_checkpoint_of_another_model_is_refused(trained, tmp_path):
