@@ -17,7 +17,7 @@ demo: env ## Train a small detector on two ranks, predict, and write the report
 
 test: env ## Run the tests (ARGS='-k cache' goes to pytest)
 	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
-	@$(ENV)/bin/python -m compileall -q mmext
+	@$(ENV)/bin/python -m compileall -q mmext tests
 	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
 
 lint: env ## Check style and types

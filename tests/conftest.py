@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,10 @@ import pytest
 # Two test processes and their ranks share few cores.
 os.environ.setdefault('OMP_NUM_THREADS', '1')
 os.environ.setdefault('MKL_NUM_THREADS', '1')
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each retry collects garbage, and would go through all of torch and mmdet to do so.
 
 
 def pytest_runtest_setup(item):

@@ -19,6 +19,7 @@ _COMMANDS = ('demo', 'init', 'train', 'test', 'check', 'browse', 'predict', 'rep
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    is_program = argv is None
     argv = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser('mmext', description='Train, check and run detectors.')
     parser.add_argument('--version', action='version', version=__version__)
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
-    args.argv, args.job_started = argv, False
+    args.argv, args.job_started, args.is_program = argv, False, is_program
     try:
         with naming_missing_packages(f'mmext {args.command}'):
             return run_rank(args)

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 
 from mmext.core.devices import select_devices
 
+from .imports import importing
+
 if TYPE_CHECKING:
     from mmengine.config import Config
 
@@ -79,7 +81,8 @@ def load_config(args: argparse.Namespace) -> 'Config':
         # As under mmdet's tools, a project's modules are found from the working directory.
         if os.getcwd() not in sys.path:
             sys.path.append(os.getcwd())
-        import_modules_from_strings(**config.custom_imports)
+        with importing(args):
+            import_modules_from_strings(**config.custom_imports)
     return config
 
 

@@ -18,6 +18,7 @@ from mmext.runner.slurm_gpus import building_for_own_gpus
 
 from . import launcher
 from .config import add_config_arguments, load_config, positive_int
+from .imports import importing
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -122,12 +123,16 @@ def check_gpu_count(nproc: int) -> None:
 
 
 def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
-    from mmengine.registry import RUNNERS
-    from mmengine.runner import Runner
+    with importing(args):
+        from mmengine.registry import RUNNERS
+        from mmengine.runner import Runner
 
-    from mmext.runner.resilient_runner import ResilientRunner
-    from mmext.upstream.openmp import use_whole_teams
-    from mmext.upstream.records import explain_empty_datasets
+        from mmext.runner.resilient_runner import ResilientRunner
+        from mmext.upstream.openmp import use_whole_teams
+        from mmext.upstream.records import explain_empty_datasets
+
+        if config.get('default_scope') == 'mmdet':
+            import mmdet.models  # noqa: F401
 
     explain_empty_datasets()
     use_whole_teams()

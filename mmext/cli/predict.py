@@ -11,6 +11,7 @@ from mmext.core.options import share
 from mmext.core.threshold import DEFAULT_SCORE_THR
 
 from .config import add_config_arguments, existing_checkpoint, load_config, positive_int
+from .imports import importing
 from .seats import Seat, seated
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         with seated(args) as seat:
             if not seat.leads:
-                _help(_request(args, config), seat)
+                _help(args, config, seat)
                 return 0
             outcome = _lead(args, config, seat)
     except KeyboardInterrupt:
@@ -115,7 +116,8 @@ def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
     with seat.store() as store, shown_progress() as progress:
         leader = Leader(store) if store else None
         try:
-            from mmext.mapping.run import Run
+            with importing(args):
+                from mmext.mapping.run import Run
 
             return Run(_request(args, config), progress).complete(leader, seat.sharers)
         finally:
@@ -123,15 +125,16 @@ def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
                 leader.dismiss(seat.launched)
 
 
-def _help(request: 'Request', seat: Seat) -> None:
-    from mmext.mapping.run import assist
-    from mmext.mapping.work.crew import Helper
+def _help(args: argparse.Namespace, config: 'Config', seat: Seat) -> None:
+    with importing(args):
+        from mmext.mapping.run import assist
+        from mmext.mapping.work.crew import Helper
 
     try:
         with seat.store() as store:
             helper = Helper(store)
             try:
-                assist(request, helper, seat.sharers)
+                assist(_request(args, config), helper, seat.sharers)
             finally:
                 if not seat.is_child:
                     helper.leave()

@@ -1,12 +1,22 @@
 """What every rank of the tests imports."""
 
-import mmdet.engine
-import mmdet.evaluation
-import mmdet.visualization  # noqa: F401
-import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import gc
+import time
+from importlib import import_module
+from types import SimpleNamespace
 
-import mmext.cli.predict
-import mmext.mapping.run  # noqa: F401
-import tests.support.detectors
-import tests.support.faults  # noqa: F401
+from mmext.registration import EXPORTS
+
+gc.disable()
+for name in (
+    *(f'mmdet.{part}' for part in ('apis', 'engine', 'evaluation', 'models', 'visualization')),
+    *(f'mmext.{module}' for module, _ in EXPORTS.values()),
+    *(f'tests.support.{part}' for part in ('detectors', 'faults', 'spots')),
+    *('hypothesis', 'mmext.cli', 'pytest', 'torch._dynamo'),
+):
+    import_module(name)
+gc.freeze()  # Or each rank's collector would go through all that, and copy its pages.
+gc.enable()
+
+# MMEngine's iteration loop sleeps for 2 s between epochs, which here have a few steps.
+import_module('mmengine.runner.loops').time = SimpleNamespace(sleep=lambda _: time.sleep(0.01))

@@ -2,6 +2,7 @@
 
 import hashlib
 
+import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its briefing.)
 import torch
 from mmengine.config import Config
 from mmengine.device import get_device
