@@ -12,7 +12,7 @@ help: ## List the targets
 
 env: $(ENV)/.ready ## Build the stack into .envs/ (STACK=classic or modern)
 
-demo: env ## Train a small detector on two ranks, predict, and write the report
+demo: env ## Train on two ranks through three faults, map a scene, and write the report
 	$(ENV)/bin/mmext demo
 
 test: env ## Run the tests (ARGS='-k cache' goes to pytest)

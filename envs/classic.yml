@@ -2,7 +2,6 @@
 name: mmext-classic
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.10
   - pytorch=2.1.2
@@ -33,4 +32,5 @@ dependencies:
   - minio-server=2025.01.20.14.49.07
   - pip:
       - hotcoco==1.3.0
+      - pyarrow==21.0.0
       - safetensors==0.7.0

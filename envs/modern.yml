@@ -2,7 +2,6 @@
 name: mmext-modern
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.11
   - pytorch=2.10.0
@@ -38,3 +37,4 @@ dependencies:
   - minio-server=2025.01.20.14.49.07
   - pip:
       - hotcoco==1.3.0
+      - pyarrow==21.0.0

@@ -17,7 +17,7 @@ async def build(environment_file: Path, prefix: Path) -> None:
     environment = yaml.safe_load(environment_file.read_bytes())
     wanted = environment['dependencies']
     records = await rattler.solve(
-        [channel for channel in environment['channels'] if channel != 'nodefaults'],
+        environment['channels'],
         [entry for entry in wanted if isinstance(entry, str)],
         virtual_packages=rattler.VirtualPackage.detect(),
     )

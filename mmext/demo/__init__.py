@@ -10,6 +10,13 @@ from rasterio.transform import from_origin
 _CRS, _METRES = 32611, 0.5
 # Folder, scenes, side in pixels, objects in a scene, share of buildings.
 _SETS = (('park', 3, 512, 110, 0.15), ('town', 2, 512, 90, 0.7), ('val', 2, 448, 70, 0.4))
+_WITH_FAULTS = """_base_ = 'config.py'
+custom_imports = dict(imports=['mmext', 'mmext.demo.faults'])
+custom_hooks = [*_base_.custom_hooks, dict(type='DemoFaultsHook')]
+
+_town = _base_.train_dataloader.dataset.datasets[1]
+_town.update(scenes=['town', 'broken'], ann_file='{dir}/{stem}.geojson')
+"""
 
 
 def write_demo(folder: Path, epochs: int | None = None) -> Path:
@@ -28,6 +35,18 @@ def write_demo(folder: Path, epochs: int | None = None) -> Path:
     config = folder / 'config.py'
     config.write_text(text, encoding='utf-8')
     return config
+
+
+def add_faults(config: Path) -> Path:
+    """A config beside the demo's, which also has a broken tile and the faults of ``faults.py``."""
+    broken = config.parent / 'data/broken/half_downloaded.tif'
+    broken.parent.mkdir(exist_ok=True)
+    _write_scene(broken, 128, np.ones(6, bool), np.random.default_rng(1))
+    with broken.open('r+b') as file:
+        file.seek(broken.stat().st_size // 2)
+        file.write(bytes(broken.stat().st_size // 2))
+    (path := config.with_name('with_faults.py')).write_text(_WITH_FAULTS)
+    return path
 
 
 def _write_scene(path: Path, side: int, is_building: np.ndarray, rng: np.random.Generator) -> None:

@@ -1,4 +1,4 @@
-"""Stands in for the one thing that tests replace: the GPU."""
+"""Stand-ins for the GPU."""
 
 import time
 from collections import Counter
