@@ -120,3 +120,24 @@ def test_the_architecture_page_names_only_files_that_exist():
     paths = re.findall(r'`([\w/]+(?:\.py|/))`', (ROOT / 'docs/architecture.md').read_text())
     missing = {p for p in paths if not ((ROOT / 'mmext' / p).exists() or (ROOT / p).exists())}
     assert len(paths) > 50 and missing == set()
+
+
+def test_the_table_of_patches_has_every_module_that_patches():
+    table = (ROOT / 'docs/architecture.md').read_text().partition('## What mmext patches')[2]
+    patch = re.compile(r'(patches|Patches\(\))\.(wrap|set)\(')
+    patching = [m.split('.', 1)[1] for m, tree in SOURCES.items() if patch.search(ast.unparse(tree))]
+    missing = [m for m in patching if f'`{m.replace(".", "/")}.py`' not in table]
+    assert len(patching) > 20 and missing == []
+
+
+def test_links_in_the_docs_lead_somewhere():
+    pages = [ROOT / 'README.md', ROOT / 'CHANGELOG.md', *ROOT.glob('docs/*.md')]
+    broken = []
+    for page in pages:
+        for path, anchor in re.findall(r'\]\((?!http)([^)#]*)#?([^)]*)\)', page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall('^#+ (.*)', target.read_text(), re.MULTILINE) if anchor else ()
+            anchors = [re.sub(r'[^\w -]', '', text).lower().replace(' ', '-') for text in headings]
+            if not target.exists() or (anchor and anchor not in anchors):
+                broken.append((page.name, path, anchor))
+    assert broken == []

@@ -1,1 +1,1 @@
-"""From large rasters to tiles, and from tiles to a map. May import memory, upstream and core."""
+"""From large rasters to tiles, and from tiles to a score. May import memory, upstream and core."""
