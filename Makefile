@@ -5,20 +5,23 @@ PYTHON ?= python3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: help env demo test lint format bench
+.PHONY: help env demo test test-slow lint format bench
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "make %-8s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
 
 env: $(ENV)/.ready ## Build the stack into .envs/ (STACK=classic or modern)
 
 demo: env ## Train on two ranks through three faults, map a scene, and write the report
 	$(ENV)/bin/mmext demo
 
-test: env ## Run the tests (ARGS='-k cache' goes to pytest)
+test: env ## Run all but the slow tests (ARGS='-k cache' goes to pytest)
 	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
 	@$(ENV)/bin/python -m compileall -q mmext tests
-	$(ENV)/bin/python -m pytest -n 2 $(ARGS)
+	$(ENV)/bin/python -m pytest -n 2 -m 'not slow' $(ARGS)
+
+test-slow: ## Run the rest: real launchers, restarts and large models
+	$(MAKE) test ARGS="-m slow $(ARGS)"
 
 lint: env ## Check style and types
 	$(ENV)/bin/ruff check .

@@ -20,7 +20,7 @@ LAYERS = {
     ],
     'mmext.runner': ['*', 'retry', 'guards', 'checkpoints'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
-    'mmext.mapping': ['*', 'work objects formats'],
+    'mmext.mapping': ['*', 'work formats', 'objects'],
     'mmext.coco': ['*', 'index scoring'],
     'mmext.raster': ['*', 'tiles', 'cache labels detections', 'scenes'],
 }
@@ -85,6 +85,7 @@ def private_names(module, tree):
     names = {node.attr for node in attributes if ast.unparse(node.value) != 'self'} | set(parts)
     public = {
         '_asdict',
+        '_make',
         '_replace',
         '_exit',
         '_current_frames',
@@ -125,7 +126,9 @@ def test_the_architecture_page_names_only_files_that_exist():
 def test_the_table_of_patches_has_every_module_that_patches():
     table = (ROOT / 'docs/architecture.md').read_text().partition('## What mmext patches')[2]
     patch = re.compile(r'(patches|Patches\(\))\.(wrap|set)\(')
-    patching = [m.split('.', 1)[1] for m, tree in SOURCES.items() if patch.search(ast.unparse(tree))]
+    patching = [
+        m.split('.', 1)[1] for m, tree in SOURCES.items() if patch.search(ast.unparse(tree))
+    ]
     missing = [m for m in patching if f'`{m.replace(".", "/")}.py`' not in table]
     assert len(patching) > 20 and missing == []
 

@@ -43,6 +43,7 @@ def srun(tmp_path):
 
 
 @pytest.mark.timeout(360)
+@pytest.mark.slow
 def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
     run = tmp_path / 'run'
     words = (
@@ -77,12 +78,14 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
     assert len(pickle.loads(out.read_bytes())) == 5
 
 
+@pytest.mark.slow
 def test_torchruns_output_ends_with_the_ranks_error(config, tmp_path):
     words = ('tools/dist_train.sh', config, 1, '--work-dir', tmp_path)
     output = output_of(*words, *SHORT, 'train_dataloader.sampler.dataset_ratio=[1,2,3]', status=1)
     assert 'dataset_ratio=[1, 2, 3] must list one number' in output.partition('Root Cause')[2]
 
 
+@pytest.mark.slow
 def test_stock_mmdet_train_script(config, tmp_path):
     script = Path(mmdet.__file__).parent / '.mim/tools/train.py'
     output_of(sys.executable, script, config, '--work-dir', tmp_path, *SHORT, 'visible_devices=[1]')

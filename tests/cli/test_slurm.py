@@ -56,6 +56,7 @@ def warning(step, restart=0):
     return [fault('signal_rank_and_workers', step, rank=rank, **options) for rank in (0, 1)]
 
 
+@pytest.mark.slow
 def test_warned_job_is_requeued_and_resumes(tmp_path, submit):
     folder, output = submit(
         launched(EPOCHS, *warning(6)), WARN_SECONDS=90, SRUN_ARGS='--gpus-per-task=1'
@@ -71,11 +72,13 @@ def test_warned_job_is_requeued_and_resumes(tmp_path, submit):
     check_is_the_unbroken_run(folder, EPOCHS)
 
 
+@pytest.mark.slow
 def test_cancelled_job_is_not_requeued(submit):
     folder, _ = submit(launched(EPOCHS, fault('signal_rank', 6, name='SIGTERM')), status=143)
     assert report(folder / 'run')['status'] == 'stopped'
 
 
+@pytest.mark.slow
 def test_stock_runner_trains_on_after_the_warning(submit):
     folder, _ = submit(launched(EPOCHS, *warning(6), runner_type='Runner'))
     assert (folder / 'run/iter_18.pth').exists()

@@ -200,6 +200,7 @@ def test_without_hotcoco_one_line_says_what_to_install():
     assert 'FastCocoMetric needs hotcoco: pip install hotcoco' in python(code, status=1)
 
 
+@pytest.mark.slow
 def test_a_runner_gets_the_same_figures_from_mask_rcnn(real_data, tmp_path, fresh_cache):
     scene = real_data / 'buildings/sample_geotiff.tif'
     config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)

@@ -165,6 +165,7 @@ def load_on_rank(rank, listing):
     return os.getpid(), found
 
 
+@pytest.mark.slow
 def test_one_process_parses_and_all_ranks_and_workers_map_one_read_only_copy(listing):
     pids, found = zip(*run_ranks(load_on_rank, 3, listing), strict=True)
     (reader,) = readers(listing)

@@ -208,6 +208,7 @@ def test_machines_share_a_scene_and_need_no_helper_to_last(tmp_path, county, fat
     assert (tmp_path / 'done0').stat().st_size < TILES and not list(tmp_path.glob('out[12]*'))
 
 
+@pytest.mark.slow
 def test_under_torchrun(tmp_path, county):
     torchrun = sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2'
     words = f'--master_port={free_port()}', '--monitor_interval=0.1', '-m', 'mmext'
@@ -215,6 +216,7 @@ def test_under_torchrun(tmp_path, county):
     assert text.count('Wrote') == 1 and (tmp_path / 'out.csv').read_bytes() == county
 
 
+@pytest.mark.slow
 def test_killing_the_first_of_nproc_ends_the_others(tmp_path, county):
     words = predict_words(tmp_path, 'in', 'out.csv', '--nproc', 3)
     with command(sys.executable, '-m', 'mmext', *words) as job:

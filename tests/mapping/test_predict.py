@@ -28,6 +28,7 @@ def read(path):
     return meta['crs'], shapely.from_wkb(wkb), dict(zip(meta['fields'], values, strict=True))
 
 
+@pytest.mark.slow
 def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tmp_path):
     scene = real_data / 'buildings/sample_geotiff.tif'
     config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)
@@ -113,6 +114,7 @@ def test_training_leaves_its_imagery_in_the_checkpoint(trained):
     assert (np.diff(ranges, axis=0) > 0).all() and ranges.min() > 20 and ranges.max() < 240
 
 
+@pytest.mark.slow
 def test_the_output_does_not_depend_on_processes_or_threads(trained, tmp_path):
     config, checkpoint, _ = trained
     with rasterio.open(config.parent / 'data/park/park_0.tif') as scene:

@@ -72,6 +72,7 @@ def hanging(rank, root, fault, culprit, abort=False):
         ('dead', 0, 'rank 0 is dead'),
     ],
 )
+@pytest.mark.slow
 def test_hang_is_explained_and_aborted(tmp_path, fault, culprit, sentence):
     reporter = 1 if culprit == 0 else 0
     with started(hanging, 2, tmp_path, fault, culprit, True) as job:
@@ -88,6 +89,7 @@ def test_hang_is_explained_and_aborted(tmp_path, fault, culprit, sentence):
     assert ('in __getitem__' if fault == 'loader' else 'in at_step_4') in text
 
 
+@pytest.mark.slow
 def test_without_abort_the_job_goes_on_once_the_rank_does(tmp_path):
     with started(hanging, 3, tmp_path, 'stopped', 2) as job:
         (finding,) = wait_until(lambda: findings(tmp_path / '0'), 40)
@@ -100,6 +102,7 @@ def test_without_abort_the_job_goes_on_once_the_rank_does(tmp_path):
 @pytest.mark.parametrize(
     ('fault', 'doing'), [('metric', 'computing metrics'), ('checkpoint', 'saving')]
 )
+@pytest.mark.slow
 def test_waiting_for_rank_0s_own_work_is_not_aborted(tmp_path, fault, doing):
     run_ranks(hanging, 2, tmp_path, fault, 0, True)
     (finding,) = findings(tmp_path / '0')
@@ -123,6 +126,7 @@ def test_the_stock_loops_slow_resume_is_not_aborted(tmp_path):
     assert finding['kind'] == 'long_wait' and 'ResumableIterBasedTrainLoop' in finding['message']
 
 
+@pytest.mark.slow
 def test_it_stops_watching_after_a_crash(tmp_path):
     run_ranks(hanging, 1, tmp_path, 'crash', 0, True)
     assert not findings(tmp_path / '0')
@@ -178,6 +182,7 @@ def hanging_behind_a_late_device(rank, root, fault, rank_0_waits_in):
         ('skipped', 'the loss', 'run ahead at step [45], and skipped a call of all_reduce'),
     ],
 )
+@pytest.mark.slow
 def test_when_collectives_return_at_once_rank_0_is_not_blamed(
     tmp_path, fault, rank_0_waits_in, sentence
 ):
@@ -204,6 +209,7 @@ def slower_than_the_group_allows(rank, work_dir):
     runner.train()
 
 
+@pytest.mark.slow
 def test_a_long_wait_is_reported_before_the_process_group_gives_up(tmp_path):
     with started(slower_than_the_group_allows, 2, tmp_path) as job:
         assert 'Timed out' in job.outcomes()[1][1]
@@ -222,6 +228,7 @@ def in_two_time_zones(rank, work_dir, options):
 
 
 @pytest.mark.parametrize('options', [{}, dict(runner_type='ResilientRunner')], ids=str)
+@pytest.mark.slow
 def test_machines_in_different_time_zones_are_one_job(tmp_path, options):
     run_ranks(in_two_time_zones, 2, tmp_path, options, machines=2)
     run = RunRecords.load(tmp_path)

@@ -142,6 +142,7 @@ def healthy(rank, work_dir):
     build(work_dir, plain_config(hooks, size=32, side=96, val_side=96, width=32, epochs=4)).train()
 
 
+@pytest.mark.slow
 def test_healthy_run_on_a_noisy_machine_has_no_finding(tmp_path):
     run_ranks(healthy, 2, tmp_path)
     assert not findings(tmp_path) and 'failed and is off' not in log_text(tmp_path)
@@ -177,6 +178,7 @@ def test_first_metric_after_a_resume_is_not_judged_by_the_few_steps_before_it(re
     assert [finding.kind for finding in judge.judge([period])] == ['slow_metric']
 
 
+@pytest.mark.slow
 def test_a_starved_raster_dataset_is_told_of_its_cache(tmp_path, fresh_cache):
     write_scene(tmp_path / 'a.tif')
     pipeline = [lambda sample: time.sleep(0.1) or sample, *PIPELINE]

@@ -47,6 +47,7 @@ def test_forecast_finds_a_peak_that_small_sizes_hide():
     assert forecast(Load(1, (100, 100), (10**5, 10**5))) == pytest.approx(1e10)
 
 
+@pytest.mark.slow
 def test_forecast_is_near_the_count_at_full_size():
     config = Config(detector_config(loader=dict(batch_size=3)))
     for source in config.train_dataloader.dataset.datasets:
@@ -90,6 +91,7 @@ def small_retinanet(root, scale):
     return ['check', str(root / 'config.py'), '--gpu-memory', '512MiB']
 
 
+@pytest.mark.slow
 def test_without_the_resize_no_number_of_gpus_helps(tmp_path, capsys):
     write_coco(tmp_path, 4000, 3000)
     command = small_retinanet(tmp_path, scale=None)

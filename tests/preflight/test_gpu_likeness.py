@@ -122,6 +122,7 @@ def test_options_of_the_runner_that_save_memory(option):
     assert check_job(config).peak_tensor_bytes < 0.9 * plain
 
 
+@pytest.mark.slow
 def test_assigner_that_moves_to_the_host():
     def peak(boxes, threshold=-1):
         config = small_job('faster_rcnn', boxes=boxes)
@@ -155,6 +156,7 @@ def test_advice_for_small_images_is_a_size_that_fits(side):
     assert not check_job(small_job(sides=(height + 32, width + 32)), gpu_memory=limit).fits
 
 
+@pytest.mark.slow
 def test_model_of_one_input_size_is_not_told_to_shrink_its_images(tmp_path):
     write_likeness(tmp_path, images=2)
     config = stock_job('ssd/ssd300_coco.py', tmp_path)
@@ -167,6 +169,7 @@ def test_model_of_one_input_size_is_not_told_to_shrink_its_images(tmp_path):
 @pytest.mark.parametrize(
     'name', ['yolox/yolox_nano_8xb8-300e_coco.py', 'rtmdet/rtmdet_s_8xb32-300e_coco.py']
 )
+@pytest.mark.slow
 def test_mosaics_are_rehearsed_with_one_crowd(tmp_path, name):
     """One image has 93 boxes. A few draws may all cut it off, and many may fill a cache with it."""
     write_likeness(tmp_path, images=30)
@@ -187,6 +190,7 @@ def test_a_box_of_negative_width_is_pooled_as_on_a_gpu():
     assert pooled.shape == (2, 1, 2, 2) and pooled[:1].equal(pool(features, rois[:1]))
 
 
+@pytest.mark.slow
 def test_soft_teacher(tmp_path):
     write_likeness(tmp_path, images=4)
     name = 'soft_teacher/soft-teacher_faster-rcnn_r50-caffe_fpn_180k_semi-0.1-coco.py'

@@ -157,10 +157,11 @@ def test_weights_of_other_bands_and_tiles_of_other_bands_are_refused(tmp_path, p
     )
     build(tmp_path, rgb).train()
     wide = band_config(tmp_path, 4)
+    files = tmp_path / 'epoch_2.pth', tmp_path / 'a.tif', tmp_path / 'a.gpkg'
+    with pytest.raises(ValueError, match='gives 4 bands, and the model was trained on 3'):
+        mmext.predict_scenes(Config(wide), *files)
     with pytest.raises(ValueError, match='load a checkpoint that was trained with this config'):
-        mmext.predict_scenes(
-            Config(wide), tmp_path / 'epoch_2.pth', tmp_path / 'a.tif', tmp_path / 'a.gpkg'
-        )
+        mmext.predict_scenes(Config(wide), *files, as_is=True)
     with pytest.raises(ValueError, match='channels=4, but a tile has 3'):
         build(tmp_path, dict(rgb, model=wide['model'])).train()
 

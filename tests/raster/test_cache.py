@@ -89,6 +89,7 @@ def pixels_of(batch):
 
 
 @pytest.mark.parametrize('method', ['fork', 'spawn'])
+@pytest.mark.slow
 def test_workers_share_it_and_epoch_2_is_warm(tmp_path, scene, method):
     dataset = tiles(tmp_path, tile_size=200, overlap=50)
     dataset[0]  # Leaves a file open, which forked workers must not use.
@@ -240,6 +241,7 @@ def compare_forever(dataset, root, seed, progress):
         progress[seed] += 1
 
 
+@pytest.mark.slow
 def test_stress_with_constant_eviction_and_random_kills(tmp_path):
     for number, (count, dtype) in enumerate([(1, 'uint8'), (2, 'uint8'), (1, 'uint16')]):
         write_scene(tmp_path / f'{number}.tif', 700, 600 + number, count, dtype, number, tiled=True)

@@ -124,6 +124,7 @@ def hundreds_of_bands(root):
     return uncached(root, pipeline=steps)[0]['img'][5, 100].tolist()
 
 
+@pytest.mark.slow
 def test_large_input_within_the_limits_takes_little_memory(tmp_path):
     assert outcome(large_bent_polygon, tmp_path) == 2
     assert outcome(run_lengths_on_a_large_scene, tmp_path) == [(1, 5), (1, 15), (3, 5), (3, 15)]

@@ -158,6 +158,7 @@ def test_token_after_a_quote_or_a_space(tmp_path, server, refusal, query):
     assert SECRET not in config.pretty_text
 
 
+@pytest.mark.slow
 def test_nothing_that_a_job_writes_has_the_token(tmp_path, server, capfd):
     config = Config.fromfile(write_demo(tmp_path, epochs=1))
     good = sorted((tmp_path / 'data/park').glob('*.tif'))[0]

@@ -92,6 +92,7 @@ def first_of(batch):
     wait_until(lambda: batch[0]['reader'].cache.counters()['misses'] == 6)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_gets_the_order_that_is_stated_after_its_start(remote):
     dataset = remote(cache=dict(size='21MiB'))
     sampler = mmext.TileSampler(dataset, seed=0)

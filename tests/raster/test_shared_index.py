@@ -119,6 +119,7 @@ def start_on_rank(rank, config):
     return list(samples), mapped_inodes(), maps[-1]
 
 
+@pytest.mark.slow
 def test_ranks_and_workers_map_one_index(config):
     first, second = run_ranks(start_on_rank, 2, config)
     assert first == second and first[1] == first[2] and len(first[1]) == 1

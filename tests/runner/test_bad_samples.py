@@ -43,6 +43,7 @@ def train(rank, folder, config):
 
 
 @both_loops
+@pytest.mark.slow
 def test_sample_is_replaced_reported_once_and_alike_in_a_resumed_run(tmp_path, loop):
     dataset = write_album(tmp_path / 'album')
     (tmp_path / 'album/3.jpg').write_bytes(b'')
@@ -61,6 +62,7 @@ def test_sample_is_replaced_reported_once_and_alike_in_a_resumed_run(tmp_path, l
 
 
 @both_loops
+@pytest.mark.slow
 def test_limit_holds_for_the_whole_job(tmp_path, loop):
     dataset = write_album(tmp_path / 'album')
     config = album_job(dataset, loop, max_bad_samples=1) | dict(randomness=dict(seed=0))

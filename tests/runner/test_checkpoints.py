@@ -166,6 +166,7 @@ def train_slowly(rank, folder, config):
 
 
 @both_loops
+@pytest.mark.slow
 def test_checkpoints_by_the_clock(tmp_path, loop):
     config = saving(job(loop, **SEED), out_dir=str(tmp_path / 'big disk'), save_last=False)
     timed = config | dict(resilience=dict(checkpoint_minutes=0.01))

@@ -234,6 +234,7 @@ def test_resume_lands_on_the_right_side_of_a_pipeline_switch(tmp_path, step):
     assert switched(tmp_path / 'again', resumed) == (state, flags[step:])
 
 
+@pytest.mark.slow
 def test_detector_with_a_random_batch_resize(tmp_path):
     config = detector_config(
         runner_type='ResilientRunner', default_hooks=dict(checkpoint=EVERY_STEP)

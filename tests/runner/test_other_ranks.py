@@ -55,6 +55,7 @@ def test_each_image_is_seen_once_an_epoch(tmp_path, before, after, samplers):
     assert 'no draw of the epoch is repeated or lost' in log
 
 
+@pytest.mark.slow
 def test_an_epoch_of_three_legs_and_an_exact_resume_within_it(tmp_path):
     def config(batch_size):
         loader = toy_loader('DefaultSampler', PLANNED, SIZES, batch_size=batch_size)

@@ -39,6 +39,7 @@ def with_one_large_batch(**overrides):
     return saving(config, by_epoch=False, interval=3)
 
 
+@pytest.mark.slow
 def test_a_large_batch_is_trained_in_half_the_memory(tmp_path, on_device):
     roomy = build(tmp_path / 'roomy', with_one_large_batch(resilience=dict(hooks=False)))
     peak = on_device(roomy.train)
@@ -57,6 +58,7 @@ def test_a_large_batch_is_trained_in_half_the_memory(tmp_path, on_device):
     assert [(e['kind'], e['step']) for e in summary['timeline']] == [('oom_recovered', 4)]
 
 
+@pytest.mark.slow
 def test_if_the_retry_fails_too_the_job_goes_on_from_its_checkpoint(tmp_path, on_device):
     roomy = build(tmp_path / 'roomy', with_one_large_batch(resilience=dict(hooks=False)))
     peak = on_device(roomy.train)

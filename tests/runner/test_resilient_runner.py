@@ -151,6 +151,7 @@ def test_epoch_loop_under_the_stock_runner_resumes_the_order(tmp_path):
     assert 'Random transforms and layers will differ' in log_text(tmp_path / 'again')
 
 
+@pytest.mark.slow
 def test_mmengine_alone_is_enough(tmp_path):
     code = f"""
 import sys
@@ -168,6 +169,7 @@ SHORT = [f'train_dataloader.dataset.datasets.{n}.indices=12' for n in (0, 1)]
 SHORT += ['val_dataloader.dataset.indices=2']
 
 
+@pytest.mark.slow
 def test_mmdets_own_tool_on_two_cpu_ranks(tmp_path):
     tool = Path(mmdet.__file__).parent / '.mim/tools/train.py'
     output = output_of(
@@ -199,6 +201,7 @@ def test_rtmdet_trains_on_two_cpu_ranks_and_the_log_says_how(tmp_path, loop):
     assert re.search(r'CPU ranks \d\d of its layers are plain BatchNorm', line)
 
 
+@pytest.mark.slow
 def test_any_runner_type_keeps_the_default_scope(tmp_path, fresh_cache, capsys):
     words = ['train', str(write_demo(tmp_path, epochs=1)), '--work-dir', str(tmp_path)]
     assert main([*words, '--cfg-options', *SHORT, 'runner_type=Runner']) == 0

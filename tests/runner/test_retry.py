@@ -83,6 +83,7 @@ def test_exact_on_three_ranks_in_the_epoch_loop(tmp_path):
 
 
 @pytest.mark.parametrize('counts', [1, 3])
+@pytest.mark.slow
 def test_a_parameter_that_gets_its_gradient_in_parts(tmp_path, counts):
     config = varied('shared_checkpoint', steps=40, wrapper=dict(accumulative_counts=counts))
     assert fail_everywhere(0, tmp_path, config)
@@ -168,6 +169,7 @@ def short_of_real_memory(rank, folder):
     return states[0] == states[1]
 
 
+@pytest.mark.slow
 def test_real_lack_of_memory_on_the_cpu(tmp_path):
     assert run_ranks(short_of_real_memory, 1, tmp_path) == [True]
     (finding,) = findings(tmp_path / str(700 * MIB))

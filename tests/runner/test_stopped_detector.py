@@ -42,6 +42,7 @@ def detector_job(loop, workers):
     return config
 
 
+@pytest.mark.slow
 class TestStoppedDetector(TwoRanks):
     def check(self, loop, steps, seed):
         self.join_group()

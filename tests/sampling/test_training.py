@@ -52,6 +52,7 @@ def logged_run(rank, work_dir, config, name, kill_at):
 
 
 @pytest.mark.parametrize('loop', [EPOCHS, RESUMABLE])
+@pytest.mark.slow
 def test_killed_and_resumed_job_sees_the_unbroken_order(tmp_path, loop):
     by_epoch = loop is EPOCHS
     saving = dict(type='CheckpointHook', by_epoch=by_epoch, interval=1 if by_epoch else 13)

@@ -15,6 +15,9 @@ for name in (
     *('hypothesis', 'mmext.cli', 'pytest', 'torch._dynamo'),
 ):
     import_module(name)
+# What the first Runner of a process would otherwise load.
+import_module('mmengine.utils.dl_utils').collect_env()
+import_module('matplotlib.figure').Figure().add_subplot()
 gc.freeze()  # Or each rank's collector would go through all that, and copy its pages.
 gc.enable()
 

@@ -1,10 +1,11 @@
 """The trained model, with all that decides what it finds in a tile."""
 
 import hashlib
+from pprint import pformat
 
 import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its briefing.)
 import torch
-from mmengine.config import Config
+from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
 from mmengine.registry import init_default_scope
 
@@ -29,8 +30,10 @@ class Detector:
         self.on_cpu = get_device() == 'cpu'
         self.settings = {
             'checkpoint': self._weights(),
-            'model': digest(model_options(config)),
-            'test_dataloader': digest(self.tiles.options, self.tiles.batch_size),
+            'model': _digest_of(model_options(config)),
+            'test_dataloader': _digest_of(
+                dict(self.tiles.options, batch_size=self.tiles.batch_size)
+            ),
             '--score-thr': str(self.score_thr),
             '--boxes': str(boxes_only),
         }
@@ -41,3 +44,8 @@ class Detector:
             if isinstance(tensor, torch.Tensor):
                 weights.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
         return weights.hexdigest()
+
+
+def _digest_of(options: dict) -> str:
+    """Whatever the order of the keys, which a config's copy in the work folder changes."""
+    return digest(pformat(ConfigDict(options).to_dict()))
