@@ -18,7 +18,7 @@ demo: env ## Train on two ranks through three faults, map a scene, and write the
 test: env ## Run all but the slow tests (ARGS='-k cache' goes to pytest)
 	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
 	@$(ENV)/bin/python -m compileall -q mmext tests
-	$(ENV)/bin/python -m pytest -n 2 -m 'not slow' $(ARGS)
+	$(ENV)/bin/python -m pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
 
 test-slow: ## Run the rest: real launchers, restarts and large models
 	$(MAKE) test ARGS="-m slow $(ARGS)"

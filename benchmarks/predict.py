@@ -18,6 +18,7 @@ import rasterio
 import shapely
 from rasterio import Affine
 
+import mmext
 from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
 from mmext.core.sizes import MIB
 from mmext.raster.detections.average_precision import Truth
@@ -173,6 +174,23 @@ def scale() -> None:
     table('Adjoining scenes', ['scenes', 'detections', 'time, s', '', 'peak, MiB', ''], rows)
 
 
+def stages() -> None:
+    """What more processes cannot share."""
+    folder, times = _scenes('one', 2400, [(0, 0)]), []
+
+    def note(done: int, total: int) -> None:
+        times.append(time.perf_counter())
+
+    def run() -> dict:
+        count = mmext.predict_scenes(CONFIG, CHECKPOINT, folder, HERE / 'map.gpkg', progress=note)
+        after = time.perf_counter() - times[-1]
+        return dict(after=1000 * after / 11**2, each=1e6 * after / count)
+
+    own = alternate(dict(run=run))['run']
+    rows = [[spread(own['after'], 1), spread(own['each'])]]
+    table('Merging and writing a GeoPackage', ['ms a tile', 'microseconds a detection'], rows)
+
+
 def seams() -> None:
     """The cuts do not follow those between the crops."""
     side, rows = 2400, []
@@ -192,4 +210,4 @@ def seams() -> None:
 
 
 if __name__ == '__main__':
-    main(sahi, scale, seams)
+    main(sahi, scale, stages, seams)

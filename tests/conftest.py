@@ -10,6 +10,9 @@ os.environ.setdefault('MKL_NUM_THREADS', '1')
 
 
 def pytest_collection_finish():
+    from tests.support.runs import skip_sleep_between_epochs
+
+    skip_sleep_between_epochs()
     gc.freeze()  # Each retry collects garbage, and would go through all of torch and mmdet to do so.
 
 

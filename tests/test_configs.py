@@ -24,6 +24,7 @@ def one_step(runner):
 
 
 @pytest.mark.parametrize('path', sorted(ROOT.glob('configs/*.py')), ids=lambda path: path.stem)
+@pytest.mark.slow
 def test_config_builds(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv('URBAN_TREES', raising=False)

@@ -55,6 +55,8 @@ class Seat(NamedTuple):
 def seated(args: argparse.Namespace) -> Iterator[Seat]:
     """With ``--nproc``, this process starts the others of its machine, and they end with it."""
     if launcher := args.launcher or (under_torchrun() and 'pytorch'):
+        if args.nproc:
+            raise ValueError(f'--launcher {launcher} has started the processes: leave out --nproc')
         yield _launched(launcher)
         return
     if not args.nproc:

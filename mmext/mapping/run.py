@@ -175,7 +175,7 @@ class Run:
             return features(ledger.objects(), self._scenes, [p.area for p in self._planned])
 
         self._progress('Writing', 0, None)
-        count = self._output.write(all_features, journal.scratch)
+        count = self._output.write(all_features, ledger.has_outlines, journal.scratch)
         if picture := self._request.picture:
             self._progress('Drawing', 0, None)
             draw_map(all_features, self._scenes, self._detector.classes, picture)

@@ -72,9 +72,7 @@ def killed_at(rank, root, moment):
         Ledger.add = die
     elif moment == 'writing':
         write = Output.write
-        Output.write = lambda own, features, scratch: write(
-            own, lambda: map(die, features()), scratch
-        )
+        Output.write = lambda own, features, *more: write(own, lambda: map(die, features()), *more)
     return main(predict_words(root, 'in', 'out.csv', '--resume'))
 
 

@@ -128,3 +128,9 @@ def test_merging_by_bands_gives_what_the_metric_scores(overlap, at_a_time):
     bands = [band.found.boxes for band in sweep(parts, tiling, 0.5, at_a_time)]
     assert len(bands) > 4
     assert sorted(np.vstack(bands).tolist()) == sorted(whole.boxes[whole.scores >= 0.5].tolist())
+
+
+def test_a_scene_that_is_nowhere_on_earth_has_no_neighbour(tmp_path):
+    write_scene(tmp_path / 'in/a.tif', pixels=GROUND)
+    write_scene(tmp_path / 'in/b.tif', pixels=GROUND, transform=Affine(0.5, 0, 4e9, 0, -0.5, 4e9))
+    assert len(predict(tmp_path, scene='in', overlap=24)[0]) == 2 * len(ALL)

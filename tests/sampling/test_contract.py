@@ -169,6 +169,7 @@ def test_even_mix_keeps_the_contract(name, sources, world, epoch, drop_last):
     sync=cases['sync'],
     epoch=cases['epoch'],
 )
+@pytest.mark.slow
 def test_contract_holds_on_many_ranks(world, name, drop_last, sync, epoch):
     check_contract(name, [(3001, 2, 0.3), (4999, 3, 0.02)], world, epoch, drop_last, sync)
 

@@ -1,11 +1,11 @@
 """What every rank of the tests imports."""
 
 import gc
-import time
 from importlib import import_module
-from types import SimpleNamespace
 
 from mmext.registration import EXPORTS
+
+from .runs import skip_sleep_between_epochs
 
 gc.disable()
 for name in (
@@ -21,5 +21,4 @@ import_module('matplotlib.figure').Figure().add_subplot()
 gc.freeze()  # Or each rank's collector would go through all that, and copy its pages.
 gc.enable()
 
-# MMEngine's iteration loop sleeps for 2 s between epochs, which here have a few steps.
-import_module('mmengine.runner.loops').time = SimpleNamespace(sleep=lambda _: time.sleep(0.01))
+skip_sleep_between_epochs()

@@ -1,8 +1,10 @@
 """Runners for tests. This file needs mmengine alone."""
 
 import json
+import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from mmengine.config import Config
@@ -10,7 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
-from mmengine.runner import Runner
+from mmengine.runner import Runner, loops
 
 from mmext.monitor import records
 from mmext.runner.cpu_ranks import adapt_to_cpu_ranks
@@ -29,6 +31,11 @@ def build(work_dir, config, hooks=()):
     for hook in hooks:
         runner.register_hook(hook)
     return runner
+
+
+def skip_sleep_between_epochs():
+    """MMEngine's iteration loop sleeps for 2 s there, and epochs here have a few steps."""
+    loops.time = SimpleNamespace(sleep=lambda _: time.sleep(0.01))
 
 
 class On(Hook):

@@ -78,9 +78,13 @@ class Output:
             self._writer = partial(write_coco, ids=ids)
         check_writable(self._path)
 
-    def write(self, features: Callable[[], Iterator[Features]], scratch: Path) -> int:
+    def write(
+        self, features: Callable[[], Iterator[Features]], has_outlines: bool, scratch: Path
+    ) -> int:
         """Returns the number of detections. ``scratch`` is a folder on the output's disk."""
-        table = Table(features, self._classes, self._crs, self._to_degrees, self._points)
+        table = Table(
+            features, self._classes, self._crs, self._to_degrees, self._points, has_outlines
+        )
         self._writer(draft := scratch / f'map.{self._format}', table)
         put_in_place(draft, self._path)
         # SQLite would apply the journal of the older file, which a GIS may have left, to this one.

@@ -35,6 +35,7 @@ class Table:
     crs: str | None
     to_degrees: bool  # Otherwise ``crs`` is that of all scenes.
     points: bool
+    has_outlines: bool
     count: int = 0  # Of the features that the last pass has given.
 
     def counted(self) -> Iterator[Features]:
@@ -57,6 +58,8 @@ class Table:
     def geometry_type(self) -> str:
         if self.points:
             return 'Point'
+        if not (self.has_outlines or self.to_degrees):  # The antimeridian may cut a box in two.
+            return 'Polygon'
         kinds = (shapely.get_type_id(rows.shapes) for rows in self.batches())
         is_multi = any((own == shapely.GeometryType.MULTIPOLYGON).any() for own in kinds)
         return 'MultiPolygon' if is_multi else 'Polygon'

@@ -65,7 +65,7 @@ class Ledger:
     def __init__(self, file: sqlite3.Connection, borders: Borders | None, score_thr: float) -> None:
         self._file, self._borders, self._least = file, borders, float(np.float32(score_thr))
         self._tallest: dict[int, float] = {}  # Of the parts in each place.
-        self._count = 0
+        self._count, self.has_outlines = 0, False
         file.executescript(_SCHEMA)
 
     def add(self, scene: int, bands: Iterable[SceneObjects]) -> None:
@@ -82,6 +82,7 @@ class Ledger:
                 for number, own in enumerate(values, self._count)
             ]
             self._count += len(parts)
+            self.has_outlines |= any(outlines[kept])
             self._file.executemany(f'INSERT INTO parts VALUES ({",".join("?" * 13)})', parts)
             if self._borders and (new := [part for part in parts if part.place is not None]):
                 self._link(new, place, self._borders)

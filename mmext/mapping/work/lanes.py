@@ -18,6 +18,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.model import BaseModel
 
 from mmext.core.processes import keep_freed_memory
+from mmext.core.tokens import without_tokens
 from mmext.mapping.objects.seen import Seen
 from mmext.raster.dataset import CachedRasterDataset
 from mmext.raster.detections.crowding import Crowding
@@ -80,7 +81,7 @@ class Lanes:
             try:
                 sample = dataset[tile]
             except OSError as error:
-                faults.append(str(error))
+                faults.append(without_tokens(str(error)))
                 continue
             if (valid := sample['data_samples'].get('valid_bits')) is None or valid.any():
                 packed[tile] = sample

@@ -82,6 +82,8 @@ def neighbours(grids: Sequence[Grid]) -> list[list[int]]:
                 grid, lattice(0, 0, grid.width, grid.height)[:, ::4, ::4].reshape(2, -1).T
             )
             points = points[np.isfinite(points).all(axis=1), :2]
+            if not len(points):  # Its coordinates are nowhere on Earth.
+                continue
             slack = 0.05 * np.ptp(points, axis=0).max()
             planes[LON_LAT][number] = (*points.min(axis=0) - slack, *points.max(axis=0) + slack)
         elif not grid.transform.is_identity:
