@@ -155,7 +155,11 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     args.job_started = True
     hide_tokens_in_config(config)
     on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
-    with on_cpus, building_for_own_gpus(config):
+    with on_cpus, building_for_own_gpus(config) as patches:
+        # MMEngine's copy has this run's flags, such as --resume, and none of the comments.
+        copy = Path(config.work_dir, Path(args.config).name)
+        if copy.exists() and copy.samefile(args.config):
+            patches.set(Runner, 'dump_config', lambda runner: None)
         args.runner = runner_class.from_cfg(config)
     return args.runner
 

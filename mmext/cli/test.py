@@ -68,11 +68,13 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
         return
 
     from mmext.raster.f1_metric import SceneF1Metric
-    from mmext.raster.pictures import check_picture
+    from mmext.raster.pictures import check_picture, keep_out_of_scenes
     from mmext.raster.scene_metric import SceneMetric
     from mmext.raster.worst_tiles import draw_worst_tiles
 
     check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
+    if picture:
+        keep_out_of_scenes(runner.test_dataloader.dataset, path)
     judges = [metric for metric in metrics if isinstance(metric, SceneF1Metric)]
     keeper = next(metric for metric in (*judges, *metrics) if isinstance(metric, SceneMetric))
     keeper.kept_scenes = []

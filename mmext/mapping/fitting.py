@@ -81,7 +81,7 @@ class Fitter:
             return min(gains)
         raise unlike_values(
             scene,
-            f'has {scene.dtype} values of {levels.min():.4g} to {levels.max():.4g}, and the model '
+            f'has {scene.dtype} values of {levels.min():.5g} to {levels.max():.5g}, and the model '
             'was trained on uint8',
         )
 

@@ -3,11 +3,12 @@
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from itertools import compress
 
 from mmengine.logging import MMLogger
 
-from mmext.raster.pictures import check_picture
+from mmext.raster.pictures import check_picture, keep_out_of
 from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.patterns import FilePattern
@@ -56,7 +57,13 @@ class Run:
             check_writable(request.picture)
         self._detector, paths = _prepared(request)
         self._scene_count, self._skipped = len(paths), Skipped(paths, request.skip_bad)
-        self._planned = survey(request, paths, self._detector, self._skipped, progress)
+        if request.picture:
+            bands = self._detector.tiles.example.bands
+            find = partial(find_scenes, request.scenes, bands=bands, keep_missing=True)
+            keep_out_of(find, request.picture)
+        self._planned = self._placeable(
+            survey(request, paths, self._detector, self._skipped, progress)
+        )
         self._scenes = [planned.scene for planned in self._planned]
         for path in filter(None, (request.output, request.picture)):
             spare(path, self._inputs(paths))
@@ -65,6 +72,14 @@ class Run:
             MMLogger.get_current_instance().info(
                 f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
             )
+
+    def _placeable(self, surveyed: list[PlannedScene]) -> list[PlannedScene]:
+        misfits = self._output.misfits([planned.scene for planned in surveyed])
+        for planned in (planned for planned in surveyed if planned.scene in misfits):
+            self._skipped.add(planned.number, misfits[planned.scene])
+        if len(misfits) == len(surveyed):
+            raise self._skipped.all_of_them()
+        return [planned for planned in surveyed if planned.scene not in misfits]
 
     def _inputs(self, paths: list[str]) -> Iterator[str]:
         """The scenes' files, and the labels and areas that there are for them."""
@@ -137,7 +152,7 @@ class Run:
 
     def _tell_of_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
         logger = MMLogger.get_current_instance()
-        if self._request.resume:
+        if kept and self._request.resume:
             logger.info(f'Resuming with {kept:,} of {total:,} tiles done')
         elif kept:
             logger.warning(
@@ -146,13 +161,13 @@ class Run:
             )
 
     def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> Ledger:
-        score_thr, done = self._detector.score_thr, 0
+        score_thr, done, read = self._detector.score_thr, 0, 0
         is_separate = self._request.separate or self._output.is_by_scene
         borders = None if is_separate else Borders([scene.grid for scene in self._scenes])
         ledger = Ledger(file, borders, score_thr)
 
         def seen_in(planned: PlannedScene) -> Iterator[Seen]:
-            nonlocal done
+            nonlocal done, read
             tiles, unread, fault = 0, 0, ''
             for task in self._tasks(planned):
                 seen, faults = journal.get(task.key)
@@ -160,7 +175,7 @@ class Run:
                 tiles, unread = tiles + len(task.tiles), unread + len(faults)
                 fault = fault or ''.join(faults[:1])
                 self._progress('Merging', done + tiles, total)
-            done += tiles
+            done, read = done + tiles, read + tiles - unread
             if unread:
                 text = f'{unread:,} of its {tiles:,} tiles are left out. {fault}'
                 self._skipped.add(planned.number, OSError(text))
@@ -168,6 +183,8 @@ class Run:
         for number, planned in enumerate(self._planned):
             tiling = self._detector.tiles.tiling(planned.scene)
             ledger.add(number, sweep(seen_in(planned), tiling, score_thr))
+        if self._skipped.reasons and not read:
+            raise self._skipped.all_of_them()
         return ledger
 
     def _write(self, ledger: Ledger, journal: Journal) -> int:

@@ -29,6 +29,10 @@ class Skipped:
             MMLogger.get_current_instance().warning(without_tokens(f'Skipped: {error}'))
         self.reasons[number] = str(error)
 
+    def all_of_them(self) -> ValueError:
+        first = self.reasons[min(self.reasons)]
+        return ValueError(f'no scene can be mapped, so nothing is written. The first: {first}')
+
     def write(self, listing: Path) -> None:
         """As a list that ``scenes`` can take, with each reason as a comment."""
         if not self.reasons:

@@ -51,8 +51,7 @@ def survey(
                 values[number] = value
             progress('Scenes', done, len(numbers))
         if not values:
-            first = next(iter(skipped.reasons.values()))
-            raise ValueError(f'none of the {len(paths)} scenes can be mapped. The first: {first}')
+            raise skipped.all_of_them()
         return values
 
     scenes = for_each(list(range(len(paths))), lambda number: tiles.describe(paths[number]))

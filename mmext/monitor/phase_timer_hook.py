@@ -94,7 +94,9 @@ class PhaseTimerHook(TimelineHook):
             first = records[0]
             when = f'epoch {first["epoch"]}' if self._by_epoch else f'step {first["step"]}'
             table = text_table(['rank', *PHASES, 'total', '(no CPU)'], rows)
-            self.runner.logger.info(f'Seconds by phase, up to {when}\n{table}')
+            self.runner.logger.info(
+                f'Seconds by phase, in the period that ends with {when}\n{table}'
+            )
             for finding in self._judge.judge(records):
                 self.journal.warn(finding)
 

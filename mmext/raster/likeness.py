@@ -78,7 +78,7 @@ def size_like(scene: Scene, trained: TrainedImagery) -> tuple[list[int], Doubt |
 
 
 def _metres(sides: np.ndarray) -> str:
-    return ' x '.join(dict.fromkeys(f'{side:.2g}' for side in sides)) + ' m'
+    return ' x '.join(dict.fromkeys(f'{float(f"{side:.2g}"):g}' for side in sides)) + ' m'
 
 
 def needs_8_bits(scene: Scene, trained: TrainedImagery, stretch: RescaleBands | None) -> bool:
@@ -125,8 +125,9 @@ def doubt_of_values(
     brighter = abs(levels[1]).max() / max(abs(np.r_[low, high]).max(), 1e-30)
     dimmer = abs(dimmest).max() / abs(levels).max()
     fact = (
-        f'has {dtype} values of {levels.min():.4g} to {levels.max():.4g}, and the model '
-        f'expects {low.min():.4g} to {high.max():.4g}'
+        f'has{", once converted," * is_made_8_bits} {dtype} values of {levels.min():.5g} to '
+        f'{levels.max():.5g}, and the model '
+        f'expects {low.min():.5g} to {high.max():.5g}'
     )
     # Water and clouds are far from the usual too, so the same type gets the benefit of the doubt.
     is_same_type = dtype in trained.dtypes

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -68,25 +68,27 @@ def save(
         lines = [Line2D([], [], color=own) for own in key.values()]
         names = [name.replace('$', r'\$') for name in key]
         figure.legend(lines, names, loc='lower center', ncol=len(names), facecolor='silver')
-    figure.tight_layout(rect=(0, 0.4 * inch, 1, 1 - 0.45 * inch * bool(title)))
+    figure.tight_layout(h_pad=2, rect=(0, 0.4 * inch, 1, 1 - 0.45 * inch * bool(title)))
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=100)
 
 
 def keep_out_of_scenes(dataset: BaseDataset, output: str | os.PathLike) -> None:
-    """A picture that ``scenes`` picks up would be trained on, and would change the split."""
-    path = Path(output)
+    for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, CachedRasterDataset)):
+        keep_out_of(part.scene_paths, Path(output))
+
+
+def keep_out_of(find_scenes: Callable[[], list[str]], path: Path) -> None:
+    """A picture among the scenes would be trained on or mapped by the next run."""
     is_new = not path.exists()
     path.parent.mkdir(parents=True, exist_ok=True)
     if is_new:
         path.touch()
     try:
-        for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, CachedRasterDataset)):
-            if os.path.abspath(path) in map(absolute, part.scene_paths()):
-                raise ValueError(
-                    f'{path} would be taken for one of scenes={part.scenes!r}: write it to another '
-                    'folder, with -o'
-                )
+        if os.path.abspath(path) in map(absolute, find_scenes()):
+            raise ValueError(
+                f'{path} would be taken for one of the scenes: write it to another folder'
+            )
     finally:
         if is_new:
             path.unlink()

@@ -52,7 +52,7 @@ def draw_worst_tiles(
     readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
     columns = min(3, len(chosen))
     rows = math.ceil(len(chosen) / columns)
-    figure = Figure((max(7, 5 * columns), 5.3 * rows + 0.9))
+    figure = Figure((max(7, 5 * columns), 5.5 * rows + 0.9))
     for place, (scene, window, boxes, (hits, misses, false_alarms)) in enumerate(chosen, 1):
         reader = readers[scene.id]
         title = (

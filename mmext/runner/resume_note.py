@@ -35,7 +35,7 @@ class ResumeNote:
             order = f'is not exact, and samples may be repeated or skipped: {"; ".join(doubts)}'
         elif changes:
             order = 'is not exact, but no draw of the epoch is repeated or lost, padding aside'
-        elif saved.last_batch:
+        elif saved.last_batch or not saved.steps:
             order = 'is exact'
         else:
             order = 'is exact if the data and the number of ranks are the same as they were'

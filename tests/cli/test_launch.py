@@ -94,6 +94,13 @@ def test_stock_mmdet_train_script(config, tmp_path):
     assert 'visible_devices=[1] has NOT been applied' in text
 
 
+def test_a_config_in_the_work_folder_stays_as_it_is(config):
+    before = config.read_text()
+    no_workers = 'train_dataloader.num_workers=0', 'train_dataloader.persistent_workers=False'
+    words = 'train', str(config), '--work-dir', str(config.parent), '--resume', *SHORT, *no_workers
+    assert main(words) == 0 and config.read_text() == before
+
+
 def test_gpu_config_is_adapted_to_cpu_ranks():
     model = dict(
         backbone=dict(norm_cfg=dict(type='SyncBN')), heads=[dict(norm=dict(type='SyncBN'))]

@@ -166,8 +166,21 @@ def test_bad_scenes_end_the_run_or_are_listed_and_can_be_added_later(tmp_path, c
 
 def test_nothing_but_bad_scenes_is_an_error(tmp_path):
     (tmp_path / 'a.tif').touch()
-    with pytest.raises(ValueError, match=r'none of the 1 scenes .*a\.tif cannot be opened'):
+    with pytest.raises(ValueError, match=r'no scene can be mapped.*a\.tif cannot be opened'):
         write_map(tmp_path, skip_bad=True)
+
+
+def test_a_map_is_not_replaced_by_one_of_no_tile(tmp_path, county):
+    damage(tmp_path / 'in/a.tif')
+    assert main(predict_words(tmp_path, 'in/a.tif', 'whole.csv', '--skip-bad')) == 2
+    assert (tmp_path / 'whole.csv').read_bytes() == county
+
+
+def test_a_scene_without_a_crs_among_others_can_be_skipped(tmp_path, county):
+    write_scene(tmp_path / 'in/0.png', pixels=GROUND, driver='PNG', crs=None, transform=None)
+    assert main(predict_words(tmp_path, 'in', 'out.csv', '--skip-bad')) == 3
+    assert (tmp_path / 'out.csv').read_bytes() == county
+    assert '0.png has no CRS' in (tmp_path / 'out.csv.skipped.txt').read_text()
 
 
 def as_task_of_srun(rank, root, port, fate):

@@ -209,6 +209,9 @@ def test_picture_has_adjoining_scenes_as_one_map(tmp_path, profile):
     assert (cols.min() - dark[0]) / np.ptp(dark) == pytest.approx(30 / 120, abs=0.01)
     with pytest.raises(ValueError, match=r'picture .*p\.txt must be a file that ends in'):
         write_map(tmp_path, scene='in', picture=tmp_path / 'p.txt')
+    with pytest.raises(ValueError, match=r'p\.png would be taken for one of the scenes'):
+        write_map(tmp_path, scene='in', picture=tmp_path / 'in/p.png')
+    assert len(list((tmp_path / 'in').iterdir())) == 2
 
 
 @pytest.mark.parametrize('metric', ['SceneF1Metric', 'SceneCocoMetric'])

@@ -107,7 +107,7 @@ def test_8_bits_in_a_wider_type_are_converted(tmp_path, log, dtype, gain):
     shapes, scores, _ = predict(tmp_path, scene='in')
     assert in_pixels(shapes) == [BOX] and scores == [0.8]
     assert log().count('was trained on uint8') == 1 and 'Likewise 1 more' in log()
-    assert 'b.tif has uint8 values of 4 to 20' in log()
+    assert 'b.tif has, once converted, uint8 values of 4 to 20' in log()
 
 
 def test_12_bits_are_refused_until_their_range_is_given(tmp_path):

@@ -4,6 +4,8 @@ import os
 import resource
 import signal
 
+import numpy as np
+import pyogrio
 import pytest
 import shapely
 import torch
@@ -135,3 +137,20 @@ def test_each_part_of_a_concat_is_scored(tmp_path):
     ids = set()
     watch = On(after_test_iter=lambda _, outputs, **__: ids.add(outputs[0].img_id))
     assert build(tmp_path, config, [watch]).test()['coco/bbox_mAP'] == 0.505 and len(ids) == 6
+
+
+def test_a_geopackage_with_other_layers_is_not_replaced(tmp_path):
+    planted(tmp_path, {(10, 10, 30, 30): 200})
+    predict(tmp_path)
+    road = shapely.to_wkb(np.array([shapely.box(0, 0, 1, 1)]))
+    options = dict(layer='roads', geometry_type='Polygon', crs='EPSG:4326')
+    pyogrio.raw.write(tmp_path / 'out.gpkg', road, [], [], **options)
+    with pytest.raises(ValueError, match=r"has the layers \['roads'\], which would be lost"):
+        predict(tmp_path)
+    assert len(pyogrio.list_layers(tmp_path / 'out.gpkg')) == 2
+
+
+def test_a_box_that_barely_touches_the_imagery_is_dropped(tmp_path):
+    patches = {(4, 10, 24, 30): 255, (23, 10, 24, 30): 200, (34, 10, 54, 30): 255}
+    planted(tmp_path, patches | {(44, 10, 54, 30): 200}, nodata=255)
+    assert in_pixels(predict(tmp_path)[0]) == [[34, 10, 54, 30]]

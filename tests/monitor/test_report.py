@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from mmext.cli import main
+from mmext.cli.report import write_report
 from mmext.core.sizes import GIB
+from mmext.demo import add_faults, write_demo
 from mmext.monitor import records
 from mmext.monitor.report.plots import PLOTS
 from tests.support.detectors import detector_config
@@ -79,3 +81,22 @@ def test_no_records_and_records_from_the_future(tmp_path, capsys):
     records.append(records.record_file(tmp_path / 'run/mmext', 'phases', 0), dict(format=2))
     assert main(['report', str(tmp_path)]) == 2
     assert 'is in format 2' in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures('fresh_cache')
+def test_the_page_of_the_demo_tells_its_story(tmp_path):
+    config = add_faults(write_demo(tmp_path, epochs=1))
+    words = ['train', str(config), '--work-dir', str(tmp_path), '--cfg-options']
+    words += ['train_dataloader.num_workers=0', 'train_dataloader.persistent_workers=False']
+    words += ['train_dataloader.sampler.dataset_ratio=[1,4]']
+    assert main(words) == 143 and main([*words, '--resume']) == 0
+    page = write_report(tmp_path).read_text()
+    story = page[page.index('Status: finished') : page.index('<h2>Findings')]
+    assert all(
+        f'<td>{kind}</td>' in story for kind in ('bad_sample', 'non_finite', 'stopped', 'resumed')
+    )
+    assert (
+        '<td>data/broken/half_downloaded.tif cannot be loaded' in story and 'OSError' not in story
+    )
+    assert '<summary>Details</summary>' in page

@@ -139,7 +139,7 @@ def test_folders_stay_folders_and_a_picture_does_not_become_a_scene(tmp_path, ca
         write_plots(tmp_path / year, list(map(Point, SPOTS)))
     assert init(scenes=['2019/plots', '2023/plots']) == 0
     assert main(['browse', 'c.py', '-o', '2019/plots/tiles.png']) == 2
-    assert 'would be taken for one of scenes' in said(capsys) and not list(
+    assert 'would be taken for one of the scenes' in said(capsys) and not list(
         tmp_path.glob('**/*.png')
     )
 

@@ -23,7 +23,7 @@ from mmext.raster.scenes.scene import Scene
 from .coco import CocoIds, write_coco
 from .table import Table
 from .text import write_csv, write_geojson
-from .through_gdal import write_flatgeobuf, write_geopackage
+from .through_gdal import other_layers, write_flatgeobuf, write_geopackage
 
 Writer = Callable[[Path, Table], None]
 _WRITERS: dict[str, Writer] = dict(
@@ -55,22 +55,35 @@ class Output:
                 from .parquet import write_parquet
             self._writer = write_parquet
 
-    def expect(
-        self, scenes: Sequence[Scene], classes: Sequence[str], labels: FilePattern | None
-    ) -> None:
+    def _keeps_crs(self, scenes: Sequence[Scene]) -> bool:
         """A format that states its CRS keeps that of the scenes, if they have only one."""
-        self._classes = classes
         first, *others = dict.fromkeys(scene.grid.crs for scene in scenes)
         is_one = all(_is_same(first, other) for other in others)
         is_off_earth = self._format == 'csv' and not is_on_earth(first)
-        keeps_crs = self.is_by_scene or (is_one and (self._format in _HAVE_A_CRS or is_off_earth))
-        self._crs, self._to_degrees = first if keeps_crs else LON_LAT, not keeps_crs
-        for scene in () if keeps_crs else scenes:
-            if problem := _why_not_on_earth(scene):
-                raise ValueError(
-                    f'{scene.name} has {problem}, so its detections have no longitude and '
-                    'latitude: write such scenes to a .gpkg of their own'
-                )
+        return self.is_by_scene or (is_one and (self._format in _HAVE_A_CRS or is_off_earth))
+
+    def misfits(self, scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
+        """Those whose detections have no place in this file."""
+        problems = {} if self._keeps_crs(scenes) else {s: _why_not_on_earth(s) for s in scenes}
+        return {
+            scene: ValueError(
+                f'{scene.name} has {problem}, so its detections have no longitude and latitude: '
+                'write such scenes to a .gpkg of their own'
+            )
+            for scene, problem in problems.items()
+            if problem
+        }
+
+    def expect(
+        self, scenes: Sequence[Scene], classes: Sequence[str], labels: FilePattern | None
+    ) -> None:
+        self._classes, self._to_degrees = classes, not self._keeps_crs(scenes)
+        self._crs = LON_LAT if self._to_degrees else scenes[0].grid.crs
+        if self._format == 'gpkg' and (others := other_layers(self._path)):
+            raise ValueError(
+                f'{self._path} has the layers {others}, which would be lost: write the detections '
+                'to a file of their own'
+            )
         if self.is_by_scene:
             ids = CocoIds.find(
                 scenes, classes, labels.for_scene(scenes[0].path) if labels else None

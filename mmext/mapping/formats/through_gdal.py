@@ -2,9 +2,10 @@
 
 import errno
 import os
+import sqlite3
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
@@ -17,6 +18,16 @@ from .table import FIELDS, Rows, Table
 
 _LAYER = 'detections'
 _NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, object)))
+
+
+def other_layers(path: Path) -> list[str]:
+    """Those of an existing GeoPackage that are not an earlier map's, nor its styles from QGIS."""
+    with suppress(sqlite3.Error):  # There is no such file, or it is no GeoPackage.
+        address = f'{path.absolute().as_uri()}?immutable=1&mode=ro'
+        with closing(sqlite3.connect(address, uri=True)) as file:
+            names = [name for (name,) in file.execute('SELECT table_name FROM gpkg_contents')]
+        return [name for name in names if name not in (_LAYER, 'layer_styles')]
+    return []
 
 
 def write_geopackage(path: Path, table: Table) -> None:

@@ -6,7 +6,7 @@ from mmdet.structures import DetDataSample
 
 from mmext.mapping.objects.seen import ROW, Seen
 from mmext.raster.detections.links import EDGE
-from mmext.raster.detections.samples import as_detections, cover_any, on_valid_pixels
+from mmext.raster.detections.samples import as_detections, covered_share, on_valid_pixels
 from mmext.raster.scenes.geometry import apply_affine, mask_outline
 from mmext.raster.tiles.windows import Tiling
 
@@ -24,7 +24,7 @@ def seen_in(
     cut = _reach(placed, (0, 0, *sample.scene[1:]), EDGE)
     if valid_bits is not None:
         blank = 1 - np.unpackbits(valid_bits, axis=1, count=width)
-        cut |= cover_any(boxes + _OUTWARD * EDGE, blank)
+        cut |= covered_share(boxes + _OUTWARD * EDGE, blank) > 0
     matters = is_strong | cut | _reach(placed, tiling.sole_part(tile), 2 * EDGE)
     kept = np.flatnonzero(
         matters & np.isfinite(boxes).all(axis=1) & on_valid_pixels(found, valid_bits)

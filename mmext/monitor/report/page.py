@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import time
 from collections.abc import Sequence
 from datetime import timedelta
@@ -17,6 +18,7 @@ from mmext.monitor.records.summary import RunRecords
 from .plots import PLOTS, finish
 
 _MOST_ROWS, _MOST_EVENTS = 12, 30
+_MOST_LINES = 16  # Longer details are folded.
 _FATAL = ('oom', 'hang', 'uneven', 'unused')
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 1180px; margin: 1.5em auto; padding: 0 1em;
@@ -43,6 +45,12 @@ def render(run: RunRecords) -> str:
     step = max((record.get('step', 0) for record in latest), default=0)
     when = _clock(max((record['time'] for record in latest), default=0))
     state = f'{ranks} ranks, step {step:,}, last record {when}'
+    parts = [_timeline(run.timeline()), f'<h2>Findings</h2>{_findings(run.findings)}']
+    has_finished = bool(run.attempts) and run.attempts[-1].status == 'finished'
+    # Of a run that has not finished, the reader first wants to know why.
+    story = '\n'.join(parts if has_finished else parts[::-1])
+    # The heading names the work folder, so the paths within it need not.
+    story = re.sub(f'(?<=[ >]){re.escape(escape(str(run.log_dir.absolute().parent)))}/', '', story)
     return f"""<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -50,9 +58,7 @@ def render(run: RunRecords) -> str:
 <h1>Run {escape(run.log_dir.name)}</h1>
 <p class="quiet">{escape(str(run.log_dir.parent))}: {state if latest else 'no whole record yet'}</p>
 {_status(run.attempts[-1]) if run.attempts else ''}
-<h2>Findings</h2>
-{_findings(run.findings)}
-{_timeline(run.timeline())}
+{story}
 <div class="plots">{''.join(_plot(title, run) for title in PLOTS)}</div>
 {_peaks(run.peaks())}
 </body></html>
@@ -72,7 +78,7 @@ def _timeline(events: list[dict]) -> str:
         return ''
     costliest = sorted(events, key=lambda event: event['seconds'])[-_MOST_EVENTS:]
     rows = [
-        (_clock(e['time']), e['kind'], e['step'], _duration(e['seconds']), e['message'])
+        (_clock(e['time']), e['kind'], e['step'], _duration(e['seconds']), _gist(e))
         for e in sorted(costliest, key=lambda event: event['time'])
     ]
     total = f'They cost {_duration(sum(event["seconds"] for event in events))} in all.'
@@ -80,6 +86,14 @@ def _timeline(events: list[dict]) -> str:
         total += f' These are the {len(rows)} costliest of {len(events):,}.'
     table = _table(('when', 'what', 'step', 'cost', ''), rows)
     return f'<h2>Stops, restarts, skips and retries</h2><p>{total}</p>{table}'
+
+
+def _gist(event: dict) -> str:
+    """A sample's error is long, and its finding has all of it."""
+    message = event['message']
+    return (
+        message.partition('its place: ')[0] + 'its place.' if 'its place: ' in message else message
+    )
 
 
 def _clock(seconds: float) -> str:
@@ -116,6 +130,8 @@ def _findings(findings: list[dict]) -> str:
 
 def _finding(finding: dict) -> str:
     details = f'<pre>{escape(finding["details"])}</pre>' if finding['details'] else ''
+    if details.count('\n') > _MOST_LINES:
+        details = f'<details><summary>Details</summary>{details}</details>'
     return f'rank {escape(str(finding["rank"]))}: {escape(finding["message"])}{details}'
 
 

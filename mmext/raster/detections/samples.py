@@ -10,6 +10,8 @@ from mmengine.structures import InstanceData
 from .masks import boxes_of, predicted_masks
 from .merge import Detections
 
+_LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge.
+
 
 def as_detections(instances: InstanceData | Mapping) -> Detections:
     """From mmdet's ``pred_instances``."""
@@ -21,20 +23,21 @@ def as_detections(instances: InstanceData | Mapping) -> Detections:
 
 
 def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndarray:
-    """Which boxes cover a valid pixel. ``valid_bits`` are packed by row, or None if all are valid."""
+    """Which boxes show enough imagery. ``valid_bits`` are packed by row, or None if all are valid."""
     if valid_bits is None:
         return np.ones(len(found.scores), bool)
-    return cover_any(found.boxes, np.unpackbits(valid_bits, axis=1))
+    return covered_share(found.boxes, np.unpackbits(valid_bits, axis=1)) >= _LEAST_VALID
 
 
-def cover_any(boxes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
-    """Which boxes cover a pixel that is 1."""
+def covered_share(boxes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Of the pixels under each box, the share that is 1."""
     sums = cv2.integral(pixels)
     limits = sums.shape[1] - 1, sums.shape[0] - 1
     boxes = np.nan_to_num(boxes)
     left, top = np.clip(np.floor(boxes[:, :2]), 0, limits).astype(int).T
     right, bottom = np.clip(np.ceil(boxes[:, 2:]), 0, limits).astype(int).T
-    return sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left] > 0
+    ones = sums[bottom, right] - sums[top, right] - sums[bottom, left] + sums[top, left]
+    return ones / np.maximum((right - left) * (bottom - top), 1)
 
 
 def on_ground(points: np.ndarray, area: shapely.Geometry) -> np.ndarray:
