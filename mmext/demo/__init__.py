@@ -13,6 +13,7 @@ _SETS = (('park', 3, 512, 110, 0.15), ('town', 2, 512, 90, 0.7), ('val', 2, 448,
 _WITH_FAULTS = """_base_ = 'config.py'
 custom_imports = dict(imports=['mmext', 'mmext.demo.faults'])
 custom_hooks = [*_base_.custom_hooks, dict(type='DemoFaultsHook')]
+val_evaluator = [dict(type='SceneF1Metric'), _base_.val_evaluator]
 
 _town = _base_.train_dataloader.dataset.datasets[1]
 _town.update(scenes=['town', 'broken'], ann_file='{dir}/{stem}.geojson')
