@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -132,7 +132,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
         from mmext.upstream.records import explain_empty_datasets
 
         if config.get('default_scope') == 'mmdet':
-            import mmdet.models  # noqa: F401
+            with suppress(ImportError):  # The Runner says so, if it does need mmdet.
+                import mmdet.models  # noqa: F401
 
     explain_empty_datasets()
     use_whole_teams()
@@ -157,8 +158,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
     with on_cpus, building_for_own_gpus(config) as patches:
         # MMEngine's copy has this run's flags, such as --resume, and none of the comments.
-        copy = Path(config.work_dir, Path(args.config).name)
-        if copy.exists() and copy.samefile(args.config):
+        source = Path(config.filename or '')
+        if (copy := Path(config.work_dir, source.name)).is_file() and copy.samefile(source):
             patches.set(Runner, 'dump_config', lambda runner: None)
         args.runner = runner_class.from_cfg(config)
     return args.runner
