@@ -101,16 +101,16 @@ def _launched(launcher: str) -> Seat:
     try:
         if launcher == 'pytorch':
             numbers = env['RANK'], env['WORLD_SIZE'], env['LOCAL_RANK'], env['LOCAL_WORLD_SIZE']
-            rank, ranks, local_rank, sharers = map(int, numbers)
-            return Seat(rank, ranks, local_rank, sharers, env['MASTER_ADDR'], port)
-        numbers = env['SLURM_PROCID'], env['SLURM_NTASKS'], env['SLURM_LOCALID'], '1'
-        address = env.get('MASTER_ADDR') or _first_host(
-            env.get('SLURM_STEP_NODELIST') or env['SLURM_NODELIST']
-        )
+            address = env['MASTER_ADDR']
+        else:  # Slurm gives each task cores of its own.
+            numbers = env['SLURM_PROCID'], env['SLURM_NTASKS'], env['SLURM_LOCALID'], '1'
+            address = env.get('MASTER_ADDR') or _first_host(
+                env.get('SLURM_STEP_NODELIST') or env['SLURM_NODELIST']
+            )
     except KeyError as name:
         program = 'torchrun' if launcher == 'pytorch' else 'srun'
         raise ValueError(f'--launcher {launcher} needs {name}: start it with {program}') from None
-    rank, ranks, local_rank, sharers = map(int, numbers)  # Slurm gives each task cores of its own.
+    rank, ranks, local_rank, sharers = map(int, numbers)
     return Seat(rank, ranks, local_rank, sharers, address, port)
 
 

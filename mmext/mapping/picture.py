@@ -87,10 +87,10 @@ class _Panel:
         left, top, right, bottom = shapely.total_bounds(frames)
         side = max(right - left, bottom - top)
         scale = side / np.clip(2 * side, max(500, _LEAST_SIDE / columns), _MOST_SIDE / columns)
-        size = (max(1, round(length / scale)) for length in (right - left, bottom - top))
+        width, height = (max(1, round(length / scale)) for length in (right - left, bottom - top))
         transform = home.transform * Affine.translation(left, top) * Affine.scale(scale)
-        self._grid = Grid(next(size), next(size), transform, home.crs)
-        self.pixels = np.full((self._grid.height, self._grid.width, 3), 255, np.uint8)
+        self._grid = Grid(width, height, transform, home.crs)
+        self.pixels = np.full((height, width, 3), 255, np.uint8)
         for scene in scenes:
             with suppress(OSError):  # A scene that is damaged stays white.
                 self._paint(scene)

@@ -9,14 +9,12 @@ from typing import TypeVar
 import shapely
 from mmengine.logging import MMLogger
 
-from mmext.raster.cache.reader import check_tile_bytes
-from mmext.raster.indexing import MAX_TILES
+from mmext.raster.indexing import MAX_TILES, count_tiles
 from mmext.raster.labels.aoi import MissingAoi, OutsideAoi, surveyed_areas
 from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.network import AT_ONCE
 from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
-from mmext.raster.tiles.windows import tile_count
 
 from .fitting import Fitter
 from .request import Progress, Request
@@ -114,10 +112,8 @@ def _areas(
 
 
 def _check_size(scene: Scene, tiles: TileSource) -> None:
-    width, height = scene.grid.width, scene.grid.height
-    size, overlap = tiles.example.tile_size, tiles.example.overlap
-    check_tile_bytes(scene, min(width, size), min(height, size))
-    if (count := tile_count(width, size, overlap) * tile_count(height, size, overlap)) > MAX_TILES:
+    width, height, size = scene.grid.width, scene.grid.height, tiles.example.tile_size
+    if (count := count_tiles(scene, size, tiles.example.overlap)) > MAX_TILES:
         raise ValueError(
             f'{scene.name} ({width:,} x {height:,} pixels) has {count:,} tiles, past the limit of '
             f'{MAX_TILES:,} for a scene: raise tile_size={size}, or give the scene in parts'

@@ -33,6 +33,13 @@ from .tiles.windows import tile_count
 MAX_TILES = 20_000_000
 
 
+def count_tiles(scene: Scene, size: int, overlap: int) -> int:
+    """Also refuses a scene whose tiles would be too large."""
+    width, height = scene.grid.width, scene.grid.height
+    check_tile_bytes(scene, min(width, size), min(height, size))
+    return tile_count(width, size, overlap) * tile_count(height, size, overlap)
+
+
 class Survey(NamedTuple):
     """What the log says of the data at every start."""
 
@@ -172,13 +179,12 @@ class Indexer:
         return describe_all(paths, view)
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
-        scenes, tiles, grid = [], 0, (self.tile_size, self.overlap)
+        scenes, tiles = [], 0
         for scene in self._described(will_open):
             scenes.append(scene)
-            width, height = scene.grid.width, scene.grid.height
-            check_tile_bytes(scene, min(width, self.tile_size), min(height, self.tile_size))
-            tiles += tile_count(width, *grid) * tile_count(height, *grid)
+            tiles += count_tiles(scene, self.tile_size, self.overlap)
             if tiles > MAX_TILES:
+                width, height = scene.grid.width, scene.grid.height
                 raise ValueError(
                     f'{scene.name} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} '
                     f'tiles, past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '

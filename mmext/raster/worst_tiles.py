@@ -14,7 +14,7 @@ from mmext.upstream.datasets import leaves
 
 from .detections.average_precision import FALSE, TRUE
 from .detections.boxes import centres, touching
-from .detections.f1 import outcomes_of, unpaired
+from .detections.f1 import outcomes_and_misses
 from .f1_metric import SceneF1Metric
 from .pictures import outline, save, show
 from .reads_scenes import ReadsScenes
@@ -73,9 +73,8 @@ def _judged(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Itera
     found = scene.found.take(scene.found.scores >= np.float32(score_thr))
     truth, found = replace(scene.truth, masks=None), replace(found, masks=None)
     pairs = metric.pairs(scene._replace(truth=truth, found=found))
-    outcomes = outcomes_of(truth, found, pairs)
-    missed = truth.boxes[unpaired(truth, found, pairs)]
-    boxes = [found.boxes[outcomes == TRUE], missed, found.boxes[outcomes == FALSE]]
+    outcomes, missed = outcomes_and_misses(truth, found, pairs)
+    boxes = [found.boxes[outcomes == TRUE], truth.boxes[missed], found.boxes[outcomes == FALSE]]
     frames = np.hstack([scene.windows[:, :2], scene.windows[:, :2] + scene.windows[:, 2:]])
     counts = [
         np.bincount(touching(np.tile(centres(own), 2), frames)[1], minlength=len(frames))

@@ -26,7 +26,7 @@ class Detector:
         self.model, classes, kept, meta = load_trained(model_options(config), checkpoint, classes)
         self.classes, self.imagery = list(map(str, classes)), TrainedImagery.of(meta)
         self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
-        self.score_thr = float(kept.score_thr if kept and self.kept_threshold else score_thr)
+        self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
         self.on_cpu = get_device() == 'cpu'
         self.settings = {
             'checkpoint': self._weights(),

@@ -55,18 +55,13 @@ def in_crowds(truth: Truth, found: Detections) -> np.ndarray:
 
 def outcomes_of(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarray:
     """For each detection. One that finds only an ignored label is neither a hit nor a false alarm."""
-    return _paired(truth, found, pairs)[0]
+    return outcomes_and_misses(truth, found, pairs)[0]
 
 
-def unpaired(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarray:
-    """Which labels are misses."""
-    missed = ~truth.crowd
-    missed[_paired(truth, found, pairs)[1]] = False
-    return missed
-
-
-def _paired(truth: Truth, found: Detections, pairs: np.ndarray) -> tuple[np.ndarray, list[int]]:
-    """The detections' outcomes, and the labels that have been hit."""
+def outcomes_and_misses(
+    truth: Truth, found: Detections, pairs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The second says which labels have no detection."""
     guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
     outcomes = np.full(len(found.scores), FALSE, np.int8)
     outcomes[guess[truth.crowd[real]]] = IGNORED
@@ -79,7 +74,9 @@ def _paired(truth: Truth, found: Detections, pairs: np.ndarray) -> tuple[np.ndar
     for one in np.argsort(-found.scores, kind='stable').tolist():
         if one in choices and pairing.add(one):
             outcomes[one] = TRUE
-    return outcomes, list(pairing.holder)
+    missed = ~truth.crowd
+    missed[list(pairing.holder)] = False
+    return outcomes, missed
 
 
 class _Pairing:
