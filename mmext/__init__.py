@@ -4,17 +4,12 @@ from collections.abc import Callable
 
 from . import registration
 from .configs import base_config
-from .core import (  # noqa: F401  (mmext.devices and mmext.version are public)
-    devices,
-    moved,
-    version,
-)
 from .core.devices import select_devices
+from .core.errors import JobStopped
 from .core.version import __version__
 
-__all__ = ['__version__', 'base_config', 'select_devices']
+__all__ = ['JobStopped', '__version__', 'base_config', 'select_devices']
 
-moved.serve_old_paths()
 registration.install()
 
 

@@ -7,8 +7,8 @@ import torch
 from mmengine.config import Config
 
 import mmext
-from mmext import devices
 from mmext.cli.launch import build_runner
+from mmext.core import devices
 from tests.support.ranks import output_of
 from tests.support.runs import plain_config
 

@@ -193,10 +193,10 @@ def test_device_selection():
     output = python(
         f"""
 import mmext, torch
-assert not mmext.devices.driver_started()
+assert not mmext.core.devices.driver_started()
 mmext.select_devices([{last}])
 import mmengine.runner
-assert mmext.devices.driver_started()
+assert mmext.core.devices.driver_started()
 torch.ones(1, device='cuda')
 print('count', torch.cuda.device_count())
 """,

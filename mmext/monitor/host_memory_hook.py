@@ -15,11 +15,6 @@ from .hook import MonitorHook
 from .probes.process_tree import TreeGauge
 
 
-def measure_tree() -> dict[str, int]:
-    """One fresh measurement."""
-    return TreeGauge().measure()
-
-
 class HostMemoryHook(MonitorHook):
     """Logs the RAM of all ranks and the raster cache's counters every ``interval`` steps."""
 

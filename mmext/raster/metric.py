@@ -9,7 +9,6 @@ from mmext.core.options import true_or_false, whole_number
 
 from .detections.average_precision import average_precision
 from .detections.masks import boxes_of
-from .detections.samples import as_detections  # noqa: F401  (It was released under this path.)
 from .scene_metric import SceneMetric, WholeScene
 
 _KINDS = ('bbox', 'segm')

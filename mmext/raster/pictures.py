@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyogrio
-import shapely
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
@@ -17,11 +15,8 @@ from mmengine.dataset import BaseDataset
 
 from mmext.upstream.datasets import leaves
 
-from .cache.reader import SceneReader
 from .dataset import CachedRasterDataset
-from .scenes.geometry import apply_affine, reproject
 from .scenes.names import absolute, file_name
-from .scenes.scene import describe
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
 _SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
@@ -128,23 +123,3 @@ def draw_samples(
     classes = (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ())
     save(figure, class_key(classes), output)
     return len(chosen)
-
-
-def draw_detections(
-    scene_path: str, detections: str | os.PathLike, output: str | os.PathLike
-) -> None:
-    """Draw a small scene under the boxes of a file that ``predict_scenes`` wrote.
-
-    Unused here, but a released name.
-    """
-    scene = describe(scene_path)
-    meta, _, wkb, (names,) = pyogrio.raw.read(os.fspath(detections), columns=['class'])
-    shapes = reproject(shapely.from_wkb(wkb), meta['crs'], scene.grid.crs)
-    classes, labels = np.unique(names, return_inverse=True)
-    figure = Figure((6, 6.4))
-    axes = figure.add_subplot()
-    pixels = SceneReader(scene).read((0, 0, scene.grid.width, scene.grid.height))
-    show(axes, pixels, f'{len(shapes)} detections in {file_name(scene_path).name}')
-    boxes = shapely.bounds(apply_affine(shapes, ~scene.grid.transform))
-    outline(axes, boxes, map(colour, labels.tolist()))
-    save(figure, class_key(classes.tolist()), output)

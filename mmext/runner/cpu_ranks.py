@@ -77,12 +77,6 @@ def _join_gloo_group(config: 'Config | dict') -> None:
     dist.init_process_group('gloo', timeout=timedelta(seconds=options.get('timeout') or 1800))
 
 
-def adapt_to_cpu_ranks(config: 'Config | dict') -> None:
-    """For a Runner that you build yourself: take out DDP's device ids, and the config's SyncBN."""
-    _adapt_wrapper(config)
-    _unsync_batch_norm(config['model'])
-
-
 def _adapt_wrapper(config: 'Config | dict') -> None:
     if config.get('model_wrapper_cfg') is None:
         config['model_wrapper_cfg'] = dict(
@@ -91,18 +85,3 @@ def _adapt_wrapper(config: 'Config | dict') -> None:
         )
     config['model_wrapper_cfg']['device_ids'] = None
     config['sync_bn'] = None
-
-
-def _unsync_batch_norm(node: object) -> None:
-    if isinstance(node, dict):
-        kind = node.get('type')
-        # A config names a class by a string, or in the pure-Python style by the class itself.
-        if (kind.__name__ if isinstance(kind, type) else kind) in (
-            'SyncBN',
-            'MMSyncBN',
-            'SyncBatchNorm',
-        ):
-            node['type'] = 'BN'
-        node = list(node.values())
-    for child in node if isinstance(node, list | tuple) else ():
-        _unsync_batch_norm(child)

@@ -33,12 +33,6 @@ def _offered(sampler: HasGlobalOrder) -> np.ndarray:
     return np.asarray(sampler.global_order())
 
 
-def iterates_as(sampler: object) -> tuple[str, str]:
-    """The package and name of the class whose ``__iter__`` this uses. Kept from release 0.1.0."""
-    owner = next((c for c in type(sampler).__mro__ if '__iter__' in vars(c)), type(sampler))
-    return owner.__module__.partition('.')[0], owner.__name__
-
-
 def has_fixed_epochs(sampler: object) -> bool:
     """Whether each epoch is known to have ``len()`` draws that depend on seed and epoch alone."""
     stock = drawing_of(sampler) in (Drawing.PERMUTATION, Drawing.SHARED_LIST)

@@ -14,7 +14,7 @@ from rasterio.env import get_gdal_config
 from torch.utils.data import DataLoader
 
 from mmext.core.sizes import KIB, MIB
-from mmext.raster import cache as cache_module
+from mmext.raster.cache import blocks as cache_module
 from mmext.raster.cache import reader
 from tests.support.ranks import context, run_ranks, started, wait_until
 from tests.support.scenes import cut, mosaic, tiles, write_scene

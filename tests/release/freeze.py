@@ -6,28 +6,40 @@ What it wrote is never edited, and test_release.py holds every later version to 
 import argparse
 import inspect
 import json
-import pkgutil
+import os
 import shutil
 import sys
 import tempfile
-from importlib import import_module
+from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
 
+import torch
+from mmengine.config import Config
 from mmengine.dataset import DefaultSampler, InfiniteSampler
+from mmengine.registry import MODELS
+from shapely import box
 
 import mmext
 from mmext.cli import main
+from mmext.core.errors import JobStopped
+from mmext.mapping.work import tasks
+from mmext.monitor.records import liveness
+from mmext.runner.options import Resilience
+from tests.runner.jobs import EPOCHS, job, saving, train
 from tests.support.detectors import mix
+from tests.support.faults import fault, with_faults
 from tests.support.ranks import as_rank, run_ranks
 from tests.support.runs import build
-from tests.support.scenes import tiles
+from tests.support.scenes import tiles, write_labels
+from tests.support.spots import BrightSpots, config_for, orchard, painted, write_part
 from tests.support.toy import numbers_into, toy_config, toy_loader
 
 HOOKS = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
 # With a seed for each rank, only mmext's own part of the checkpoint has the sampler's seed.
 _SHARED = dict(default_scope='mmdet', randomness=dict(seed=None, diff_rank_seed=True))
-# Named after the checkpoint that is kept of each.
+# The jobs of release 0.1.0, named after the checkpoint that is kept of each.
 JOBS = {
     'epoch_1.pth': toy_config(
         dict(type='EpochBasedTrainLoop', max_epochs=3),
@@ -47,6 +59,7 @@ JOBS = {
         **_SHARED,
     ),
 }
+STOPPED = saving(job(EPOCHS, model=dict(type='FragileNet'), resilience={}), interval=1)
 
 
 def arguments(function):
@@ -58,29 +71,23 @@ def arguments(function):
 
 
 def names():
-    found = {name: getattr(mmext, name) for name in dir(mmext) if name != '__version__'}
+    """The public names, all of which the user docs show."""
     return {
         name: dict(
-            module=thing.__module__,
             registry=mmext.registration.EXPORTS.get(name, (None, None))[1],
-            arguments=arguments(thing),
-            members=[member for member in vars(thing) if not member.startswith('_')],
+            arguments=arguments(getattr(mmext, name)),
         )
-        for name, thing in found.items()
+        for name in dir(mmext)
+        if name != '__version__'
     }
 
 
-def modules():
-    """The functions and classes that each module defines, documented or not."""
-    found = {}
-    for module in pkgutil.walk_packages(mmext.__path__, 'mmext.'):
-        if not module.name.endswith('__main__'):
-            found[module.name] = [
-                name
-                for name, thing in vars(import_module(module.name)).items()
-                if getattr(thing, '__module__', None) == module.name and name[0] != '_'
-            ]
-    return found
+def options():
+    """What a config may say beside the arguments of classes."""
+    bases = sorted(
+        path.stem for path in Path(mmext.base_config('small_objects')).parent.glob('[!_]*.py')
+    )
+    return dict(resilience=asdict(Resilience()), base_configs=bases)
 
 
 def flags():
@@ -141,27 +148,98 @@ def batches(rank, work_dir, config):
     return seen
 
 
+def stopped(rank, work_dir):
+    """STOPPED, through a bad step and a stop within an accumulation."""
+    liveness._place = lambda: 'a machine'
+    faults = fault('spoil', 2, how='pixels'), fault('signal_rank', 8, rank=1, name='SIGTERM')
+    with suppress(JobStopped):
+        train(rank, work_dir, with_faults(STOPPED, *faults))
+
+
+def resumed(rank, work_dir):
+    liveness._place = lambda: 'a machine'
+    outcome = train(rank, work_dir, STOPPED | dict(resume=True))
+    return dict(batches=outcome.batches, rates=outcome.rates, state=outcome.state)
+
+
+@MODELS.register_module(force=True)
+class TrainedSpots(BrightSpots):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, inputs, data_samples, mode):
+        is_training = mode == 'loss'
+        return (
+            dict(loss=self.weight**2)
+            if is_training
+            else super().forward(inputs, data_samples, mode)
+        )
+
+
+def spots_job():
+    """Writes two scenes into the working directory. Only the brighter trees of each are labelled."""
+    trees = orchard(240)
+    for name, col in (('a', 0), ('b', 120)):
+        write_part(Path(f'in/{name}.tif'), painted(trees, 240, 240), col, 0, 120, 240)
+        os.utime(f'in/{name}.tif', (1e9, 1e9))  # The journal knows a scene by its size and time.
+    write_labels(Path('trees.json'), [box(*place) for place, level in trees.items() if level > 180])
+    config = config_for('.', scenes='in', ann_file='trees.json', overlap=24)
+    loader = config['test_dataloader']
+    return config | dict(
+        custom_imports=None,
+        runner_type='ResilientRunner',
+        model=dict(type='TrainedSpots'),
+        train_dataloader=loader | dict(dataset=loader['dataset'] | dict(test_mode=False)),
+        train_cfg=dict(by_epoch=True, max_epochs=1),
+        optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
+        val_dataloader=loader,
+        val_cfg={},
+        val_evaluator=dict(type='SceneF1Metric'),
+    )
+
+
+def predict(config, checkpoint, output, **more):
+    with mock.patch.object(tasks, '_TASK_PIXELS', 4 * 64**2):
+        mmext.predict_scenes(Config(config), checkpoint, 'in', output, **more)
+
+
+def freeze_mapping(folder):
+    def interrupt(done, total):
+        if done >= total // 2:
+            raise KeyboardInterrupt
+
+    config = spots_job()
+    build('spots', config).train()
+    checkpoint = shutil.copy('spots/epoch_1.pth', folder / 'spots.pth')
+    predict(config, checkpoint, folder / 'map.csv')
+    with suppress(KeyboardInterrupt):
+        predict(config, checkpoint, 'map.csv', progress=interrupt)
+    shutil.copytree('map.csv.resume', folder / 'map.csv.resume')
+    meta = torch.load(checkpoint, weights_only=False)['meta']
+    return {key: meta[key] for key in ('mmext_score_thr', 'mmext_imagery')}
+
+
 def freeze(folder):
     folder.mkdir()
-    facts = dict(names=names(), modules=modules(), flags=flags(), batches={})
+    facts = dict(names=names(), options=options(), flags=flags())
     with tempfile.TemporaryDirectory() as scratch:
-        facts['orders'] = orders(scratch)
-        for name, config in JOBS.items():
-            work_dir = Path(scratch, Path(name).stem)
-            facts['batches'][name] = run_ranks(batches, 2, work_dir, config)
-            shutil.copy(work_dir / name, folder)
-            for records in work_dir.glob('*/mmext'):
-                shutil.copytree(records, folder / 'run' / records.relative_to(work_dir))
-    main(['report', str(folder / 'run'), '--json', '-o', str(folder / 'report.json')])
-    report = json.loads((folder / 'report.json').read_text())
-    (folder / 'report.json').unlink()
+        os.chdir(scratch)
+        facts['orders'], facts['meta'] = orders(scratch), freeze_mapping(folder)
+        run_ranks(stopped, 2, run := Path(scratch, 'run'))
+        shutil.copy(run / 'step_9.pth', folder)
+        facts['resumed'] = dict(enumerate(run_ranks(resumed, 2, run)))
+        for records in run.glob('*/mmext'):
+            shutil.copytree(records, folder / 'run' / records.relative_to(run))
+        main(['report', str(folder / 'run'), '--json', '-o', 'report.json'])
+        report = json.loads(Path('report.json').read_text())
     facts['report'] = {key: value for key, value in report.items() if key != 'log_dir'}
     for name, content in facts.items():
-        lines = (f'{json.dumps(key)}: {json.dumps(value)}' for key, value in content.items())
+        lines = (f'{json.dumps(str(key))}: {json.dumps(value)}' for key, value in content.items())
         (folder / f'{name}.json').write_text('{\n' + ',\n'.join(lines) + '\n}\n')
 
 
 if __name__ == '__main__':
     from tests.release import freeze as importable  # Ranks cannot unpickle from __main__.
 
-    importable.freeze(Path(sys.argv[1]))
+    importable.freeze(Path(sys.argv[1]).absolute())

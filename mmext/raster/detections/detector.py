@@ -21,13 +21,6 @@ class Trained(NamedTuple):
     meta: Mapping  # The checkpoint's.
 
 
-def load_detector(
-    options: dict, checkpoint: str, classes: Sequence | None
-) -> tuple[BaseModel, Sequence]:
-    """Unused here, but a released name."""
-    return load_trained(options, checkpoint, classes)[:2]
-
-
 def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Trained:
     model = build_model(options)
     load = partial(load_checkpoint, model, checkpoint, map_location='cpu')

@@ -106,12 +106,6 @@ def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
         return with_raster(source, read, max_open)
 
 
-def unmasked_anywhere(scene: Scene, window: Window, max_open: int) -> bool:
-    """Unused here, but a released name."""
-    mask = unmasked(scene, window, max_open)
-    return mask is None or bool(mask.any())
-
-
 def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Window) -> None:
     (col, row, width, height), (rows, cols) = window, raster.block_shapes[0]
     down = range(row // rows, (row + height - 1) // rows + 1)

@@ -3,7 +3,6 @@
 Forked workers share arrays, whereas reading Python objects copies their pages into each worker.
 """
 
-from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
@@ -50,13 +49,6 @@ class TileIndex:
     object_ignored: np.ndarray
     object_areas: np.ndarray  # What makes it small, medium or large.
     object_centres: np.ndarray  # A point's own, where the scene's edge cuts its box. May be empty.
-
-    @classmethod
-    def build(
-        cls, scenes: Iterable[tuple[Grid, Objects]], size: int, overlap: int, min_visible: float
-    ) -> 'TileIndex':
-        """Unused here, but a released name."""
-        return cls(**joined([index_scene(*scene, size, overlap, min_visible) for scene in scenes]))
 
     @classmethod
     def among(cls, arrays: dict[str, np.ndarray]) -> 'TileIndex':
