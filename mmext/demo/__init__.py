@@ -69,8 +69,9 @@ def _write_scene(path: Path, side: int, is_building: np.ndarray, rng: np.random.
             ring = [(x - dx, y - dy), (x + dx, y - dy), (x + dx, y + dy), (x - dx, y + dy)]
             geometry = dict(type='Polygon', coordinates=[[transform * p for p in ring + ring[:1]]])
         else:
-            crown = np.hypot(cols + 0.5 - x, rows + 0.5 - y) < rng.uniform(6, 9)
-            pixels[crown] = rng.normal((55, 105, 50), 10)
+            near = np.s_[y - 10 : y + 10, x - 10 : x + 10]
+            crown = np.hypot(cols[near] + 0.5 - x, rows[near] + 0.5 - y) < rng.uniform(6, 9)
+            pixels[near][crown] = rng.normal((55, 105, 50), 10)
             geometry = dict(type='Point', coordinates=transform * (x, y))
         kind = 'building' if building else 'tree'
         features.append(dict(type='Feature', properties=dict(kind=kind), geometry=geometry))
