@@ -22,6 +22,7 @@ dependencies:
   - matplotlib-base=3.10.9
   - tensorboard=2.20.0
   - huggingface_hub=1.16.1
+  - s3fs=2026.7.0
   - pytest=9.1.1
   - pytest-timeout=2.4.0
   - pytest-xdist=3.8.0

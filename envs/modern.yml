@@ -29,6 +29,7 @@ dependencies:
   - tensorboard=2.20.0
   - huggingface_hub=1.16.1
   - safetensors=0.8.0
+  - s3fs=2026.9.0
   - pytest=9.1.1
   - pytest-timeout=2.4.0
   - pytest-xdist=3.8.0

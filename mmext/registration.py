@@ -62,3 +62,4 @@ def install() -> None:
     # mmdet's own registration fails on a name that is taken, so mmext's must come after it.
     import_after_own_modules(DATA_SAMPLERS, 'mmext.sampling.replace')
     import_after_own_modules(MODELS, 'mmext.upstream.hub')
+    import_after_own_modules(MODELS, 'mmext.upstream.object_stores')

@@ -18,7 +18,7 @@ LAYERS = {
         'upstream',
         'core configs',
     ],
-    'mmext.runner': ['*', 'retry', 'guards', 'checkpoints'],
+    'mmext.runner': ['*', 'retry', 'guards', 'checkpoints edits'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
     'mmext.mapping': ['*', 'work formats', 'objects'],
     'mmext.coco': ['*', 'index scoring'],

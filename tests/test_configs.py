@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from mmengine.config import Config
 from mmengine.runner import Runner
@@ -5,6 +7,8 @@ from shapely import Point
 
 from mmext.core.protocols import MeasuresBands
 from mmext.demo import write_demo
+from tests.support.forked import forked_output
+from tests.support.mask_rcnn import STOCK_CONFIGS
 from tests.support.ranks import ROOT
 from tests.support.runs import build
 from tests.support.scenes import write_labels, write_scene
@@ -37,6 +41,31 @@ def test_config_builds(path, tmp_path, monkeypatch):
     assert 'GPUMemoryHook' in [type(hook).__name__ for hook in runner.hooks]
     if 'coco' not in path.stem:
         one_step(runner)
+
+
+def test_the_readmes_lines_for_a_pure_python_config(tmp_path):
+    (lines,) = re.findall(
+        r'```python\n(from mmext .*?)```', (ROOT / 'README.md').read_text(), re.DOTALL
+    )
+    (tmp_path / 'pure.py').write_text(
+        f"""{lines}
+from mmengine.dataset import DefaultSampler
+from torch.optim import SGD
+from tests.support.toy import Numbered, ToyNet
+model = dict(type=ToyNet)
+numbers = dict(type=Numbered, size=8)
+train_dataloader = dict(batch_size=2, sampler=dict(type=DefaultSampler), dataset=numbers)
+train_cfg = dict(by_epoch=True, max_epochs=1)
+optim_wrapper = dict(optimizer=dict(type=SGD, lr=0.01))
+"""
+    )
+    words = tmp_path / 'pure.py', '--work-dir', tmp_path / 'run', '--resume'
+    forked_output(STOCK_CONFIGS.parent / 'tools/train.py', *words)
+    output = forked_output(
+        '-m', 'mmext', 'train', *words, '--cfg-options', 'train_cfg.max_epochs=2'
+    )
+    assert 'now: train_cfg.max_epochs was 1 and is now 2.' in output
+    assert 'The order of samples is exact' in output and (tmp_path / 'run/epoch_2.pth').exists()
 
 
 def test_pure_python_config(tmp_path):

@@ -13,7 +13,7 @@ from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
 from mmext.core.errors import JobStopped
 from mmext.core.signals import ignore_stop_signals, stop_request
 from mmext.core.tokens import hide_tokens_in_config
-from mmext.runner.cpu_ranks import adapt_to_cpu_ranks, building_for_cpu_ranks  # noqa: F401
+from mmext.runner.cpu_ranks import building_for_cpu_ranks
 from mmext.runner.slurm_gpus import building_for_own_gpus
 
 from . import launcher
@@ -159,7 +159,8 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     with on_cpus, building_for_own_gpus(config) as patches:
         # MMEngine's copy has this run's flags, such as --resume, and none of the comments.
         source = Path(config.filename or '')
-        if (copy := Path(config.work_dir, source.name)).is_file() and copy.samefile(source):
+        copy = Path(config.work_dir, source.name)
+        if not is_resilient and copy.is_file() and copy.samefile(source):
             patches.set(Runner, 'dump_config', lambda runner: None)
         args.runner = runner_class.from_cfg(config)
     return args.runner

@@ -5,6 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mmext.runner.options import HasResilience
+from mmext.runner.request import Request
 
 from .config import existing_checkpoint, whole_int
 from .launch import add_job_arguments, build_runner, run_job
@@ -61,13 +62,13 @@ def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -
                 'tuned for: add auto_scale_lr = dict(base_batch_size=16), with your number'
             )
         config.auto_scale_lr.enable = True
-    as_configured = bool(config.get('resume')), config.get('load_from')
+    request = Request(bool(config.get('resume')), config.get('load_from'), args.resume)
     if args.resume is not None:
         config.resume, config.load_from = True, checkpoint
 
     runner = build_runner(config, args)
-    if isinstance(runner, HasResilience) and args.resume == 'auto':
-        runner.without_checkpoint = as_configured
+    if isinstance(runner, HasResilience):
+        runner.request = request
     if amp_skipped:
         runner.logger.warning('Mixed precision needs a GPU: training in full precision')
     runner.train()

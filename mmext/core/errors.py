@@ -16,6 +16,9 @@ _INSTALL_COMMANDS = {
         'pip install huggingface_hub safetensors (the "pretrained" extra of mmext)',
     ),
     'pyarrow': 'pip install pyarrow (the "parquet" extra of mmext)',
+    's3fs': 'pip install s3fs (the "s3" extra of mmext)',
+    'gcsfs': 'pip install gcsfs (the "gs" extra of mmext)',
+    'adlfs': 'pip install adlfs (the "az" extra of mmext)',
     **dict.fromkeys(('mmcv', 'mmdet'), 'pip install openmim && mim install mmdet'),
     **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely'),

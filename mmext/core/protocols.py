@@ -1,6 +1,6 @@
 """What one folder may ask of another's objects, and of a user's. Test with ``isinstance``."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -9,6 +9,13 @@ from .position import Position
 
 Batch = list[int]  # Indices into a dataset.
 BatchSize = int | Sequence[int]  # One for all sources, or one for each.
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> dict: ...
+
+    def load_state_dict(self, state: dict, /) -> None: ...
 
 
 # Datasets
@@ -53,6 +60,10 @@ class UsesCache(Protocol):
     @property
     def cache_budget(self) -> int:
         """The bytes of cache on a machine, or 0 without a cache. The same on every rank."""
+
+    @property
+    def cache_size_option(self) -> str:
+        """``cache.size`` as the config has it."""
 
     @property
     def decoded_bytes(self) -> int:
@@ -120,6 +131,16 @@ class SplitsByMachine(Protocol):
     machines: int  # Draw p of the global order is for machine p % machines.
 
 
+@runtime_checkable
+class Sweeps(Protocol):
+    """A sampler whose order follows from the size of the cache too."""
+
+    sweep_basis: dict | None
+
+    def keep_sweep(self, basis: dict, /) -> None:
+        """Plan as the sampler did that had this basis."""
+
+
 # Batch samplers
 
 
@@ -176,6 +197,11 @@ class PlansEpochs(Protocol):
 @runtime_checkable
 class OwnsPosition(Protocol):
     position: Position
+
+
+@runtime_checkable
+class AmendsCheckpoints(Protocol):
+    def amend_newest(self, change: Callable[[dict], bool], /) -> None: ...
 
 
 class Evaluator(Protocol):

@@ -1,5 +1,6 @@
 """Keeps the token of a signed URL, and the password in any URL, out of what is written down."""
 
+import operator
 import re
 from typing import TYPE_CHECKING
 
@@ -35,16 +36,18 @@ class SignedUrl(str):
 def hide_tokens_in_config(config: 'Config | dict') -> None:
     """A Runner copies its config into the log, the work folder and each checkpoint."""
     for key in list(config):
-        if isinstance(config[key], dict | list | tuple | str):
-            config[key] = _hiding(config[key])
+        # Reading a pure-Python config's name gives its class, which the copy's text cannot hold.
+        if (hidden := _hiding(value := config[key])) is not value:
+            config[key] = hidden
 
 
 def _hiding(options: object) -> object:
+    """The same object if it needs no replacing."""
     if isinstance(options, dict):
-        for key in options:
-            options[key] = _hiding(options[key])
+        hide_tokens_in_config(options)
     elif type(options) in (list, tuple) and isinstance(options, list | tuple):
-        return type(options)(map(_hiding, options))
+        hidden = type(options)(map(_hiding, options))
+        return options if all(map(operator.is_, hidden, options)) else hidden
     elif type(options) is str and without_tokens(options) != options:
         return SignedUrl(options)
     return options

@@ -78,7 +78,8 @@ def _device_cause(evidence: Evidence) -> Cause | None:
             'model_too_large',
             f'The model is too large: with gradients and optimizer state it takes '
             f'{format_size(sum(evidence.model.values()))} before any image.',
-            f'Freeze stages, or use a smaller backbone or a lighter optimizer. {MORE_GPUS}',
+            'Freeze stages, which a resume can follow, or start anew with a smaller backbone or a '
+            f'lighter optimizer. {MORE_GPUS}',
         )
     return None
 
@@ -115,7 +116,10 @@ def _batch_cause(evidence: Evidence) -> Cause:
         )
     remedy = f'Set {loader}.batch_size={max(1, batch.size // 2)}'
     if evidence.mode == 'train':
-        remedy += ' with accumulative_counts=2 in optim_wrapper, or try --amp'
+        remedy += (
+            ' with twice the accumulative_counts in optim_wrapper (and twice the max_iters, if the '
+            'config has that), or try --amp'
+        )
     return Cause(
         'batch_too_large',
         f'The batch is too large: {batch.size} samples on each GPU.',

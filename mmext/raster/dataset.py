@@ -327,6 +327,10 @@ class CachedRasterDataset(BaseDetDataset):
         return self._budget
 
     @property
+    def cache_size_option(self) -> str:
+        return str(self._cache_config.given.get('size', ''))
+
+    @property
     @force_full_init
     def decoded_bytes(self) -> int:
         used = np.unique(self._index.scene_of(self._tiles))

@@ -1,11 +1,14 @@
 """Carries the best score threshold from validation into the checkpoint, and from there into a test."""
 
+import io
 from pathlib import Path
 
 import torch
+from mmengine import fileio
 from mmengine.hooks import Hook
-from mmengine.runner import Runner, find_latest_checkpoint
+from mmengine.runner import Runner, find_latest_checkpoint, save_checkpoint
 
+from mmext.core.protocols import AmendsCheckpoints
 from mmext.core.threshold import Threshold
 from mmext.core.whole_files import whole_or_absent
 from mmext.upstream.runners import built_loops, metrics_of
@@ -49,7 +52,7 @@ class ThresholdHook(Hook):
         if found and found[0] is not None:
             self._threshold = Threshold(found[0], runner.iter)
             if runner.rank == 0 and self._saved_step == runner.iter:
-                _amend(find_latest_checkpoint(runner.work_dir), self._threshold)
+                _amend(runner, self._threshold)
 
     def before_test(self, runner: Runner) -> None:
         searching = [metric for metric in f1_metrics(runner, 'test') if metric.score_thr is None]
@@ -68,14 +71,23 @@ class ThresholdHook(Hook):
             self._given.pop().score_thr = None
 
 
-def _amend(path: str | None, threshold: Threshold) -> None:
+def _amend(runner: Runner, threshold: Threshold) -> None:
     """MMEngine saves an epoch's checkpoint before it validates those weights."""
-    if path and Path(path).is_file():
-        checkpoint = torch.load(path, map_location='cpu', weights_only=False)
-        if checkpoint['meta'].get('iter') == threshold.step:
+
+    def change(checkpoint: dict) -> bool:
+        if is_of_that_step := checkpoint['meta'].get('iter') == threshold.step:
             threshold.put_into(checkpoint)
-            remedy = (
-                'It is whole, but lacks its score threshold. Make room, and go on with --resume.'
-            )
-            with whole_or_absent(Path(path), remedy) as partial, partial.open('wb') as file:
-                torch.save(checkpoint, file)
+        return is_of_that_step
+
+    if isinstance(checkpoints := getattr(runner, 'checkpoints', None), AmendsCheckpoints):
+        checkpoints.amend_newest(change)
+    elif (path := find_latest_checkpoint(runner.work_dir)) and fileio.isfile(path):
+        content = torch.load(io.BytesIO(fileio.get(path)), map_location='cpu', weights_only=False)
+        if not change(content):
+            return
+        if '://' in path:  # A store takes an object whole or not at all by itself.
+            save_checkpoint(content, path)
+            return
+        remedy = 'It is whole, but lacks its score threshold. Make room, and go on with --resume.'
+        with whole_or_absent(Path(path), remedy) as partial:
+            save_checkpoint(content, str(partial))

@@ -35,7 +35,7 @@ def guard_loop(
     size = sum(map(len, leaves(loop.dataloader.dataset)))
     tracker.bad_samples = BadSamples(runner, journal, options.bad_sample_limit(size), bad_samples)
     saver = Saver(
-        runner, patches, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
+        runner, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
     )
     poll = Poll(runner, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None

@@ -25,6 +25,7 @@ from .guards.stopping import Stopper
 from .options import HasResilience
 from .pacing import Pace, pace_schedules
 from .progress_hook import ProgressHook
+from .rank_state import restore_own_state
 from .recipe import SamplerRecipe
 from .seeds import seed_generators
 from .tracker import Tracker
@@ -69,13 +70,16 @@ class ResumableLoop(BaseLoop):
         """Everything before the first epoch, and after the last."""
         runner = self.runner
         with Patches() as self._patches:
-            earlier = self.tracker.start().bad_samples
+            loaded = self.tracker.start()
             if options := self._resilience:
                 count_before_saving(runner)
+                earlier = loaded.bad_samples
                 self._stopper = guard_loop(self._patches, self, self.tracker, options, earlier)
             if status := RunStatus.of(runner):
                 status.loop_begins()
             runner.call_hook('before_train')
+            if options and loaded.ranks:
+                restore_own_state(runner, loaded.ranks)
             if self.tracker.seed_steps:
                 add_layer(self._patches, self, Layer.SEED, self._seed_step)
                 average_in_rank_order(runner.model)
@@ -86,6 +90,7 @@ class ResumableLoop(BaseLoop):
                     )
             if self._stopper:
                 self._stopper.stop_if_asked()
+                runner.checkpoints.claim()
             yield
             runner.call_hook('after_train')
 

@@ -8,6 +8,8 @@ from typing import Protocol, runtime_checkable
 
 from mmext.core.options import positive_number, true_or_false, whole_number
 
+from .request import Request
+
 _PERCENT = re.compile(r'(100|\d{1,2}(\.\d+)?) ?%')
 
 
@@ -62,4 +64,4 @@ class Resilience:
 class HasResilience(Protocol):
     resilience: Resilience
     first_step: int
-    without_checkpoint: tuple[bool, str | None]
+    request: Request | None

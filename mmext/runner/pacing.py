@@ -1,6 +1,6 @@
 """Keeps schedules that count steps in time with the epochs, once an epoch's length has changed.
 
-Such a schedule was laid out for the first job's epochs, and the checkpoint restores it as it was.
+Such a schedule was laid out for the first job's epochs, and a resume restores it as it was.
 Rewriting it would take knowledge of every scheduler. It is stepped more or less often instead.
 """
 

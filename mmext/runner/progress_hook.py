@@ -1,5 +1,8 @@
 """Tells a loop's tracker of each step, validation and checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
@@ -20,7 +23,16 @@ class ProgressHook(Hook):
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
-        self.saved_ranks: list[SavedRank] | None = None  # Set while a checkpoint is being saved.
+        self._ranks: list[SavedRank] | None = None
+
+    @contextmanager
+    def saving(self, ranks: list[SavedRank] | None) -> Iterator[None]:
+        """A checkpoint that is saved in this block gets the ranks' states."""
+        self._ranks = ranks
+        try:
+            yield
+        finally:
+            self._ranks = None
 
     def after_train_iter(self, runner: Runner, **_: object) -> None:
         self.tracker.count_step()
@@ -31,7 +43,7 @@ class ProgressHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         progress, bad_samples = self.tracker.progress, self.tracker.bad_samples
         listed = bad_samples.as_records() if bad_samples else []
-        checkpoint[KEY] = dict(progress.as_record(), ranks=self.saved_ranks, bad_samples=listed)
+        checkpoint[KEY] = dict(progress.as_record(), ranks=self._ranks, bad_samples=listed)
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         loaded = self.tracker.loaded = Loaded.of(checkpoint)

@@ -10,14 +10,15 @@ from typing import TypedDict
 import torch
 from mmengine import dist
 from mmengine.hooks import EMAHook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
 from mmext.memory.model import optim_wrappers
 from mmext.upstream.hidden_state import read_hidden_state, write_hidden_state
 from mmext.upstream.loops import is_accumulating
-from mmext.upstream.runners import as_on_rank_0
+from mmext.upstream.runners import as_on_rank_0, bare_model
 from mmext.upstream.store import agree, job_store, meet
+
+from .own_state import read_own_state, write_own_state
 
 # Seconds that rank 0 waits for the others to save too. A hook may be saving on rank 0 alone.
 PATIENCE = 30.0
@@ -51,9 +52,16 @@ def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
             if name in first and not torch.equal(buffer, first[name])
         },
         gradients=_pending_gradients(runner),
-        hidden=read_hidden_state(_stateful_objects(runner)),
+        hidden=hidden_state_only(runner)['hidden'],
     )
     return dist.gather_object(state)
+
+
+def hidden_state_only(runner: Runner) -> SavedRank:
+    """The little that a rank can save without the others."""
+    objects = _stateful_objects(runner)
+    hidden = read_hidden_state(objects) | read_own_state([*runner.hooks, bare_model(runner)])
+    return SavedRank(buffers={}, gradients={}, hidden=hidden)
 
 
 def _all_ranks_are_saving(runner: Runner) -> bool:
@@ -70,7 +78,7 @@ def _all_ranks_are_saving(runner: Runner) -> bool:
 def _pending_gradients(runner: Runner) -> Tensors:
     if not any(map(is_accumulating, optim_wrappers(runner.optim_wrapper))):
         return {}
-    trained = {name: p for name, p in _model(runner).named_parameters() if p.requires_grad}
+    trained = {name: p for name, p in bare_model(runner).named_parameters() if p.requires_grad}
     if runner.world_size == 1 or keeps_each_ranks_gradients(next(iter(trained.values())).device):
         return {name: p.grad.cpu().clone() for name, p in trained.items() if p.grad is not None}
     totals = {}
@@ -100,7 +108,7 @@ def restore_rank_state(runner: Runner, states: list[SavedRank]) -> None:
 
     each_has_its_own = same_ranks and all(state['gradients'] for state in states)
     gradients = own['gradients'] if each_has_its_own else _mean_gradients(states)
-    parameters = dict(_model(runner).named_parameters())
+    parameters = dict(bare_model(runner).named_parameters())
     names = [name for name in gradients if name in parameters and parameters[name].requires_grad]
     if names:
         # Through autograd, or DDP's find_unused_parameters would not count these as used.
@@ -108,6 +116,12 @@ def restore_rank_state(runner: Runner, states: list[SavedRank]) -> None:
             [parameters[name] for name in names],
             [gradients[name].to(parameters[name].device) for name in names],
         )
+
+
+def restore_own_state(runner: Runner, states: list[SavedRank]) -> None:
+    """Call this after ``before_train``, in which a user's hook may set up its state from nothing."""
+    own = states[runner.rank if len(states) == runner.world_size else 0]
+    write_own_state([*runner.hooks, bare_model(runner)], own['hidden'])
 
 
 def _mean_gradients(states: list[SavedRank]) -> Tensors:
@@ -118,18 +132,14 @@ def _mean_gradients(states: list[SavedRank]) -> Tensors:
     return means
 
 
-def _model(runner: Runner) -> torch.nn.Module:
-    return runner.model.module if is_model_wrapper(runner.model) else runner.model
-
-
 def _buffers(runner: Runner) -> Tensors:
     averages = [hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)]
     return {
         f'{number}/{name}': buffer.detach()
-        for number, model in enumerate([_model(runner), *averages])
+        for number, model in enumerate([bare_model(runner), *averages])
         for name, buffer in model.named_buffers()
     }
 
 
 def _stateful_objects(runner: Runner) -> list[object]:
-    return [*runner.hooks, *optim_wrappers(runner.optim_wrapper), *_model(runner).modules()]
+    return [*runner.hooks, *optim_wrappers(runner.optim_wrapper), *bare_model(runner).modules()]

@@ -17,6 +17,7 @@ from mmext.core.protocols import (
     DropsLast,
     GroupsDraws,
     Seeded,
+    Sweeps,
     base_sampler,
 )
 from mmext.sampling.epochs import batches_in_order
@@ -51,6 +52,7 @@ class SamplerRecipe:
         size = batch_size_of(loader) or config.get('batch_size', 1)
         sizes = tuple(map(int, size)) if isinstance(size, Iterable) else int(size)
         self.split = Split(get_world_size(), sizes, machines_of(sampler))
+        self._sweep_basis: dict | None = None
 
     @property
     def allows_short_batches(self) -> bool:
@@ -76,12 +78,21 @@ class SamplerRecipe:
         elif isinstance(sampler, Seeded):
             sampler.seed = seed
 
+    def keep_sweep(self, basis: dict) -> None:
+        """Make the sampler, and any that is built later, plan for the checkpoint's cache."""
+        if isinstance(sampler := base_sampler(self._loader.batch_sampler), Sweeps):
+            sampler.keep_sweep(basis)
+            self.split = self.split._replace(machines=machines_of(sampler))
+            self._sweep_basis = basis
+
     def build(self, split: Split, rank: int) -> Batches:
         """A new batch sampler for that rank of a job with that split."""
         own = self._loader.batch_sampler
         with pretending(rank, split.world_size, split.machines):
             options = {**self._config['sampler'], 'seed': self.seed}
             sampler = DATA_SAMPLERS.build(options, default_args=dict(dataset=self._loader.dataset))
+            if self._sweep_basis and isinstance(sampler, Sweeps):
+                sampler.keep_sweep(self._sweep_basis)
             if batches_in_order(own):  # A copy need not read every image's size again.
                 twin = copy.copy(own)
                 twin.sampler, twin.batch_size = sampler, split.batch_size

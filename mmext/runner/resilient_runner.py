@@ -1,8 +1,11 @@
 """The Runner behind ``runner_type = 'ResilientRunner'``."""
 
 import copy
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+import os
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -21,22 +24,21 @@ from mmext.monitor.host_memory_hook import HostMemoryHook
 from mmext.monitor.oom_report_hook import OOMReportHook
 from mmext.monitor.phase_timer_hook import PhaseTimerHook
 from mmext.monitor.run_status import RunStatus
-from mmext.upstream.checkpoint_hook import (
-    checkpoint_hooks,
-    follow_moved_folder,
-    is_local,
-    remove_after_saving,
-)
+from mmext.upstream.checkpoint_hook import checkpoint_hooks, make_safe
 from mmext.upstream.loaders import loads_by_index
+from mmext.upstream.object_stores import is_on_store
 from mmext.upstream.openmp import use_whole_teams
 from mmext.upstream.patches import Patches
 from mmext.upstream.records import explain_empty_datasets
 from mmext.upstream.restarts import forget_earlier_attempts
-from mmext.upstream.runners import add_hook, as_on_rank_0, built_loops
+from mmext.upstream.runners import add_hook, as_on_rank_0, built_loops, done_on_rank_0
 
 from .checkpoints.choosing import JOB_KEY
-from .checkpoints.writing import refuse_spoilt_weights, whole_or_absent
+from .checkpoints.keeper import Checkpoints
+from .checkpoints.saver import refuse_spoilt_weights
 from .cpu_ranks import building_for_cpu_ranks
+from .edits.settings import settings_of
+from .edits_hook import EditsHook
 from .guarding import guard_evaluation
 from .loops import (
     LoaderWithoutIndices,
@@ -45,9 +47,11 @@ from .loops import (
     ResumableLoop,
 )
 from .options import Resilience
-from .rank_state import gather_rank_states
+from .portable_config import PortableConfigHook
+from .rank_state import gather_rank_states, hidden_state_only
+from .request import Request
 from .slurm_gpus import building_for_own_gpus
-from .starting import newest_checkpoint, refuse_damaged, report_restart
+from .starting import ORIGINS_KEY, decide_start, origin_name, report_restart
 
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
 _RESUMABLE = {
@@ -65,20 +69,28 @@ class ResilientRunner(Runner):
 
     _resume: bool
     _load_from: str | None
+    _has_loaded: bool
 
     def __init__(self, *args: object, resilience: Mapping | None = None, **kwargs: object) -> None:
         if resilience is None and isinstance(config := kwargs.get('cfg'), Config | dict):
             resilience = config.get('resilience')
         self.resilience = Resilience.parse(resilience)
         self.first_step = 0  # The steps that were already trained when this run began.
-        # `resume` and `load_from`, if there is nothing to resume. --resume overwrites the config's.
-        self.without_checkpoint: tuple[bool, str | None] = False, None
-        self._is_restart = False
+        self.request: Request | None = None  # A command line that knows it can set it.
+        self._is_training = self._has_only_scored = False
+        self._origins: list[str] = []
         explain_empty_datasets()
         super().__init__(*args, **kwargs)
+        self._asked = self._resume, self._load_from
 
     @classmethod
     def from_cfg(cls, cfg: Config | dict) -> 'ResilientRunner':
+        if strategy := cfg.get('strategy'):
+            kind = strategy.get('type') if isinstance(strategy, Mapping) else strategy
+            raise ValueError(
+                f'ResilientRunner trains with DDP, and would ignore strategy={kind!r}: remove '
+                "`strategy`, or set runner_type = 'FlexibleRunner', which has none of mmext's guards"
+            )
         cfg = copy.deepcopy(cfg)
         hide_tokens_in_config(cfg)
         with Patches() as patches:
@@ -95,8 +107,23 @@ class ResilientRunner(Runner):
 
     def register_hooks(self, *args: object, **kwargs: object) -> None:
         super().register_hooks(*args, **kwargs)
+        self.checkpoints = Checkpoints(self)
+        # A Runner that was made without a config has these only as its attributes.
+        given = dict(
+            optim_wrapper=self.optim_wrapper,
+            param_scheduler=self.param_schedulers,
+            auto_scale_lr=self.auto_scale_lr,
+            train_cfg=self._train_loop,
+        )
+        self._edits = add_hook(self, EditsHook(settings_of(given | self.cfg.to_dict())))
+        self._portable = add_hook(self, PortableConfigHook())
         for hook_class in _HOOKS if self.resilience.hooks else ():
             add_hook(self, hook_class())
+
+    def register_hook(self, *args: object, **kwargs: object) -> None:
+        super().register_hook(*args, **kwargs)
+        for hook in checkpoint_hooks(self):
+            make_safe(hook)
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         with self._sharing():
@@ -127,20 +154,27 @@ class ResilientRunner(Runner):
 
     def train(self) -> torch.nn.Module:
         """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""
-        self._is_restart = restart_count() > 0 and not self._has_loaded
-        with stop_request.listening(pass_on=True), RunStatus.kept(self, 'train', self._resume):
+        if self._has_only_scored:
+            self._has_loaded = self._has_only_scored = False
+        with (
+            stop_request.listening(pass_on=True),
+            self.checkpoints.open(),  # First, since a job that is refused must leave no records.
+            RunStatus.kept(self, 'train', self._asked[0]),
+        ):
             loop = self.train_loop
             if loop is not None and not isinstance(loop, ResumableLoop):
                 self._warn_of_plain_loop(loop)
                 stop_request.stop_listening()
+            self._is_training = True
             try:
-                with Patches() as patches:
-                    for hook in checkpoint_hooks(self):
-                        remove_after_saving(patches, hook)
-                    return super().train()
+                model = super().train()
             except JobStopped:
                 self.visualizer.close()  # As after_run would, which no hook gets after a stop.
                 raise
+            finally:
+                self._is_training = False
+            done_on_rank_0(self.checkpoints.wait)
+            return model
 
     def val(self) -> dict:
         with RunStatus.kept(self, 'val'), Patches() as patches:
@@ -167,32 +201,63 @@ class ResilientRunner(Runner):
         )
 
     def load_or_resume(self) -> None:
-        """A restart goes on from its job's newest checkpoint. Without one, it does as it was told."""
         if self._has_loaded:
             return
-        takes_newest = self._resume and self._load_from is None
-        newest = None
-        if takes_newest or self._is_restart:
-            newest = newest_checkpoint(self, own_only=not takes_newest)
-        if newest:
-            self._resume, self._load_from = True, newest  # EMAHook reads _resume.
-        elif takes_newest:
-            resumes, self._load_from = self.without_checkpoint
-            self._resume = resumes and self._load_from is not None
-        if self._resume and not newest:
-            refuse_damaged(str(self._load_from))
+        if self._is_training:
+            self._start()
+            return
+        # A validation or a test scores the weights that it is given, whatever `resume` says.
+        self._resume = False
+        if self._load_from is None and self._asked[0]:
+            self._load_from = done_on_rank_0(self.checkpoints.find_newest).path
         super().load_or_resume()
-        if self._is_restart:
-            report_restart(self, self._load_from if self._resume else None)
-            self._is_restart = False
+        self._has_only_scored = self._has_loaded
 
-    def resume(self, filename: str, *args: object, **kwargs: object) -> None:
+    def _start(self) -> None:
+        request = self.request or Request.recovered(*self._asked, self.cfg.filename, sys.argv[1:])
+        is_restart = restart_count() > 0
+        start = done_on_rank_0(
+            partial(decide_start, self, request, self._edits.settings, is_restart)
+        )
+        self._resume, self._load_from = start.resumes, start.path  # EMAHook reads _resume.
+        super().load_or_resume()
+        self._has_loaded = True
+        self.checkpoints.drop_downloads()
+        resumed = self._edits.meta if start.resumes else None
+        self.checkpoints.expect_run(start.path, resumed, start.is_newest)
+        if not isinstance(self.train_loop, ResumableLoop):  # That one waits for its first step.
+            self.checkpoints.claim()
+        if start.path and not start.is_newest:
+            self._origins = [*self._origins, origin_name(start.path)]
+        if is_restart:
+            report_restart(self, start.path if start.resumes else None)
+
+    def load_checkpoint(self, filename: str, *args: object, **kwargs: object) -> dict:
+        source = str(filename)
+        if is_on_store(source):
+            self.logger.info(f'Downloading {source}')
+            filename = str(self.checkpoints.fetch(source))
+        checkpoint = super().load_checkpoint(filename, *args, **kwargs)
+        self.checkpoints.drop_downloads()
+        if not self._is_training:  # The user's script may go on to train.
+            self.checkpoints.expect_run(source, None, is_newest=False)
+        return checkpoint
+
+    def resume(
+        self,
+        filename: str,
+        resume_optimizer: bool = True,
+        resume_param_scheduler: bool = True,
+        map_location: str | Callable = 'default',
+    ) -> None:
         # This also builds the loop, whose hook must be there to see the checkpoint.
         if isinstance(loop := self.train_loop, ResumableLoop):
             loop.tracker.source = str(filename)
-        super().resume(filename, *args, **kwargs)
-        follow_moved_folder(self)
-        self.first_step = self.iter
+        with self._edits.resuming(str(filename), resume_param_scheduler):
+            super().resume(filename, resume_optimizer, resume_param_scheduler, map_location)
+        if not self._is_training:
+            self.checkpoints.expect_run(str(filename), self._edits.meta, is_newest=False)
+        self.first_step, self._origins = self.iter, self._edits.meta.get(ORIGINS_KEY, [])
 
     def save_checkpoint(
         self,
@@ -207,19 +272,34 @@ class ResilientRunner(Runner):
     ) -> None:
         """Call this on every rank, as ``CheckpointHook`` does. Only rank 0 writes."""
         refuse_spoilt_weights(self.model, self.iter)
-        loop, meta = built_loops(self).get('train'), {**(meta or {}), JOB_KEY: job_name()}
-        with Patches() as patches:
-            # Without the optimizer, no resume could be exact.
-            if isinstance(loop, ResumableLoop) and save_optimizer:
-                patches.set(loop.progress_hook, 'saved_ranks', gather_rank_states(self))
-            # Remote stores take an object whole or not at all by themselves.
-            if self.rank == 0 and not file_client_args and is_local(out_dir, backend_args):
-                partial = patches.enter_context(whole_or_absent(Path(out_dir, filename)))
-                out_dir, filename = str(partial.parent), partial.name
-            options = save_optimizer, save_param_scheduler, meta, by_epoch, backend_args
-            super().save_checkpoint(out_dir, filename, file_client_args, *options)
-        if self.rank == 0 and save_optimizer and (status := RunStatus.of(self)):
+        meta = {**(meta or {}), JOB_KEY: job_name(), ORIGINS_KEY: self._origins}
+        with ExitStack() as stack:
+            if isinstance(loop := built_loops(self).get('train'), ResumableLoop):
+                # Without the optimizer no resume could be exact, so the other ranks are not asked.
+                ranks = gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
+                stack.enter_context(loop.progress_hook.saving(ranks))
+            if self.rank != 0:
+                return
+            place, name = os.path.split(os.path.join(out_dir, filename))
+            folder = self.checkpoints.folder_at(place, backend_args, file_client_args)
+            file = stack.enter_context(self.checkpoints.writing(folder, name))
+            options = save_optimizer, save_param_scheduler, meta, by_epoch
+            super().save_checkpoint(str(file.parent), file.name, None, *options)
+        if save_optimizer and (status := RunStatus.of(self)):
             status.note('save', step=meta['iter'])  # MMEngine has filled it in.
+
+    def dump_config(self) -> None:
+        """Neither over the user's own file, nor over that of a job that is training here."""
+        if self.rank != 0:
+            return
+        source = Path(self.cfg.filename or f'{self.timestamp}.py')
+        dump, copies = Path(self.work_dir, source.name), [Path(self.log_dir, 'vis_data/config.py')]
+        is_source = dump.is_file() and source.is_file() and dump.samefile(source)
+        if not (is_source or self.checkpoints.work.is_locked()):
+            super().dump_config()
+            copies += [dump] if dump.suffix == '.py' else []
+        self._portable.copies = copies
+        self._portable.complete_copies(self.cfg)
 
 
 def _loop_class(options: dict) -> type[BaseLoop] | None:

@@ -16,13 +16,19 @@ class ResumeNote:
     doubts: list[str] = field(default_factory=list)  # Reasons that samples may be repeated or lost.
 
     def line(
-        self, source: str, split: Split, replayed_batch: Batch | None, seed_steps: bool
+        self,
+        source: str,
+        split: Split,
+        replayed_batch: Batch | None,
+        seed_steps: bool,
+        rescales: bool,
     ) -> tuple[int, str]:
         """The level and the text.
 
         Args:
             replayed_batch: What the sampler now gives for the checkpoint's last step, or None if
                 that step was not drawn again.
+            rescales: Whether ``auto_scale_lr`` has set the rate for this job's batch.
         """
         saved, doubts = self.saved, list(self.doubts)
         if saved.last_batch and replayed_batch is not None and replayed_batch != saved.last_batch:
@@ -45,7 +51,7 @@ class ResumeNote:
             f'The order of samples {order}',
         ]
         if changes:
-            sentences.append('The learning rate is not rescaled')
+            sentences.append(f'The learning rate is {"" if rescales else "not "}rescaled')
         elif not seed_steps:
             sentences.append("Random transforms and layers will differ from an unbroken run's")
         level = logging.WARNING if doubts or changes else logging.INFO

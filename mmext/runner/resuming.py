@@ -64,6 +64,8 @@ def resume(
     """Set the sampler's seed, the loop's counters and this rank's state as the checkpoint has them."""
     parts = list(loaded.parts)
     doubts: list[str] = []
+    if (order := stored_order(runner.message_hub)) and order.sweep:
+        recipe.keep_sweep(order.sweep)
     saved = Progress.from_record(loaded.record) if loaded.record else None
     if saved and loaded.fits(by_epoch, runner.iter):
         recipe.reseed(saved.position.seed, runner.rank)
@@ -72,7 +74,8 @@ def resume(
             set_epoch_count(runner.train_loop, saved.epochs)
         if isinstance(runner, HasResilience) and loaded.ranks:
             restore_rank_state(runner, loaded.ranks)
-            parts.append("each rank's buffers")
+            if 'optimizer' in parts:
+                parts.append("each rank's buffers")
             if loaded.has_gradients:
                 parts.append('accumulated gradients')
     else:

@@ -1,60 +1,128 @@
-"""Decides which checkpoint a run goes on from, and tells of restarts and of damaged files."""
+"""Decides what a run starts from: a checkpoint to go on with, weights to begin with, or neither."""
 
 import os
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from mmengine import dist
-from mmengine.runner import Runner
+import torch
+from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.core.attempts import job_name, restart_count
+from mmext.core.tokens import without_tokens
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.history import attempts_up_to
 from mmext.monitor.records.journal import Journal
-from mmext.upstream.checkpoint_hook import checkpoint_hooks, is_local, local_folder
-from mmext.upstream.runners import as_on_rank_0
+from mmext.upstream.object_stores import is_on_store
 
-from .checkpoints.choosing import Choice, choose, damage
-from .checkpoints.writing import POINTER
+from .checkpoints.choosing import Choice, damage
+from .edits.refusals import classes_of
+from .edits.settings import Settings, changes_between, stored_settings
+from .progress import KEY
+from .request import Request
+
+ORIGINS_KEY = 'mmext_origins'  # In a checkpoint's meta.
 
 
-def newest_checkpoint(runner: Runner, own_only: bool) -> str | None:
-    """Call this on every rank.
+@dataclass(frozen=True)
+class Start:
+    path: str | None = None
+    resumes: bool = False  # Or else only the file's weights are loaded.
+    is_newest: bool = False  # If so, the checkpoints in the job's folders are this run's own.
 
-    Args:
-        own_only: Pass over what other jobs have left in the work folder, as a restart must.
-    """
-    work_dir, choice = Path(runner.work_dir), Choice()
-    if runner.rank == 0:
-        suffixes = {'.pth', *(Path(hook.filename_tmpl).suffix for hook in checkpoint_hooks(runner))}
-        job = job_name() if own_only else None
-        choice = choose(work_dir, Path(local_folder(runner)), suffixes, job)
-    choice = as_on_rank_0(choice)
-    faults = '; '.join(f'{path}: {fault}' for path, fault in choice.damaged.items())
-    if not (choice.path or own_only) and (faults or (work_dir / POINTER).exists()):
+
+def origin_name(path: str) -> str:
+    """How a checkpoint names a file that its run, or one before it, was told to start from."""
+    return str(without_tokens(path)) if '://' in path else os.path.abspath(os.path.expanduser(path))
+
+
+def decide_start(runner: Runner, request: Request, settings: Settings, is_restart: bool) -> Start:
+    """On rank 0. A restart goes on from its job's newest checkpoint, or else does as it was told."""
+    source = request.load_from and str(request.load_from)
+    if is_restart and not request.takes_newest:
+        choice = runner.checkpoints.find_newest(job_name(), source)
+        _tell_of(runner, choice)
+        if choice.path:
+            return Start(choice.path, resumes=True, is_newest=True)
+    if request.checkpoint:
+        return _from_named(runner, request.checkpoint)
+    if not request.takes_newest:
+        return Start(source)
+
+    choice = runner.checkpoints.find_newest(weights=source)
+    is_new = source and origin_name(source) not in choice.meta.get(ORIGINS_KEY, ())
+    if source and is_new and request.resume and _is_of_this_job(runner, source, settings):
+        return _from_named(runner, source)
+    if not choice.path and (choice.damaged or runner.checkpoints.had_any()):
         raise ValueError(
-            f'{work_dir} had checkpoints, but none can be resumed ({faults or "they are gone"}). '
-            'Name one with --resume FILE, or leave --resume out to train from the start.'
+            f'{runner.checkpoints.saving[0].location} had checkpoints, but none can be resumed '
+            f'({_faults(choice) or "they are gone"}). Name one with --resume FILE, or train from '
+            'the start, with resume=False and no --resume.'
         )
-    journal = Journal(runner, 'checkpoints')
-    if faults and runner.rank == 0:
-        message = f'Passed over {faults}. Training goes on from {choice.path or "its start"}.'
-        journal.warn(Finding('damaged_checkpoint', 0, message), files=list(choice.damaged))
-    if not choice.has_optimizer:
-        runner.logger.warning(f'{choice.path} has no optimizer, whose state starts afresh.')
-    if not (choice.path or own_only):
-        others = f' ({", ".join(choice.others)}: no optimizer)' if choice.others else ''
-        runner.logger.warning(f'{work_dir} has no checkpoint to resume{others}: starting afresh.')
-    return choice.path
+    _tell_of(runner, choice)
+    if choice.path:
+        return Start(choice.path, resumes=True, is_newest=True)
+    origin = f'the weights of {without_tokens(source)}' if source else "the config's weights"
+    location = runner.checkpoints.saving[0].location
+    runner.logger.info(f'{location} has no checkpoint to resume: starting from {origin}.')
+    return Start(source)
 
 
-def refuse_damaged(path: str) -> None:
-    """Call this on every rank, for a checkpoint that the user has named."""
-    checks = dist.is_main_process() and is_local(path) and os.path.isfile(path)
-    if fault := as_on_rank_0(damage(path) if checks else None):
+def _from_named(runner: Runner, path: str) -> Start:
+    if _is_file(path) and (fault := damage(runner.checkpoints.fetch(path))):
         raise ValueError(
             f'{path} cannot be resumed: {fault}. --resume without a file takes the newest '
             'checkpoint that is whole.'
         )
+    return Start(path, resumes=True)
+
+
+def _is_file(path: str) -> bool:
+    """MMEngine's loaders for other addresses wait for all ranks, so rank 0 alone cannot look."""
+    return '://' not in path or is_on_store(path)
+
+
+def _is_of_this_job(runner: Runner, path: str, settings: Settings) -> bool:
+    """Beside ``resume=True``, ``load_from`` may be pretrained weights or a point to go on from."""
+    try:
+        file = runner.checkpoints.fetch(path) if _is_file(path) else None
+    except FileNotFoundError:
+        file = None
+    if file is None or damage(file):  # One of the job's own is then refused, for that reason.
+        return bool(runner.checkpoints.folder_with(path))
+    checkpoint = torch.load(file, map_location='cpu', weights_only=False)
+    if not ({'optimizer', KEY} & set(checkpoint) and 'message_hub' in checkpoint):
+        return False  # As mmdet's published weights are.
+    if runner.checkpoints.folder_with(path):
+        return True
+    meta, stored = checkpoint['meta'], stored_settings(checkpoint)
+    classes = classes_of(getattr(runner.train_dataloader.dataset, 'metainfo', None))
+    if set(classes) != set(classes_of(meta.get('dataset_meta'))):
+        return False
+    if stored is not None and _label_files(stored) != _label_files(settings):
+        return False
+    by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
+    if meta['epoch'] < runner.max_epochs if by_epoch else meta['iter'] < runner.max_iters:
+        return True
+    awaits_validation = runner.val_loop and not checkpoint.get(KEY, {}).get('validated', True)
+    return bool(awaits_validation) and not changes_between(stored, settings)
+
+
+def _label_files(settings: Mapping[str, str]) -> set[str]:
+    """Without their folders, since data is moved."""
+    files = (value for key, value in settings.items() if key.endswith('.ann_file'))
+    return {os.path.basename(file.strip('\'"')) for file in files}
+
+
+def _faults(choice: Choice) -> str:
+    return '; '.join(f'{path}: {fault}' for path, fault in choice.damaged.items())
+
+
+def _tell_of(runner: Runner, choice: Choice) -> None:
+    if choice.damaged:
+        source = choice.path or 'its start'
+        message = f'Passed over {_faults(choice)}. Training goes on from {source}.'
+        finding = Finding('damaged_checkpoint', 0, message)
+        Journal(runner, 'checkpoints').warn(finding, files=list(choice.damaged))
 
 
 def report_restart(runner: Runner, source: str | None) -> None:

@@ -11,14 +11,15 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmext.core.position import Position
-from mmext.core.protocols import Batch
-from mmext.sampling.stored_seed import save_seed
+from mmext.core.protocols import Batch, base_sampler
+from mmext.sampling.stored_seed import save_order
 from mmext.upstream.runners import seed_of_rank
 from mmext.upstream.samplers import is_endless
 
 from . import feed
 from .finder import Finder
 from .guards.bad_samples import BadSamples
+from .pacing import Pace
 from .progress import Progress
 from .recipe import SamplerRecipe
 from .resume_note import ResumeNote
@@ -41,6 +42,7 @@ class Tracker:
         self.progress = Progress(Position(recipe.seed), by_epoch, len(loader))
         self.loaded = Loaded()
         self.source: str | None = None  # The file that was resumed. Only ResilientRunner tells.
+        self.pace: Pace | None = None  # Of schedules that were laid out anew for this run.
         self.bad_samples: BadSamples | None = None
         self.batch: object = None  # The one that the loop took last.
         self._unwritten_note: ResumeNote | None = None
@@ -53,13 +55,14 @@ class Tracker:
             self.progress, note = resume(
                 runner, loaded, self._recipe, self.by_epoch, self._new_finder
             )
+            self.progress.pace, self.pace = self.pace or self.progress.pace, None
             # The note checks the checkpoint's last batch, which is rank 0's.
             self._unwritten_note = note if runner.rank == 0 else None
         elif self.by_epoch:
             self.progress.epochs = runner.epoch
         self._finder = self._new_finder()
         self._loaded_up_to = self.progress.position, self.progress.last_batch
-        save_seed(runner.message_hub, self._recipe.seed)
+        save_order(runner.message_hub, self._recipe.seed, base_sampler(self._loader.batch_sampler))
         return loaded if resumes else Loaded()
 
     def count_step(self) -> None:
@@ -122,7 +125,8 @@ class Tracker:
     def _write_note(self, replayed_batch: Batch | None) -> None:
         if note := self._unwritten_note:
             source = self.source or 'the checkpoint'
-            line = note.line(source, self._recipe.split, replayed_batch, self.seed_steps)
+            rescales = bool((self._runner.auto_scale_lr or {}).get('enable')) and bool(self.source)
+            line = note.line(source, self._recipe.split, replayed_batch, self.seed_steps, rescales)
             self._runner.logger.log(*line)
             self._unwritten_note = None
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -98,8 +99,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
             world_size,
             drop_last,
             sync_sources,
-            machines_of(sampler),
-            even_mix,
+            even_mix=even_mix,
         )
         counts = usual_counts(sampler, self._order, self._sources, self.num_datasets)
         self._steps = self._batching.steps(counts)
@@ -141,7 +141,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
             self._order(sampler),
             self._sources,
             self._portrait,
-            self._batching,
+            replace(self._batching, machines=machines_of(sampler)),  # A resume can change them.
             self._steps,
             np.random.default_rng([seed, epoch, 2]),  # The base sampler uses [seed, epoch].
         )

@@ -14,12 +14,19 @@ from .sweep import SCENE, Sweep
 _FEW_LANES = 4
 
 
+def sweep_basis(sources: Sequence[Samples]) -> dict | None:
+    """The bytes of cache to plan for, and the options that they come from. None without a cache."""
+    if not (cached := cached_leaves(sources)):
+        return None
+    sizes = sorted({leaf.cache_size_option for leaf in cached})
+    return dict(budget=min(leaf.cache_budget for leaf in cached), sizes=sizes)
+
+
 def plan_sweeps(
-    sources: Sequence[Samples], weights: Sequence[float], world_size: int
+    sources: Sequence[Samples], weights: Sequence[float], world_size: int, budget: int
 ) -> tuple[list[Sweep | None], int]:
     """A sweep for each source that needs one, and the number of machines that they are split for."""
     cached = {id(leaf): leaf for leaf in cached_leaves(sources)}
-    budget = min((leaf.cache_budget for leaf in cached.values()), default=0)
     swept = [
         weight > 0 and bool(cached_leaves([source]))
         for source, weight in zip(sources, weights, strict=True)

@@ -11,9 +11,10 @@ from torch.utils.data import ConcatDataset, Sampler
 
 from mmext.core.options import whole_number
 from mmext.core.protocols import Samples, SplitsByMachine
+from mmext.core.sizes import format_size
 
 from .foretelling import foretell
-from .locality import plan_sweeps
+from .locality import plan_sweeps, sweep_basis
 from .mix import interleave, stream
 from .plan import apportion, index_type
 from .replacement_notice import announce_replacement
@@ -29,6 +30,7 @@ class GlobalOrderSampler(Sampler):
 
     # Draw p is for machine p % machines.
     machines = 1
+    sweep_basis: dict | None = None
 
     def __init__(self, dataset: Samples, seed: int | None = None, round_up: bool = True) -> None:
         if len(dataset) == 0:
@@ -49,6 +51,24 @@ class GlobalOrderSampler(Sampler):
         They must follow from ``self.seed`` and ``self.epoch`` as these are now: a resume sets both.
         """
         raise NotImplementedError
+
+    def _plan_sweeps(
+        self, sources: Sequence[Samples], weights: Sequence[float], basis: dict | None = None
+    ) -> None:
+        self._swept, self.sweep_basis = (sources, weights), basis or sweep_basis(sources)
+        budget = self.sweep_basis['budget'] if self.sweep_basis else 0
+        self._sweeps, self.machines = plan_sweeps(sources, weights, self.world_size, budget)
+
+    def keep_sweep(self, basis: dict) -> None:
+        """By default the cache is a share of the RAM, which the next machine need not have."""
+        own = self.sweep_basis
+        # Where the user has edited cache.size, the config wins.
+        if own and own['sizes'] == basis['sizes'] and own != basis:
+            MMLogger.get_current_instance().info(
+                f'The order of tiles stays that for a cache of {format_size(basis["budget"])}, as '
+                f'in the checkpoint. This machine has {format_size(own["budget"])}.'
+            )
+            self._plan_sweeps(*self._swept, basis)
 
     def _positions(self) -> range:
         machine, local_rank = divmod(self.rank, self.world_size // self.machines)
@@ -84,15 +104,15 @@ class TileSampler(GlobalOrderSampler):
     ) -> None:
         super().__init__(dataset, seed, round_up)
         self.shuffle = shuffle
-        self._sweep = None
         if shuffle:
-            (self._sweep,), self.machines = plan_sweeps([dataset], [1], self.world_size)
+            self._plan_sweeps([dataset], [1])
 
     def global_order(self) -> np.ndarray:
         if not self.shuffle:
             return np.arange(len(self.dataset))
         rng = np.random.default_rng([self.seed, self.epoch])
-        return self._sweep(rng) if self._sweep else rng.permutation(len(self.dataset))
+        (sweep,) = self._sweeps
+        return sweep(rng) if sweep else rng.permutation(len(self.dataset))
 
 
 class MultiDataSampler(GlobalOrderSampler):
@@ -131,9 +151,7 @@ class MultiDataSampler(GlobalOrderSampler):
                     f'dataset_ratio={dataset_ratio} gives source {source} none of the '
                     f'{self.total_size} draws of an epoch: raise its share'
                 )
-            self._sweeps, self.machines = plan_sweeps(
-                dataset.datasets, dataset_ratio, self.world_size
-            )
+            self._plan_sweeps(dataset.datasets, dataset_ratio)
         announce_replacement()
 
     def global_order(self) -> np.ndarray:

@@ -16,7 +16,14 @@ from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
 from mmext.core.errors import check_format
-from mmext.core.protocols import GroupsDraws, HasGlobalOrder, OwnsPosition, Seeded, WrapsSampler
+from mmext.core.protocols import (
+    GroupsDraws,
+    HasGlobalOrder,
+    OwnsPosition,
+    Seeded,
+    Sweeps,
+    WrapsSampler,
+)
 from mmext.upstream.endless_epochs import refuse_endless_epochs
 from mmext.upstream.patches import Patches, process_patches
 
@@ -28,6 +35,7 @@ FORMAT = 1
 class SampleOrder(NamedTuple):
     seed: int
     world_size: int
+    sweep: dict | None
 
 
 def stored_order(hub: MessageHub) -> SampleOrder | None:
@@ -35,7 +43,7 @@ def stored_order(hub: MessageHub) -> SampleOrder | None:
     if record is None:
         return None
     check_format(record['format'], FORMAT, "the checkpoint's sample order")
-    return SampleOrder(record['seed'], record['world_size'])
+    return SampleOrder(record['seed'], record['world_size'], record.get('sweep'))
 
 
 def resumed_seed(hub: MessageHub) -> int | None:
@@ -50,8 +58,10 @@ def resumed_seed(hub: MessageHub) -> int | None:
     return order.seed if order else None
 
 
-def save_seed(hub: MessageHub, seed: int) -> None:
-    hub.update_info(KEY, dict(format=FORMAT, seed=int(seed), world_size=get_world_size()))
+def save_order(hub: MessageHub, seed: int, sampler: object) -> None:
+    record = dict(format=FORMAT, seed=int(seed), world_size=get_world_size())
+    basis = sampler.sweep_basis if isinstance(sampler, Sweeps) else None
+    hub.update_info(KEY, dict(record, sweep=basis) if basis else record)
 
 
 def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
@@ -59,7 +69,9 @@ def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
     hub = hub or MessageHub.get_current_instance()
     if (seed := resumed_seed(hub)) is not None:
         sampler.seed = seed
-    save_seed(hub, sampler.seed)
+    if (order := stored_order(hub)) and order.sweep and isinstance(sampler, Sweeps):
+        sampler.keep_sweep(order.sweep)
+    save_order(hub, sampler.seed, sampler)
 
 
 @cache
@@ -87,6 +99,6 @@ def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner)
         # A new run must not take up a seed that is in the hub already: Runners that start within
         # one second share their message hub.
         if runner.iter == 0:
-            save_seed(runner.message_hub, sampler.seed)
+            save_order(runner.message_hub, sampler.seed, sampler)
         else:
             follow_checkpoint(sampler, runner.message_hub)

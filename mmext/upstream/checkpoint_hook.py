@@ -1,72 +1,102 @@
-"""Makes MMEngine's CheckpointHook keep an old checkpoint until the new one is written."""
+"""MMEngine's CheckpointHook, made to remove an old checkpoint only once the new one is safe."""
 
 import os
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
-from mmengine.fileio import BaseStorageBackend
 from mmengine.hooks import CheckpointHook
 from mmengine.runner import Runner
 
-from .patches import Patches
+
+class _HeldRemovals:
+    """Stands in for the hook's backend during a save. It lists removals, and asks no store."""
+
+    def __init__(self) -> None:
+        self.paths: list[str] = []
+        self.remove, self.join_path = self.paths.append, os.path.join
+
+    def isfile(self, path: str) -> bool:
+        return True  # It may still be waiting for its upload.
+
+
+class SafeCheckpointHook(CheckpointHook):
+    """Saves through ``runner.checkpoints``, which only ``ResilientRunner`` has."""
+
+    def before_train(self, runner: Runner) -> None:
+        """In place of the stock method, which takes any s3:// for Petrel and knows no gs://."""
+        folder = runner.checkpoints.folder_of(self)
+        self.out_dir = folder.location
+        self.file_backend = self.file_client = folder.backend
+        runner.logger.info(f'Checkpoints will be saved to {self.out_dir}.')
+
+        hub, keys = runner.message_hub, self.key_indicators if self.save_best else []
+        # The paths are those of the resumed checkpoint, whose folder may have been another.
+        for key in [key for key in hub.runtime_info if key.startswith('best_ckpt')]:
+            hub.update_info(key, folder.path(os.path.basename(hub.get_info(key))))
+        if len(keys) == 1:
+            self.best_ckpt_path = hub.get_info('best_ckpt')
+        elif keys:
+            self.best_ckpt_path_dict = {key: hub.get_info(f'best_ckpt_{key}') for key in keys}
+
+        most = self.max_keep_ckpts
+        steps = hub.get_info('keep_ckpt_ids', []) if most > 0 else []
+        self.keep_ckpt_ids = deque(steps, max(most, 0))
+        self._held = _HeldRemovals()
+        self._held.paths += map(self.filename_tmpl.format, steps[:-most])
+
+    def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict) -> None:
+        with self._saving_first(runner):
+            super()._save_checkpoint_with_step(runner, step, meta)
+            is_complete = self.save_optimizer and self.save_param_scheduler
+            folder = runner.checkpoints.folder_of(self)
+            runner.checkpoints.mark_newest(folder, self.last_ckpt, is_complete)
+
+    def _save_best_checkpoint(self, runner: Runner, metrics: dict) -> None:
+        if 'file_backend' in vars(self):  # A validation without training saves nothing.
+            with self._saving_first(runner):
+                super()._save_best_checkpoint(runner, metrics)
+
+    @contextmanager
+    def _saving_first(self, runner: Runner) -> Iterator[None]:
+        backend, self.file_backend = self.file_backend, self._held
+        try:
+            yield
+        finally:
+            self.file_backend = backend
+        best = vars(self).get('best_ckpt_path_dict', {}).values()
+        kept = filter(None, [self.last_ckpt, vars(self).get('best_ckpt_path'), *best])
+        old = set(map(os.path.basename, self._held.paths)) - set(map(os.path.basename, kept))
+        self._held.paths.clear()
+        for name in old if runner.rank == 0 else ():
+            runner.checkpoints.folder_of(self).remove(name)
+
+    def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
+        if runner.rank == 0:
+            folder, name = runner.checkpoints.folder_of(self), os.path.basename(ckpt_path)
+            with TemporaryDirectory(dir=runner.work_dir, prefix='.') as scratch:
+                (source := Path(scratch, name)).write_bytes(folder.fetch(name).read_bytes())
+                super()._publish_model(runner, str(source))
+                (published,) = set(Path(scratch).iterdir()) - {source}
+                with folder.writing(published.name) as file:
+                    file.write_bytes(published.read_bytes())
+
+
+def make_safe(hook: CheckpointHook) -> None:
+    """The hook may be the user's own object, so it changes its class rather than being replaced."""
+    if not isinstance(hook, SafeCheckpointHook):
+        hook.__class__ = _safe_class(hook.__class__)
+
+
+@cache
+def _safe_class(own: type) -> type:
+    """A user's subclass comes first, and reaches the safe methods through ``super()``."""
+    bases = (SafeCheckpointHook,) if own is CheckpointHook else (own, SafeCheckpointHook)
+    return type(own.__name__, bases, {})
 
 
 def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:
     return [hook for hook in runner.hooks if isinstance(hook, CheckpointHook)]
-
-
-def is_local(path: str, backend_args: dict | None = None) -> bool:
-    return '://' not in str(path) and (backend_args or {}).get('backend', 'local') == 'local'
-
-
-def local_folder(runner: Runner) -> str:
-    """Where the hook saves, also before it has started. The work folder if that is not a disk."""
-    for hook in checkpoint_hooks(runner):
-        folder, name = hook.out_dir, os.path.basename(runner.work_dir)
-        if folder and folder != runner.work_dir and is_local(folder, hook.backend_args):
-            has_started = 'file_backend' in vars(hook)  # It then adds the name to out_dir.
-            return os.path.abspath(folder if has_started else os.path.join(folder, name))
-    return runner.work_dir
-
-
-class _HoldsRemovals:
-    """Stands in for a file backend, and only lists what it is asked to remove."""
-
-    def __init__(self, backend: BaseStorageBackend) -> None:
-        self._backend = backend
-        self.paths: list[str] = []
-        self.remove = self.paths.append
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self._backend, name)
-
-
-def remove_after_saving(patches: Patches, hook: CheckpointHook) -> None:
-    def save_first(save: Callable, *args: object) -> None:
-        held = _HoldsRemovals(hook.file_backend)
-        with Patches() as while_saving:
-            while_saving.set(hook, 'file_backend', held)
-            save(*args)
-        best = vars(hook).get('best_ckpt_path_dict', {}).values()
-        for path in set(held.paths) - {hook.last_ckpt, vars(hook).get('best_ckpt_path'), *best}:
-            hook.file_backend.remove(path)
-
-    patches.wrap(hook, '_save_checkpoint', save_first)
-    patches.wrap(hook, '_save_best_checkpoint', save_first)
-
-
-def after_each_save(patches: Patches, hook: CheckpointHook, action: Callable[[], None]) -> None:
-    """Call ``action`` whenever the hook has written a checkpoint and named it in last_checkpoint."""
-
-    def save_and_act(save: Callable, *args: object, **kwargs: object) -> None:
-        save(*args, **kwargs)
-        action()
-
-    patches.wrap(hook, '_save_checkpoint_with_step', save_and_act)
-
-
-def follow_moved_folder(runner: Runner) -> None:
-    """A checkpoint names the best one by its old path, which the hook would later remove."""
-    hub = runner.message_hub
-    for key, path in list(hub.runtime_info.items()):
-        if key.startswith('best_ckpt') and isinstance(path, str) and is_local(path):
-            hub.update_info(key, os.path.join(local_folder(runner), os.path.basename(path)))

@@ -1,7 +1,9 @@
 """State that MMEngine's and mmdet's classes carry from step to step, and leave out of checkpoints."""
 
 from collections.abc import Iterable, Iterator
+from functools import reduce
 
+import numpy as np
 from mmengine.hooks import CheckpointHook, EarlyStoppingHook
 from mmengine.runner import Runner
 
@@ -15,6 +17,12 @@ _ATTRIBUTES = {
     'mmengine.hooks.EarlyStoppingHook': ('wait_count', 'best_score'),
     'mmengine.optim.OptimWrapper': ('_inner_count',),
     'mmdet.models.BatchSyncRandomResize': ('_input_size',),
+    'mmdet.models.DDODHead': ('cls_num_pos_samples_per_level',),
+    'mmdet.models.DropBlock': ('iter_cnt',),
+    'mmdet.models.DynamicRoIHead': (
+        *('iou_history', 'beta_history', 'bbox_head.loss_bbox.beta'),
+        *(f'bbox_assigner.{name}' for name in ('pos_iou_thr', 'neg_iou_thr', 'min_pos_iou')),
+    ),
 }
 # What these make of a sample depends on what their worker loaded before, or on a generator of
 # their own. No checkpoint could bring that back for another number of workers.
@@ -25,11 +33,14 @@ def _places(objects: list[object]) -> Iterator[tuple[str, object, str]]:
     for path, names in _ATTRIBUTES.items():
         classes = loaded_classes(path)
         for number, owner in enumerate(o for o in objects if isinstance(o, classes)):
-            yield from ((f'{path}/{number}/{name}', owner, name) for name in names)
+            for name in names:
+                *parts, last = name.split('.')
+                yield f'{path}/{number}/{name}', reduce(getattr, parts, owner), last
 
 
 def read_hidden_state(objects: list[object]) -> dict[str, object]:
-    return {key: getattr(owner, name) for key, owner, name in _places(objects)}
+    values = {key: getattr(owner, name) for key, owner, name in _places(objects)}
+    return {key: v.item() if isinstance(v, np.generic) else v for key, v in values.items()}
 
 
 def write_hidden_state(objects: list[object], state: dict[str, object]) -> None:

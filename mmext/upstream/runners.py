@@ -1,13 +1,15 @@
 """What mmext reads and sets of MMEngine's Runner, its loops and its optimizer wrappers."""
 
 from collections.abc import Callable
-from typing import Literal, TypeVar
+from typing import Literal, TypeVar, cast
 
-from mmengine.dist import broadcast_object_list
+from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
+from mmengine.model import is_model_wrapper
 from mmengine.runner import BaseLoop, IterBasedTrainLoop, Runner
 from mmengine.visualization import BaseVisBackend
+from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from mmext.core.sizes import MIB
@@ -53,6 +55,28 @@ def as_on_rank_0(value: Value) -> Value:
     shared = [value]
     broadcast_object_list(shared)
     return shared[0]
+
+
+def done_on_rank_0(work: Callable[[], Value]) -> Value:
+    """What ``work`` gives on rank 0, or its error, on every rank. A collective too."""
+    if not is_main_process():
+        value, failure = as_on_rank_0((None, None))
+        if failure:
+            raise failure
+        return cast(Value, value)
+    try:
+        result = work()
+    except Exception as error:
+        # Not every error can be pickled, but its kind decides whether a restart follows.
+        kinds = (FileNotFoundError, OSError, ValueError, ImportError)
+        kind = next((kind for kind in kinds if isinstance(error, kind)), RuntimeError)
+        as_on_rank_0((None, kind(str(error))))
+        raise
+    return as_on_rank_0((result, None))[0]
+
+
+def bare_model(runner: Runner) -> Module:
+    return runner.model.module if is_model_wrapper(runner.model) else runner.model
 
 
 def reloads_batches_to_resume(loop: BaseLoop) -> bool:

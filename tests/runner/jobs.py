@@ -1,5 +1,8 @@
 """Runs a job whole, and again from a checkpoint, for comparison."""
 
+import copy
+import functools
+import operator
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -8,8 +11,9 @@ import pytest
 import torch
 from mmengine.hooks import EMAHook
 
-import mmext  # noqa: F401
+import mmext
 from mmext.monitor.records.summary import RunRecords
+from tests.support.faults import fault, with_faults
 from tests.support.ranks import started
 from tests.support.runs import On, build
 from tests.support.toy import numbers_into, toy_config, toy_loader
@@ -28,7 +32,8 @@ def job(loop, loader=None, **overrides):
         loop,
         loader,
         runner_type='ResilientRunner',
-        resilience=dict(hooks=False),
+        # Sharing forks a process for each dataset. Tests that give their own resilience keep it.
+        resilience=dict(hooks=False, share_datasets=False),
         default_scope=None,
         default_hooks=dict(checkpoint=EVERY_STEP),
         custom_hooks=[dict(type='EMAHook', momentum=0.1, update_buffers=True)],
@@ -113,3 +118,17 @@ def report(work_dir):
 def new_second():
     """Runs are named by the second in which they start."""
     time.sleep(1 - time.time() % 1)
+
+
+def edited(config, edits):
+    """A copy, in which each value replaces what was at its dotted key."""
+    config = copy.deepcopy(config)
+    for key, value in edits.items():
+        *parents, last = key.split('.')
+        functools.reduce(operator.getitem, parents, config)[last] = value
+    return config
+
+
+def stopped_after(step, work_dir, config):
+    with pytest.raises(mmext.JobStopped):
+        train(0, work_dir, with_faults(config, fault('signal_rank', step - 1, name='SIGTERM')))

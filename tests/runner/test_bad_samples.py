@@ -97,7 +97,8 @@ def test_resumed_run_counts_earlier_samples_unless_they_were_repaired(tmp_path):
     (album / '2.jpg').rename(album / '1.jpg')
     new_second()
     assert len(train(0, tmp_path, config)[0]) == 12
-    assert [Path(*f['files']).name for f in report(tmp_path)['findings']] == ['1.jpg', '2.jpg']
+    told = (f for f in report(tmp_path)['findings'] if f['kind'] == 'bad_sample')
+    assert [Path(*f['files']).name for f in told] == ['1.jpg', '2.jpg']
 
     config['train_cfg'] = dict(by_epoch=True, max_epochs=3)
     (album / '5.jpg').unlink()

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -202,11 +203,10 @@ def test_resume_prefers_a_checkpoint_with_the_optimizer(tmp_path):
 def test_no_changed_byte_of_the_archives_index_is_resumed_from(tmp_path):
     path = tmp_path / 'epoch_1.pth'
     torch.save(dict(meta=dict(iter=1), optimizer=torch.arange(9.0)), path)
-    (tmp_path / 'last_checkpoint').write_text(str(path))
     whole, refused = path.read_bytes(), 0
     for place in range(whole.index(b'PK\1\2'), len(whole)):
         path.write_bytes(whole[:place] + bytes([whole[place] ^ 0xFF]) + whole[place + 1 :])
-        if choose(tmp_path, tmp_path, {'.pth'}, None).path:
+        if choose(str(path), [], Path, None).path:
             assert torch.load(path)['optimizer'].tolist() == list(range(9))
         else:
             refused += 1

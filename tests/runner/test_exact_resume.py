@@ -92,7 +92,7 @@ def test_any_number_of_workers(tmp_path, loop):
     whole = train(0, tmp_path, config(num_workers=2, persistent_workers=True))
     for workers in (0, 1):
         resumed = resuming(config(num_workers=workers), tmp_path / 'iter_7.pth')
-        assert train(0, tmp_path / 'again', resumed).state == whole.state
+        assert train(0, tmp_path / str(workers), resumed).state == whole.state
 
 
 def test_each_sample_gets_other_random_numbers_each_time(tmp_path):

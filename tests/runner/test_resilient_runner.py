@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import re
-import sys
 from pathlib import Path
 
 import mmdet
@@ -18,8 +17,9 @@ from mmext.cli import main
 from mmext.cli.launch import free_port
 from mmext.demo import write_demo
 from tests.support.detectors import Paint, detector_config
+from tests.support.forked import forked_output
 from tests.support.mask_rcnn import STOCK_CONFIGS
-from tests.support.ranks import output_of, python, run_ranks
+from tests.support.ranks import python, run_ranks
 from tests.support.runs import build, findings, log_text
 from tests.support.toy import Jitter, toy_loader
 
@@ -172,8 +172,8 @@ SHORT += ['val_dataloader.dataset.indices=2']
 @pytest.mark.slow
 def test_mmdets_own_tool_on_two_cpu_ranks(tmp_path):
     tool = Path(mmdet.__file__).parent / '.mim/tools/train.py'
-    output = output_of(
-        *(sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2'),
+    output = forked_output(
+        *('-m', 'torch.distributed.run', '--nproc_per_node=2'),
         *(f'--master_port={free_port()}', tool, write_demo(tmp_path, epochs=1)),
         *('--launcher', 'pytorch', '--work-dir', tmp_path, '--cfg-options', *SHORT),
     )

@@ -12,6 +12,7 @@ from shapely import Point, box
 
 from mmext.cli import main
 from mmext.upstream import hub
+from tests.support.runs import On, build
 from tests.support.scenes import TRANSFORM, write_labels, write_scene
 
 SPOTS = [(x, y) for x in range(12, 90, 18) for y in range(12, 90, 18)]
@@ -74,6 +75,23 @@ def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
     assert 'mmext_score_thr' in torch.load(checkpoint, weights_only=False)['meta']
     assert main(['predict', 'c.py', checkpoint, 'plots', '-o', 'map.gpkg']) == 0
     assert pyogrio.read_info('map.gpkg')['crs'] == 'EPSG:32611'
+
+
+def test_raising_max_epochs_trains_a_finished_job_on(tmp_path):
+    write_plots(tmp_path, [box(x, y, x + 9, y + 9) for x, y in SPOTS[:3]], side=64)
+    assert init() == 0
+
+    def rates(work_dir, epochs):
+        config, seen = Config.fromfile('c.py'), []
+        config.merge_from_dict({'train_cfg.max_epochs': epochs, 'resume': True})
+        config.train_dataloader.update(num_workers=0, persistent_workers=False)
+        config.update(val_cfg=None, val_dataloader=None, val_evaluator=None)
+        look = On(before_train_iter=lambda runner, **_: seen.append(runner.optim_wrapper.get_lr()))
+        build(work_dir, config.to_dict(), [look]).train()
+        return seen
+
+    first = rates('run', 1)
+    assert rates('run', 2) == rates('whole', 2)[len(first) :] != []
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ import http.client
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
@@ -187,3 +189,45 @@ def s3_put(port, key, secret, path, body=b''):
     )
     answer = connection.getresponse()
     assert answer.status == 200, answer.read()
+
+
+class Stall:
+    """A relay to the server at port ``behind``, which can hold an upload up halfway."""
+
+    def __init__(self, behind):
+        self._behind, self._name = behind, None
+        self.reached, self.released = threading.Event(), threading.Event()
+        self._listener = socket.create_server(('127.0.0.1', 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def hold(self, name):
+        self._name, self.reached, self.released = name, threading.Event(), threading.Event()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                client = self._listener.accept()[0]
+                server = socket.create_connection(('127.0.0.1', self._behind))
+                for ends in ((client, server), (server, client)):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, target):
+        allowed = None  # The bytes that may still pass, once the upload has begun.
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with suppress(OSError):
+            while data := source.recv(4096):
+                if self._name and re.match(rf'PUT \S*/{self._name} '.encode(), data):
+                    allowed, self._name = 4096, None
+                target.sendall(data)
+                if allowed is not None and (allowed := allowed - len(data)) < 0:
+                    self.reached.set()
+                    if not self.released.wait(30):
+                        break
+                    allowed = None
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()

@@ -1,7 +1,5 @@
 """The folder beside the output in which finished tasks wait for a resume. See docs/records.md."""
 
-import errno
-import fcntl
 import json
 import shutil
 import sqlite3
@@ -9,6 +7,7 @@ import time
 from pathlib import Path
 
 from mmext.core.errors import check_format
+from mmext.core.folder_lock import FolderLock
 
 from .tasks import Result
 
@@ -33,16 +32,13 @@ class Journal:
         self.folder = output.with_name(f'{output.name}.resume')
         self.scratch = self.folder / 'scratch'  # For what a resume makes anew.
         self.folder.mkdir(exist_ok=True)
-        self._lock = (self.folder / 'lock').open('a')
         try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno == errno.EAGAIN:
-                self._lock.close()
-                raise OSError(
-                    f'another process is writing {output}: wait for it, or choose another output. '
-                    'For tasks of srun to share the work, give --launcher slurm.'
-                ) from None  # Any other error says that this disk has no locks.
+            self._lock = FolderLock(self.folder / 'lock')
+        except BlockingIOError:
+            raise OSError(
+                f'another process is writing {output}: wait for it, or choose another output. '
+                'For tasks of srun to share the work, give --launcher slurm.'
+            ) from None
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         self._file, self._committed = connect(self.folder / 'tiles.sqlite'), time.monotonic()

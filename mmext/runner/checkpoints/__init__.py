@@ -1,1 +1,1 @@
-"""Writing checkpoints safely, and choosing one to resume from. May import no other room."""
+"""Where checkpoints are kept, and which one to resume from. May import no other room."""

@@ -3,17 +3,16 @@
 import os
 import time
 from collections.abc import Callable
-from functools import partial
-from pathlib import Path
 
-from mmengine.hooks import CheckpointHook
+import torch
 from mmengine.runner import Runner
 
-from mmext.upstream.checkpoint_hook import after_each_save, checkpoint_hooks, local_folder
-from mmext.upstream.patches import Patches
-from mmext.upstream.runners import as_on_rank_0
+from mmext.core.errors import DeliberateError
+from mmext.upstream.checkpoint_hook import checkpoint_hooks
+from mmext.upstream.runners import as_on_rank_0, done_on_rank_0
 
-from .writing import OWN_NAME, POINTER, remove_partial_files, whole_or_absent
+from .keeper import Checkpoints
+from .names import STEP_NAME, step_of
 
 
 class Saver:
@@ -27,50 +26,47 @@ class Saver:
     def __init__(
         self,
         runner: Runner,
-        patches: Patches,
         minutes: float | None,
         moment: Callable[[], tuple],
         resumed: str | None,
     ) -> None:
         self._runner, self._minutes, self._moment = runner, minutes, moment
-        self._folder, self._pointer = Path(local_folder(runner)), Path(runner.work_dir, POINTER)
+        self._checkpoints: Checkpoints = runner.checkpoints
+        self._checkpoints.on_complete_save = self._has_saved
         self._saved_moment: tuple | None = None
         self._saved_time = time.monotonic()
         self._newest, self._before_newest = resumed or '', ''
-        for hook in checkpoint_hooks(runner):
-            after_each_save(patches, hook, partial(self._hook_has_saved, hook))
-        if runner.rank == 0:
-            remove_partial_files(self._folder)
 
     def is_due(self) -> bool:
-        waited = time.monotonic() - self._saved_time
         # Only rank 0's clock counts: the other ranks do not wait while it writes.
-        return self._runner.rank == 0 and self._minutes is not None and waited >= 60 * self._minutes
+        if self._runner.rank != 0:
+            return False
+        waited = time.monotonic() - self._saved_time
+        is_late = self._minutes is not None and waited >= 60 * self._minutes
+        return is_late or self._checkpoints.has_failed  # Saving then ends the job with the error.
 
     def save(self) -> str | None:
         """Call this on every rank, between steps. Returns the checkpoint's path, if there is one."""
-        runner = self._runner
+        runner, checkpoints = self._runner, self._checkpoints
         # A run that was started without --resume by mistake must not take the earlier run's place.
-        if not (runner.iter or self._newest) and as_on_rank_0(self._pointer.exists()):
+        is_untrained = not (runner.iter or self._newest)
+        if is_untrained and as_on_rank_0(runner.rank == 0 and checkpoints.had_any()):
             return None
         if self._moment() != self._saved_moment:
-            path = self._folder / f'step_{runner.iter}.pth'
-            runner.logger.info(f'Saving checkpoint {path}')
+            folder, name = checkpoints.saving[0], STEP_NAME.format(runner.iter)
+            runner.logger.info(f'Saving checkpoint {folder.path(name)}')
             runner.save_checkpoint(
-                str(self._folder),
-                path.name,
+                folder.location,
+                name,
                 save_param_scheduler=runner.param_schedulers is not None,
                 meta=dict(epoch=runner.epoch, iter=runner.iter),
             )
-            if runner.rank == 0:
-                with whole_or_absent(self._pointer) as pointer:
-                    pointer.write_text(str(path))
-            self._has_saved(str(path))
+            checkpoints.mark_newest(folder, folder.path(name))
         return self._newest
 
-    def _hook_has_saved(self, hook: CheckpointHook) -> None:
-        if hook.save_optimizer and hook.save_param_scheduler:
-            self._has_saved(hook.last_ckpt)
+    def wait(self) -> None:
+        """Call this on every rank. It returns once all checkpoints have reached their stores."""
+        done_on_rank_0(self._checkpoints.wait)
 
     def _has_saved(self, path: str) -> None:
         if path != self._newest:
@@ -79,9 +75,23 @@ class Saver:
         kept = os.path.basename(self._newest), os.path.basename(self._before_newest)
         # A filename_tmpl may give CheckpointHook the same names, and then the hook removes files.
         hooks_names = (hook.filename_tmpl.format(0) for hook in checkpoint_hooks(self._runner))
-        if self._runner.rank == 0 and not any(map(OWN_NAME.fullmatch, hooks_names)):
-            for old in self._folder.glob('step_*.pth'):
-                match = OWN_NAME.fullmatch(old.name)
+        if self._runner.rank == 0 and all(step_of(name) is None for name in hooks_names):
+            folder = self._checkpoints.saving[0]
+            for name in folder.names() - set(kept):
                 # One from a later step is another run's.
-                if match and int(match[1]) <= self._runner.iter and old.name not in kept:
-                    old.unlink()
+                if (step := step_of(name)) is not None and step <= self._runner.iter:
+                    folder.remove(name)
+
+
+def refuse_spoilt_weights(model: torch.nn.Module, step: int) -> None:
+    """An update can overflow although its gradients were finite."""
+    trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    if not trained:
+        return
+    finite = torch.stack([parameter.isfinite().all() for parameter in trained.values()]).tolist()
+    if not all(finite):
+        raise DeliberateError(
+            f'{list(trained)[finite.index(False)]} is not finite by step {step + 1}, so no '
+            'checkpoint is written. Lower the learning rate or set clip_grad, and go on from an '
+            'earlier checkpoint.'
+        )

@@ -83,6 +83,7 @@ class Stopper:
     def _stop(self, signal: int, when: str) -> NoReturn:
         since = stop_request.time if stop_request.signal else time.monotonic()
         path = self._saver.save()
+        self._saver.wait()
         if self._runner.rank == 0:
             then = (
                 f'--resume goes on from {path}'

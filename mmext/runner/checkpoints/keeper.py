@@ -1,0 +1,253 @@
+"""A job's folders of checkpoints: locked while it trains, and cleared of other runs' files."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from mmengine.hooks import CheckpointHook
+from mmengine.runner import Runner
+
+from mmext.upstream.checkpoint_hook import checkpoint_hooks
+from mmext.upstream.object_stores import remote_backend
+from mmext.upstream.runners import done_on_rank_0
+
+from .choosing import Choice, choose
+from .folder import POINTER, Folder
+from .names import Names
+from .remote import SCRATCH, RemoteFolder
+from .setting_aside import run_of, set_aside
+
+_FETCHED_OF_A_SERIES = 3  # To be looked into, a remote checkpoint has to be downloaded.
+
+
+class Checkpoints:
+    """The runner's ``checkpoints``. Unless a method says otherwise, only rank 0 calls it."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.work = runner, Folder(runner.work_dir)
+        self._locations: dict[CheckpointHook, str] = {}  # The hooks later change their out_dir.
+        self._folders: dict[str, Folder] = {}
+        self._is_open = False
+        self._newest: str | None = None  # That this run has saved or goes on from.
+        self._unclaimed: tuple[str | None, dict | None] | None = None
+        self.on_complete_save: Callable[[str], None] | None = None
+
+    # Folders, on any rank
+
+    def folder_of(self, hook: CheckpointHook) -> Folder:
+        if hook not in self._locations:
+            work_dir, given = self._runner.work_dir, str(hook.out_dir or self._runner.work_dir)
+            own = os.path.join(given, os.path.basename(work_dir))  # As MMEngine names it.
+            self._locations[hook] = work_dir if given == work_dir else own
+        return self.folder_at(self._locations[hook], hook.backend_args, hook.file_client_args)
+
+    def folder_at(
+        self,
+        location: str,
+        backend_args: Mapping | None = None,
+        file_client_args: Mapping | None = None,
+    ) -> Folder:
+        if location not in self._folders:
+            if backend := remote_backend(location, backend_args, file_client_args):
+                self._folders[location] = RemoteFolder(location, backend, self._runner.work_dir)
+            else:
+                local = os.path.abspath(os.path.expanduser(location))
+                is_work = os.path.realpath(local) == os.path.realpath(self.work.location)
+                self._folders[location] = self.work if is_work else Folder(local)
+        return self._folders.setdefault(self._folders[location].location, self._folders[location])
+
+    @property
+    def saving(self) -> list[Folder]:
+        """Where the hooks save. The first also gets the runner's own checkpoints."""
+        folders = dict.fromkeys(map(self.folder_of, checkpoint_hooks(self._runner)))
+        return sorted(folders, key=lambda folder: folder is self.work) or [self.work]
+
+    @property
+    def _own(self) -> list[Folder]:
+        return list(dict.fromkeys([self.work, *self.saving]))
+
+    def folder_with(self, path: str) -> Folder | None:
+        """That of the job's folders in which the file lies."""
+        place = os.path.realpath(os.path.expanduser(os.path.dirname(path)))
+        return next((f for f in self._own if os.path.realpath(f.location) == place), None)
+
+    def fetch(self, path: str) -> Path:
+        """Through the job's own folders if it lies below one, since those have the store's options."""
+        holders = (folder for folder in self._own if path.startswith(folder.path('')))
+        if folder := next(holders, None):
+            return folder.fetch(path.removeprefix(folder.path('')))
+        return self.folder_at(os.path.dirname(path)).fetch(os.path.basename(path))
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """On every rank, around training. When it ends, all checkpoints have reached their stores."""
+        with ExitStack() as stack:
+            stack.callback(self.close)
+            done_on_rank_0(self._lock)
+            self._is_open = True
+            yield
+
+    def _lock(self) -> None:
+        self.work.lock()
+        for leftover in Path(self.work.location).glob(SCRATCH.format('*')):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for folder in self._own[1:]:
+            folder.lock()
+
+    def close(self) -> None:
+        self._is_open = False
+        for folder in {self.work, *self._folders.values()}:
+            folder.close()
+        self._folders.clear()
+
+    def drop_downloads(self) -> None:
+        for folder in self._folders.values():
+            if isinstance(folder, RemoteFolder):
+                folder.drop_copies()
+        if not self._is_open:
+            self.close()
+
+    # Saving
+
+    @contextmanager
+    def writing(self, folder: Folder, name: str) -> Iterator[Path]:
+        self.claim()
+        with folder.writing(name) as file:
+            yield file
+        if not (self._is_open and folder in self.saving):  # A user's script may read it next.
+            folder.wait()
+            self.drop_downloads()
+
+    def mark_newest(self, folder: Folder, path: str, is_complete: bool = True) -> None:
+        """On every rank. ``is_complete`` if it has the optimizer and the schedules."""
+        self._newest = path
+        for each in dict.fromkeys([folder, self.work]) if self._runner.rank == 0 else ():
+            each.point_to(path)
+        if is_complete and self.on_complete_save:
+            self.on_complete_save(path)
+
+    def amend_newest(self, change: Callable[[dict], bool]) -> None:
+        """Write the newest checkpoint again, if ``change`` says that it has changed the content."""
+        if self._newest and (folder := self.folder_with(self._newest)):
+            name = os.path.basename(self._newest)
+            content = torch.load(folder.fetch(name), map_location='cpu', weights_only=False)
+            if change(content):
+                with self.writing(folder, name) as path, path.open('wb') as file:
+                    torch.save(content, file)
+
+    def wait(self) -> None:
+        for folder in self.saving:
+            folder.wait()
+
+    @property
+    def has_failed(self) -> bool:
+        return any(folder.has_failed for folder in self._folders.values())
+
+    # What earlier runs have left
+
+    def find_newest(self, job: str | None = None, weights: str | None = None) -> Choice:
+        """The newest that is whole, in all folders.
+
+        Args:
+            job: If given, only checkpoints of this job count.
+            weights: The config's ``load_from``, which lying here does not make one of this job's.
+        """
+        choices = [self._newest_in(folder, job, weights) for folder in self.saving]
+        return max(choices, key=lambda c: (c.meta.get('iter', -1), bool(c.damaged)))
+
+    def _newest_in(self, folder: Folder, job: str | None, weights: str | None = None) -> Choice:
+        names = Names(checkpoint_hooks(self._runner))
+        series: dict[str, list[str]] = {}
+        for parsed, name in sorted((p, n) for n in folder.names() if (p := names.parse(n))):
+            if not self._is(weights, folder, name):
+                series.setdefault(parsed.series, []).append(folder.path(name))
+        first = -_FETCHED_OF_A_SERIES if isinstance(folder, RemoteFolder) else 0
+        paths = [path for paths in series.values() for path in paths[first:]]
+        return choose(self._named_by_pointer(folder), paths, self.fetch, job)
+
+    def _is(self, path: str | None, folder: Folder, name: str) -> bool:
+        return bool(path and os.path.basename(path) == name and self.folder_with(path) is folder)
+
+    def _named_by_pointer(self, folder: Folder) -> str | None:
+        """The path in it may be an old one: folders are moved and copied, and out_dir is edited."""
+        own = folder.pointer()
+        if not (path := own or self.work.pointer()):
+            return None
+        name = os.path.basename(path)
+        if name in folder.names() or (own and folder is not self.work):
+            return folder.path(name)
+        if name in self.work.names():
+            return self.work.path(name)
+        if '://' in path:
+            return None if path == folder.path(name) else path  # Its upload never ended.
+        # The work folder from which this one was copied may have changed since.
+        is_of_other_job = any(Path(path).parent.glob('*/*.log'))
+        return path if os.path.exists(path) and not is_of_other_job else folder.path(name)
+
+    def had_any(self) -> bool:
+        """Whether a checkpoint has ever been complete here."""
+        is_local = not isinstance(self.saving[0], RemoteFolder)
+        return any(POINTER in f.names() for f in (self._own if is_local else self.saving))
+
+    def expect_run(self, source: str | None, resumed: dict | None, is_newest: bool) -> None:
+        """On every rank.
+
+        Args:
+            source: The file from which the run has its weights.
+            resumed: That file's meta, if the run goes on from its step.
+            is_newest: Whether it is this job's newest, so that all checkpoints are the run's own.
+        """
+        self._newest = source if resumed else None
+        self._unclaimed = None if is_newest or self._runner.rank else (source, resumed)
+
+    def claim(self) -> None:
+        """On any rank, before the run trains or saves: set other runs' checkpoints aside."""
+        if not (self._is_open and self._unclaimed):
+            return
+        (source, resumed), self._unclaimed = self._unclaimed, None
+        for folder in self._own:
+            is_branch = source and resumed and self.folder_with(source) is folder
+            self._set_aside(folder, source, resumed if is_branch else None)
+        for folder in self._own:
+            folder.remove(POINTER)
+        if source and resumed and (holder := self.folder_with(source)):
+            for folder in dict.fromkeys([holder, self.work]):
+                folder.point_to(holder.path(os.path.basename(source)))
+
+    def _set_aside(self, folder: Folder, source: str | None, branch: dict | None) -> None:
+        """``branch`` is the meta of a checkpoint here: it and those before it are this run's too."""
+        names = Names(checkpoint_hooks(self._runner))
+        found = {name: names.parse(name) for name in folder.names()}
+        named = os.path.basename(folder.pointer())
+        theirs = {
+            name
+            for name, parsed in found.items()
+            if (parsed.is_after(branch) if parsed and branch else parsed or name == named)
+        }
+        if not theirs:
+            return
+        # This run may come to overwrite its source, or to replace the best that it has inherited.
+        shared = {
+            name
+            for name, parsed in found.items()
+            if parsed
+            and (self._is(source, folder, name) or (parsed.is_best and name not in theirs))
+        }
+        newest = self._newest_in(folder, job=None)
+        last = os.path.basename(newest.path or '')
+        # The newest goes last, so that a kill in between leaves the earlier run as it was.
+        moved = sorted(theirs - shared, key=lambda name: (name == last, name))
+        run = run_of(newest.meta) or f'before_{self._runner.timestamp}'
+        place = folder.path(set_aside(folder, run, moved, sorted(shared)))
+        message = f"An earlier run's checkpoints are set aside in {place}."
+        if last in theirs:
+            message += f' To go on with that run instead, give --resume {place}/{last}'
+        if not branch and shared:
+            message += (
+                f' This run may overwrite {source}: to start from the same weights again, set '
+                f'load_from to {place}/{shared.pop()}'
+            )
+        self._runner.logger.warning(message)

@@ -1,0 +1,121 @@
+"""The values of a config that decide what is trained, as a checkpoint keeps them. See docs/records.md."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from mmengine.optim import BaseOptimWrapper, OptimWrapperDict
+
+from mmext.core.errors import check_format
+from mmext.core.protocols import Stateful
+from mmext.core.tokens import without_tokens
+
+KEY, _VERSION = 'mmext_settings', 1
+# In the order in which changes are listed.
+SECTIONS = 'optim_wrapper param_scheduler auto_scale_lr train_cfg model train_dataloader'.split()  # noqa: SIM905
+_OF_THE_LOADER = ('batch_size', 'sampler', 'batch_sampler', 'dataset')
+
+Settings = dict[str, str]  # As in {'optim_wrapper.optimizer.lr': '0.01'}.
+
+
+class Change(NamedTuple):
+    key: str
+    old: str | None  # None if it was not set.
+    new: str | None
+
+    @property
+    def parts(self) -> list[str]:
+        return self.key.split('.')
+
+    def __str__(self) -> str:
+        old, new = (_shortened(text) if text else 'not set' for text in self[1:])
+        return f'{self.key} was {old} and is now {new}'
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= 80 else f'{text[:50]} ... {text[-25:]}'
+
+
+def settings_of(config: Mapping) -> Settings:
+    sections = {name: config.get(name) for name in SECTIONS}
+    if isinstance(loader := sections['train_dataloader'], Mapping):
+        sections['train_dataloader'] = {key: loader.get(key) for key in _OF_THE_LOADER}
+    if isinstance(sections['param_scheduler'], Mapping) and 'type' in sections['param_scheduler']:
+        sections['param_scheduler'] = [sections['param_scheduler']]
+    return dict(item for name, value in sections.items() for item in _flat(name, value))
+
+
+def _flat(key: str, value: object) -> Iterator[tuple[str, str]]:
+    value = _as_config(value)
+    if isinstance(value, Mapping):
+        for name in value:
+            if name != '_scope_':
+                yield from _flat(f'{key}.{name}', value[name])
+    elif isinstance(value, list | tuple) and not _is_plain(value):
+        for number, item in enumerate(value):
+            yield from _flat(f'{key}.{number}', item)
+    elif key.endswith('.type'):  # A name with or without its scope, or the class itself.
+        yield key, getattr(value, '__name__', str(value).rpartition('.')[2])
+    elif value is not None and (text := _text(value)) != '[]':
+        yield key, without_tokens(text)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, str | int | float | os.PathLike | None)
+
+
+def _text(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f'[{", ".join(map(_text, value))}]'
+    if isinstance(value, str | os.PathLike):
+        return repr(str(value))
+    # The text of any other object may hold its address, which differs from run to run.
+    is_number = isinstance(value, int | float | None)
+    return str(value) if is_number else getattr(value, '__name__', type(value).__name__)
+
+
+def _as_config(value: object) -> object:
+    """A Runner also takes an optimizer and schedules that have been built."""
+    if isinstance(value, OptimWrapperDict):
+        return dict(value.items())
+    if isinstance(value, BaseOptimWrapper):
+        return dict(type=type(value), optimizer=value.optimizer)
+    if isinstance(value, torch.optim.Optimizer):
+        return dict(type=type(value), groups=[dict(g, params=None) for g in value.param_groups])
+    if isinstance(value, Stateful) and hasattr(value, 'by_epoch'):  # A scheduler.
+        return dict(value.state_dict(), type=type(value))
+    return value
+
+
+def put_settings(meta: dict, settings: Settings, parameters: dict[str, list[str]]) -> None:
+    meta[KEY] = dict(version=_VERSION, values=settings, parameters=parameters)
+
+
+def stored_settings(checkpoint: Mapping) -> Settings | None:
+    """None if the checkpoint does not tell."""
+    meta = checkpoint.get('meta', {})
+    if KEY in meta:
+        check_format(meta[KEY]['version'], _VERSION, "the checkpoint's record of its settings")
+        return meta[KEY]['values']
+    # After a resume by the stock Runner, the message hub has the config whose rates are in force.
+    text = checkpoint.get('message_hub', {}).get('runtime_info', {}).get('cfg') or meta.get('cfg')
+    config: dict = {}
+    with suppress(SyntaxError, NameError):  # The config held objects, which its text only names.
+        exec(text or '', config)
+    return settings_of(config) if config.get('optim_wrapper') else None
+
+
+def stored_parameters(checkpoint: Mapping) -> dict[str, list[str]]:
+    """For each optimizer, the names of its parameters. Empty if the checkpoint does not tell."""
+    return checkpoint['meta'].get(KEY, {}).get('parameters', {})
+
+
+def changes_between(old: Settings | None, new: Settings) -> list[Change]:
+    if old is None:
+        return []
+    changes = [Change(k, old.get(k), new.get(k)) for k in new | old if old.get(k) != new.get(k)]
+    return sorted(changes, key=lambda change: SECTIONS.index(change.parts[0]))

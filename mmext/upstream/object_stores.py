@@ -1,0 +1,101 @@
+"""Lets MMEngine write and load checkpoints on S3, Google Cloud Storage and Azure, through fsspec."""
+
+import io
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
+from importlib.util import find_spec
+
+import torch
+from mmengine.fileio import BaseStorageBackend, FileClient, PetrelBackend, get_file_backend
+from mmengine.fileio.backends import prefix_to_backends
+from mmengine.runner import CheckpointLoader
+
+from mmext.core.errors import naming_missing_packages
+
+_PACKAGES = dict(s3='s3fs', gs='gcsfs', az='adlfs')
+
+
+class FsspecBackend(BaseStorageBackend):
+    """Those methods of MMEngine's backends that checkpoints need. ``options`` go to fsspec."""
+
+    def __init__(self, scheme: str, **options: object) -> None:
+        with naming_missing_packages(f'{scheme}://'):
+            import_module(_PACKAGES[scheme])
+            import fsspec
+        # Another machine may have written since this one last looked.
+        self._files = fsspec.filesystem(
+            scheme, use_listings_cache=False, skip_instance_cache=True, **options
+        )
+
+    def get(self, filepath: str) -> bytes:
+        return self._files.cat_file(filepath)
+
+    def get_text(self, filepath: str, encoding: str = 'utf-8') -> str:
+        return self.get(filepath).decode(encoding)
+
+    def put(self, obj: bytes, filepath: str) -> None:
+        self._files.pipe_file(filepath, obj)
+
+    def copyfile(self, src: str, dst: str) -> None:
+        self._files.cp_file(src, dst)
+
+    def exists(self, filepath: str) -> bool:
+        return self._files.exists(filepath)
+
+    def remove(self, filepath: str) -> None:
+        self._files.rm_file(filepath)
+
+    def join_path(self, filepath: str, *filepaths: str) -> str:
+        return '/'.join([filepath.rstrip('/'), *filepaths])
+
+    def list_dir_or_file(self, dir_path: str, list_dir: bool = True) -> Iterator[str]:
+        for entry in self._files.ls(dir_path, detail=True):
+            if list_dir or entry['type'] == 'file':
+                yield entry['name'].rpartition('/')[2]
+
+
+def _is_for_fsspec(scheme: str) -> bool:
+    """MMEngine gives s3:// to Petrel, which few can install. Those who have it keep it."""
+    known = prefix_to_backends.get(scheme)
+    is_free = known is None or (known is PetrelBackend and not find_spec('petrel_client'))
+    return scheme in _PACKAGES and is_free
+
+
+def is_on_store(path: str) -> bool:
+    """Unlike a local path, a web address or the name of a published model."""
+    scheme, is_url, _ = path.partition('://')
+    is_known = scheme in _PACKAGES or scheme.rpartition(':')[2] in prefix_to_backends
+    return bool(is_url) and is_known and scheme not in ('http', 'https')
+
+
+def remote_backend(
+    path: str, backend_args: Mapping | None = None, file_client_args: Mapping | None = None
+) -> BaseStorageBackend | None:
+    """What MMEngine's two options mean for this path. None if it is on a disk."""
+    scheme, is_url, _ = path.partition('://')
+    options = dict(backend_args or file_client_args or {})
+    if not is_url and options.get('backend', 'local') in ('local', 'disk'):
+        return None
+    if file_client_args:
+        return FileClient.infer_client(options, path)
+    if 'backend' in options:
+        return get_file_backend(path, backend_args=options)
+    if _is_for_fsspec(scheme):
+        return FsspecBackend(scheme, **options)
+    if scheme.rpartition(':')[2] not in prefix_to_backends:
+        raise ValueError(
+            f'{path} is on no store that mmext or MMEngine knows: use s3://, gs:// or az://, or '
+            'register a backend for it with mmengine.fileio.register_backend'
+        )
+    return get_file_backend(path, backend_args=options)
+
+
+def _load(path: str, map_location: object = None) -> dict:
+    content = FsspecBackend(path.partition('://')[0]).get(path)
+    return torch.load(io.BytesIO(content), map_location=map_location, weights_only=False)
+
+
+for _scheme in filter(_is_for_fsspec, _PACKAGES):
+    with suppress(KeyError):  # The user has registered a loader for it.
+        CheckpointLoader.register_scheme(f'{_scheme}://', _load)
