@@ -5,7 +5,7 @@ PYTHON ?= python3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 
-.PHONY: help env demo test test-slow lint format bench
+.PHONY: help env demo test test-slow test-stack lint format bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-10s %s\n", $$1, $$2}' Makefile
@@ -22,6 +22,9 @@ test: env ## Run all but the slow tests (ARGS='-k cache' goes to pytest)
 
 test-slow: ## Run the rest: real launchers, restarts and large models
 	$(MAKE) test ARGS="-m slow $(ARGS)"
+
+test-stack: ## Run what depends on the stack: a case of each quick test, and all marked `stack`
+	$(MAKE) test ARGS="-m '' --stack-only $(ARGS)"
 
 lint: env ## Check style and types
 	$(ENV)/bin/ruff check .

@@ -9,10 +9,27 @@ os.environ.setdefault('OMP_NUM_THREADS', '1')
 os.environ.setdefault('MKL_NUM_THREADS', '1')
 
 
-def pytest_collection_finish():
-    from tests.support.runs import skip_sleep_between_epochs
+def pytest_addoption(parser):
+    parser.addoption('--stack-only', action='store_true', help='run only what depends on the stack')
 
-    skip_sleep_between_epochs()
+
+def pytest_collection_modifyitems(config, items):
+    """Most cases of a test go through the same calls into torch, MMEngine and GDAL."""
+    if config.option.stack_only:
+        seen, kept, dropped = set(), [], []
+        for item in items:
+            test = item.nodeid.partition('[')[0]
+            is_wanted = not (test in seen or item.get_closest_marker('slow'))
+            (kept if is_wanted or item.get_closest_marker('stack') else dropped).append(item)
+            seen.add(test)
+        config.hook.pytest_deselected(items=dropped)
+        items[:] = kept
+
+
+def pytest_collection_finish():
+    from tests.support.runs import skip_mmengines_waits
+
+    skip_mmengines_waits()
     gc.freeze()  # Each retry collects garbage, and would go through all of torch and mmdet to do so.
 
 
@@ -56,8 +73,8 @@ def log(request):
 @pytest.fixture
 def fresh_cache():
     """Makes the test a job of its own, whatever earlier tests' datasets are still alive."""
-    from mmext.raster import cache
+    from mmext.raster.cache import blocks
     from mmext.raster.cache import file as cache_file
 
-    cache.attached.clear()
+    blocks.attached.clear()
     cache_file._TOKEN = os.urandom(12).hex()

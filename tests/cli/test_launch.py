@@ -6,12 +6,11 @@ from pathlib import Path
 
 import mmdet
 import pytest
-from mmengine.config import Config
 
 from mmext.cli import main
 from mmext.cli.launch import free_port
 from mmext.demo import write_demo
-from mmext.runner.cpu_ranks import adapt_to_cpu_ranks
+from tests.support.forked import forked_output
 from tests.support.ranks import ROOT, command, output_of
 from tests.support.runs import log_text
 
@@ -44,7 +43,7 @@ def srun(tmp_path):
 
 @pytest.mark.timeout(360)
 @pytest.mark.slow
-def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
+def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path, forks):
     run = tmp_path / 'run'
     words = (
         'tools/dist_train.sh',
@@ -56,7 +55,7 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
         run,
         *SHORT,
     )
-    env = dict(NNODES=2, PORT=free_port(), MASTER_ADDR='127.0.0.1')
+    env = forks | dict(NNODES=2, PORT=free_port(), MASTER_ADDR='127.0.0.1')
     with command(*words, env=env | dict(NODE_RANK=1)) as second:
         output = output_of(*words, env=env | dict(NODE_RANK=0))
         second.communicate(timeout=30)
@@ -64,7 +63,9 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
     assert '  rank 1: batch' in output and 'Mixed precision needs a GPU' in output
     assert 'Scaling the original LR by 0.888' in output  # 2 ranks x 24 images / 9 batches / 6.
 
-    env = dict(PATH=f'{srun.parent}:/usr/bin:/bin', GPUS=2, GPUS_PER_NODE=2, PORT=free_port())
+    env = forks | dict(
+        PATH=f'{srun.parent}:/usr/bin:/bin', GPUS=2, GPUS_PER_NODE=2, PORT=free_port()
+    )
     words = ('tools/slurm_train.sh', 'main', 'my job', config, run, '--resume', *SHORT)
     output = output_of(*words, 'train_cfg.max_epochs=2', env=env | dict(SRUN_ARGS='--exclusive'))
     for option in ('--partition=main', '--job-name=my job', '--gres=gpu:2', '--exclusive'):
@@ -74,14 +75,16 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path):
 
     out = tmp_path / 'out.pkl'
     words = ('tools/dist_test.sh', config, run / 'epoch_2.pth', 2, '--work-dir', run)
-    assert 'Memory(test)' in output_of(*words, '--out', out, '--tta', *SHORT)
+    assert 'Memory(test)' in output_of(*words, '--out', out, '--tta', *SHORT, env=forks)
     assert len(pickle.loads(out.read_bytes())) == 5
 
 
 @pytest.mark.slow
 def test_torchruns_output_ends_with_the_ranks_error(config, tmp_path):
-    words = ('tools/dist_train.sh', config, 1, '--work-dir', tmp_path)
-    output = output_of(*words, *SHORT, 'train_dataloader.sampler.dataset_ratio=[1,2,3]', status=1)
+    words = ('-m', 'mmext', 'train', config, '--nproc', 1, '--work-dir', tmp_path)
+    output = forked_output(
+        *words, *SHORT, 'train_dataloader.sampler.dataset_ratio=[1,2,3]', status=1
+    )
     assert 'dataset_ratio=[1, 2, 3] must list one number' in output.partition('Root Cause')[2]
 
 
@@ -99,16 +102,6 @@ def test_a_config_in_the_work_folder_stays_as_it_is(config):
     no_workers = 'train_dataloader.num_workers=0', 'train_dataloader.persistent_workers=False'
     words = 'train', str(config), '--work-dir', str(config.parent), '--resume', *SHORT, *no_workers
     assert main(words) == 0 and config.read_text() == before
-
-
-def test_gpu_config_is_adapted_to_cpu_ranks():
-    model = dict(
-        backbone=dict(norm_cfg=dict(type='SyncBN')), heads=[dict(norm=dict(type='SyncBN'))]
-    )
-    config = Config(dict(model=model, find_unused_parameters=True))
-    adapt_to_cpu_ranks(config)
-    assert config.model.backbone.norm_cfg.type == config.model.heads[0].norm.type == 'BN'
-    assert config.model_wrapper_cfg.find_unused_parameters
 
 
 @pytest.mark.parametrize(

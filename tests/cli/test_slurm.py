@@ -35,7 +35,7 @@ done
 
 
 @pytest.fixture
-def submit(tmp_path):
+def submit(tmp_path, forks):
     folder = tmp_path / "it's 100% $(mine)"
     folder.mkdir()
     for name, script in COMMANDS.items():
@@ -46,7 +46,7 @@ def submit(tmp_path):
         Config(config).dump(folder / 'job.py')
         env |= dict(PATH=f'{tmp_path}:/usr/bin:/bin', GPUS=2, PORT=free_port(), SLURM_JOB_ID=None)
         words = 'tools/slurm_train.sh', 'main', 'my job', folder / 'job.py', folder / 'run'
-        return folder, output_of(*words, env=env, status=status)
+        return folder, output_of(*words, env=env | forks, status=status)
 
     return run
 

@@ -17,7 +17,8 @@ from mmext.cli.launcher import why_not_restart
 from mmext.core.errors import DeliberateError
 from tests.runner.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import command, output_of, run_ranks, wait_until
+from tests.support.forked import forked, forked_output
+from tests.support.ranks import command, run_ranks, wait_until
 from tests.support.runs import log_text
 from tests.support.toy import toy_loader
 
@@ -32,7 +33,8 @@ def launched(loop, *faults, **overrides):
 
 def words(folder, config, *more, ranks=2):
     Config(config).dump(folder / 'job.py')
-    return 'tools/dist_train.sh', folder / 'job.py', ranks, '--work-dir', folder / 'run', *more
+    nproc = ('--nproc', ranks) if ranks else ()
+    return '-m', 'mmext', 'train', folder / 'job.py', *nproc, '--work-dir', folder / 'run', *more
 
 
 def weights(work_dir):
@@ -58,10 +60,7 @@ def is_gone(process):
 def paused_job(folder, config, seconds, *more, ranks=2):
     """Gives the launcher and all its processes, while rank 0 waits in step 6."""
     config = with_faults(config, fault('wait', 5, seconds=seconds, flag=str(folder / 'flag')))
-    line = words(folder, config, *more, ranks=ranks)
-    if ranks is None:
-        line = (sys.executable, '-m', 'mmext', 'train', line[1], *line[3:])
-    with command(*line) as launcher:
+    with forked(*words(folder, config, *more, ranks=ranks)) as launcher:
         wait_until(lambda: (folder / 'flag').exists() or launcher.poll() is not None, 120)
         processes = psutil.Process(launcher.pid).children(recursive=True)
         yield launcher, processes
@@ -93,7 +92,7 @@ def test_signal_stops_the_job_without_a_restart(tmp_path, loop, target, number):
 
 @pytest.mark.slow
 def test_signal_while_the_ranks_are_still_importing(tmp_path):
-    with command(*words(tmp_path, launched(EPOCHS))) as launcher:
+    with command(sys.executable, *words(tmp_path, launched(EPOCHS))) as launcher:
         wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 2, 120)
         launcher.send_signal(signal.SIGUSR1)
         output = launcher.communicate(timeout=120)[0]
@@ -131,7 +130,7 @@ def test_each_restart_resumes(tmp_path, loop):
         fault('wait', 13, rank=1, restart=2, seconds=600),
         dict(type='HangWatchdogHook', timeout=4, abort=True),
     ]
-    output_of(*words(tmp_path, launched(loop, *faults), '--max-restarts', 3))
+    forked_output(*words(tmp_path, launched(loop, *faults), '--max-restarts', 3))
     told = report(tmp_path / 'run')
     restarts = [f['message'] for f in told['findings'] if f['kind'] == 'restarted']
     assert told['status'] == 'finished' and len(restarts) == 3
@@ -157,15 +156,15 @@ def test_two_machines_restart_and_stop_together(tmp_path):
     ]
     line = words(tmp_path, launched(STEPS, *faults), '--max-restarts', 2, ranks=1)
     env = dict(NNODES=2, PORT=free_port())
-    with command(*line, env=env | dict(NODE_RANK=1)) as second:
-        output = output_of(*line, env=env | dict(NODE_RANK=0), status=143)
+    with forked(*line, env=env | dict(NODE_RANK=1)) as second:
+        output = forked_output(*line, env=env | dict(NODE_RANK=0), status=143)
         second.communicate(timeout=30)
     assert second.returncode == 143 and 'Restart 1 goes on after step 4' in output
 
 
 def test_launcher_that_waits_for_another_machine_ends_at_a_signal(tmp_path):
     port = free_port()
-    with command(*words(tmp_path, launched(EPOCHS)), env=dict(NNODES=2, PORT=port)) as launcher:
+    with forked(*words(tmp_path, launched(EPOCHS)), env=dict(NNODES=2, PORT=port)) as launcher:
         sockets = psutil.Process(launcher.pid).net_connections
         wait_until(lambda: any(socket.laddr.port == port for socket in sockets()), 120)
         launcher.terminate()
@@ -175,7 +174,7 @@ def test_launcher_that_waits_for_another_machine_ends_at_a_signal(tmp_path):
 @pytest.mark.slow
 def test_mistake_in_the_config_is_tried_once(tmp_path):
     config = launched(EPOCHS, optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1, momemtum=0.9)))
-    output = output_of(*words(tmp_path, config, '--max-restarts', 3), status=1)
+    output = forked_output(*words(tmp_path, config, '--max-restarts', 3), status=1)
     assert 'no restart, since the job failed before it had trained a step' in output
     assert log_text(tmp_path / 'run').count('System environment') == 1
     assert 'momemtum' in report(tmp_path / 'run')['error']
@@ -203,7 +202,7 @@ def test_stock_runner_dies_of_a_signal_and_refuses_restarts(tmp_path):
         launcher.terminate()
         assert launcher.wait(20) == 143
         wait_until(lambda: all(map(is_gone, processes)), 15)
-    output = output_of(*words(tmp_path, config, '--max-restarts', 1, ranks=1), status=1)
+    output = forked_output(*words(tmp_path, config, '--max-restarts', 1, ranks=1), status=1)
     assert "--max-restarts needs runner_type = 'ResilientRunner'" in output
 
 

@@ -19,7 +19,8 @@ from mmext.mapping.formats.output import Output
 from mmext.mapping.objects.ledger import Ledger
 from mmext.mapping.work import crew, journal, tasks
 from mmext.mapping.work.lanes import Lanes
-from tests.support.ranks import command, output_of, run_ranks, started, wait_until
+from tests.support.forked import forked_output
+from tests.support.ranks import command, run_ranks, started, wait_until
 from tests.support.scenes import write_scene
 from tests.support.spots import (
     in_pixels,
@@ -221,9 +222,9 @@ def test_machines_share_a_scene_and_need_no_helper_to_last(tmp_path, county, fat
 
 @pytest.mark.slow
 def test_under_torchrun(tmp_path, county):
-    torchrun = sys.executable, '-m', 'torch.distributed.run', '--nproc_per_node=2'
+    torchrun = '-m', 'torch.distributed.run', '--nproc_per_node=2'
     words = f'--master_port={free_port()}', '--monitor_interval=0.1', '-m', 'mmext'
-    text = output_of(*torchrun, *words, *predict_words(tmp_path, 'in', 'out.csv'))
+    text = forked_output(*torchrun, *words, *predict_words(tmp_path, 'in', 'out.csv'))
     assert text.count('Wrote') == 1 and (tmp_path / 'out.csv').read_bytes() == county
 
 

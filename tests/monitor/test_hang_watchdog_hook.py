@@ -92,6 +92,7 @@ def test_hang_is_explained_and_aborted(tmp_path, fault, culprit, sentence):
 @pytest.mark.slow
 def test_without_abort_the_job_goes_on_once_the_rank_does(tmp_path):
     with started(hanging, 3, tmp_path, 'stopped', 2) as job:
+        wait_until(lambda: any(tmp_path.glob('0/*/mmext')), 40)
         (finding,) = wait_until(lambda: findings(tmp_path / '0'), 40)
         os.kill(job.processes[2].pid, signal.SIGCONT)
         assert all(returned for returned, _ in job.outcomes())

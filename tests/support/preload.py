@@ -5,20 +5,18 @@ from importlib import import_module
 
 from mmext.registration import EXPORTS
 
-from .runs import skip_sleep_between_epochs
+from .runs import skip_mmengines_waits
 
 gc.disable()
 for name in (
     *(f'mmdet.{part}' for part in ('apis', 'engine', 'evaluation', 'models', 'visualization')),
     *(f'mmext.{module}' for module, _ in EXPORTS.values()),
     *(f'tests.support.{part}' for part in ('detectors', 'faults', 'spots')),
-    *('hypothesis', 'mmext.cli', 'pytest', 'torch._dynamo'),
+    *('hypothesis', 'mmext.cli', 'pytest', 'torch._dynamo', 'torch.distributed.run'),
 ):
     import_module(name)
 # What the first Runner of a process would otherwise load.
 import_module('mmengine.utils.dl_utils').collect_env()
-import_module('matplotlib.figure').Figure().add_subplot()
+skip_mmengines_waits()
 gc.freeze()  # Or each rank's collector would go through all that, and copy its pages.
 gc.enable()
-
-skip_sleep_between_epochs()

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,11 @@ context = multiprocessing.get_context('forkserver')
 context.set_forkserver_preload(['tests.support.preload'])
 
 
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(('127.0.0.1', port)) == 0
+
+
 def _rank_main(function, args, env, result_file):
     import torch.distributed as dist
 
@@ -32,6 +38,8 @@ def _rank_main(function, args, env, result_file):
     os.environ.update(env)
     result_file.with_suffix(f'.{os.getpid()}').touch()
     try:
+        if env['RANK'] != '0':  # torch would try again only after a second.
+            wait_until(lambda: _is_listening(int(env['MASTER_PORT'])))
         if env['WORLD_SIZE'] != '1':
             dist.init_process_group('gloo', timeout=timedelta(seconds=60))
         outcome = (True, function(int(env['RANK']), *args))

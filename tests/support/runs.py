@@ -3,6 +3,7 @@
 import json
 import time
 import uuid
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,29 +14,41 @@ from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
 from mmengine.runner import Runner, loops
+from mmengine.visualization import Visualizer
 
-from mmext.monitor import records
-from mmext.runner.cpu_ranks import adapt_to_cpu_ranks
+from mmext.monitor.records import files
+from mmext.runner.cpu_ranks import building_for_cpu_ranks
 
 
 def build(work_dir, config, hooks=()):
-    config = Config(config, format_python_code=False)  # yapf would take most of a short run.
+    config = Config(config)
     config.work_dir = str(work_dir)
     config.experiment_name = uuid.uuid4().hex
     if torch.distributed.is_initialized():
         config.launcher = 'pytorch'
-        if 'runner_type' not in config:
-            adapt_to_cpu_ranks(config)
-    # As mmdet's tools/train.py does.
-    runner = RUNNERS.build(config) if 'runner_type' in config else Runner.from_cfg(config)
+    if 'runner_type' in config:  # As mmdet's tools/train.py does.
+        runner = RUNNERS.build(config)
+    else:
+        with building_for_cpu_ranks(config):
+            runner = Runner.from_cfg(config)
     for hook in hooks:
         runner.register_hook(hook)
     return runner
 
 
-def skip_sleep_between_epochs():
-    """MMEngine's iteration loop sleeps for 2 s there, and epochs here have a few steps."""
+def skip_mmengines_waits():
+    """What takes most of a run of a few steps, and has nothing to do with mmext."""
+    # The iteration loop sleeps for 2 s between epochs.
     loops.time = SimpleNamespace(sleep=lambda _: time.sleep(0.01))
+    # Each start and each save runs git.
+    for name in ('runner.runner', 'hooks.runtime_info_hook'):
+        import_module(f'mmengine.{name}').get_git_hash = lambda: ''
+    # Each start and each save has yapf lay the config out.
+    for name in ('mmengine.config.config', 'yapf.yapflib.yapf_api'):
+        import_module(name).FormatCode = lambda text, **_: (text, False)
+    # Each Runner makes a figure, which is cleared before anything is drawn in it.
+    figure = Visualizer('first')._initialize_fig(dict(frameon=False))
+    Visualizer._initialize_fig = lambda *_: figure
 
 
 class On(Hook):
@@ -47,12 +60,16 @@ class On(Hook):
 
 
 def log_text(work_dir):
-    return '\n'.join(path.read_text() for path in sorted(Path(work_dir).glob('*/*.log')))
+    logs = sorted(Path(work_dir).glob('*/*.log'))
+    # A wrong path would otherwise pass for a run that had nothing to say.
+    assert logs, f'no run has logged to {work_dir}'
+    return '\n'.join(path.read_text() for path in logs)
 
 
 def read_records(work_dir, channel):
     folders = sorted(Path(work_dir).glob('*/mmext'))
-    return records.read(folders[-1], channel) if folders else {}
+    assert folders, f'no run has kept records in {work_dir}'
+    return files.read(folders[-1], channel)
 
 
 def findings(work_dir):
