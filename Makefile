@@ -23,7 +23,7 @@ test: env ## Run all but the slow tests (ARGS='-k cache' goes to pytest)
 test-slow: ## Run the rest: real launchers, restarts and large models
 	$(MAKE) test ARGS="-m slow $(ARGS)"
 
-test-stack: ## Run what depends on the stack: a case of each quick test, and all marked `stack`
+test-stack: ## Run what depends on the stack; tests/conftest.py picks it
 	$(MAKE) test ARGS="-m '' --stack-only $(ARGS)"
 
 lint: env ## Check style and types

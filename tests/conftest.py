@@ -14,13 +14,16 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Most cases of a test go through the same calls into torch, MMEngine and GDAL."""
     if config.option.stack_only:
         seen, kept, dropped = set(), [], []
         for item in items:
-            test = item.nodeid.partition('[')[0]
-            is_wanted = not (test in seen or item.get_closest_marker('slow'))
-            (kept if is_wanted or item.get_closest_marker('stack') else dropped).append(item)
+            test, marker = item.nodeid.partition('[')[0], item.get_closest_marker('stack')
+            # The cases of a test that trains differ in mmext's own logic, and not in what they ask
+            # of torch and MMEngine. Those of a test that reads files ask other things of GDAL.
+            trains = item.path.parent.name in ('cli', 'monitor', 'preflight', 'runner', 'sampling')
+            is_repeat = trains and test in seen and not (marker and marker.kwargs.get('every_case'))
+            is_wanted = not is_repeat and (marker or not item.get_closest_marker('slow'))
+            (kept if is_wanted else dropped).append(item)
             seen.add(test)
         config.hook.pytest_deselected(items=dropped)
         items[:] = kept

@@ -43,6 +43,7 @@ def srun(tmp_path):
 
 @pytest.mark.timeout(360)
 @pytest.mark.slow
+@pytest.mark.stack
 def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path, forks):
     run = tmp_path / 'run'
     words = (
@@ -80,6 +81,7 @@ def test_train_on_two_nodes_resume_under_slurm_and_test(config, srun, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_torchruns_output_ends_with_the_ranks_error(config, tmp_path):
     words = ('-m', 'mmext', 'train', config, '--nproc', 1, '--work-dir', tmp_path)
     output = forked_output(

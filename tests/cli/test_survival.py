@@ -77,6 +77,7 @@ def paused_job(folder, config, seconds, *more, ranks=2):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.stack
 def test_signal_stops_the_job_without_a_restart(tmp_path, loop, target, number):
     with paused_job(tmp_path, launched(loop), 2, '--max-restarts', 2) as (launcher, processes):
         assert len(processes) == 4 and report(tmp_path / 'run')['status'] == 'running'
@@ -91,6 +92,7 @@ def test_signal_stops_the_job_without_a_restart(tmp_path, loop, target, number):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_signal_while_the_ranks_are_still_importing(tmp_path):
     with command(sys.executable, *words(tmp_path, launched(EPOCHS))) as launcher:
         wait_until(lambda: len(psutil.Process(launcher.pid).children()) == 2, 120)
@@ -101,6 +103,7 @@ def test_signal_while_the_ranks_are_still_importing(tmp_path):
 
 @pytest.mark.parametrize('ranks', [2, None])
 @pytest.mark.slow
+@pytest.mark.stack
 def test_second_ctrl_c_ends_a_stuck_job(tmp_path, ranks):
     with paused_job(tmp_path, launched(EPOCHS), 600, ranks=ranks) as (launcher, _):
         os.killpg(launcher.pid, signal.SIGINT)
@@ -112,6 +115,7 @@ def test_second_ctrl_c_ends_a_stuck_job(tmp_path, ranks):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_killed_launcher_takes_its_ranks_along(tmp_path):
     with paused_job(tmp_path, launched(EPOCHS), 600) as (launcher, processes):
         launcher.kill()
@@ -120,6 +124,7 @@ def test_killed_launcher_takes_its_ranks_along(tmp_path):
 
 @both_loops
 @pytest.mark.slow
+@pytest.mark.stack
 def test_each_restart_resumes(tmp_path, loop):
     """The first comes before any checkpoint, so it must not take the earlier job's."""
     run_ranks(train, 2, tmp_path / 'run', launched(loop))
@@ -149,6 +154,7 @@ def test_each_restart_resumes(tmp_path, loop):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_two_machines_restart_and_stop_together(tmp_path):
     faults = [
         fault('signal_rank', 6, rank=1, name='SIGKILL'),
@@ -172,6 +178,7 @@ def test_launcher_that_waits_for_another_machine_ends_at_a_signal(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_mistake_in_the_config_is_tried_once(tmp_path):
     config = launched(EPOCHS, optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.1, momemtum=0.9)))
     output = forked_output(*words(tmp_path, config, '--max-restarts', 3), status=1)

@@ -201,6 +201,7 @@ def test_without_hotcoco_one_line_says_what_to_install():
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_a_runner_gets_the_same_figures_from_mask_rcnn(real_data, tmp_path, fresh_cache):
     scene = real_data / 'buildings/sample_geotiff.tif'
     config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)

@@ -221,6 +221,7 @@ def test_machines_share_a_scene_and_need_no_helper_to_last(tmp_path, county, fat
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_under_torchrun(tmp_path, county):
     torchrun = '-m', 'torch.distributed.run', '--nproc_per_node=2'
     words = f'--master_port={free_port()}', '--monitor_interval=0.1', '-m', 'mmext'

@@ -29,6 +29,7 @@ def read(path):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tmp_path):
     scene = real_data / 'buildings/sample_geotiff.tif'
     config = mask_rcnn_config(scene, scene.with_name('geotiff_labels.geojson'), 40)

@@ -73,6 +73,7 @@ def hanging(rank, root, fault, culprit, abort=False):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.stack
 def test_hang_is_explained_and_aborted(tmp_path, fault, culprit, sentence):
     reporter = 1 if culprit == 0 else 0
     with started(hanging, 2, tmp_path, fault, culprit, True) as job:
@@ -184,6 +185,7 @@ def hanging_behind_a_late_device(rank, root, fault, rank_0_waits_in):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.stack
 def test_when_collectives_return_at_once_rank_0_is_not_blamed(
     tmp_path, fault, rank_0_waits_in, sentence
 ):
@@ -211,6 +213,7 @@ def slower_than_the_group_allows(rank, work_dir):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_a_long_wait_is_reported_before_the_process_group_gives_up(tmp_path):
     with started(slower_than_the_group_allows, 2, tmp_path) as job:
         assert 'Timed out' in job.outcomes()[1][1]

@@ -48,6 +48,7 @@ def test_forecast_finds_a_peak_that_small_sizes_hide():
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_forecast_is_near_the_count_at_full_size():
     config = Config(detector_config(loader=dict(batch_size=3)))
     for source in config.train_dataloader.dataset.datasets:

@@ -123,6 +123,7 @@ def test_options_of_the_runner_that_save_memory(option):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_assigner_that_moves_to_the_host():
     def peak(boxes, threshold=-1):
         config = small_job('faster_rcnn', boxes=boxes)

@@ -90,6 +90,7 @@ def read_an_epoch(rank, root, urls, workers):
 
 @pytest.mark.parametrize(('ranks', 'workers', 'side'), [(1, 0, 512), (2, 2, 512), (2, 0, 256)])
 @pytest.mark.slow
+@pytest.mark.stack
 def test_each_block_is_fetched_once_a_machine_and_many_at_once(tmp_path, ranks, workers, side):
     for number in range(3):
         write_scene(

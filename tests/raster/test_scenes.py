@@ -66,6 +66,7 @@ def test_missing_and_broken_scenes_are_named(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_every_real_raster_equals_rasterios_read(real_data):
     paths = sorted((real_data / 'rasters').iterdir())
     assert len(paths) >= 17

@@ -44,6 +44,7 @@ def train(rank, folder, config):
 
 @both_loops
 @pytest.mark.slow
+@pytest.mark.stack
 def test_sample_is_replaced_reported_once_and_alike_in_a_resumed_run(tmp_path, loop):
     dataset = write_album(tmp_path / 'album')
     (tmp_path / 'album/3.jpg').write_bytes(b'')

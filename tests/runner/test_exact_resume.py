@@ -235,6 +235,7 @@ def test_resume_lands_on_the_right_side_of_a_pipeline_switch(tmp_path, step):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_detector_with_a_random_batch_resize(tmp_path):
     config = detector_config(
         runner_type='ResilientRunner', default_hooks=dict(checkpoint=EVERY_STEP)

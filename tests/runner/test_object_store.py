@@ -92,6 +92,7 @@ def train_through(rank, port, work_dir, config):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_stopped_and_killed_within_uploads_each_time_without_the_local_folder(
     tmp_path, server, bucket
 ):

@@ -40,6 +40,7 @@ def with_one_large_batch(**overrides):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_a_large_batch_is_trained_in_half_the_memory(tmp_path, on_device):
     roomy = build(tmp_path / 'roomy', with_one_large_batch(resilience=dict(hooks=False)))
     peak = on_device(roomy.train)

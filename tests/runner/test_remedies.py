@@ -146,6 +146,7 @@ def test_fine_tuning_after_a_refusal(tmp_path, two_stages, edit):
 
 @pytest.mark.skipif(not hasattr(torch.amp, 'GradScaler'), reason='this torch scales only on GPUs')
 @pytest.mark.parametrize('kinds', [('OptimWrapper', MixedOnCpu), (MixedOnCpu, 'OptimWrapper')])
+@pytest.mark.stack(every_case=True)
 def test_mixed_precision_within_an_accumulation(tmp_path, kinds):
     before, after = (edited(job(STEPS, **RESUME), {'optim_wrapper.type': kind}) for kind in kinds)
     stopped_after(6, tmp_path, before)

@@ -152,6 +152,7 @@ def test_epoch_loop_under_the_stock_runner_resumes_the_order(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_mmengine_alone_is_enough(tmp_path):
     code = f"""
 import sys

@@ -23,6 +23,7 @@ def fail_in_turns(rank, folder, family):
 
 @pytest.mark.parametrize('family', FAMILIES)
 @pytest.mark.slow
+@pytest.mark.stack
 def test_the_weights_are_the_unbroken_runs(tmp_path, family):
     assert run_ranks(fail_in_turns, 2, tmp_path, family, timeout=240) == [
         (True, [0, 1, 4, 5, 8, 9, 12, 13]),

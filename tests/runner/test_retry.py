@@ -61,6 +61,7 @@ def fail_everywhere(rank, folder, config):
 
 
 @pytest.mark.parametrize('case', CASES)
+@pytest.mark.stack(every_case=True)
 def test_exact_on_two_ranks(tmp_path, case):
     assert run_ranks(fail_everywhere, 2, tmp_path, varied(**CASES[case])) == [True, True]
 
@@ -84,6 +85,7 @@ def test_exact_on_three_ranks_in_the_epoch_loop(tmp_path):
 
 @pytest.mark.parametrize('counts', [1, 3])
 @pytest.mark.slow
+@pytest.mark.stack
 def test_a_parameter_that_gets_its_gradient_in_parts(tmp_path, counts):
     config = varied('shared_checkpoint', steps=40, wrapper=dict(accumulative_counts=counts))
     assert fail_everywhere(0, tmp_path, config)

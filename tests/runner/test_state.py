@@ -57,6 +57,7 @@ def drop_block():
 
 
 @pytest.mark.parametrize('model', [dynamic_rcnn, ddod, drop_block])
+@pytest.mark.stack(every_case=True)
 def test_mmdets_heads_and_layers(tmp_path, model):
     family, edits = model()
     config = edited(family_job(family, 5, resilience=dict(hooks=False)), edits)

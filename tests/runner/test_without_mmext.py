@@ -68,6 +68,7 @@ def on_tiles(folder, count=3):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_a_colleague_gets_the_same_detections_or_is_told_why_not(tmp_path, fresh_cache):
     folders = photos, tiles, infrared = [
         tmp_path / name for name in ('photos', 'tiles', 'infrared')

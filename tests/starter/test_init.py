@@ -47,6 +47,7 @@ def train_briefly(*options):
 
 
 @pytest.mark.slow
+@pytest.mark.stack
 def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
     # MMEngine would put a variable of the environment in place of the second name.
     kinds = ["King's oak", '{{$HOME:x}}'] * 12 + ["king's  OAK"]
