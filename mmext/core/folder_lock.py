@@ -11,7 +11,8 @@ class FolderLock:
     """Raises ``BlockingIOError`` if another holds it. On a disk without locks, it holds nothing."""
 
     def __init__(self, file: Path) -> None:
-        self._file = file.open('a')
+        # A colleague's job may have left the file, and reading it is enough to lock it.
+        self._file = file.open('r' if file.exists() and not os.access(file, os.W_OK) else 'a')
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:

@@ -66,7 +66,8 @@ class EditsHook(Hook):
         if not {'state_dict', 'message_hub'} <= set(checkpoint):
             self._refuse('holds weights, and no point in training to go on from')
         self.meta = checkpoint['meta']
-        changes = changes_between(stored_settings(checkpoint), self.settings)
+        stored = stored_settings(checkpoint)
+        changes = changes_between(stored, self.settings)
         classes = classes_of(getattr(runner.train_dataloader.dataset, 'metainfo', None))
         if reason := why_not_resumable(checkpoint, bare_model(runner), classes, changes):
             self._refuse(reason)
@@ -77,7 +78,9 @@ class EditsHook(Hook):
         changes += _rescaled_rate(runner, checkpoint)
         if any(change.parts[1:] in (['type'], ['loss_scale']) for change in _of_wrapper(changes)):
             _drop_scaled_state(checkpoint)
-        if self._with_schedules and not _stored_rates_hold(runner, checkpoint, changes):
+        # A checkpoint that does not tell its config may have had another.
+        may_keep = stored is not None and _stored_rates_hold(runner, checkpoint, changes)
+        if self._with_schedules and not may_keep:
             self._follow_config(runner, checkpoint)
         if 'optimizer' not in checkpoint:
             runner.logger.warning(f'{self._source} has no optimizer, whose state starts afresh.')

@@ -18,6 +18,7 @@ _OPENING = """
 # For mmdet's init_detector and DetInferencer, on a machine that does not have mmext.
 if not __import__('importlib.util').util.find_spec('mmext'):
 """
+_IMAGERY = 'mmext_imagery'  # In a checkpoint's meta.
 _REFUSAL = (
     'This model needs mmext, since it was not trained on plain 8-bit colour images, and mmdet '
     'alone would read or normalise its imagery wrongly: install mmext.'
@@ -30,6 +31,11 @@ class PortableConfigHook(Hook):
     def __init__(self) -> None:
         self.copies: list[Path] = []  # The files in which the runner has dumped its config.
         self._ending = ''
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        # A test saves nothing, but has dumped the config over the training's copy.
+        if _IMAGERY in checkpoint.get('meta', {}):
+            self.complete_copies(runner.cfg, checkpoint)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self.complete_copies(runner.cfg, checkpoint)
@@ -63,13 +69,13 @@ def _stand_ins(config: Config, checkpoint: Mapping | None) -> Iterator[str]:
     plain = unshared(dataset) if isinstance(dataset, dict) else {}
     tiles = [part for part in leaf_configs(dict(plain)) if _is(part, 'CachedRasterDataset')]
     if (tiles or _is(preprocessor, 'BandPreprocessor')) and checkpoint:
-        imagery = checkpoint['meta'].get('mmext_imagery')
+        imagery = checkpoint['meta'].get(_IMAGERY)
         if not imagery or not _is_plain_colour(imagery):
             yield f'raise ImportError({_REFUSAL!r})'
             return
         if tiles:
             plain = _images_instead(tiles[0], checkpoint['meta'].get('dataset_meta'))
-        if preprocessor and _is(preprocessor, 'BandPreprocessor'):
+        if preprocessor and 'data_preprocessor.band_mean' in checkpoint['state_dict']:
             stock = _stock_preprocessor(preprocessor, checkpoint['state_dict'])
             yield f"model['data_preprocessor'] = {stock!r}"
     if dataset and plain != dataset:

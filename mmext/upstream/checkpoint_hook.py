@@ -1,6 +1,7 @@
 """MMEngine's CheckpointHook, made to remove an old checkpoint only once the new one is safe."""
 
 import os
+import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -38,6 +39,9 @@ class SafeCheckpointHook(CheckpointHook):
         for key in [key for key in hub.runtime_info if key.startswith('best_ckpt')]:
             hub.update_info(key, folder.path(os.path.basename(hub.get_info(key))))
         if len(keys) == 1:
+            if not self._is_best_by(keys[0], hub.get_info('best_ckpt')):  # save_best was edited.
+                hub.pop_info('best_ckpt', None)
+                hub.pop_info('best_score', None)
             self.best_ckpt_path = hub.get_info('best_ckpt')
         elif keys:
             self.best_ckpt_path_dict = {key: hub.get_info(f'best_ckpt_{key}') for key in keys}
@@ -47,6 +51,13 @@ class SafeCheckpointHook(CheckpointHook):
         self.keep_ckpt_ids = deque(steps, max(most, 0))
         self._held = _HeldRemovals()
         self._held.paths += map(self.filename_tmpl.format, steps[:-most])
+
+    def _is_best_by(self, metric: str, path: str | None) -> bool:
+        name = os.path.basename(path or '')
+        own = (
+            f'best_{metric}_{self.filename_tmpl.format(int(n))}' for n in re.findall(r'\d+', name)
+        )
+        return metric == 'auto' or name in (text.replace('/', '_') for text in own)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict) -> None:
         with self._saving_first(runner):
@@ -75,8 +86,9 @@ class SafeCheckpointHook(CheckpointHook):
             runner.checkpoints.folder_of(self).remove(name)
 
     def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
-        if runner.rank == 0:
-            folder, name = runner.checkpoints.folder_of(self), os.path.basename(ckpt_path)
+        folder, name = runner.checkpoints.folder_of(self), os.path.basename(ckpt_path)
+        # The best checkpoint may be that of a run in another folder, from which this one went on.
+        if runner.rank == 0 and name in folder.names():
             with TemporaryDirectory(dir=runner.work_dir, prefix='.') as scratch:
                 (source := Path(scratch, name)).write_bytes(folder.fetch(name).read_bytes())
                 super()._publish_model(runner, str(source))

@@ -3,7 +3,6 @@
 import copy
 import functools
 import operator
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,11 +112,6 @@ def states(results):
 
 def report(work_dir):
     return RunRecords.load(Path(work_dir)).as_json()
-
-
-def new_second():
-    """Runs are named by the second in which they start."""
-    time.sleep(1 - time.time() % 1)
 
 
 def edited(config, edits):

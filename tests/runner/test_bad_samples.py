@@ -11,10 +11,10 @@ from mmext.core.errors import DeliberateError
 from mmext.runner.options import Resilience
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config, recorder
-from tests.support.ranks import run_ranks
+from tests.support.ranks import new_second, run_ranks
 from tests.support.runs import On, build, findings, log_text
 
-from .jobs import EPOCHS, both_loops, new_second, outcomes, report, resuming, state_of
+from .jobs import EPOCHS, both_loops, outcomes, report, resuming, state_of
 
 
 def album_job(dataset, loop=EPOCHS, workers=0, **resilience):

@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmext.cli import main
 from mmext.runner.checkpoints.choosing import choose, damage
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import run_ranks
+from tests.support.ranks import new_second, run_ranks
 from tests.support.runs import On, findings, log_text
 
 from .jobs import (
@@ -19,7 +19,6 @@ from .jobs import (
     STEPS,
     both_loops,
     job,
-    new_second,
     outcomes,
     report,
     resuming,

@@ -160,6 +160,24 @@ def test_best_checkpoint_goes_on_at_its_rate(tmp_path):
     assert 'best_toy_loss_epoch_1.pth has no optimizer' in log_text(tmp_path)
 
 
+def test_another_metric_for_save_best_is_not_held_to_the_old_score(tmp_path):
+    scores = On(20, after_val_epoch=lambda r, metrics: metrics.update(ap_50=9, ap=r.epoch))
+    config = with_validation(job(EPOCHS | dict(max_epochs=1), **RESUME), 1)
+    train(0, tmp_path, saving(config, interval=1, save_best='ap_50', rule='greater'), [scores])
+    config = saving(config, interval=1, save_best='ap', rule='greater')
+    train(0, tmp_path, edited(config, {'train_cfg.max_epochs': 2}), [scores])
+    best = sorted(path.name for path in tmp_path.glob('best*'))
+    assert best == ['best_ap_50_epoch_1.pth', 'best_ap_epoch_2.pth']
+
+
+def test_checkpoint_whose_config_cannot_be_read_still_gives_way(tmp_path):
+    stock = {key: value for key, value in job(EPOCHS).items() if key != 'runner_type'}
+    train(0, tmp_path, stock | dict(note=object()))
+    config = edited(job(EPOCHS), {'optim_wrapper.optimizer.lr': 0.02})
+    rest = train(0, tmp_path / 'rest', resuming(config, tmp_path / 'iter_14.pth'))
+    assert rest.rates == train(0, tmp_path / 'whole', config).rates[14:]
+
+
 def test_checkpoint_of_the_stock_runner(tmp_path):
     stock = {key: value for key, value in job(EPOCHS).items() if key != 'runner_type'}
     train(0, tmp_path, stock)

@@ -18,12 +18,12 @@ from mmengine.runner import load_checkpoint
 from mmext.core.threshold import Threshold
 from mmext.runner.checkpoints import lease
 from mmext.upstream.object_stores import FsspecBackend
-from tests.release.freeze import spots_job
+from tests.release.freeze import predict, spots_job
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, findings, log_text
 from tests.support.servers import Stall, minio, minio_program, s3_put
-from tests.support.toy import ToyNet
+from tests.support.toy import ToyNet, toy_loader
 
 from .jobs import (
     EPOCHS,
@@ -97,6 +97,7 @@ def test_stopped_and_killed_within_uploads_each_time_without_the_local_folder(
     tmp_path, server, bucket
 ):
     work, config = tmp_path / 'run', bucket.job(max_keep_ckpts=1)
+    config['train_dataloader'] = toy_loader(num_workers=1)  # Forked beside the uploads.
     with closing(Stall(server)) as line:
         line.hold('iter_4.pth')
         stop = with_faults(config, fault('signal_rank', 6, rank=1, name='SIGTERM'))
@@ -160,6 +161,9 @@ def test_score_threshold_is_that_of_the_checkpoints_own_weights(
         there = bucket.load(name)
         assert Threshold.of(there) == Threshold.of(torch.load(f'disk/{name}', weights_only=False))
         assert Threshold.of(there).step == there['meta']['iter']
+    predict(config, 'disk/epoch_2.pth', 'here.csv')
+    predict(config, bucket.path('epoch_2.pth'), 'there.csv')
+    assert (tmp_path / 'there.csv').read_text() == (tmp_path / 'here.csv').read_text()
 
 
 def test_damaged_object_is_passed_over(tmp_path, bucket):

@@ -16,7 +16,7 @@ from mmengine.registry import HOOKS
 
 from mmext.cli import main
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import run_ranks, started, wait_until
+from tests.support.ranks import new_second, run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
 from tests.support.toy import toy_loader
 
@@ -24,7 +24,6 @@ from .jobs import (
     EPOCHS,
     edited,
     job,
-    new_second,
     outcomes,
     report,
     resuming,

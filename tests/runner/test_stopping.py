@@ -12,7 +12,7 @@ import pytest
 from mmext.core import signals
 from mmext.core.errors import JobStopped
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import run_ranks
+from tests.support.ranks import new_second, run_ranks
 from tests.support.runs import On, build, log_text
 from tests.support.toy import numbers_into, toy_loader
 
@@ -20,7 +20,6 @@ from .jobs import (
     EPOCHS,
     both_loops,
     job,
-    new_second,
     outcomes,
     report,
     saving,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from mmdet.apis import inference_detector, init_detector
+from mmdet.visualization import DetLocalVisualizer
 from mmengine.config import Config
 from shapely import box
 
@@ -20,7 +21,7 @@ from tests.support.tile_runs import tile_config
 from .jobs import saving
 
 COLLEAGUE = """
-import json, sys
+import glob, json, sys
 sys.modules['mmext'] = None
 from mmdet.apis import DetInferencer, inference_detector, init_detector
 found = {}
@@ -28,7 +29,7 @@ for folder in sys.argv[1:]:
     weights, image = f'{folder}/run/epoch_1.pth', f'{folder}/a.tif'
     try:
         scores = [DetInferencer(weights=weights, device='cpu')(image)['predictions'][0]['scores']]
-        for config in (f'{folder}/run/job.py', *__import__('glob').glob(f'{folder}/run/*/*/config.py')):
+        for config in (f'{folder}/run/job.py', min(glob.glob(f'{folder}/run/*/vis_data/config.py'))):
             model = init_detector(config, weights, device='cpu')
             scores.append(inference_detector(model, image).pred_instances.scores.tolist())
     except ImportError as error:
@@ -75,6 +76,7 @@ def test_a_colleague_gets_the_same_detections_or_is_told_why_not(tmp_path, fresh
     ]
     configs = on_photos(photos), on_tiles(tiles), on_tiles(infrared, 4)
     for folder, config in zip(folders, configs, strict=True):
+        DetLocalVisualizer._instance_dict.clear()  # Or it would write to the first run's folder.
         config |= dict(custom_imports=dict(imports=['mmext']), runner_type='ResilientRunner')
         config['visualizer'] = dict(
             type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')]
@@ -82,6 +84,9 @@ def test_a_colleague_gets_the_same_detections_or_is_told_why_not(tmp_path, fresh
         config['model']['test_cfg'] |= dict(score_thr=0, max_per_img=5)
         Config(saving(config, interval=1)).dump(folder / 'job.py')
         assert main(['train', str(folder / 'job.py'), '--work-dir', str(folder / 'run')]) == 0
+    # A run that saves nothing dumps its config again.
+    DetLocalVisualizer._instance_dict.clear()
+    assert main(['train', str(tiles / 'job.py'), '--work-dir', str(tiles / 'run'), '--resume']) == 0
 
     found = json.loads(output_of(sys.executable, '-c', COLLEAGUE, *folders).splitlines()[-1])
     assert 'This model needs mmext' in found[str(infrared)]

@@ -23,8 +23,8 @@ _NO_ROOM = (
 class FolderInUse(ValueError):
     def __init__(self, location: str) -> None:
         super().__init__(
-            f'another job is training in {location}: wait for it or stop it, or give this job '
-            'another work_dir'
+            f'another job is training in {location}: wait for it or stop it, or give this job a '
+            'work_dir of another name'
         )
 
 

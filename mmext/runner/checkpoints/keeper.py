@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from .choosing import Choice, choose
 from .folder import POINTER, Folder
 from .names import Names
 from .remote import SCRATCH, RemoteFolder
-from .setting_aside import run_of, set_aside
+from .setting_aside import Source, set_aside
 
 _FETCHED_OF_A_SERIES = 3  # To be looked into, a remote checkpoint has to be downloaded.
 
@@ -160,16 +161,14 @@ class Checkpoints:
 
     def _newest_in(self, folder: Folder, job: str | None, weights: str | None = None) -> Choice:
         names = Names(checkpoint_hooks(self._runner))
+        skipped = weights and self.folder_with(weights) is folder and os.path.basename(weights)
         series: dict[str, list[str]] = {}
         for parsed, name in sorted((p, n) for n in folder.names() if (p := names.parse(n))):
-            if not self._is(weights, folder, name):
+            if name != skipped:
                 series.setdefault(parsed.series, []).append(folder.path(name))
         first = -_FETCHED_OF_A_SERIES if isinstance(folder, RemoteFolder) else 0
         paths = [path for paths in series.values() for path in paths[first:]]
         return choose(self._named_by_pointer(folder), paths, self.fetch, job)
-
-    def _is(self, path: str | None, folder: Folder, name: str) -> bool:
-        return bool(path and os.path.basename(path) == name and self.folder_with(path) is folder)
 
     def _named_by_pointer(self, folder: Folder) -> str | None:
         """The path in it may be an old one: folders are moved and copied, and out_dir is edited."""
@@ -208,46 +207,12 @@ class Checkpoints:
         if not (self._is_open and self._unclaimed):
             return
         (source, resumed), self._unclaimed = self._unclaimed, None
+        holder, name = source and self.folder_with(source), os.path.basename(source or '')
         for folder in self._own:
-            is_branch = source and resumed and self.folder_with(source) is folder
-            self._set_aside(folder, source, resumed if is_branch else None)
+            own_source = Source(name, resumed) if folder is holder else None
+            find_newest = partial(self._newest_in, folder, job=None)
+            set_aside(self._runner, folder, own_source, find_newest)
         for folder in self._own:
             folder.remove(POINTER)
-        if source and resumed and (holder := self.folder_with(source)):
-            for folder in dict.fromkeys([holder, self.work]):
-                folder.point_to(holder.path(os.path.basename(source)))
-
-    def _set_aside(self, folder: Folder, source: str | None, branch: dict | None) -> None:
-        """``branch`` is the meta of a checkpoint here: it and those before it are this run's too."""
-        names = Names(checkpoint_hooks(self._runner))
-        found = {name: names.parse(name) for name in folder.names()}
-        named = os.path.basename(folder.pointer())
-        theirs = {
-            name
-            for name, parsed in found.items()
-            if (parsed.is_after(branch) if parsed and branch else parsed or name == named)
-        }
-        if not theirs:
-            return
-        # This run may come to overwrite its source, or to replace the best that it has inherited.
-        shared = {
-            name
-            for name, parsed in found.items()
-            if parsed
-            and (self._is(source, folder, name) or (parsed.is_best and name not in theirs))
-        }
-        newest = self._newest_in(folder, job=None)
-        last = os.path.basename(newest.path or '')
-        # The newest goes last, so that a kill in between leaves the earlier run as it was.
-        moved = sorted(theirs - shared, key=lambda name: (name == last, name))
-        run = run_of(newest.meta) or f'before_{self._runner.timestamp}'
-        place = folder.path(set_aside(folder, run, moved, sorted(shared)))
-        message = f"An earlier run's checkpoints are set aside in {place}."
-        if last in theirs:
-            message += f' To go on with that run instead, give --resume {place}/{last}'
-        if not branch and shared:
-            message += (
-                f' This run may overwrite {source}: to start from the same weights again, set '
-                f'load_from to {place}/{shared.pop()}'
-            )
-        self._runner.logger.warning(message)
+        if resumed and holder:
+            self.mark_newest(holder, holder.path(name), is_complete=False)

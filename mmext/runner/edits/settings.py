@@ -1,5 +1,6 @@
 """The values of a config that decide what is trained, as a checkpoint keeps them. See docs/records.md."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -103,7 +104,7 @@ def stored_settings(checkpoint: Mapping) -> Settings | None:
         return meta[KEY]['values']
     # After a resume by the stock Runner, the message hub has the config whose rates are in force.
     text = checkpoint.get('message_hub', {}).get('runtime_info', {}).get('cfg') or meta.get('cfg')
-    config: dict = {}
+    config: dict = dict(inf=math.inf)
     with suppress(SyntaxError, NameError):  # The config held objects, which its text only names.
         exec(text or '', config)
     return settings_of(config) if config.get('optim_wrapper') else None
