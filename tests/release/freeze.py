@@ -29,7 +29,7 @@ from mmext.monitor.records import liveness
 from mmext.runner.options import Resilience
 from tests.runner.jobs import EPOCHS, job, saving, train
 from tests.support.detectors import mix
-from tests.support.faults import fault, with_faults
+from tests.support.faults import FragileNet, fault, with_faults
 from tests.support.ranks import as_rank, run_ranks
 from tests.support.runs import build
 from tests.support.scenes import tiles, write_labels
@@ -59,7 +59,17 @@ JOBS = {
         **_SHARED,
     ),
 }
-STOPPED = saving(job(EPOCHS, model=dict(type='FragileNet'), resilience={}), interval=1)
+STOPPED = saving(job(EPOCHS, model=dict(type='NoisyNet'), resilience={}), interval=1)
+
+
+@MODELS.register_module(force=True)
+class NoisyNet(FragileNet):
+    """For one seed, Dropout's mask depends on the version of torch, and torch.rand does not."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers[2] = torch.nn.Identity()
+        self.layers[2].register_forward_hook(lambda _, inputs, x: x * torch.rand_like(x))
 
 
 def arguments(function):
@@ -156,9 +166,9 @@ def stopped(rank, work_dir):
         train(rank, work_dir, with_faults(STOPPED, *faults))
 
 
-def resumed(rank, work_dir):
+def resumed(rank, work_dir, config=STOPPED):
     liveness._place = lambda: 'a machine'
-    outcome = train(rank, work_dir, STOPPED | dict(resume=True))
+    outcome = train(rank, work_dir, config | dict(resume=True))
     return dict(batches=outcome.batches, rates=outcome.rates, state=outcome.state)
 
 

@@ -14,7 +14,7 @@ import mmext
 from mmext.cli import main
 from mmext.core.threshold import Threshold
 from mmext.raster.trained_imagery import TrainedImagery
-from tests.runner.jobs import edited, train
+from tests.runner.jobs import edited
 from tests.support.ranks import run_ranks
 from tests.support.runs import findings
 
@@ -96,9 +96,9 @@ def test_stopped_job_ends_as_it_did_under_the_release(tmp_path):
 
 def test_stopped_job_takes_an_edit(tmp_path):
     shutil.copy(SECOND / 'step_9.pth', tmp_path)
-    config = edited(freeze.STOPPED, {'optim_wrapper.optimizer.lr': 0.02}) | dict(resume=True)
+    config = edited(freeze.STOPPED, {'optim_wrapper.optimizer.lr': 0.02})
     doubled = [2 * rate for rate in frozen(SECOND, 'resumed')['0']['rates']]
-    assert run_ranks(train, 2, tmp_path, config)[0].rates == pytest.approx(doubled)
+    assert run_ranks(freeze.resumed, 2, tmp_path, config)[0]['rates'] == pytest.approx(doubled)
 
 
 def test_threshold_and_imagery_are_read_whole():
