@@ -277,3 +277,16 @@ def test_backend_of_the_users_own(tmp_path):
     assert len(train(0, tmp_path / 'b/run', config).batches) == 13
     train(0, tmp_path / 'c/run', config | dict(resume=False))
     assert len(list(tmp_path.glob('shelf/models/run/*/checkpoints/step_7.pth'))) == 1
+
+
+def test_no_copy_is_left_for_azure_to_finish(monkeypatch):
+    """Setting aside removes the source next, which would end a copy that is still under way."""
+    fsspec = pytest.importorskip('fsspec')
+    files = fsspec.filesystem('memory', skip_instance_cache=True)
+    files.cp_file = lambda source, target: None
+    monkeypatch.setitem(sys.modules, 'adlfs', fsspec)
+    monkeypatch.setattr(fsspec, 'filesystem', lambda scheme, **options: files)
+    backend = FsspecBackend('az')
+    backend.put(b'weights', 'az://models/a.pth')
+    backend.copyfile('az://models/a.pth', 'az://models/aside/a.pth')
+    assert backend.get('az://models/aside/a.pth') == b'weights'
