@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from mmengine.hooks import Hook
+from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.monitor.findings.finding import Finding
@@ -75,7 +75,7 @@ class EditsHook(Hook):
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
         if runner.param_schedulers is not None:
             runner.param_schedulers = runner.build_param_scheduler(runner.param_schedulers)
-        changes += _rescaled_rate(runner, checkpoint)
+        changes += _rescaled_rate(runner, checkpoint) + _without_averages(runner, checkpoint)
         if any(change.parts[1:] in (['type'], ['loss_scale']) for change in _of_wrapper(changes)):
             _drop_scaled_state(checkpoint)
         # A checkpoint that does not tell its config may have had another.
@@ -101,6 +101,7 @@ class EditsHook(Hook):
             elapsed = before.with_epochs_of(len(runner.train_dataloader))
         if isinstance(loop, ResumableLoop) and elapsed != before:
             loop.tracker.pace = Pace(elapsed.epoch_steps, elapsed.steps)
+        runner.logger.info(f"Stepping the config's schedules up to step {elapsed.steps}")
         replay_schedules(runner, elapsed, checkpoint['message_hub']['log_scalars'])
         checkpoint.pop('param_schedulers', None)
         if 'optimizer' not in checkpoint:
@@ -148,6 +149,17 @@ def _rescaled_rate(runner: Runner, checkpoint: dict) -> list[Change]:
     old = first_rate(by_optimizer(runner, checkpoint['optimizer'])[key]['param_groups'])
     new = first_rate(wrapper.optimizer.param_groups)
     return [Change('auto_scale_lr.scaled_lr', f'{old:g}', f'{new:g}')] if old != new else []
+
+
+def _without_averages(runner: Runner, checkpoint: dict) -> list[Change]:
+    """EMAHook saves its averages as the weights, and the trained weights in the averages' place."""
+    has_hook = any(isinstance(hook, EMAHook) or hasattr(hook, 'ema_model') for hook in runner.hooks)
+    if has_hook or 'steps' not in checkpoint.get('ema_state_dict', ()):
+        return []
+    for key, trained in checkpoint.pop('ema_state_dict').items():
+        if key.startswith('module.'):
+            checkpoint['state_dict'][key.removeprefix('module.')] = trained
+    return [Change('custom_hooks.EMAHook', 'set', None)]
 
 
 def _drop_scaled_state(checkpoint: dict) -> None:

@@ -43,6 +43,8 @@ def _of_module(key: str, module: nn.Module) -> Iterator[tuple[str, _Access]]:
     if type(module).load_state_dict is not nn.Module.load_state_dict:
         yield key, (partial(_beside_weights, module), partial(_load_beside_weights, module))
     for name, part in vars(module).items():  # An assigner, say, which is no module.
+        if isinstance(part, nn.Module):  # Kept out of the weights on purpose, as a teacher is.
+            continue
         if hasattr(type(part), 'load_state_dict') and isinstance(part, Stateful):
             yield f'{key}/{name}', (part.state_dict, part.load_state_dict)
 

@@ -29,11 +29,16 @@ class PortableConfigHook(Hook):
     priority = 'LOWEST'  # By then the checkpoint says what imagery it was trained on.
 
     def __init__(self) -> None:
-        self.copies: list[Path] = []  # The files in which the runner has dumped its config.
+        self.copies: set[Path] = set()  # The files in which the runner has dumped its config.
         self._ending = ''
 
+    def add_copy(self, copy: Path) -> None:
+        if copy not in self.copies and copy.suffix == '.py' and copy.is_file():
+            self.copies.add(copy)
+            copy.write_text(copy.read_text('utf-8') + self._ending, 'utf-8')
+
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        # A test saves nothing, but has dumped the config over the training's copy.
+        # A test, or a job that had already finished, saves nothing.
         if _IMAGERY in checkpoint.get('meta', {}):
             self.complete_copies(runner.cfg, checkpoint)
 

@@ -33,15 +33,14 @@ class Request:
         """From the values that the Runner got, over which mmdet's tools/train.py writes ``--resume``."""
         if not (resume and file and os.path.isfile(file)):
             return cls(resume, load_from)
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser = argparse.ArgumentParser(add_help=False)
         parser.add_argument('--resume', nargs='?', const='auto')
         parser.add_argument('--cfg-options', nargs='*', action='extend', default=[])
         flags = parser.parse_known_args(argv)[0]
-        if load_from and not flags.resume:
+        if not flags.resume or load_from not in (None, flags.resume):  # Another script set these.
             return cls(resume, load_from)
         config = _as_written(file, flags.cfg_options)
-        flag = load_from if load_from and flags.resume == load_from else 'auto'
-        return cls(bool(config.get('resume')), load_from or config.get('load_from'), flag)
+        return cls(bool(config.get('resume')), config.get('load_from'), load_from or 'auto')
 
 
 def _as_written(file: str, options: Sequence[str]) -> 'Config':

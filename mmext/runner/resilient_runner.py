@@ -25,6 +25,7 @@ from mmext.monitor.oom_report_hook import OOMReportHook
 from mmext.monitor.phase_timer_hook import PhaseTimerHook
 from mmext.monitor.run_status import RunStatus
 from mmext.upstream.checkpoint_hook import checkpoint_hooks, make_safe
+from mmext.upstream.loaded_weights import LoadedWeights
 from mmext.upstream.loaders import loads_by_index
 from mmext.upstream.object_stores import is_on_store
 from mmext.upstream.openmp import use_whole_teams
@@ -51,7 +52,7 @@ from .portable_config import PortableConfigHook
 from .rank_state import gather_rank_states, hidden_state_only
 from .request import Request
 from .slurm_gpus import building_for_own_gpus
-from .starting import ORIGINS_KEY, decide_start, origin_name, report_restart
+from .starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
 
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
 _RESUMABLE = {
@@ -79,6 +80,8 @@ class ResilientRunner(Runner):
         self.request: Request | None = None  # A command line that knows it can set it.
         self._is_training = self._has_only_scored = False
         self._origins: list[str] = []
+        self._stamp = ''  # Of the file that was loaded last.
+        self._loaded = LoadedWeights()
         explain_empty_datasets()
         super().__init__(*args, **kwargs)
         self._asked = self._resume, self._load_from
@@ -156,6 +159,8 @@ class ResilientRunner(Runner):
         """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""
         if self._has_only_scored:
             self._has_loaded = self._has_only_scored = False
+        else:
+            self._loaded.copy_out()
         with (
             stop_request.listening(pass_on=True),
             self.checkpoints.open(),  # First, since a job that is refused must leave no records.
@@ -201,10 +206,12 @@ class ResilientRunner(Runner):
         )
 
     def load_or_resume(self) -> None:
-        if self._has_loaded:
-            return
         if self._is_training:
-            self._start()
+            self._loaded.put_back()
+            if not self._has_loaded:
+                self._start()
+            self.dump_config()
+        if self._has_loaded:
             return
         # A validation or a test scores the weights that it is given, whatever `resume` says.
         self._resume = False
@@ -219,7 +226,7 @@ class ResilientRunner(Runner):
         start = done_on_rank_0(
             partial(decide_start, self, request, self._edits.settings, is_restart)
         )
-        self._resume, self._load_from = start.resumes, start.path  # EMAHook reads _resume.
+        self._resume, self._load_from = start.resumes, start.path
         super().load_or_resume()
         self._has_loaded = True
         self.checkpoints.drop_downloads()
@@ -228,7 +235,7 @@ class ResilientRunner(Runner):
         if not isinstance(self.train_loop, ResumableLoop):  # That one waits for its first step.
             self.checkpoints.claim()
         if start.path and not start.is_newest:
-            self._origins = [*self._origins, origin_name(start.path)]
+            self._origins = [*self._origins, origin_name(self, start.path), self._stamp]
         if is_restart:
             report_restart(self, start.path if start.resumes else None)
 
@@ -237,9 +244,12 @@ class ResilientRunner(Runner):
         if is_on_store(source):
             self.logger.info(f'Downloading {source}')
             filename = str(self.checkpoints.fetch(source))
-        checkpoint = super().load_checkpoint(filename, *args, **kwargs)
+        with nullcontext() if self._is_training else self._loaded.loading(self.model):
+            checkpoint = super().load_checkpoint(filename, *args, **kwargs)
         self.checkpoints.drop_downloads()
+        self._stamp = origin_stamp(checkpoint.get('meta', {}))
         if not self._is_training:  # The user's script may go on to train.
+            self._has_only_scored = False
             self.checkpoints.expect_run(source, None, is_newest=False)
         return checkpoint
 
@@ -253,8 +263,13 @@ class ResilientRunner(Runner):
         # This also builds the loop, whose hook must be there to see the checkpoint.
         if isinstance(loop := self.train_loop, ResumableLoop):
             loop.tracker.source = str(filename)
-        with self._edits.resuming(str(filename), resume_param_scheduler):
-            super().resume(filename, resume_optimizer, resume_param_scheduler, map_location)
+        # While this is set, EMAHook takes a checkpoint's trained weights and not their averages.
+        self._resume = True
+        try:
+            with self._edits.resuming(str(filename), resume_param_scheduler):
+                super().resume(filename, resume_optimizer, resume_param_scheduler, map_location)
+        finally:
+            self._resume = False
         if not self._is_training:
             self.checkpoints.expect_run(str(filename), self._edits.meta, is_newest=False)
         self.first_step, self._origins = self.iter, self._edits.meta.get(ORIGINS_KEY, [])
@@ -289,17 +304,21 @@ class ResilientRunner(Runner):
             status.note('save', step=meta['iter'])  # MMEngine has filled it in.
 
     def dump_config(self) -> None:
-        """Neither over the user's own file, nor over that of a job that is training here."""
+        """Never over the user's own file, and over a training's copy only once this run trains."""
         if self.rank != 0:
             return
         source = Path(self.cfg.filename or f'{self.timestamp}.py')
-        dump, copies = Path(self.work_dir, source.name), [Path(self.log_dir, 'vis_data/config.py')]
+        dump, work = Path(self.work_dir, source.name), self.checkpoints.work
         is_source = dump.is_file() and source.is_file() and dump.samefile(source)
-        if not (is_source or self.checkpoints.work.is_locked()):
+        is_taken = not self._is_training and (
+            work.is_locked() or (dump.exists() and work.pointer())
+        )
+        if not (is_source or is_taken or dump in self._portable.copies):
             super().dump_config()
-            copies += [dump] if dump.suffix == '.py' else []
-        self._portable.copies = copies
-        self._portable.complete_copies(self.cfg)
+            self._portable.add_copy(dump)
+        if not self._is_training:
+            self._portable.add_copy(Path(self.log_dir, 'vis_data/config.py'))
+            self._portable.complete_copies(self.cfg)
 
 
 def _loop_class(options: dict) -> type[BaseLoop] | None:

@@ -1,7 +1,7 @@
 """Decides what a run starts from: a checkpoint to go on with, weights to begin with, or neither."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -12,9 +12,11 @@ from mmext.core.tokens import without_tokens
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.history import attempts_up_to
 from mmext.monitor.records.journal import Journal
+from mmext.upstream.checkpoint_hook import checkpoint_hooks
 from mmext.upstream.object_stores import is_on_store
 
 from .checkpoints.choosing import Choice, damage
+from .checkpoints.names import Names
 from .edits.refusals import classes_of
 from .edits.settings import Settings, changes_between, stored_settings
 from .progress import KEY
@@ -30,27 +32,56 @@ class Start:
     is_newest: bool = False  # If so, the checkpoints in the job's folders are this run's own.
 
 
-def origin_name(path: str) -> str:
+def origin_name(runner: Runner, path: str) -> str:
     """How a checkpoint names a file that its run, or one before it, was told to start from."""
+    if runner.checkpoints.folder_with(path):  # The job's folders may be moved.
+        return os.path.basename(path)
     return str(without_tokens(path)) if '://' in path else os.path.abspath(os.path.expanduser(path))
+
+
+def origin_stamp(meta: Mapping) -> str:
+    """By this, such a file is known under another path too."""
+    return '/'.join(str(meta.get(key)) for key in ('experiment_name', 'time', 'iter'))
 
 
 def decide_start(runner: Runner, request: Request, settings: Settings, is_restart: bool) -> Start:
     """On rank 0. A restart goes on from its job's newest checkpoint, or else does as it was told."""
+    start = _as_requested(runner, request, settings, is_restart)
+    if not start.is_newest:
+        _refuse_parts_in_the_folder(runner, settings)
+    return start
+
+
+def _refuse_parts_in_the_folder(runner: Runner, settings: Settings) -> None:
+    """Unlike ``load_from``, the files of an ``init_cfg`` or a teacher are read at every start."""
+    names = Names(checkpoint_hooks(runner))
+    for key, value in settings.items():
+        path = value.strip('\'"')
+        is_checkpoint = key.startswith('model.') and names.parse(os.path.basename(path))
+        if is_checkpoint and runner.checkpoints.folder_with(path):
+            raise ValueError(
+                f'{key}={value} is an earlier checkpoint of this folder, which this run would set '
+                'aside and then miss at a resume: copy it elsewhere and name the copy, or give '
+                'this job another work_dir'
+            )
+
+
+def _as_requested(runner: Runner, request: Request, settings: Settings, is_restart: bool) -> Start:
     source = request.load_from and str(request.load_from)
     if is_restart and not request.takes_newest:
         choice = runner.checkpoints.find_newest(job_name(), source)
         _tell_of(runner, choice)
         if choice.path:
-            return Start(choice.path, resumes=True, is_newest=True)
+            return Start(choice.path, resumes=True, is_newest=not choice.has_rival)
     if request.checkpoint:
         return _from_named(runner, request.checkpoint)
     if not request.takes_newest:
         return Start(source)
 
     choice = runner.checkpoints.find_newest(weights=source)
-    is_new = source and origin_name(source) not in choice.meta.get(ORIGINS_KEY, ())
-    if source and is_new and request.resume and _is_of_this_job(runner, source, settings):
+    may_be_point = request.resume and not (request.flag and choice.path)
+    origins = choice.meta.get(ORIGINS_KEY, ())
+    if source and may_be_point and _is_new_point(runner, source, settings, origins):
         return _from_named(runner, source)
     if not choice.path and (choice.damaged or runner.checkpoints.had_any()):
         raise ValueError(
@@ -60,7 +91,7 @@ def decide_start(runner: Runner, request: Request, settings: Settings, is_restar
         )
     _tell_of(runner, choice)
     if choice.path:
-        return Start(choice.path, resumes=True, is_newest=True)
+        return Start(choice.path, resumes=True, is_newest=not choice.has_rival)
     origin = f'the weights of {without_tokens(source)}' if source else "the config's weights"
     location = runner.checkpoints.saving[0].location
     runner.logger.info(f'{location} has no checkpoint to resume: starting from {origin}.')
@@ -68,11 +99,13 @@ def decide_start(runner: Runner, request: Request, settings: Settings, is_restar
 
 
 def _from_named(runner: Runner, path: str) -> Start:
-    if _is_file(path) and (fault := damage(runner.checkpoints.fetch(path))):
-        raise ValueError(
-            f'{path} cannot be resumed: {fault}. --resume without a file takes the newest '
-            'checkpoint that is whole.'
-        )
+    remedy = '--resume without a file takes the newest checkpoint that is whole.'
+    try:
+        fault = _is_file(path) and damage(runner.checkpoints.fetch(path))
+    except FileNotFoundError:
+        raise FileNotFoundError(f'{path} cannot be resumed: it is missing. {remedy}') from None
+    if fault:
+        raise ValueError(f'{path} cannot be resumed: {fault}. {remedy}')
     return Start(path, resumes=True)
 
 
@@ -81,8 +114,10 @@ def _is_file(path: str) -> bool:
     return '://' not in path or is_on_store(path)
 
 
-def _is_of_this_job(runner: Runner, path: str, settings: Settings) -> bool:
+def _is_new_point(runner: Runner, path: str, settings: Settings, origins: Collection[str]) -> bool:
     """Beside ``resume=True``, ``load_from`` may be pretrained weights or a point to go on from."""
+    if origin_name(runner, path) in origins:
+        return False
     try:
         file = runner.checkpoints.fetch(path) if _is_file(path) else None
     except FileNotFoundError:
@@ -92,9 +127,11 @@ def _is_of_this_job(runner: Runner, path: str, settings: Settings) -> bool:
     checkpoint = torch.load(file, map_location='cpu', weights_only=False)
     if not ({'optimizer', KEY} & set(checkpoint) and 'message_hub' in checkpoint):
         return False  # As mmdet's published weights are.
+    meta, stored = checkpoint['meta'], stored_settings(checkpoint)
+    if origin_stamp(meta) in origins:
+        return False
     if runner.checkpoints.folder_with(path):
         return True
-    meta, stored = checkpoint['meta'], stored_settings(checkpoint)
     classes = classes_of(getattr(runner.train_dataloader.dataset, 'metainfo', None))
     if set(classes) != set(classes_of(meta.get('dataset_meta'))):
         return False

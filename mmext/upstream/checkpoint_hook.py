@@ -53,11 +53,11 @@ class SafeCheckpointHook(CheckpointHook):
         self._held.paths += map(self.filename_tmpl.format, steps[:-most])
 
     def _is_best_by(self, metric: str, path: str | None) -> bool:
-        name = os.path.basename(path or '')
-        own = (
-            f'best_{metric}_{self.filename_tmpl.format(int(n))}' for n in re.findall(r'\d+', name)
-        )
-        return metric == 'auto' or name in (text.replace('/', '_') for text in own)
+        name, start = os.path.basename(path or ''), f'best_{metric}_'.replace('/', '_')
+        endings = [self.filename_tmpl.format(int(n)) for n in re.findall(r'\d+', name)]
+        # bbox_mAP_50 starts as bbox_mAP does. No ending fits if filename_tmpl or by_epoch was edited.
+        is_longer = name.endswith(tuple(endings)) and name.removeprefix(start) not in endings
+        return metric == 'auto' or (name.startswith(start) and not is_longer)
 
     def _save_checkpoint_with_step(self, runner: Runner, step: int, meta: dict) -> None:
         with self._saving_first(runner):

@@ -12,9 +12,11 @@ from mmext.core.protocols import Samples
 from .classes import loaded_classes
 from .datasets import wrappers_and_leaves
 
+# These come from the config. After an edit to one, the object's stored state no longer holds.
+_CONDITIONS = ('monitor', 'rule')
 # A class -> its attributes that a resumed run needs.
 _ATTRIBUTES = {
-    'mmengine.hooks.EarlyStoppingHook': ('wait_count', 'best_score'),
+    'mmengine.hooks.EarlyStoppingHook': ('wait_count', 'best_score', *_CONDITIONS),
     'mmengine.optim.OptimWrapper': ('_inner_count',),
     'mmdet.models.BatchSyncRandomResize': ('_input_size',),
     'mmdet.models.DDODHead': ('cls_num_pos_samples_per_level',),
@@ -44,9 +46,11 @@ def read_hidden_state(objects: list[object]) -> dict[str, object]:
 
 
 def write_hidden_state(objects: list[object], state: dict[str, object]) -> None:
-    for key, owner, name in _places(objects):
-        if key in state:
-            setattr(owner, name, state[key])
+    stored = [(owner, name, state[key]) for key, owner, name in _places(objects) if key in state]
+    edited = [o for o, name, value in stored if name in _CONDITIONS and getattr(o, name) != value]
+    for owner, name, value in stored:
+        if owner not in edited:
+            setattr(owner, name, value)
 
 
 def count_before_saving(runner: Runner) -> None:

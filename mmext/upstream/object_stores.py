@@ -38,7 +38,9 @@ class FsspecBackend(BaseStorageBackend):
         self._files.pipe_file(filepath, obj)
 
     def copyfile(self, src: str, dst: str) -> None:
-        if src.startswith('az://'):  # adlfs only starts a copy, which fails if the source then goes.
+        if src.startswith(
+            'az://'
+        ):  # adlfs only starts a copy, which fails if the source then goes.
             self.put(self.get(src), dst)
         else:
             self._files.cp_file(src, dst)

@@ -67,6 +67,21 @@ def test_another_schedule(tmp_path, name):
     assert rest == whole and len(rest) == 22
 
 
+@pytest.mark.parametrize('name', ['cosine', 'poly', 'cycle', 'yolox'])
+def test_every_group_gets_its_own_rate(tmp_path, name):
+    def last_state(work_dir, config):
+        (runner := build(work_dir, config)).train()
+        groups = [dict(group, params=None) for group in runner.optim_wrapper.param_groups]
+        return groups, [each.get_last_value() for each in runner.param_schedulers]
+
+    keys = {'layers.3': dict(lr_mult=3)}
+    config = edited(job(EPOCHS), {'optim_wrapper.paramwise_cfg': dict(custom_keys=keys)})
+    train(0, tmp_path, config)
+    config = saving(config | dict(param_scheduler=SCHEDULES[name]))
+    rest = last_state(tmp_path / 'rest', resuming(config, tmp_path / 'iter_26.pth'))
+    assert rest == last_state(tmp_path / 'whole', config) and len(rest[0]) == 7
+
+
 @pytest.mark.parametrize(
     ('loop', 'edit'),
     [(EPOCHS, {'train_cfg.max_epochs': 5}), (STEPS, {'train_cfg.max_iters': 30})],
@@ -168,6 +183,36 @@ def test_another_metric_for_save_best_is_not_held_to_the_old_score(tmp_path):
     train(0, tmp_path, edited(config, {'train_cfg.max_epochs': 2}), [scores])
     best = sorted(path.name for path in tmp_path.glob('best*'))
     assert best == ['best_ap_50_epoch_1.pth', 'best_ap_epoch_2.pth']
+
+
+def test_best_score_outlasts_an_edit_to_the_checkpoints_names(tmp_path):
+    scores = On(20, after_val_epoch=lambda r, metrics: metrics.update(ap=-r.epoch))
+    config = with_validation(job(EPOCHS | dict(max_epochs=1), **RESUME), 1)
+    train(0, tmp_path, saving(config, interval=1, save_best='ap', rule='greater'), [scores])
+    config = saving(config, by_epoch=False, interval=12, save_best='ap', rule='greater')
+    train(0, tmp_path, edited(config, {'train_cfg.max_epochs': 2}), [scores])
+    assert [path.name for path in tmp_path.glob('best*')] == ['best_ap_epoch_1.pth']
+
+
+def test_early_stopping_on_another_metric_is_not_held_to_the_old_score(tmp_path):
+    def epochs_done(metric, most):
+        hook = dict(type='EarlyStoppingHook', monitor=metric, rule='greater', patience=1)
+        config = job(EPOCHS | dict(max_epochs=most), custom_hooks=[hook], **RESUME)
+        config = saving(with_validation(config, 1), interval=1)
+        return train(0, tmp_path, config, [scores]).epochs[-1] + 1
+
+    scores = On(
+        20, after_val_epoch=lambda r, metrics: metrics.update(ap_50=9 + r.epoch, ap=r.epoch)
+    )
+    assert (epochs_done('ap_50', 2), epochs_done('ap', 4)) == (2, 4)
+
+
+def test_without_ema_training_goes_on_from_the_trained_weights(tmp_path):
+    plain = job(STEPS, custom_hooks=[], **SEED)
+    train(0, tmp_path / 'first', job(STEPS, **SEED))
+    rest = train(0, tmp_path / 'rest', resuming(plain, tmp_path / 'first/iter_7.pth'))
+    assert rest.state == train(0, tmp_path / 'whole', plain).state
+    assert list(changes(tmp_path / 'rest')) == ['custom_hooks.EMAHook']
 
 
 def test_checkpoint_whose_config_cannot_be_read_still_gives_way(tmp_path):

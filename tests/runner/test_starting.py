@@ -1,8 +1,10 @@
 """One command serves for every start, and no run destroys another's checkpoints."""
 
+import copy
 import os
 import re
 import runpy
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -12,9 +14,12 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.hooks import CheckpointHook
-from mmengine.registry import HOOKS
+from mmengine.registry import HOOKS, RUNNERS
 
+from mmext import JobStopped
 from mmext.cli import main
+from mmext.runner.request import Request
+from tests.support.families import family_job
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import new_second, run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
@@ -235,6 +240,95 @@ def test_out_dir_that_was_edited(tmp_path, places):
     before, after = (saving(JOB, interval=1, out_dir=p and str(tmp_path / p)) for p in places)
     stopped_after(17, tmp_path / 'run', before)
     assert len(train(0, tmp_path / 'run', after | RESUME).batches) == 19
+
+
+def test_out_dir_that_was_left_out_once(tmp_path):
+    work, config = tmp_path / 'run', saving(JOB, interval=1, out_dir=str(tmp_path / 'big')) | RESUME
+    stopped_after(14, work, config)
+    stopped_after(30, work, JOB | RESUME)
+    older = contents(tmp_path / 'big/run')
+    with pytest.raises(RuntimeError, match='broken'):  # Before it has saved anything.
+        train(0, work, with_faults(config, fault('fail', 32)))
+    assert len(train(0, work, config).batches) == 6
+    assert contents(tmp_path, 'big/run/*/checkpoints/*') == older
+
+
+@pytest.mark.parametrize('source', ['run/epoch_1.pth', 'other/epoch_1.pth'])
+def test_moved_project_does_not_go_back_to_its_source(tmp_path, monkeypatch, source):
+    train(0, (tmp_path / 'old' / source).parent, edited(JOB, {'train_cfg.max_epochs': 1}))
+    monkeypatch.chdir(tmp_path / 'old')
+    config = resuming(saving(JOB, interval=1, max_keep_ckpts=1), source)
+    stopped_after(30, 'run', config)
+    monkeypatch.chdir((tmp_path / 'old').rename(tmp_path / 'new'))
+    assert len(train(0, 'run', config).batches) == 6
+
+
+def test_scoring_a_checkpoint_leaves_the_trainings_copy_of_the_config(tmp_path):
+    work, file = tmp_path / 'run', tmp_path / 'job.py'
+    Config(with_validation(JOB, 9) | RESUME | dict(work_dir=str(work))).dump(file)
+    assert main(['train', str(file), '--cfg-options', 'train_cfg.max_epochs=2']) == 0
+    assert main(['train', str(file)]) == 0
+    scoring = Config.fromfile(file)
+    scoring.load_from = str(work / 'epoch_1.pth')
+    RUNNERS.build(scoring).val()
+    dumped = Config.fromfile(work / 'job.py')
+    assert dumped.get('load_from') is None and dumped.train_cfg.max_epochs == 3
+
+
+def test_resume_flag_takes_the_newest_whatever_the_config_names(tmp_path):
+    stopped_after(30, tmp_path, JOB)
+    Config(resuming(JOB, tmp_path / 'epoch_1.pth')).dump(file := tmp_path / 'job.py')
+    run_ranks(with_our_tool, 1, file, '--work-dir', tmp_path, '--resume')
+    assert 'step_30.pth, after step 30' in log_text(tmp_path)
+
+
+def test_going_back_that_is_stopped_at_once_moves_nothing(tmp_path):
+    train(0, tmp_path, JOB)
+    before, stop = contents(tmp_path), fault('signal_rank', 12, at='before_train', name='SIGTERM')
+    with pytest.raises(JobStopped):
+        train(0, tmp_path, with_faults(resuming(JOB, tmp_path / 'epoch_1.pth'), stop))
+    assert contents(tmp_path) == before and train(0, tmp_path, JOB | RESUME).batches == []
+
+
+@pytest.mark.parametrize(
+    ('load_from', 'words', 'expected'),
+    [
+        (None, '', Request(True, None)),
+        ('own.pth', '--resume', Request(True, 'own.pth')),
+        (None, '--resume --cfg-option load_from=given.pth', Request(False, 'given.pth', 'auto')),
+    ],
+)
+def test_what_a_script_has_set_is_not_taken_for_mmdets_flag(tmp_path, load_from, words, expected):
+    (file := tmp_path / 'job.py').write_text("load_from = 'coco.pth'")
+    assert Request.recovered(True, load_from, str(file), words.split()) == expected
+
+
+@pytest.mark.parametrize('method', ['resume', 'load_checkpoint'])
+def test_weights_that_a_script_has_loaded_are_not_initialised_again(tmp_path, method):
+    config = saving(family_job('atss', 1, resilience=dict(hooks=False)), by_epoch=False)
+    trained, seen = build(tmp_path, config).train().state_dict(), []
+    look = On(before_train=lambda runner: seen.append(copy.deepcopy(runner.model.state_dict())))
+    runner = build(tmp_path / 'next', edited(config, {'train_cfg.max_iters': 2}), [look])
+    getattr(runner, method)(str(tmp_path / 'iter_1.pth'))
+    runner.train()
+    torch.testing.assert_close(seen[0], trained, rtol=0, atol=0)
+
+
+def test_script_scores_the_averaged_weights_after_a_resume_too(tmp_path):
+    stopped_after(17, tmp_path, JOB)
+    (runner := build(tmp_path, JOB | RESUME)).train()
+    runner.load_checkpoint(str(tmp_path / 'epoch_3.pth'))
+    assert runner.model.layers[0].weight.tolist() == weights_in(tmp_path / 'epoch_3.pth')
+
+
+def test_init_cfg_that_names_a_checkpoint_of_the_folder_is_refused(tmp_path):
+    config = saving(family_job('atss', 1, resilience=dict(hooks=False)), by_epoch=False)
+    build(tmp_path, config).train()
+    source = dict(type='Pretrained', checkpoint=str(tmp_path / 'iter_1.pth'), prefix='backbone.')
+    with pytest.raises(ValueError, match=r'backbone\.init_cfg\.checkpoint=.* copy it elsewhere'):
+        build(tmp_path, edited(config, {'model.backbone.init_cfg': source})).train()
+    source['checkpoint'] = str(shutil.copy(tmp_path / 'iter_1.pth', tmp_path / 'start.pth'))
+    assert build(tmp_path, edited(config, {'model.backbone.init_cfg': source})).train()
 
 
 @HOOKS.register_module(force=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
-from mmengine.registry import HOOKS, MODELS
+from mmengine.registry import HOOKS, MODELS, init_default_scope
 
 from mmext.core.machine import host_memory
 from mmext.raster.cache import blocks, config, file
@@ -65,6 +65,28 @@ def test_mmdets_heads_and_layers(tmp_path, model):
     whole = build(tmp_path, config).train().state_dict()
     rest = build(tmp_path / 'rest', resuming(config, tmp_path / 'iter_3.pth')).train().state_dict()
     torch.testing.assert_close(rest, whole, rtol=0, atol=0)
+
+
+def test_distillation_has_the_teacher_that_the_config_names(tmp_path):
+    def with_teacher(name, steps):
+        torch.save(teachers.setdefault(name, MODELS.build(teacher).state_dict()), tmp_path / name)
+        model = teacher | dict(type='KnowledgeDistillationSingleStageDetector')
+        model |= dict(teacher_config=dict(model=teacher), teacher_ckpt=str(tmp_path / name))
+        model['bbox_head'] = model['bbox_head'] | dict(type='LDHead', loss_ld=loss)
+        config = family_job('atss', steps, resilience=dict(hooks=False), resume=True)
+        return build(tmp_path / 'run', saving(config, by_epoch=False) | dict(model=model)).train()
+
+    init_default_scope('mmdet')
+    head = Config.fromfile(STOCK_CONFIGS / 'gfl/gfl_r50_fpn_1x_coco.py').to_dict()['model'][
+        'bbox_head'
+    ]
+    head |= dict(in_channels=32, feat_channels=32, stacked_convs=1, num_classes=2)
+    teacher, teachers = family_job('atss', 1)['model'] | dict(type='GFL', bbox_head=head), {}
+    loss = dict(type='KnowledgeDistillationKLDivLoss')
+    with_teacher('a.pth', 1)
+    torch.testing.assert_close(
+        with_teacher('b.pth', 2).teacher_model.state_dict(), teachers['b.pth']
+    )
 
 
 class Tally:

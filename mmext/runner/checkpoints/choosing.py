@@ -26,6 +26,7 @@ class Choice:
     path: str | None = None
     meta: dict = field(default_factory=dict)
     has_optimizer: bool = True
+    has_rival: bool = False  # It lies elsewhere, and the job's out_dir has older checkpoints.
     damaged: dict[str, str] = field(default_factory=dict)  # Path -> what is wrong with it.
 
 

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -157,7 +158,16 @@ class Checkpoints:
             weights: The config's ``load_from``, which lying here does not make one of this job's.
         """
         choices = [self._newest_in(folder, job, weights) for folder in self.saving]
-        return max(choices, key=lambda c: (c.meta.get('iter', -1), bool(c.damaged)))
+        newest = max(choices, key=lambda c: (c.meta.get('iter', -1), bool(c.damaged)))
+        # The job may have had this out_dir before, and another in between.
+        last = self._saved_last()
+        if not (newest.path and last) or self.folder_with(last) in self.saving:
+            return newest
+        if os.path.basename(last) == os.path.basename(newest.path):  # The files have been copied.
+            return newest
+        other = choose(last, [], self.fetch, job)
+        is_newer = other.path and _saved_at(other) > _saved_at(newest)
+        return replace(other, has_rival=True) if is_newer else newest
 
     def _newest_in(self, folder: Folder, job: str | None, weights: str | None = None) -> Choice:
         names = Names(checkpoint_hooks(self._runner))
@@ -178,18 +188,29 @@ class Checkpoints:
         name = os.path.basename(path)
         if name in folder.names() or (own and folder is not self.work):
             return folder.path(name)
-        if name in self.work.names():
+        if '://' in path and path == folder.path(name):  # Its upload never ended.
+            return None
+        return self._saved_last() or folder.path(name)
+
+    def _saved_last(self) -> str | None:
+        """The checkpoint that this work folder's job saved last, under whichever out_dir."""
+        path = self.work.pointer()
+        if not path:
+            return None
+        if (name := os.path.basename(path)) in self.work.names():
             return self.work.path(name)
-        if '://' in path:
-            return None if path == folder.path(name) else path  # Its upload never ended.
         # The work folder from which this one was copied may have changed since.
         is_of_other_job = any(Path(path).parent.glob('*/*.log'))
-        return path if os.path.exists(path) and not is_of_other_job else folder.path(name)
+        return path if '://' in path or (os.path.exists(path) and not is_of_other_job) else None
 
     def had_any(self) -> bool:
         """Whether a checkpoint has ever been complete here."""
         is_local = not isinstance(self.saving[0], RemoteFolder)
         return any(POINTER in f.names() for f in (self._own if is_local else self.saving))
+
+    def are_anothers(self) -> bool:
+        """On any rank, but only rank 0 knows: whether ``claim`` has yet to set some aside."""
+        return bool(self._unclaimed) and self.had_any()
 
     def expect_run(self, source: str | None, resumed: dict | None, is_newest: bool) -> None:
         """On every rank.
@@ -213,6 +234,11 @@ class Checkpoints:
             find_newest = partial(self._newest_in, folder, job=None)
             set_aside(self._runner, folder, own_source, find_newest)
         for folder in self._own:
-            folder.remove(POINTER)
+            if not (resumed and folder.pointer() == source):
+                folder.remove(POINTER)
         if resumed and holder:
             self.mark_newest(holder, holder.path(name), is_complete=False)
+
+
+def _saved_at(choice: Choice) -> tuple[str, int]:
+    return choice.meta['time'], choice.meta['iter']

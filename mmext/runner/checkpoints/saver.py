@@ -48,9 +48,8 @@ class Saver:
     def save(self) -> str | None:
         """Call this on every rank, between steps. Returns the checkpoint's path, if there is one."""
         runner, checkpoints = self._runner, self._checkpoints
-        # A run that was started without --resume by mistake must not take the earlier run's place.
-        is_untrained = not (runner.iter or self._newest)
-        if is_untrained and as_on_rank_0(runner.rank == 0 and checkpoints.had_any()):
+        # A run that was started wrongly, and stopped at once, must not take the earlier run's place.
+        if runner.iter == runner.first_step and as_on_rank_0(checkpoints.are_anothers()):
             return None
         if self._moment() != self._saved_moment:
             folder, name = checkpoints.saving[0], STEP_NAME.format(runner.iter)

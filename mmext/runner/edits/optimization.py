@@ -6,11 +6,14 @@ another config is therefore to go through all the steps before it.
 
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import Runner
+
+from mmext.upstream.schedulers import one_group_of_each_kind
 
 from .settings import Change
 
@@ -71,7 +74,9 @@ def replay_schedules(runner: Runner, elapsed: Elapsed, scores: Mapping) -> None:
         if f'val/{getattr(scheduler, "monitor", None)}' in scores
     }
     interval, taken = getattr(runner.train_loop, 'val_interval', 1), 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), ExitStack() as stack:
+        for each in filter(None, lists):
+            stack.enter_context(one_group_of_each_kind(each))
         warnings.filterwarnings('ignore', 'Detected call of `scheduler.step')
         for epoch in range(1, elapsed.epochs + 2):
             is_ended = epoch <= elapsed.epochs
