@@ -2,6 +2,9 @@ STACK ?= classic
 ENV := .envs/$(STACK)
 BOOTSTRAP := .envs/bootstrap
 PYTHON ?= python3
+MARKS ?= not slow
+# One more than two cores, since tests spend a fifth of their time waiting for other processes.
+JOBS ?= 3
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 
@@ -15,16 +18,16 @@ env: $(ENV)/.ready ## Build the stack into .envs/ (STACK=classic or modern)
 demo: env ## Train on two ranks through three faults, map a scene, and write the report
 	$(ENV)/bin/mmext demo
 
-test: env ## Run all but the slow tests (ARGS='-k cache' goes to pytest)
+test: env ## Run all but the slow tests (MARKS= adds them; ARGS='-k cache' goes to pytest)
 	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
 	@$(ENV)/bin/python -m compileall -q mmext tests
-	$(ENV)/bin/python -m pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
+	$(ENV)/bin/python -m pytest -n $(JOBS) --dist worksteal -m '$(MARKS)' $(ARGS)
 
 test-slow: ## Run the rest: real launchers, restarts and large models
-	$(MAKE) test ARGS="-m slow $(ARGS)"
+	$(MAKE) test MARKS=slow
 
 test-stack: ## Run what depends on the stack; tests/conftest.py picks it
-	$(MAKE) test ARGS="-m '' --stack-only $(ARGS)"
+	$(MAKE) test MARKS= ARGS="--stack-only $(ARGS)"
 
 lint: env ## Check style and types
 	$(ENV)/bin/ruff check .

@@ -12,6 +12,7 @@ from tests.support.families import family_job
 from tests.support.mask_rcnn import STOCK_CONFIGS
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, log_text
+from tests.support.scenes import write_blank_scenes
 from tests.support.toy import ToyNet
 
 from .jobs import EPOCHS, STEPS, edited, job, resuming, saving, train
@@ -202,11 +203,7 @@ def sweep(rank, root, name, mebibytes, config_edits):
 @pytest.fixture
 def scenes(tmp_path):
     """16 MiB of them, which a quarter of 32 MiB cannot hold."""
-    band = '<VRTRasterBand dataType="Byte" band="1"/>'
-    for number in range(4):
-        text = f'<VRTDataset rasterXSize="2048" rasterYSize="2048">{band}</VRTDataset>'
-        (tmp_path / f'{number}.vrt').write_text(text)
-    return tmp_path
+    return write_blank_scenes(tmp_path, 4, 2048)
 
 
 @pytest.mark.parametrize(('before', 'after'), [(32, 128), (128, 32), (32, 16)])

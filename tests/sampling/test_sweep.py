@@ -6,7 +6,7 @@ from mmdet.datasets import ConcatDataset
 
 import mmext
 from tests.support.ranks import as_rank
-from tests.support.scenes import tiles
+from tests.support.scenes import tiles, write_blank_scenes
 
 pytestmark = pytest.mark.usefixtures('fresh_cache')
 
@@ -15,12 +15,8 @@ SIDE, BLOCKS = 4096, 64
 
 @pytest.fixture
 def root(tmp_path):
-    """Scenes of 16 MiB that cost nothing to make or decode."""
-    band = '<VRTRasterBand dataType="Byte" band="1"/>'
-    for number in range(16):
-        text = f'<VRTDataset rasterXSize="{SIDE}" rasterYSize="{SIDE}">{band}</VRTDataset>'
-        (tmp_path / f'{number:02}.vrt').write_text(text)
-    return tmp_path
+    """Each scene has 16 MiB."""
+    return write_blank_scenes(tmp_path, 16, SIDE)
 
 
 def dataset_of(root, scenes='*.vrt', size='25.6MiB'):

@@ -40,6 +40,8 @@ def skip_mmengines_waits():
     """What takes most of a run of a few steps, and has nothing to do with mmext."""
     # The iteration loop sleeps for 2 s between epochs.
     loops.time = SimpleNamespace(sleep=lambda _: time.sleep(0.01))
+    # A persistent worker that is left to the garbage collector gets 5 s before it is terminated.
+    torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.3
     # Each start and each save runs git.
     for name in ('runner.runner', 'hooks.runtime_info_hook'):
         import_module(f'mmengine.{name}').get_git_hash = lambda: ''

@@ -111,3 +111,12 @@ def scene_boxes(dataset):
     infos = map(dataset.get_data_info, range(len(dataset)))
     boxes = [np.add(i['bbox'], info['window'][:2] * 2) for info in infos for i in info['instances']]
     return np.reshape(boxes, (-1, 4))
+
+
+def write_blank_scenes(folder, count, side):
+    """Scenes of one band that cost nothing to make or decode."""
+    band = '<VRTRasterBand dataType="Byte" band="1"/>'
+    for number in range(count):
+        text = f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}">{band}</VRTDataset>'
+        (folder / f'{number:02}.vrt').write_text(text)
+    return folder
