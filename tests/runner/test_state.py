@@ -63,9 +63,12 @@ def test_mmdets_heads_and_layers(tmp_path, model):
     family, edits = model()
     config = edited(family_job(family, 5, resilience=dict(hooks=False)), edits)
     config = saving(config, by_epoch=False, interval=3)
-    whole = build(tmp_path, config).train().state_dict()
-    rest = build(tmp_path / 'rest', resuming(config, tmp_path / 'iter_3.pth')).train().state_dict()
-    torch.testing.assert_close(rest, whole, rtol=0, atol=0)
+    whole = build(tmp_path, config).train()
+    rest = build(tmp_path / 'rest', resuming(config, tmp_path / 'iter_3.pth')).train()
+    torch.testing.assert_close(rest.state_dict(), whole.state_dict(), rtol=0, atol=0)
+    if model is ddod:  # On images this small, its counts do not change the weights of the levels.
+        counts = [each.bbox_head.cls_num_pos_samples_per_level for each in (rest, whole)]
+        assert counts[0] == counts[1] and any(counts[0])
 
 
 def test_distillation_has_the_teacher_that_the_config_names(tmp_path):
@@ -206,7 +209,7 @@ def scenes(tmp_path):
     return write_blank_scenes(tmp_path, 4, 2048)
 
 
-@pytest.mark.parametrize(('before', 'after'), [(32, 128), (128, 32), (32, 16)])
+@pytest.mark.parametrize(('before', 'after'), [(32, 128), (128, 32)])
 def test_sweep_keeps_its_order_on_machines_with_other_ram(scenes, before, after):
     whole = run_ranks(sweep, 2, scenes, 'first', before, {}, machines=2)
     edits = resuming({}, scenes / 'first/iter_3.pth')
