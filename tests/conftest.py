@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,16 @@ def _no_default_scope():
     from mmengine.registry import DefaultScope
 
     DefaultScope._instance_dict.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_earlier_runs():
+    """These are named by a config's file and a second, which two tests' runs can share."""
+    from mmengine.logging import MessageHub, MMLogger
+
+    for instances in (MMLogger._instance_dict, MessageHub._instance_dict):
+        for name in [name for name in instances if re.search(r'_\d{8}_\d{6}$', name)]:
+            del instances[name]
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -54,6 +55,7 @@ from .request import Request
 from .slurm_gpus import building_for_own_gpus
 from .starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
 
+_TIMESTAMP = '%Y%m%d_%H%M%S'  # MMEngine names a run's folder so.
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
 _RESUMABLE = {
     EpochBasedTrainLoop: ResumableEpochBasedTrainLoop,
@@ -106,7 +108,7 @@ class ResilientRunner(Runner):
         super().setup_env(env_cfg)
         use_whole_teams()
         # It is in local time, so machines in two time zones would log to two folders.
-        self._timestamp = as_on_rank_0(self.timestamp)
+        self._timestamp = as_on_rank_0(_free_timestamp(self.work_dir, self.timestamp))
 
     def register_hooks(self, *args: object, **kwargs: object) -> None:
         super().register_hooks(*args, **kwargs)
@@ -319,6 +321,14 @@ class ResilientRunner(Runner):
         if not self._is_training:
             self._portable.add_copy(Path(self.log_dir, 'vis_data/config.py'))
             self._portable.complete_copies(self.cfg)
+
+
+def _free_timestamp(work_dir: str, timestamp: str) -> str:
+    """Two runs that start within a second would write their logs and records into one folder."""
+    while os.path.exists(os.path.join(work_dir, timestamp)):
+        later = datetime.strptime(timestamp, _TIMESTAMP) + timedelta(seconds=1)
+        timestamp = later.strftime(_TIMESTAMP)
+    return timestamp
 
 
 def _loop_class(options: dict) -> type[BaseLoop] | None:

@@ -18,7 +18,7 @@ from mmext.core.errors import DeliberateError
 from tests.runner.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
 from tests.support.faults import fault, with_faults
 from tests.support.forked import forked, forked_output
-from tests.support.ranks import command, new_second, run_ranks, wait_until
+from tests.support.ranks import command, run_ranks, wait_until
 from tests.support.runs import log_text
 from tests.support.toy import toy_loader
 
@@ -128,7 +128,6 @@ def test_killed_launcher_takes_its_ranks_along(tmp_path):
 def test_each_restart_resumes(tmp_path, loop):
     """The first comes before any checkpoint, so it must not take the earlier job's."""
     run_ranks(train, 2, tmp_path / 'run', launched(loop))
-    new_second()
     faults = [
         fault('signal_rank', 2, rank=1, name='SIGKILL'),
         fault('kill_worker', 5, rank=0, restart=1),

@@ -11,7 +11,7 @@ from mmext.core.errors import DeliberateError
 from mmext.runner.options import Resilience
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config, recorder
-from tests.support.ranks import new_second, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text
 
 from .jobs import EPOCHS, both_loops, outcomes, report, resuming, state_of
@@ -96,7 +96,6 @@ def test_resumed_run_counts_earlier_samples_unless_they_were_repaired(tmp_path):
     train(0, tmp_path, config)
     config['train_cfg'] = dict(by_epoch=True, max_epochs=2)
     (album / '2.jpg').rename(album / '1.jpg')
-    new_second()
     assert len(train(0, tmp_path, config)[0]) == 12
     told = (f for f in report(tmp_path)['findings'] if f['kind'] == 'bad_sample')
     assert [Path(*f['files']).name for f in told] == ['1.jpg', '2.jpg']

@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmext.cli import main
 from mmext.runner.checkpoints.choosing import choose, damage
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import new_second, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import On, findings, log_text
 
 from .jobs import (
@@ -44,7 +44,6 @@ def keeping_one(loop):
 
 
 def check_resume(tmp_path, config, steps):
-    new_second()
     rest = run_ranks(train, 2, tmp_path / 'run', config | RESUME)
     whole = run_ranks(train, 2, tmp_path / 'whole', config)
     assert rest[0].batches == whole[0].batches[steps:] and states(rest) == states(whole)
@@ -102,7 +101,6 @@ def test_damaged_checkpoint_is_passed_over(tmp_path, spoil):
     whole = train(0, tmp_path, config)
     spoil(tmp_path / 'iter_20.pth')
     (tmp_path / 'iter_9.pth').touch()  # As a copy of the folder may leave the files' times.
-    new_second()
     rest = train(0, tmp_path, config | RESUME)
     assert rest.batches == whole.batches[18:] and rest.state == whole.state
     (finding,) = findings(tmp_path)
@@ -228,6 +226,5 @@ def test_resume_with_nothing_to_resume_keeps_the_pretrained_weights(tmp_path):
     (tmp_path / 'run').mkdir()
     torch.save(dict(state_dict={}), tmp_path / 'run/best_epoch_1.pth')
     for source in ('pretrained', 'run'):
-        new_second()
         assert main(words) == 0
         assert f'Load checkpoint from {tmp_path / source}/epoch_3.pth' in log_text(tmp_path / 'run')

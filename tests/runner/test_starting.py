@@ -21,7 +21,7 @@ from mmext.cli import main
 from mmext.runner.request import Request
 from tests.support.families import family_job
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import new_second, run_ranks, started, wait_until
+from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import On, build, log_text
 from tests.support.toy import toy_loader
 
@@ -75,13 +75,11 @@ def test_fresh_start_sets_the_earlier_run_aside_and_says_how_to_go_on_with_it(
     )
     assert len(theirs) == 3
 
-    new_second()
     train(0, work, config | dict(randomness=dict(seed=2)))
     assert contents(folder / run / 'checkpoints') == theirs and (folder / 'mine.pth').exists()
     second = contents(folder, '[!m]*.pth')
     (path,) = re.findall(r'give --resume (\S+)', log_text(work))
     Config(config).dump(tmp_path / 'job.py')
-    new_second()
     assert main(['train', str(tmp_path / 'job.py'), '--work-dir', str(work), '--resume', path]) == 0
     train(0, tmp_path / 'whole', saving(config, interval=1))
     assert weights_in(folder / 'epoch_3.pth') == weights_in(tmp_path / 'whole/epoch_3.pth')
@@ -111,6 +109,11 @@ def test_going_back_to_an_earlier_checkpoint_keeps_the_later_ones(tmp_path):
     assert len(train(0, tmp_path, config).batches) == 6
 
 
+def test_runs_that_start_within_a_second_have_folders_of_their_own(tmp_path):
+    folders = [build(tmp_path, JOB).log_dir for _ in range(4)]
+    assert folders == sorted(set(folders))
+
+
 def test_start_that_fails_leaves_the_folder_as_it_was(tmp_path):
     stopped_after(17, tmp_path, JOB)
     with pytest.raises(FileNotFoundError):
@@ -130,7 +133,6 @@ def test_second_job_is_refused_until_the_first_is_dead(tmp_path, shares):
     second = first if shares == 'work_dir' else tmp_path / 'b/run'
     with started(train, 1, first, saving(pausing(tmp_path / 'flag'), **hook)) as running:
         wait_until((tmp_path / 'flag').exists)
-        new_second()
         for error in outcomes(train, second, config | RESUME):
             assert 'another job is training in' in error
         assert report(first)['status'] == 'running' and len(list(first.glob('*.py'))) == 1

@@ -12,7 +12,7 @@ import pytest
 from mmext.core import signals
 from mmext.core.errors import JobStopped
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import new_second, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, log_text
 from tests.support.toy import numbers_into, toy_loader
 
@@ -36,7 +36,6 @@ def stop_and_resume(rank, folder, config, faults):
     assert psutil.Process().children() == []
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     stopped = report(folder / 'broken') if rank == 0 else None
-    new_second()
     rest = train(rank, folder / 'broken', config | dict(resume=True))
     whole = train(rank, folder / 'whole', config | dict(randomness=dict(seed=rest.seed)))
     assert batches + rest.batches == whole.batches and rest.state == whole.state

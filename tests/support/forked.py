@@ -18,7 +18,7 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .ranks import ROOT, context, new_second
+from .ranks import ROOT, context
 
 
 def _run(words):
@@ -80,8 +80,6 @@ class _Rank(_Process):
         for number in (*STOP_SIGNALS, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, signal.SIG_DFL)
         os.environ.update(env)
-        if env['TORCHELASTIC_RESTART_COUNT'] != '0':
-            new_second()
         status = _run(args[1:])
         sys.stdout.flush()
         for worker in context.active_children():  # An interpreter ends them as it exits.

@@ -123,11 +123,6 @@ def wait_until(condition, timeout=60):
     return result
 
 
-def new_second():
-    """Runs are named by the second in which they start."""
-    time.sleep(1 - time.time() % 1)
-
-
 @contextmanager
 def as_rank(rank, world_size):
     """For samplers, which only ask who they are: lets one process play 1,024 ranks."""
