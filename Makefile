@@ -3,8 +3,7 @@ ENV := .envs/$(STACK)
 BOOTSTRAP := .envs/bootstrap
 PYTHON ?= python3
 MARKS ?= not slow
-# One more than two cores, since tests spend a fifth of their time waiting for other processes.
-JOBS ?= 3
+JOBS ?= 2
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 

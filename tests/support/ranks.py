@@ -42,6 +42,9 @@ def _rank_main(function, args, env, result_file):
             wait_until(lambda: _is_listening(int(env['MASTER_PORT'])))
         if env['WORLD_SIZE'] != '1':
             dist.init_process_group('gloo', timeout=timedelta(seconds=60))
+            # A rank that ends its group at once would break another that is still connecting.
+            result_file.with_suffix('.up').touch()
+            wait_until(lambda: len([*result_file.parent.glob('*.up')]) == int(env['WORLD_SIZE']))
         outcome = (True, function(int(env['RANK']), *args))
     except Exception:
         outcome = (False, traceback.format_exc())
