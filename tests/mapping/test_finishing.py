@@ -191,13 +191,14 @@ def as_task_of_srun(rank, root, port, fate):
     crew._CHUNK, crew._PATIENCE = 200, 0.5
 
     def before(count):
-        if rank == 0:
-            wait_until(lambda: all((root / f'began{other}').exists() for other in (1, 2)), 30)
-        elif rank == 2 and fate == 'dies' and count == 1:
-            (root / 'began2').touch()
-            die()
         (root / f'began{rank}').touch()
+        if rank == 2 and fate == 'dies' and count == 1:
+            die()
+        wait_until((root / 'began2').exists, 30)
 
+    # The helpers take turns to begin, or the quicker one could draw all tasks.
+    if rank == 2:
+        wait_until((root / 'began1').exists, 30)
     note_tiles(root, f'done{rank}', before)
     folder = 'copy' if rank == 2 else 'in'
     return main(predict_words(root, folder, f'out{rank}.csv', '--launcher', 'slurm'))
@@ -212,8 +213,6 @@ def test_machines_share_a_scene_and_need_no_helper_to_last(tmp_path, county, fat
         damage(tmp_path / 'copy/a.tif')
     elif fate == 'has another scene':
         write_part(tmp_path / 'copy/a.tif', np.ones_like(GROUND), 0, 0, 360, 480)
-    if fate.startswith('has'):
-        (tmp_path / 'began2').touch()
     with started(as_task_of_srun, 3, tmp_path, free_port(), fate) as job:
         assert job.outcomes() == [(True, 0), (True, 0), None if fate == 'dies' else (True, 0)]
     assert (tmp_path / 'out0.csv').read_bytes() == county
