@@ -3,7 +3,6 @@ ENV := .envs/$(STACK)
 BOOTSTRAP := .envs/bootstrap
 PYTHON ?= python3
 MARKS ?= not slow
-JOBS ?= 2
 # Packages in ~/.local would shadow the pinned ones.
 export PYTHONNOUSERSITE := 1
 
@@ -20,7 +19,7 @@ demo: env ## Train on two ranks through three faults, map a scene, and write the
 test: env ## Run all but the slow tests (MARKS= adds them; ARGS='-k cache' goes to pytest)
 	@# Under PYTHONDONTWRITEBYTECODE, each of the tests' many processes would compile mmext anew.
 	@$(ENV)/bin/python -m compileall -q mmext tests
-	$(ENV)/bin/python -m pytest -n $(JOBS) --dist worksteal -m '$(MARKS)' $(ARGS)
+	$(ENV)/bin/python -m pytest -n 2 --dist worksteal -m '$(MARKS)' $(ARGS)
 
 test-slow: ## Run the rest: real launchers, restarts and large models
 	$(MAKE) test MARKS=slow

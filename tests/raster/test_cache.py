@@ -17,7 +17,7 @@ from mmext.core.sizes import KIB, MIB
 from mmext.raster.cache import blocks as cache_module
 from mmext.raster.cache import reader
 from tests.support.ranks import context, run_ranks, started, wait_until
-from tests.support.scenes import cut, mosaic, tiles, write_scene
+from tests.support.scenes import cut, mosaic, tiles, write_blank_scenes, write_scene
 
 SMALL_BLOCKS = dict(tiled=True, blockxsize=256, blockysize=256, compress='deflate', zlevel=1)
 
@@ -135,16 +135,12 @@ def test_a_running_job_is_left_alone_and_a_killed_one_is_cleared(tmp_path, scene
 
 def test_too_little_room_is_said_at_the_start(tmp_path):
     # 4 TB once decoded, and a few hundred bytes on disk.
-    side = 2_000_000
-    band = '<VRTRasterBand dataType="Byte" band="1"/>'
-    (tmp_path / 'a.vrt').write_text(
-        f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}">{band}</VRTDataset>'
-    )
+    write_blank_scenes(tmp_path, 1, 2_000_000)
     size = shutil.disk_usage('/dev/shm').total + 2**30
     with pytest.raises(
         OSError, match=r'needs [\d.]+ GiB, but /dev/shm has only .* free.*shm-size.*cache\.dir'
     ):
-        tiles(tmp_path, 'a.vrt', tile_size=20_000, cache=dict(size=size))
+        tiles(tmp_path, '*.vrt', tile_size=20_000, cache=dict(size=size))
 
 
 def with_a_full_disk(rank, root):

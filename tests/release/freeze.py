@@ -32,7 +32,7 @@ from tests.support.detectors import mix
 from tests.support.faults import FragileNet, fault, with_faults
 from tests.support.ranks import as_rank, run_ranks
 from tests.support.runs import build
-from tests.support.scenes import tiles, write_labels
+from tests.support.scenes import tiles, write_blank_scenes, write_labels
 from tests.support.spots import BrightSpots, config_for, orchard, painted, write_part
 from tests.support.toy import numbers_into, toy_config, toy_loader
 
@@ -125,10 +125,7 @@ def flags():
 
 def orders(folder):
     """The third epoch of each sampler, for seed 7, on the second of three ranks."""
-    band = '<VRTRasterBand dataType="Byte" band="1"/>'
-    for number in range(4):
-        text = f'<VRTDataset rasterXSize="2048" rasterYSize="2048">{band}</VRTDataset>'
-        Path(folder, f'{number}.vrt').write_text(text)
+    write_blank_scenes(Path(folder), 4, 2048)
     swept = tiles(folder, '*.vrt', tile_size=512, cache=dict(size='8MiB'))
     images = mix(31, 44)
     planned = mmext.MultiDataAspectRatioBatchSampler
