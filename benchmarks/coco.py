@@ -5,6 +5,7 @@ import json
 import resource
 import shutil
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from mmdet.datasets import CocoDataset
 from mmdet.evaluation import CocoMetric
 
 import mmext
+from mmext.coco import checked_dataset
 from mmext.core.sizes import MIB
+from mmext.upstream.patches import Patches
 from tests.support.ranks import run_ranks
 from tests.support.scored import class_names, coco_set, results
 
@@ -96,6 +99,42 @@ def start() -> None:
     table(f'{RANKS} ranks, {ann_file.stat().st_size / 1e6:.0f} MB of JSON', header, rows)
 
 
+def _checked_start(ann_file: Path) -> dict:
+    """The checks' own functions are timed, since two whole starts differ by more than they take."""
+    own = 0.0
+
+    def timed(sign: int, function: Callable, *args: object) -> object:
+        nonlocal own
+        start = time.perf_counter()
+        try:
+            return function(*args)
+        finally:
+            own += sign * (time.perf_counter() - start)
+
+    def without_stock(method: Callable, reading: object, stock: Callable, given: object) -> object:
+        return timed(1, method, reading, partial(timed, -1, stock), given)
+
+    gc.disable()  # As in the process that builds an index.
+    with Patches() as patches, checked_dataset.checking_labels():
+        for name in ('open', 'parse'):
+            patches.wrap(checked_dataset._Reading, name, without_stock)
+        patches.wrap(checked_dataset._Reading, 'conclude', partial(timed, 1))
+        start = time.perf_counter()
+        CocoDataset(
+            ann_file=str(ann_file), data_prefix=dict(img=''), metainfo=dict(classes=CLASSES)
+        )
+    return dict(
+        seconds=(seconds := time.perf_counter() - start), own=own, share=100 * own / seconds
+    )
+
+
+def checks() -> None:
+    ann_file = annotations(118_000)
+    (run,) = alternate({'checked': partial(isolated, _checked_start, ann_file)}).values()
+    row = [spread(run[key], 2) for key in ('seconds', 'own', 'share')]
+    table('Checking the labels', ['building the index, s', 'of it checks, s', '%'], [row])
+
+
 def _validate(kind: type, ann_file: Path, metric: str, images: int) -> dict:
     content = json.loads(ann_file.read_text())
     scorer = kind(ann_file=str(ann_file), metric=metric)
@@ -135,4 +174,4 @@ def masks() -> None:
 
 
 if __name__ == '__main__':
-    main(start, boxes, masks)
+    main(start, checks, boxes, masks)

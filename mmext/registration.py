@@ -50,6 +50,7 @@ def load(name: str) -> Callable:
 def install() -> None:
     if find_spec('mmengine') is None:
         return
+    import_module('mmext.upstream.config_copies').hide_tokens_from_runners()
     roots = import_module('mmengine.registry')
     for name, (_, registry) in EXPORTS.items():
         if registry is not None:

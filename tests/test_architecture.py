@@ -21,7 +21,7 @@ LAYERS = {
     'mmext.runner': ['*', 'retry', 'guards', 'checkpoints edits'],
     'mmext.monitor': ['*', 'report', 'records probes', 'findings'],
     'mmext.mapping': ['*', 'work formats', 'objects'],
-    'mmext.coco': ['*', 'index scoring'],
+    'mmext.coco': ['*', 'index labels scoring'],
     'mmext.raster': ['*', 'tiles', 'cache labels detections', 'scenes'],
 }
 SOURCES = {

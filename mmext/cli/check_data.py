@@ -10,6 +10,7 @@ from .config import load_config
 
 _LISTED = 50  # Of each kind.
 _HEADINGS = dict(
+    labels='Labels that would mislead or end a job',
     unreadable='Cannot be loaded',
     wrong_size='Not the size that the annotations give',
     empty_box='Empty boxes',
@@ -33,8 +34,10 @@ def run(args: argparse.Namespace) -> int:
             problems = check.run(lambda count: bar.update(task, advance=count, refresh=True))
     if args.json:
         listed = [problem._asdict() for problem in problems]
-        print(json.dumps(dict(samples=len(check), problems=listed), indent=2))
+        print(json.dumps(dict(samples=len(check), counts=check.counts, problems=listed), indent=2))
         return 1 if problems else 0
+    for line in check.counts:
+        print(line)
     counts = Counter(problem.kind for problem in problems)
     for kind in filter(counts.get, _HEADINGS):
         print(f'{_HEADINGS[kind]} ({counts[kind]:,}):')

@@ -12,8 +12,8 @@ from mmext.core.whole_files import whole_or_absent
 _FLAGS = {
     name: f'--{name.replace("_", "-")}' for name in ('label_field', 'label_crs', 'label_layer')
 }
-_FLAGS['ann_file'] = '--labels'
-_OPTION = re.compile(rf'(?<= )({"|".join(_FLAGS)})(?=[ =:,.]|$)')
+_FLAGS |= dict(ann_file='--labels', gsd='--resolution')
+_OPTION = re.compile(rf'(?<![^ ])({"|".join(_FLAGS)})(?=[ =:,.]|$)')
 
 
 def _band_list(text: str) -> list[int | str]:
@@ -26,17 +26,28 @@ def _band_list(text: str) -> list[int | str]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('scenes', nargs='+', help="files, folders, globs, URLs, .txt lists, or 'a_{band}.tif'")
-    add('--labels', required=True, help="one file, or a pattern such as '{dir}/{stem}.json'")
+    add(
+        '--labels',
+        required=True,
+        action='append',
+        help="a file, a glob, or a pattern such as '{dir}/{stem}.json'; may be given several times",
+    )
     add('-o', '--output', required=True, metavar='CONFIG', help='the .py file to write')
     add(
         '--model', help='a config to start from, as in mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
     )
     add('--label-field', help="the labels' attribute that has their class")
-    add('--label-crs', help="the labels' CRS, if their file does not state it")
+    add('--label-crs', help="the labels' CRS, if their file does not state it, or 'pixels'")
     add('--label-layer', help="the labels' layer, in a GeoPackage with several")
     add('--point-size', type=float, help='the side, in pixels, of the box around a point')
     add('--bands', type=_band_list, nargs='+', help='as in 1,2,3 or B04,B03,B02; all by default')
     add('--aoi', help='the area that was surveyed: one file of polygons, or a pattern')
+    add(
+        '--resolution',
+        type=float,
+        metavar='METRES',
+        help="resample all scenes to this; by default to the usual one's, if they differ",
+    )
     add('--no-pretrained', action='store_true', help='start from random weights; download nothing')
     add('--force', action='store_true', help='replace CONFIG if it exists')
 
@@ -53,16 +64,18 @@ def run(args: argparse.Namespace) -> int:
         )
     if (size := args.point_size) is not None:
         size = int(size) if positive_number(size, '--point-size').is_integer() else size
-    from mmext.raster.scenes.view import checked_crs
+    if args.resolution is not None:
+        positive_number(args.resolution, '--resolution')
+    from mmext.raster.labels.label_file import checked_label_crs
     from mmext.starter.config_text import config_text
     from mmext.starter.project import Project, Request
     from mmext.starter.summary import advice, findings
     from mmext.starter.trial import try_out
 
-    checked_crs(args.label_crs, '--label-crs')
+    checked_label_crs(args.label_crs, '--label-crs')
     given = {
         name: vars(args)[name]
-        for name in ('model', 'label_field', 'label_crs', 'label_layer', 'aoi')
+        for name in ('model', 'label_field', 'label_crs', 'label_layer', 'aoi', 'resolution')
     }
     bands = args.bands and [band for part in args.bands for band in part]
     own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)

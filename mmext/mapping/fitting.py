@@ -46,7 +46,7 @@ class Fitter:
         if bands:
             scene = self._tiles.describe(scene.path, Fit(bands, [], None))
         size, size_doubt = size_like(scene, trained)
-        if size and options.resolution:
+        if size and (options.resolution or options.view.gsd):
             size = []
         elif size and size_doubt:
             size_doubt = size_doubt._replace(text=f'{size_doubt.text}. It is resampled')

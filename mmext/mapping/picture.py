@@ -46,8 +46,10 @@ def draw_map(
     chosen = [number for number, _ in counts.most_common(_MOST_PANELS)]
     columns = math.ceil(math.sqrt(len(chosen)))
     panels = {number: _Panel(groups[number], columns) for number in chosen}
+    shown: set[int] = set()
     for some in features():
         if panel := panels.get(group_of[some.scene]):
+            shown.update(some.labels.tolist())
             panel.draw(some)
 
     height, width = np.max([panel.pixels.shape[:2] for panel in panels.values()], axis=0)
@@ -59,7 +61,7 @@ def draw_map(
         axes = figure.add_subplot(rows, columns, place)
         show(axes, panel.pixels, f'{counts[number]:,} detections in {name}')
     title = f'The {len(chosen)} of {len(groups)} areas that have the most detections'
-    save(figure, class_key(classes), path, title * (len(groups) > len(chosen)))
+    save(figure, class_key(classes, shown), path, title * (len(groups) > len(chosen)))
 
 
 def _adjoining(scenes: Sequence[Scene]) -> list[list[Scene]]:

@@ -8,10 +8,10 @@ from itertools import compress
 
 from mmengine.logging import MMLogger
 
+from mmext.raster.labels.paths import expanded, label_patterns
 from mmext.raster.pictures import check_picture, keep_out_of
 from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.paths import find_scenes
-from mmext.raster.scenes.patterns import FilePattern
 from mmext.upstream.datasets import leaf_configs
 from mmext.upstream.runners import MODES
 
@@ -88,9 +88,10 @@ class Run:
         patterns = {aoi_of(self._request, self._detector.tiles)}
         for loader in (self._request.config.get(f'{mode}_dataloader') or {} for mode in MODES):
             for options in leaf_configs(loader.get('dataset', {})):
-                files = filter(None, (options.get('ann_file'), options.get('aoi')))
-                patterns |= {FilePattern.under(options.get('data_root'), file) for file in files}
-        yield from {pattern.for_scene(path) for pattern in patterns if pattern for path in paths}
+                for key in ('ann_file', 'aoi'):
+                    patterns.update(label_patterns(options.get('data_root'), options.get(key)))
+        for name in {pattern.for_scene(path) for pattern in patterns if pattern for path in paths}:
+            yield from expanded(name)
 
     def complete(self, leader: Leader | None = None, sharers: int = 1) -> Outcome:
         output = self._request.output

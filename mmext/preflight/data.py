@@ -2,22 +2,24 @@
 
 import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from mmengine.config import Config
 from mmengine.dataset import BaseDataset
+from mmengine.evaluator import Evaluator
 from mmengine.registry import DATASETS, init_default_scope
 from mmengine.utils.dl_utils import set_multi_processing
-from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader
 
+from mmext.coco.checked_dataset import census_of, checking_labels
+from mmext.coco.label_checks import fit_metrics, label_problems
 from mmext.coco.shared_dataset import unshared
 from mmext.core.errors import error_line
+from mmext.core.models import build_model, model_options
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
+from mmext.loading.bad_images import WrongSize, refusing_bad_images
 from mmext.upstream.datasets import leaves, watch_coco_records
 from mmext.upstream.patches import Patches
 from mmext.upstream.records import explain_empty_datasets
@@ -39,19 +41,34 @@ class DataCheck:
     def __init__(self, config: Config) -> None:
         explain_empty_datasets()
         init_default_scope(config.get('default_scope') or 'mmdet')
-        loaders = (config.get(f'{mode}_dataloader') for mode in MODES)
-        options = [unshared(loader['dataset']) for loader in loaders if loader]
+        loaders = {mode: config.get(f'{mode}_dataloader') for mode in MODES}
+        options = {str(mode): unshared(own['dataset']) for mode, own in loaders.items() if own}
         if not options:
             raise ValueError('the config has no dataloader: there is no data to check')
-        self._dropped: list[Problem] = []
+        self._found: list[Problem] = []
+        datasets = self._build(options)
+        distinct = {id(dataset): dataset for dataset in datasets.values()}.values()
+        self._leaves = [leaf for dataset in distinct for leaf in leaves(dataset)]
+        self._samples = [(n, i) for n, leaf in enumerate(self._leaves) for i in range(len(leaf))]
+        self.counts = list(dict.fromkeys(map(str, filter(None, map(census_of, self._leaves)))))
+        refusals = dict.fromkeys(_refusals(config, datasets))
+        self._found += [Problem('labels', config.filename or 'the config', r) for r in refusals]
+
+    def _build(self, options: Mapping[str, Mapping]) -> dict[str, Samples]:
+        datasets: dict[str, Samples] = {}
         with Patches() as patches:
             # CocoDataset leaves the worst boxes out of its records without a word.
-            watch_coco_records(patches, lambda *image: self._dropped.extend(box_problems(*image)))
-            built = [DATASETS.build(o) for n, o in enumerate(options) if o not in options[:n]]
-            self._leaves = [leaf for dataset in built for leaf in leaves(dataset)]
-            self._samples = [
-                (n, i) for n, leaf in enumerate(self._leaves) for i in range(len(leaf))
-            ]
+            watch_coco_records(patches, lambda *image: self._found.extend(box_problems(*image)))
+            patches.enter_context(checking_labels())
+            for mode, own in options.items():
+                twins = (built for other, built in datasets.items() if options[other] == own)
+                try:
+                    dataset = next(twins, None) or DATASETS.build(own)
+                    len(dataset)  # It may be lazy.
+                    datasets[mode] = dataset
+                except Exception as error:
+                    self._found.append(_unreadable(f'{mode}_dataloader', error))
+        return datasets
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -63,7 +80,7 @@ class DataCheck:
     def run(self, progress: Callable[[int], None]) -> list[Problem]:
         set_multi_processing(distributed=False)  # One thread a worker, as in a job.
         workers = min(len(os.sched_getaffinity(0)), math.ceil(len(self) / _CHUNK))
-        problems = list(self._dropped)
+        problems = list(self._found)
         for chunk in DataLoader(self, _CHUNK, num_workers=workers, collate_fn=list):
             problems += [problem for own in chunk for problem in own]
             progress(len(chunk))
@@ -85,38 +102,45 @@ def box_problems(
             yield Problem('outlying_box', file, f'{corners}, in {width:g} x {height:g} pixels')
 
 
+def _refusals(config: Config, datasets: Mapping[str, Samples]) -> Iterator[str]:
+    """What ``ResilientRunner`` would refuse as it starts."""
+    try:
+        model = build_model(model_options(config)) if config.get('model') else None
+        yield from label_problems(model, datasets)
+        for mode, dataset in datasets.items():
+            given = config.get(f'{mode}_evaluator') or []
+            listed = given.get('metrics', [given]) if isinstance(given, Mapping) else given
+            if listed and all(map(census_of, leaves(dataset))):
+                yield from fit_metrics(Evaluator(listed).metrics, dataset, mode)
+    except Exception as error:
+        yield f'its model or a metric cannot be built: {" ".join(error_line(error).split())}'
+
+
+def _unreadable(file: str, error: Exception) -> Problem:
+    return Problem('unreadable', file, ' '.join(error_line(error).split()))
+
+
 def _problems_of(leaf: Samples, index: int) -> Iterator[Problem]:
     record: dict = {}
     file = f'sample {index} of {type(leaf).__name__}'
+    shape = None
     try:
         if isinstance(leaf, HasRecords):
             record = leaf.get_data_info(index)
             file = str(record.get('img_path', file))
-        shape = _loaded_shape(leaf, index)
-        _refuse_short_jpeg(file)
+        with refusing_bad_images():
+            shape = _loaded_shape(leaf, index)
+    except WrongSize as error:
+        yield Problem('wrong_size', file, str(error))
     except Exception as error:
-        shape = None
-        yield Problem('unreadable', file, ' '.join(error_line(error).split()))
+        yield _unreadable(file, error)
     width, height = record.get('width'), record.get('height')
     if width is None or height is None:
         height, width = shape or (math.inf, math.inf)
-    elif shape and shape != (height, width):
-        evidence = f'it has {shape[1]} x {shape[0]} pixels, and they give {width} x {height}'
-        yield Problem('wrong_size', file, evidence)
+    elif shape and shape != (height, width):  # Another step than mmcv's has loaded it.
+        yield Problem('wrong_size', file, str(WrongSize(shape, width, height)))
     boxes = (instance.get('bbox', ()) for instance in record.get('instances', ()))
     yield from box_problems(file, width, height, (box for box in boxes if len(box) == 4))
-
-
-@lru_cache(maxsize=1)  # A scene's tiles follow one another.
-def _refuse_short_jpeg(file: str) -> None:
-    """OpenCV makes up the rest of a JPEG that is cut short, without an error."""
-    if file.lower().endswith(('.jpg', '.jpeg')) and os.path.isfile(file):
-        # Pillow raises SyntaxError for another format under a JPEG's name, which OpenCV has read.
-        with suppress(SyntaxError), JpegImageFile(file) as image:
-            image.draft(
-                None, (1, 1)
-            )  # An eighth of the size is the quickest way to the file's end.
-            image.load()
 
 
 def _loaded_shape(leaf: Samples, index: int) -> tuple[int, int] | None:

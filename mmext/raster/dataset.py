@@ -3,16 +3,17 @@
 import copy
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
-from typing import cast
+from typing import Literal, cast
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, Compose, force_full_init
 from mmengine.logging import MMLogger
+from mmengine.structures import BaseDataElement
 from rasterio import __gdal_version__
 
 from mmext.core.index import BuildIndex, Index
@@ -25,21 +26,24 @@ from .cache.config import CacheConfig, check_room
 from .cache.reader import SceneReader
 from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, VERSION, Readers
 from .indexing import MAX_TILES, Indexer, Survey
+from .labels.label_file import checked_label_crs
+from .labels.paths import label_patterns
 from .options import check_classes, check_filters, check_names, check_types
 from .pipeline_checks import check_pipeline, whole_scene_error
 from .read_ahead import ReadAhead
 from .run_checks import check_every_run
 from .scenes.band_files import Band
+from .scenes.encoding import refuse_mixed
 from .scenes.grid import Grid, Window
 from .scenes.names import join
 from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
 from .scenes.scene import Scene
-from .scenes.view import View, checked_crs
+from .scenes.view import View
 from .tiles.instances import TileIndex
 from .tiles.split import GroundSplit
 from .tiles.surroundings import Surroundings
-from .transforms import LoadRasterTile, RescaleBands
+from .transforms import LoadRasterTile, RescaleBands, stretch_in
 
 
 class CachedRasterDataset(BaseDetDataset):
@@ -49,14 +53,14 @@ class CachedRasterDataset(BaseDetDataset):
     """
 
     _fully_initialized = False
-    _view: View
+    view: View
     _is_scored = False
     _id_offset = 0
 
     def __init__(
         self,
         scenes: SceneSpec | Scene,
-        ann_file: str | os.PathLike | None = None,
+        ann_file: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
         data_root: str | os.PathLike | None = '',
         data_prefix: dict | None = None,
         label_field: str | None = None,
@@ -75,6 +79,8 @@ class CachedRasterDataset(BaseDetDataset):
         aoi: str | os.PathLike | FilePattern | None = None,
         split: Mapping | None = None,
         random_windows: bool = False,
+        gsd: float | None = None,
+        scale_offset: Sequence | Literal[False] | None = None,
         **kwargs: object,
     ) -> None:
         check_names(kwargs, CachedRasterDataset, BaseDetDataset, BaseDataset)
@@ -88,15 +94,15 @@ class CachedRasterDataset(BaseDetDataset):
             raise ValueError(f'overlap={overlap} must be smaller than tile_size={tile_size}')
 
         self.scenes, self.min_visible = scenes, share(min_visible, 'min_visible')
-        self._view = View.checked(bands, crs, resolution, resampling)
-        self.bands, self.crs, self.resolution, self.resampling = self._view
+        self.view = View.checked(bands, crs, resolution, resampling, gsd, scale_offset)
+        self.bands, self.crs, self.resolution, self.resampling, *_ = self.view
         self.label_field, self.label_layer = label_field, label_layer
-        self.label_crs = checked_crs(label_crs, 'label_crs')
+        self.label_crs = checked_label_crs(label_crs, 'label_crs')
         self.point_size = None if point_size is None else positive_number(point_size, 'point_size')
         self._cache_config = CacheConfig.parse(cache)
         self._root = join('', os.fspath(data_root or ''))
         self._prefix = (data_prefix or {}).get('img', '')
-        self._label_path = join(self._root, os.fspath(ann_file)) if ann_file else ''
+        self._labels = label_patterns(self._root, ann_file)
         self.class_map = dict(class_map) if class_map else None
         self.aoi = (
             FilePattern.under(self._root, aoi)
@@ -119,12 +125,12 @@ class CachedRasterDataset(BaseDetDataset):
             check_pipeline(pipeline)
         for step in all_steps(pipeline):
             if isinstance(step, LoadRasterTile):
-                step.serve(self._view)
+                step.serve(self.view)
         self.__dict__['pipeline'] = pipeline
 
     def _join_prefix(self) -> None:
         # mmengine would look for a storage backend for a URL, where GDAL needs none.
-        self.ann_file = self._label_path
+        self.ann_file = self._labels[0].path if self._labels else ''
 
     def full_init(self) -> None:
         if self._fully_initialized:
@@ -145,6 +151,11 @@ class CachedRasterDataset(BaseDetDataset):
         self._index = TileIndex.among(arrays)
         self._surroundings = Surroundings(arrays, indexer.reach)
         self.division = state['division']
+        # A stretch by each scene's own percentiles makes up for any scale and offset.
+        stretch = stretch_in(self.pipeline)
+        is_moot = self.view.scale_offset is False or (stretch and stretch.percentiles)
+        self.encodings = {} if is_moot else cast(dict, state['encodings'])
+        refuse_mixed(self.encodings)
         self._use_tiles(arrays['tiles'])
         self._fully_initialized = True
         if self._indices is not None:
@@ -158,6 +169,7 @@ class CachedRasterDataset(BaseDetDataset):
 
     def _indexer(self) -> Indexer:
         own: dict = dict(root=self._root, prefix=self._prefix, filter_cfg=self.filter_cfg or {})
+        own['labels'] = self._labels
         moves = self.random_windows and not self.test_mode
         own['reach'] = (self.tile_size - self.overlap + 1) // 2 if moves else 0
         options = dict(vars(self), **own, classes=self._metainfo.get('classes', ()))
@@ -261,8 +273,7 @@ class CachedRasterDataset(BaseDetDataset):
             meta['scene_objects'] = self._index.whole_objects(tile, number)
             if is_scored:
                 meta |= self._for_scoring(reader, tile, window)
-            samples = packed['data_samples']
-            for sample in samples if isinstance(samples, list) else [samples]:
+            for sample in _samples(packed['data_samples']):
                 if window[2:] != (width, height) and sample.get('ori_shape') == (height, width):
                     raise whole_scene_error("The pipeline's first step")
                 for key, value in meta.items():  # set_metainfo would deep-copy them.
@@ -349,3 +360,12 @@ class CachedRasterDataset(BaseDetDataset):
     def expect(self, indices: np.ndarray, share: float) -> None:
         if self._ahead:
             self._ahead.foresight.expect(indices, share)
+
+
+def _samples(packed: object) -> Iterator[BaseDataElement]:
+    """``TestTimeAug`` gives a list of them, and ``MultiBranch`` a dict, with None for other branches."""
+    if isinstance(packed, BaseDataElement):
+        yield packed
+    elif isinstance(packed, dict | list):
+        for part in packed.values() if isinstance(packed, dict) else packed:
+            yield from _samples(part)

@@ -8,8 +8,10 @@ from mmengine.runner import Runner
 
 from .likeness import Doubt, Unlike, bands_like, doubt_of_values, size_like
 from .reads_scenes import ReadsScenes
+from .scenes.encoding import UNSTATED, refuse_mixed
 from .scenes.scene import Scene
-from .trained_imagery import TrainedImagery, levels_of, sampled, stretch_in
+from .trained_imagery import TrainedImagery, levels_of, sampled
+from .transforms import stretch_in
 
 
 class ImageryHook(Hook):
@@ -17,13 +19,25 @@ class ImageryHook(Hook):
 
     def __init__(self) -> None:
         self.trained_on: Sequence[ReadsScenes] = ()
+        self.validated_on: Sequence[ReadsScenes] = ()
         self.tested_on: Sequence[ReadsScenes] = ()
         self._imagery: TrainedImagery | None = None
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
 
+    def _restore(self, *datasets: ReadsScenes) -> None:
+        if self._imagery:
+            for dataset in datasets:
+                self._imagery.restore(stretch_in(dataset.pipeline))
+
+    def before_val(self, runner: Runner) -> None:
+        self._restore(*self.validated_on)
+
     def before_train(self, runner: Runner) -> None:
+        if not runner.iter:  # The weights that this run starts from will learn its own pixels.
+            self._imagery = None
+        self._restore(*self.trained_on)
         # Now, since the first save may be the one that a pre-emption leaves only seconds for.
         if runner.rank == 0:
             self._imagery = TrainedImagery.measure(self.trained_on)
@@ -33,9 +47,13 @@ class ImageryHook(Hook):
             self._imagery.put_into(checkpoint['meta'])
 
     def before_test(self, runner: Runner) -> None:
-        if not (trained := self._imagery) or runner.rank:
+        if not (trained := self._imagery):
             return
-        for dataset in self.tested_on:
+        self._restore(*self.tested_on)
+        for dataset in self.tested_on if trained.encoding != UNSTATED else ():
+            found = {trained.encoding: 'the training imagery', **dataset.encodings}
+            refuse_mixed(found, wanted=trained.encoding)
+        for dataset in () if runner.rank else self.tested_on:
             found = (text for s in sampled(dataset) for text in _differences(s, dataset, trained))
             if text := next(found, None):
                 runner.logger.warning(f'{text}. A test converts nothing, so its score may be low.')

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,16 +13,19 @@ from .cache.blocks import BlockCache
 from .cache.reader import SceneReader, check_tile_bytes
 from .cache.readers import scene_arrays
 from .labels.aoi import surveyed_areas
+from .labels.label_file import LabelOptions
 from .labels.source import LabelSource, Objects
 from .labels.yolo import name_files
 from .layout import Layout
-from .scenes.band_files import Band, band_file
+from .scenes.band_files import band_file
+from .scenes.ground import unit_metres
 from .scenes.names import BAND, file_name, public_name
 from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
 from .scenes.scene import Scene, fingerprint
 from .scenes.stack import describe_scene
 from .scenes.survey import WithSidecars, describe_all
+from .scenes.view import View
 from .tiles.instances import TileIndex, index_scene, joined
 from .tiles.limits import check_limits
 from .tiles.split import GroundSplit
@@ -55,11 +57,8 @@ class Indexer:
     scenes: SceneSpec | Scene
     root: str
     prefix: str
-    bands: Sequence[Band] | None
-    crs: str | None
-    resolution: float | None
-    resampling: str
-    ann_file: str
+    view: View
+    labels: Sequence[FilePattern]
     classes: Sequence[object]
     label_field: str | None
     point_size: float | None
@@ -80,14 +79,14 @@ class Indexer:
         will_open = WithSidecars(depends_on)
         scenes = self._describe_scenes(will_open)
         source = None
-        if self.ann_file:
-            options = (self.label_field, self.point_size, self.label_crs, self.label_layer)
+        if self.labels:
+            options = LabelOptions(self.label_field, False, self.label_crs, self.label_layer)
             source = LabelSource(
-                self.ann_file, self.classes, *options, scenes, self.class_map, self.root
+                self.labels, scenes, self.classes, options, self.point_size, self.class_map
             )
-            for path in (paths := dict.fromkeys(map(source.path_for, scenes))):
+            for path in source.files:
                 will_open(path)
-            for file in dict.fromkeys(file for path in paths for file in name_files(path)):
+            for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
                 depends_on(str(file))
         surveyed, doubts = None, list[str]()
         if self.aoi:
@@ -109,7 +108,10 @@ class Indexer:
                 depends_on(path)
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
-        state = dict(survey=Survey(labels, warnings + doubts, kinds), division=layout.division)
+        state: dict = dict(
+            survey=Survey(labels, warnings + doubts, kinds), division=layout.division
+        )
+        state['encodings'] = {scene.encoding: scene.name for scene in reversed(scenes)}
         return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
 
     def _cut(
@@ -117,7 +119,7 @@ class Indexer:
     ) -> dict[str, np.ndarray]:
         objects = source.objects(scene) if source else Objects.none()
         if source:
-            label_file = public_name(source.path_for(scene))
+            label_file = ', '.join(map(public_name, source.paths[scene.path][:3]))
             check_limits(scene, objects, label_file, self.tile_size, self.overlap)
         cutting = self.tile_size, self.overlap, self.min_visible
         if not (self.aoi or self.split or self.reach):
@@ -140,9 +142,11 @@ class Indexer:
             np.repeat(np.arange(len(index.windows)), np.diff(index.instance_ends))
         )
         count = len(np.unique((index.objects + index.object_ends[scene_of])[~index.ignored]))
-        if self.ann_file and not count:
-            raise ValueError(f'no label of {public_name(self.ann_file)} lies in {ground}: {remedy}')
-        return f'; {count} objects are in {ground}' if self.ann_file else ''
+        if self.labels and not count:
+            raise ValueError(
+                f'no label of {public_name(self.labels[0].path)} lies in {ground}: {remedy}'
+            )
+        return f'; {count} objects are in {ground}' if self.labels else ''
 
     def _identified(self, scene: Scene, number: int, index: TileIndex) -> Scene:
         """Two datasets of a concat may cut or label one file in two ways, and those are two scenes.
@@ -151,7 +155,7 @@ class Indexer:
         """
         labels = index.object_labels[slice(*index.object_ends[number : number + 2])]
         labelling = (
-            file_name(self.ann_file).name,
+            ' '.join(file_name(pattern.path).name for pattern in self.labels),
             self.label_layer,
             self.point_size,
             labels.tobytes(),
@@ -164,19 +168,12 @@ class Indexer:
     def _described(self, will_open: DependsOn) -> Iterable[Scene]:
         if isinstance(self.scenes, Scene):
             return [self.scenes]
-        paths = find_scenes(self.scenes, self.root, self.prefix, self.bands)
+        bands = self.view.bands
+        paths = find_scenes(self.scenes, self.root, self.prefix, bands)
         for path in paths:
-            files = (band_file(path, band) for band in self.bands or ()) if BAND in path else [path]
-            for file in files:
+            for file in (band_file(path, band) for band in bands or ()) if BAND in path else [path]:
                 will_open(file)
-        view = partial(
-            describe_scene,
-            bands=self.bands,
-            crs=self.crs,
-            resolution=self.resolution,
-            resampling=self.resampling,
-        )
-        return describe_all(paths, view)
+        return describe_all(paths, lambda path: describe_scene(path, *self.view))
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
         scenes, tiles = [], 0
@@ -188,9 +185,11 @@ class Indexer:
                 raise ValueError(
                     f'{scene.name} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} '
                     f'tiles, past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '
-                    f'overlap={self.overlap} and resolution={self.resolution} (in the unit of the '
-                    'CRS), or split the scenes over a ConcatDataset'
+                    f'overlap={self.overlap} and resolution={self.view.resolution} (in the unit of '
+                    'the CRS), or split the scenes over a ConcatDataset'
                 )
+        if self.view.resolution:
+            _refuse_mixed_units(scenes, self.view.resolution)
         return scenes
 
     def _kept(self, index: TileIndex, readers: list[SceneReader]) -> np.ndarray:
@@ -218,3 +217,13 @@ class Indexer:
                 'or check ann_file and tile_size'
             )
         return np.flatnonzero(keep)
+
+
+def _refuse_mixed_units(scenes: list[Scene], resolution: float) -> None:
+    units = {unit_metres(scene.grid.crs): scene for scene in scenes}
+    if max(units) > 1.01 * min(units):
+        one, other = units[min(units)], units[max(units)]
+        raise ValueError(
+            f'resolution={resolution:g} is in the unit of the CRS, in which {one.name} and '
+            f'{other.name} differ: give gsd=METRES instead'
+        )

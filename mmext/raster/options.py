@@ -18,7 +18,10 @@ _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
 _PATH = (str, os.PathLike), 'one path'
 # Option -> the types that it takes beside None, and those in words.
 _TYPES = dict(
-    ann_file=((str, os.PathLike), "one path, or a pattern such as 'labels/{stem}.json'"),
+    ann_file=(
+        (str, os.PathLike),
+        "a path, a pattern such as 'labels/{stem}.json', or a list of those",
+    ),
     aoi=((str, os.PathLike, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
     split=((Mapping,), "a dict, as in dict(part='train', val=0.2, seed=0)"),
     class_map=((Mapping,), "a dict, as in {'Oak': 'tree'}"),
@@ -47,7 +50,9 @@ def check_names(options: Mapping, *owners: type) -> None:
 
 def check_types(options: Mapping) -> None:
     for name, (types, words) in _TYPES.items():
-        if (value := options.get(name)) is not None and not isinstance(value, types):
+        value = options.get(name)
+        parts = value if name == 'ann_file' and isinstance(value, list | tuple) else [value]
+        if value is not None and not all(isinstance(part, types) for part in parts):
             raise ValueError(without_tokens(f'{name}={value!r} must be {words}'))
     prefix = options.get('data_prefix') or {}
     if not isinstance(prefix.get('img', ''), _PATH[0]):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Rectangle
@@ -23,7 +24,11 @@ _SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
 
 
 def colour(label: int) -> str:
-    return _COLOURS[label % len(_COLOURS)]
+    if label < len(_COLOURS):
+        return _COLOURS[label]
+    # Steps of the golden ratio never come back to a hue, and keep neighbours far apart.
+    saturation, brightness = ((0.5, 1), (1, 0.7), (0.3, 0.8))[label % 3]
+    return to_hex(hsv_to_rgb((label * 0.618034 % 1, saturation, brightness)))
 
 
 def show(axes: Axes, image: np.ndarray, title: str) -> None:
@@ -44,9 +49,10 @@ def outline(axes: Axes, boxes: np.ndarray, colours: Iterable[str], style: str = 
         axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
 
 
-def class_key(classes: Sequence[str]) -> dict[str, str]:
-    """The colours of as many classes as can be told apart."""
-    return dict(zip(map(str, classes), _COLOURS, strict=False))
+def class_key(classes: Sequence[str], shown: Iterable[int]) -> dict[str, str]:
+    """The colour of each class. Of many, only of those that are ``shown``."""
+    labels = range(len(classes)) if len(classes) <= len(_COLOURS) else sorted(set(shown))
+    return {str(classes[label]): colour(label) for label in labels}
 
 
 def check_picture(path: Path) -> None:
@@ -57,13 +63,16 @@ def check_picture(path: Path) -> None:
 def save(
     figure: Figure, key: Mapping[str, str], output: str | os.PathLike, title: str = ''
 ) -> None:
+    columns = max(1, int(figure.get_figwidth() / (0.7 + 0.09 * max(map(len, key), default=0))))
+    legend = 0.22 * max(0, math.ceil(len(key) / columns) - 1)  # Inches beyond its first row.
+    figure.set_figheight(figure.get_figheight() + legend)
     inch = 1 / figure.get_figheight()
     figure.text(0.5, 1 - 0.1 * inch, title, ha='center', va='top', size=12)
     if key:
         lines = [Line2D([], [], color=own) for own in key.values()]
         names = [name.replace('$', r'\$') for name in key]
-        figure.legend(lines, names, loc='lower center', ncol=len(names), facecolor='silver')
-    figure.tight_layout(h_pad=2, rect=(0, 0.4 * inch, 1, 1 - 0.45 * inch * bool(title)))
+        figure.legend(lines, names, loc='lower center', ncol=columns, facecolor='silver')
+    figure.tight_layout(h_pad=2, rect=(0, (0.4 + legend) * inch, 1, 1 - 0.45 * inch * bool(title)))
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(output, dpi=100)
 
@@ -103,16 +112,21 @@ def draw_samples(
     columns = math.ceil(math.sqrt(len(chosen)))
     rows = math.ceil(len(chosen) / columns)
     figure = Figure((3.4 * columns, 3.5 * rows + 0.4))
+    shown: list[int] = []
     for number, index in enumerate(chosen, 1):
         packed, axes = dataset[index], figure.add_subplot(rows, columns, number)
         if 'inputs' not in packed:
             raise ValueError("the dataset's pipeline must end in PackDetInputs")
-        sample = packed['data_samples']
+        image, sample = packed['inputs'], packed['data_samples']
+        if isinstance(image, dict):  # MultiBranch gives a view for each branch that it has.
+            branch = next(name for name, view in image.items() if view is not None)
+            image, sample = image[branch], sample[branch]
         place = f' at {sample.window[:2]}' if 'window' in sample else ''
         name = file_name(sample.get('img_path', '')).name
-        show(axes, packed['inputs'].permute(1, 2, 0).numpy(), name + place)
+        show(axes, image.permute(1, 2, 0).numpy(), name + place)
         for instances, style in ((sample.gt_instances, '-'), (sample.ignored_instances, ':')):
             if len(instances):
+                shown += instances.labels.tolist()
                 boxes = get_box_tensor(instances.bboxes).numpy()
                 outline(axes, boxes, map(colour, instances.labels.tolist()), style)
                 masks = instances.masks.to_ndarray() if 'masks' in instances else ()
@@ -121,5 +135,5 @@ def draw_samples(
                         axes.contour(mask, [0.5], colors=colour(label), linewidths=0.6)
     metainfo = dataset.metainfo  # A list, where the parts of a concat differ.
     classes = (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ())
-    save(figure, class_key(classes), output)
+    save(figure, class_key(classes, shown), output)
     return len(chosen)

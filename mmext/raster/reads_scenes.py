@@ -1,12 +1,13 @@
 """What the checks of a run ask of ``CachedRasterDataset``, which itself imports them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from mmengine.dataset import Compose
 
 from .cache.reader import SceneReader
 from .layout import Covered
+from .scenes.encoding import Encoding
 from .tiles.split import GroundSplit
 
 
@@ -15,6 +16,7 @@ class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
     split: GroundSplit | None
     division: int  # The same for the two parts of one division of the same ground.
+    encodings: Mapping[Encoding, str]  # A scene's name for each. Empty if they do not matter.
 
     @property
     def pipeline(self) -> Compose: ...

@@ -20,6 +20,7 @@ from .imagery_hook import ImageryHook
 from .layout import shared_ground
 from .pipeline_checks import check_pipeline
 from .reads_scenes import ReadsScenes
+from .scenes.encoding import refuse_mixed
 from .threshold_hook import ThresholdHook, f1_metrics
 from .tile_drawing import draw_tiles
 
@@ -47,6 +48,9 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
         if len(tiled) == len(parts):
             for wrapper in wrappers_and_leaves(dataset):
                 check_pipeline(vars(wrapper).get('pipeline'))
+        refuse_mixed(
+            {own: name for one in (*trained, *tiled) for own, name in one.encodings.items()}
+        )
         if mode == 'train':
             trained = list(tiled)
             _prepare_training(runner, dataset)
@@ -84,6 +88,8 @@ def _prepare_scoring(
     add_hook(runner, CrowdingHook(runner.model))
     if mode == 'test':
         add_hook(runner, ImageryHook()).tested_on = tiled
+    else:
+        add_hook(runner, ImageryHook()).validated_on = tiled
     if f1_metrics(runner, mode):
         add_hook(runner, ThresholdHook())
 

@@ -1,6 +1,7 @@
 """Measures the range of each of a scene's channels, in bounded memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -21,19 +22,29 @@ _SAMPLE_BYTES = 64 * MIB
 _BYTES_AT_A_TIME = 16 * MIB
 
 
-def scene_range(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
-    """A row for each percentile, and a column for each channel."""
-    if percentiles not in reader.ranges:
+def scene_range(
+    reader: SceneReader, percentiles: tuple[float, ...], heeds_all_masks: bool = True
+) -> np.ndarray:
+    """A row for each percentile, and a column for each channel.
+
+    Args:
+        heeds_all_masks: If False, pixels count that an alpha band hides, or a warped scene's mask.
+    """
+    if (key := (percentiles, heeds_all_masks)) not in reader.ranges:
         limits = np.empty((2, reader.scene.channels))
+        seen = reader if heeds_all_masks else replace(reader, scene=_with_fewer_masks(reader.scene))
         if reader.cache is None:
-            limits = _measure(reader, percentiles)
+            limits = _measure(seen, percentiles)
         else:  # Through the cache, so that one worker measures for all.
-            piece = Piece(
-                (fingerprint(reader.scene.version, percentiles), 0), limits.shape, ..., limits
-            )
-            reader.cache.fill([piece], lambda _: _measure(reader, percentiles))
-        reader.ranges[percentiles] = limits
-    return reader.ranges[percentiles]
+            piece = Piece((fingerprint(reader.scene.version, key), 0), limits.shape, ..., limits)
+            reader.cache.fill([piece], lambda _: _measure(seen, percentiles))
+        reader.ranges[key] = limits
+    return reader.ranges[key]
+
+
+def _with_fewer_masks(scene: Scene) -> Scene:
+    layers = tuple(map(_with_fewer_masks, scene.layers))
+    return replace(scene, colours=(), masked=scene.masked and not scene.warped, layers=layers)
 
 
 def glance(scene: Scene, percentiles: Sequence[float]) -> np.ndarray:

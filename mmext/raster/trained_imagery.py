@@ -7,25 +7,21 @@ from typing import NamedTuple
 import numpy as np
 
 from mmext.core.errors import check_format
-from mmext.upstream.pipelines import all_steps
 
 from .reads_scenes import ReadsScenes
+from .scenes.encoding import UNSTATED, Encoding
 from .scenes.ground import pixel_sides
 from .scenes.scene import Scene
 from .stretch import glance
-from .transforms import RescaleBands
+from .transforms import RescaleBands, stretch_in
 
-_KEY, _VERSION = 'mmext_imagery', 1
+_KEY, _VERSION = 'mmext_imagery', 2
 _SAMPLED_SCENES = 32  # Of each dataset.
 
 
 def levels_of(scene: Scene) -> np.ndarray:
     """Three rows, with a dark, the median and a bright value of each channel."""
     return glance(scene, (1, 50, 99))
-
-
-def stretch_in(pipeline: object) -> RescaleBands | None:
-    return next((step for step in all_steps(pipeline) if isinstance(step, RescaleBands)), None)
 
 
 def stretch_line(stretch: RescaleBands | None, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -59,6 +55,8 @@ class TrainedImagery(NamedTuple):
     low: list[float]
     high: list[float]
     dimmest: list[float]
+    encoding: Encoding = UNSTATED
+    heeds_all_masks: bool = False  # As in format 1.
 
     @classmethod
     def measure(cls, datasets: Sequence[ReadsScenes]) -> 'TrainedImagery | None':
@@ -87,6 +85,12 @@ class TrainedImagery(NamedTuple):
             lows.min(axis=0).tolist(),
             highs.max(axis=0).tolist(),
             highs.min(axis=0).tolist(),
+            max(
+                (own for part in datasets for own in part.encodings),
+                key=UNSTATED.__ne__,
+                default=UNSTATED,
+            ),
+            all(stretch.heeds_all_masks for stretch in stretches if stretch),
         )
 
     @classmethod
@@ -95,6 +99,11 @@ class TrainedImagery(NamedTuple):
             return None
         check_format(stored['version'], _VERSION, "the checkpoint's record of its imagery")
         return cls(**{name: value for name, value in stored.items() if name != 'version'})
+
+    def restore(self, stretch: RescaleBands | None) -> None:
+        """Have it measure a scene's percentiles as it did in training."""
+        if stretch and self.stretched:
+            stretch.heeds_all_masks = self.heeds_all_masks
 
     def put_into(self, meta: dict) -> None:
         meta[_KEY] = dict(self._asdict(), version=_VERSION)

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from numbers import Real
+from typing import Literal
 
 import numpy as np
 from mmcv.transforms import BaseTransform
@@ -11,7 +12,7 @@ from mmengine.dist import get_rank
 from mmengine.logging import MMLogger
 
 from mmext.upstream.datasets import leaf_configs
-from mmext.upstream.pipelines import config_of_inference
+from mmext.upstream.pipelines import all_steps, config_of_inference
 
 from .cache.reader import SceneReader
 from .channels import watch_preprocessors, watch_transforms
@@ -28,8 +29,8 @@ class LoadRasterTile(BaseTransform):
 
     Args:
         nan_value: Replaces NaN and infinities, with a warning. None keeps them, with a warning.
-        bands, crs, resolution, resampling: The dataset's, for a pipeline that is used without its
-            dataset and its config.
+        bands, crs, resolution, resampling, gsd, scale_offset: The dataset's, for a pipeline that is
+            used without its dataset and its config.
     """
 
     def __init__(
@@ -39,11 +40,13 @@ class LoadRasterTile(BaseTransform):
         crs: str | int | None = None,
         resolution: float | None = None,
         resampling: str = 'nearest',
+        gsd: float | None = None,
+        scale_offset: Sequence | Literal[False] | None = None,
     ) -> None:
         if not isinstance(nan_value, Real | None):
             raise ValueError(f'nan_value={nan_value!r} must be a number, or None to keep NaN')
         self.nan_value, self._warned = nan_value, False
-        view = View.checked(bands, crs, resolution, resampling)
+        view = View.checked(bands, crs, resolution, resampling, gsd, scale_offset)
         self._is_own_view = view != View()
         self._view = view if self._is_own_view else None
         watch_preprocessors()
@@ -110,6 +113,8 @@ class RescaleBands(BaseTransform):
         percentiles: Instead take the range from each scene's valid pixels; ``(2, 98)`` by default.
     """
 
+    heeds_all_masks = True  # A checkpoint's record of its imagery may turn it off.
+
     def __init__(
         self, in_range: Sequence | None = None, percentiles: Sequence[float] | None = None
     ) -> None:
@@ -135,7 +140,8 @@ class RescaleBands(BaseTransform):
         if self.percentiles is None:
             low, high = np.array(self.in_range, float, ndmin=2).T
         elif 'reader' in results:
-            low, high = scene_range(results['reader'], tuple(map(float, self.percentiles)))
+            shares = tuple(map(float, self.percentiles))
+            low, high = scene_range(results['reader'], shares, self.heeds_all_masks)
         else:
             raise ValueError('RescaleBands with percentiles must follow LoadRasterTile')
         if len(low) not in (1, image.shape[-1]):
@@ -153,6 +159,10 @@ class RescaleBands(BaseTransform):
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'
+
+
+def stretch_in(pipeline: object) -> RescaleBands | None:
+    return next((step for step in all_steps(pipeline) if isinstance(step, RescaleBands)), None)
 
 
 def _numbers(option: Sequence) -> np.ndarray:

@@ -3,8 +3,8 @@
 import copy
 import os
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from mmengine.config import Config
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
+from mmext.coco.checked_dataset import checking_labels
 from mmext.coco.shared_dataset import sharing_datasets
 from mmext.core.attempts import job_name, restart_count, torchrun_restarts
 from mmext.core.errors import JobStopped
@@ -42,6 +43,7 @@ from .cpu_ranks import building_for_cpu_ranks
 from .edits.settings import settings_of
 from .edits_hook import EditsHook
 from .guarding import guard_evaluation
+from .labels_hook import LabelsHook
 from .loops import (
     LoaderWithoutIndices,
     ResumableEpochBasedTrainLoop,
@@ -120,6 +122,8 @@ class ResilientRunner(Runner):
             auto_scale_lr=self.auto_scale_lr,
             train_cfg=self._train_loop,
         )
+        labels = LabelsHook(self.resilience, lambda: self._is_training and not self._resume)
+        self._labels = add_hook(self, labels)
         self._edits = add_hook(self, EditsHook(settings_of(given | self.cfg.to_dict())))
         self._portable = add_hook(self, PortableConfigHook())
         for hook_class in _HOOKS if self.resilience.hooks else ():
@@ -131,19 +135,29 @@ class ResilientRunner(Runner):
             make_safe(hook)
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._sharing():
+        with self._reading_labels():
             return self._build_resumable(loop)
 
     def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._sharing():
+        with self._reading_labels():
             return super().build_val_loop(loop)
 
     def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._sharing():
+        with self._reading_labels():
             return super().build_test_loop(loop)
 
-    def _sharing(self) -> AbstractContextManager[None]:
-        return sharing_datasets() if self.resilience.share_datasets else nullcontext()
+    @contextmanager
+    def _reading_labels(self) -> Iterator[None]:
+        with (
+            checking_labels(),
+            sharing_datasets() if self.resilience.share_datasets else nullcontext(),
+        ):
+            yield
+
+    def call_hook(self, fn_name: str, **kwargs: object) -> None:
+        if fn_name == 'before_run':  # The loops are built by now.
+            self._labels.check(self)
+        super().call_hook(fn_name, **kwargs)
 
     def _build_resumable(self, loop: BaseLoop | dict) -> BaseLoop:
         """Build a stock loop's config as the resumable loop, and any other as it is."""

@@ -5,6 +5,8 @@ import os
 
 import numpy as np
 
+from mmext.raster.scenes.encoding import as_option
+
 from .dividing import VAL
 from .model import changes, has_masks
 from .plan import EMPTY_RATIO
@@ -60,11 +62,12 @@ def _imports(project: Project) -> list[str]:
 
 def _tiles(project: Project) -> dict:
     request, imagery, targets = project.request, project.imagery, project.targets
+    view = imagery.view
     options = dict(
         type='CachedRasterDataset',
         data_root=os.getcwd(),
         scenes=project.scenes,
-        ann_file=request.labels,
+        ann_file=request.labels if len(request.labels) > 1 else request.labels[0],
         aoi=request.aoi,
         label_field=request.label_field,
         label_crs=request.label_crs,
@@ -75,6 +78,9 @@ def _tiles(project: Project) -> dict:
         bands=Noted(imagery.bands, 'Blue, green and red come first, as in mmdet.')
         if imagery.is_colour
         else imagery.bands,
+        gsd=view.gsd and Noted(view.gsd, 'Scenes are resampled to this many metres a pixel.'),
+        scale_offset=view.scale_offset
+        and Noted(as_option(view.scale_offset), 'Values are converted to this scale and offset.'),
     )
     return {key: value for key, value in options.items() if value}
 

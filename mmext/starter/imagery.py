@@ -5,22 +5,27 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from statistics import median_low
 
 import numpy as np
 
 from mmext.raster.cache.reader import SceneReader
 from mmext.raster.scenes.band_files import Band
+from mmext.raster.scenes.decode import has_alpha_mask
+from mmext.raster.scenes.encoding import UNSTATED, Encoding, as_option, common_encoding
 from mmext.raster.scenes.ground import pixel_metres
 from mmext.raster.scenes.names import BAND, public_name
 from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.scene import Scene
 from mmext.raster.scenes.stack import describe_scene
 from mmext.raster.scenes.survey import describe_all
+from mmext.raster.scenes.view import View
 from mmext.raster.stretch import scene_range
 
 _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
 _FILLS = (-9999, -32767, -32768)
+_SAME_SIZE = 1.1  # Pixels that differ by less make objects of much the same size.
 _MOST_SPAN = 4  # Times the usual scene's.
 _RED_GREEN_BLUE = ('red', 'green', 'blue')
 # As Sentinel-2 and Landsat 8 number them, or in words.
@@ -31,12 +36,15 @@ _NAMED_RED_GREEN_BLUE = re.compile(r'\D*0?4 \D*0?3 \D*0?2|r(ed)? g(reen)? b(lue)
 class Imagery:
     scenes: list[Scene]
     bands: list[Band]
+    view: View
     is_colour: bool  # The first three bands are blue, green and red.
     stretch: dict | None  # The options of RescaleBands, unless the pixels are uint8.
     notes: list[str]
 
     @classmethod
-    def survey(cls, entries: Sequence[str], bands: list[Band] | None) -> 'Imagery':
+    def survey(
+        cls, entries: Sequence[str], bands: list[Band] | None, gsd: float | None
+    ) -> 'Imagery':
         if not bands and any(BAND in entry for entry in entries):
             raise ValueError(f'{BAND} needs the names of the bands, as in --bands B04,B03,B02')
         paths = find_scenes(entries, bands=bands)
@@ -54,8 +62,11 @@ class Imagery:
         if is_red_first:  # mmdet's transforms and pictures take the first channel for blue.
             bands = [*bands[:3][::-1], *bands[3:]]
         scenes = list(describe_all(paths, partial(describe_scene, bands=bands)))
+        view = View(bands, gsd=gsd or _one_resolution(scenes, notes))
+        if (view := view._replace(scale_offset=_one_encoding(scenes, notes))) != View(bands):
+            scenes = list(describe_all(paths, lambda path: describe_scene(path, *view)))
         stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
-        return cls(scenes, bands, is_colour or is_red_first, stretch, notes)
+        return cls(scenes, bands, view, is_colour or is_red_first, stretch, notes)
 
     @property
     def channels(self) -> int:
@@ -99,7 +110,7 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
             path for path, own in zip(paths, colours, strict=True) if own[band - 1] == 'alpha'
         ]
         if tagged and all(
-            _is_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]
+            has_alpha_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]
         ):
             notes.append(f'Band {band} only marks which pixels are empty, and is left out.')
             continue
@@ -109,16 +120,40 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
     return bands
 
 
-def _is_mask(scene: Scene) -> bool:
-    reader = SceneReader(scene)
-    return len(np.unique([scene_range(reader, (share, 100 - share)) for share in (5, 20, 40)])) <= 2
+def _one_resolution(scenes: list[Scene], notes: list[str]) -> float | None:
+    """That of the usual scene, in metres, if they differ."""
+    metres = sorted(pixel_metres(scene.grid) for scene in scenes if scene.grid.crs)
+    if len(metres) < len(scenes) or metres[-1] <= _SAME_SIZE * metres[0]:
+        return None
+    notes.append(
+        f'The scenes have pixels of {metres[0]:g} to {metres[-1]:g} m, and are all resampled to '
+        f'{(usual := median_low(metres)):g} m. For another size, give --resolution METRES.'
+    )
+    return usual
+
+
+def _one_encoding(scenes: list[Scene], notes: list[str]) -> Encoding | None:
+    common = common_encoding({scene.encoding: scene.name for scene in scenes})
+    unstated = [scene for scene in scenes if scene.encoding == UNSTATED]
+    if any(scene.dtype.kind == 'f' for scene in unstated) and len(unstated) < len(scenes):
+        common = UNSTATED  # Floats without a scale hold the values themselves.
+    if common:
+        notes.append(
+            'The scenes store their values with unlike scales or offsets, and are all brought to '
+            f'{as_option(common)}.'
+            + ' Those that state none are taken to have that.'
+            * bool(unstated)
+        )
+    return common
 
 
 def _stretch(scenes: list[Scene], sampled: list[Scene], notes: list[str]) -> dict | None:
     types = {scene.dtype for scene in scenes}
     if types == {np.dtype(np.uint8)}:
         return None
-    if len(types) > 1:  # No one range suits them all.
+    if len(types) > 1 and all(
+        scene.conversion is None for scene in scenes
+    ):  # No one range suits them all.
         return dict(percentiles=_PERCENTILES)
     ranges = np.array([scene_range(SceneReader(scene), _PERCENTILES) for scene in sampled])
     for scene, (low, high) in zip(sampled, ranges, strict=True):

@@ -31,7 +31,7 @@ class Request:
     """The arguments of ``mmext init``. Paths start from the working folder."""
 
     scenes: list[str]
-    labels: str
+    labels: list[str]
     model: str | None = None
     label_field: str | None = None
     label_crs: str | None = None
@@ -39,6 +39,7 @@ class Request:
     point_size: float | None = None
     bands: list[Band] | None = None
     aoi: str | None = None
+    resolution: float | None = None
     pretrained: bool = True
 
 
@@ -56,7 +57,7 @@ class Project:
     @classmethod
     def survey(cls, request: Request) -> 'Project':
         given = _given_base(request.model) if request.model else None  # First, as it is quick.
-        imagery = Imagery.survey(request.scenes, request.bands)
+        imagery = Imagery.survey(request.scenes, request.bands, request.resolution)
         options = LabelOptions(request.label_field, False, request.label_crs, request.label_layer)
         targets = Targets.survey(request.labels, imagery.scenes, options, request.point_size)
         surveyed = None

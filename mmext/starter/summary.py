@@ -10,7 +10,6 @@ from .project import Project
 from .targets import ONE_CLASS
 
 _MOSTLY = 0.5
-_UNLIKE = 1.25  # Resolutions that differ by more make objects of unlike sizes.
 _LEAST_PIXELS = 6
 
 
@@ -71,18 +70,14 @@ def advice(project: Project) -> list[str]:
             'The objects lie so unevenly that validation has far from a fifth of them. An --aoi '
             'around the ground that has labels helps.'
         )
-    if imagery.metres and max(imagery.metres) > _UNLIKE * min(imagery.metres):
-        notes.append(
-            'The scenes differ in resolution. To even that out, add `resolution` to the config.'
-        )
+    # Without a CRS there is no resolution to change.
+    metres = float(np.median(imagery.metres)) if imagery.metres else 0
     if plan.sizes[1] < _LEAST_PIXELS:
-        notes.append(
-            'Objects so small are hard to find. A finer `resolution` in the config enlarges them.'
-        )
+        remedy = f' --resolution {metres / 2:.2g} enlarges them.' * bool(metres)
+        notes.append(f'Objects so small are hard to find.{remedy}')
     if plan.sizes[2] > plan.overlap:
-        notes.append(
-            'The objects are large for a tile. A coarser `resolution` in the config shrinks them.'
-        )
+        remedy = f' --resolution {metres * 2:.2g} shrinks them.' * bool(metres)
+        notes.append(f'The objects are large for a tile.{remedy}')
     if targets.classes == [ONE_CLASS] and not request.label_field:
         notes.append(
             f'All labels are one class, {ONE_CLASS!r}. Rename it in the config, or take classes from '

@@ -1,7 +1,7 @@
 """What a project's labels are like: their classes, and the size and spacing of their objects."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from mmext.raster.labels.classes import spelling
 from mmext.raster.labels.formats import read_labels
 from mmext.raster.labels.label_file import LabelOptions
+from mmext.raster.labels.paths import label_files, label_patterns
 from mmext.raster.labels.source import LabelSource, Objects
 from mmext.raster.labels.yolo import name_files
 from mmext.raster.scenes.files import exists
@@ -19,7 +20,6 @@ from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
 
 ONE_CLASS = 'object'  # For labels that name none.
-_BLANKS = ('', 'none', 'nan')  # How a missing class reads.
 _MOST_CLASSES = 200
 _POINT_SIZES = 12, 32  # Within these, a point's box is as wide as the usual distance to the next.
 
@@ -34,16 +34,16 @@ class Targets:
 
     @classmethod
     def survey(
-        cls, labels: str, scenes: list[Scene], options: LabelOptions, point_size: float | None
+        cls, labels: list[str], scenes: list[Scene], options: LabelOptions, point_size: float | None
     ) -> 'Targets':
-        pattern, (field, _, crs, layer, *_) = FilePattern.under('', labels), options
-        classes = _classes(pattern, scenes, options)
-        source = LabelSource(pattern.path, classes, field, point_size or 1, crs, layer, scenes)
+        patterns = label_patterns('', labels)
+        classes = _classes(patterns, scenes, options)
+        source = LabelSource(patterns, scenes, classes, options, point_size or 1)
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
         if all(own.crowd.all() for own in objects):
             raise ValueError(
-                f'every label of {public_name(labels)} is a crowd or difficult: add others'
+                f'every label of {public_name(labels[0])} is a crowd or difficult: add others'
             )
         is_point = [~shapely.is_geometry(own.outlines) for own in objects]
         if not any(map(np.any, is_point)):
@@ -70,17 +70,16 @@ class Targets:
         return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
 
 
-def _classes(pattern: FilePattern, scenes: list[Scene], options: LabelOptions) -> list[str]:
-    labelled = defaultdict(list)
-    for scene in scenes:
-        labelled[pattern.for_scene(scene.path)].append(scene.path)
-    names = Counter[str]()
+def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions) -> list[str]:
+    labelled = label_files(patterns, [scene.path for scene in scenes], options)
+    names, pattern = Counter[str](), patterns[0]
     for path in filter(exists, labelled):
-        if (own := read_labels(path, *options[:4], labelled[path]).labels.names) is not None:
+        file = read_labels(path, options._replace(scenes=labelled[path]))
+        if (own := file.labels.names) is not None:
             names.update(own.tolist())
     # Of several spellings, the most common stands for the class.
     spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
-    classes = sorted(name for key, name in spelt.items() if key not in _BLANKS)
+    classes = sorted(name for key, name in spelt.items() if key)
     if classes and all(map(str.isdecimal, classes)):
         classes.sort(key=int)
         first = next(iter(labelled))

@@ -13,6 +13,7 @@ from mmext.core.errors import CannotShare
 from mmext.core.index import DependsOn, Index
 
 from .patches import Patches, process_patches
+from .user_globals import PLAIN, user_globals
 
 _RECORDS = ('data_bytes', 'data_address')
 
@@ -23,12 +24,13 @@ def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> No
     Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
     """
 
-    def set_attribute(dataset: BaseDataset, name: str, value: object) -> None:
-        if not vars(dataset):
+    def set_attribute(set_stock: Callable, dataset: BaseDataset, name: str, value: object) -> None:
+        is_new = not vars(dataset)
+        set_stock(dataset, name, value)
+        if is_new:
             meet(dataset)
-        super(BaseDataset, dataset).__setattr__(name, value)
 
-    patches.set(BaseDataset, '__setattr__', set_attribute)
+    patches.wrap(BaseDataset, '__setattr__', set_attribute)
 
 
 @cache
@@ -55,7 +57,8 @@ def options_of(dataset: BaseDataset) -> dict[str, object]:
     """All that a dataset's records can follow from, before its ``full_init``."""
     # A config or a script may have set these on the class, where no source file shows them.
     inherited = {name: value for name, value in _class_attributes(dataset) if name.isupper()}
-    return inherited | {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
+    own = {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
+    return user_globals(type(dataset)) | inherited | own
 
 
 def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
@@ -64,8 +67,11 @@ def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
         depends_on(path)
     before = {name: _likeness(value) for name, value in vars(dataset).items()}
     on_class = [_likeness(value) for _, value in _class_attributes(dataset)]
+    in_modules = _likeness(user_globals(type(dataset)))
     type(dataset).full_init(dataset)
 
+    if in_modules != _likeness(user_globals(type(dataset))):
+        raise CannotShare('reading them changes a global variable')
     state = {
         name: value
         for name, value in vars(dataset).items()
@@ -86,8 +92,7 @@ def adopt_records(dataset: BaseDataset, index: Index) -> None:
 def _class_attributes(dataset: BaseDataset) -> Iterator[tuple[str, object]]:
     for owner in reversed(type(dataset).__mro__):
         for name, value in vars(owner).items():
-            is_plain = isinstance(value, Mapping | list | tuple | set | str | int | float | None)
-            if is_plain and not name.startswith('__'):
+            if isinstance(value, PLAIN) and not name.startswith('__'):
                 yield name, value
 
 

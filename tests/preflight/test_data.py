@@ -29,7 +29,24 @@ def test_healthy_data(tmp_path, capsys):
     config = write_config(tmp_path, *[write_album(tmp_path)] * 2)
     assert main(['check', str(config), '--data']) == 0
     shown = capsys.readouterr()
-    assert shown.out == 'Tried 24 samples. Problems: none.\n' and '24/24' in shown.err
+    counts = f'{tmp_path}/labels.json has the labels common 24, rare 0. Left out: none.\n'
+    assert shown.out == counts + 'Tried 24 samples. Problems: none.\n' and '24/24' in shown.err
+
+
+@pytest.mark.parametrize(
+    ('old', 'new', 'kinds'),
+    [
+        ('"area": 400, ', '', []),
+        ('"iscrowd": 0', '"iscrowd": 1', ['labels']),
+        ('"width": 48, ', '', ['unreadable']),
+        ('"annotations"', '', ['unreadable']),
+        ('[4, 4, 20, 20]', 'null', ['labels']),
+    ],
+)
+def test_odd_annotations_give_an_answer(tmp_path, capsys, old, new, kinds):
+    config, labels = write_config(tmp_path, write_album(tmp_path, 4)), tmp_path / 'labels.json'
+    labels.write_text(labels.read_text().replace(old, new))
+    assert [kind for kind, _ in check(capsys, config, int(bool(kinds)))[1]] == kinds
 
 
 @pytest.mark.parametrize('ignore_empty', [False, True])
@@ -53,7 +70,7 @@ def test_each_kind_of_problem(tmp_path, capsys, ignore_empty):
         ],
     )
     assert main(['check', str(config), '--data']) == 1
-    assert '11.jpg: it has 32 x 48 pixels, and they give 48 x 32\n' in capsys.readouterr().out
+    assert '11.jpg: it has 32 x 48 pixels, and its labels give 48 x 32\n' in capsys.readouterr().out
 
 
 def test_jpeg_that_is_cut_short_but_not_a_png_under_its_name(tmp_path, capsys):

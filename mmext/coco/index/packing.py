@@ -15,6 +15,8 @@ import numpy as np
 from mmext.core.index import Index
 from mmext.core.memory_file import MemoryFile
 
+from .sources import Sources
+
 LogLine = tuple[int, str]  # Its level and its text.
 
 _START = struct.Struct('<Q')
@@ -27,6 +29,7 @@ class Outcome(NamedTuple):
     # 'private': each rank must read the annotations itself. 'fatal': that would end badly too.
     status: Literal['ready', 'private', 'fatal']
     log: list[LogLine]
+    variables: Sources | None = None  # Of the environment, as reading the annotations found them.
 
 
 def write_body(file: MemoryFile, index: Index, log: list[LogLine]) -> None:

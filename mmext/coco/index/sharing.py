@@ -36,6 +36,9 @@ def shared_index(
     outcome, index = unpack(once_a_machine(key, fill))
     if outcome.status == 'fatal':
         raise BuilderDied(outcome.log[-1][1])
+    if outcome.variables and (name := outcome.variables.changed()):
+        logger.log(*_unshared(kind, CannotShare(f'they depend on {name}, in which ranks differ')))
+        return None
     for level, text in outcome.log:
         logger.log(level, text)
     return index
@@ -48,8 +51,8 @@ def _load_or_build(
     why = ''
     if stored:
         try:
-            stored.load(file)
-            return Outcome('ready', [(INFO, f'{kind.__name__} starts from {stored.path}')])
+            line = INFO, f'{kind.__name__} starts from {stored.path}'
+            return Outcome('ready', [line], stored.load(file).variables())
         except Outdated as reason:
             why = str(reason)
         except OSError as error:
@@ -70,7 +73,7 @@ def _load_or_build(
         return Outcome('fatal', [(WARNING, text)])
     if stored:
         log.append(_save(stored, file, sources, why))
-    return Outcome('ready', log)
+    return Outcome('ready', log, sources.variables())
 
 
 def _save(stored: StoredIndex, file: MemoryFile, sources: Sources, why: str) -> LogLine:

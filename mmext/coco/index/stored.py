@@ -38,7 +38,7 @@ class StoredIndex:
     def __init__(self, path: Path, code: bytes) -> None:
         self.path, self._code = path, code
 
-    def load(self, file: MemoryFile) -> None:
+    def load(self, file: MemoryFile) -> Sources:
         """Copy its body to ``file``: another machine may replace it on the disk at any time."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -68,8 +68,9 @@ class StoredIndex:
                 file.write(chunk)
         if found != checksum:
             raise Outdated('it was damaged')
-        if changed := Sources(pickle.loads(sources)).changed():
+        if changed := (built_from := Sources(pickle.loads(sources))).changed():
             raise Outdated(f'{changed} has changed')
+        return built_from
 
     def save(self, file: MemoryFile, sources: Sources) -> None:
         # A pattern such as ** may have looked into the index's own folder, which now changes.

@@ -65,7 +65,7 @@ class Output:
     def misfits(self, scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
         """Those whose detections have no place in this file."""
         problems = {} if self._keeps_crs(scenes) else {s: _why_not_on_earth(s) for s in scenes}
-        return {
+        misfits = {
             scene: ValueError(
                 f'{scene.name} has {problem}, so its detections have no longitude and latitude: '
                 'write such scenes to a .gpkg of their own'
@@ -73,6 +73,8 @@ class Output:
             for scene, problem in problems.items()
             if problem
         }
+        unplaced = [] if self.is_by_scene else [scene for scene in scenes if scene.unplaced]
+        return misfits | {scene: ValueError(f'{scene.name} {scene.unplaced}') for scene in unplaced}
 
     def expect(
         self, scenes: Sequence[Scene], classes: Sequence[str], labels: FilePattern | None
@@ -95,9 +97,8 @@ class Output:
         self, features: Callable[[], Iterator[Features]], has_outlines: bool, scratch: Path
     ) -> int:
         """Returns the number of detections. ``scratch`` is a folder on the output's disk."""
-        table = Table(
-            features, self._classes, self._crs, self._to_degrees, self._points, has_outlines
-        )
+        shapes = self._points, has_outlines, self._format in _HAVE_A_CRS
+        table = Table(features, self._classes, self._crs, self._to_degrees, *shapes)
         self._writer(draft := scratch / f'map.{self._format}', table)
         put_in_place(draft, self._path)
         # SQLite would apply the journal of the older file, which a GIS may have left, to this one.

@@ -10,7 +10,7 @@ import shapely
 
 from mmext.mapping.objects.features import Features
 from mmext.raster.detections.boxes import centres
-from mmext.raster.scenes.geometry import apply_affine, to_lon_lat
+from mmext.raster.scenes.geometry import AS_A_GIS_SHOWS, apply_affine, to_lon_lat
 
 FIELDS = ('class', 'score', 'scene')
 _AT_A_TIME = 10_000
@@ -36,6 +36,7 @@ class Table:
     to_degrees: bool  # Otherwise ``crs`` is that of all scenes.
     points: bool
     has_outlines: bool
+    is_for_gis: bool = False
     count: int = 0  # Of the features that the last pass has given.
 
     def counted(self) -> Iterator[Features]:
@@ -67,6 +68,8 @@ class Table:
     def _rows(self, some: Features) -> Rows:
         def placed(shapes: np.ndarray) -> np.ndarray:
             shapes = apply_affine(shapes, some.scene.grid.transform)
+            if self.is_for_gis and some.scene.grid.is_plain:
+                return apply_affine(shapes, AS_A_GIS_SHOWS)
             return to_lon_lat(shapes, some.scene.grid.crs) if self.to_degrees else shapes
 
         points = placed(shapely.points(centres(shapely.bounds(some.shapes))))

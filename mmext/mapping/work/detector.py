@@ -25,6 +25,8 @@ class Detector:
         classes = self.tiles.example.metainfo.get('classes')
         self.model, classes, kept, meta = load_trained(model_options(config), checkpoint, classes)
         self.classes, self.imagery = list(map(str, classes)), TrainedImagery.of(meta)
+        if self.imagery:
+            self.tiles.follow(self.imagery)
         self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
         self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
         self.on_cpu = get_device() == 'cpu'

@@ -12,12 +12,15 @@ from mmext.core.sizes import MIB
 from mmext.raster.cache.blocks import BlockCache
 from mmext.raster.cache.config import CacheConfig
 from mmext.raster.dataset import CachedRasterDataset
+from mmext.raster.labels.paths import label_patterns
+from mmext.raster.scenes.encoding import UNSTATED
 from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.resample import resampled, with_size
 from mmext.raster.scenes.scene import Scene
 from mmext.raster.scenes.stack import describe_scene
 from mmext.raster.tiles.windows import Tiling
-from mmext.raster.trained_imagery import stretch_in
+from mmext.raster.trained_imagery import TrainedImagery
+from mmext.raster.transforms import stretch_in
 from mmext.upstream.datasets import leaf_configs
 
 from .tasks import Fit
@@ -62,24 +65,30 @@ class TileSource:
             )
         self.batch_size = whole_number(loader.get('batch_size', 1), 'batch_size')
         self.workers: int = loader.get('num_workers', 0)
-        self.aoi, self.ann_file = (
-            FilePattern.under(options.get('data_root'), options[key]) if options.get(key) else None
-            for key in ('aoi', 'ann_file')
-        )
+        root, aoi = options.get('data_root'), options.get('aoi')
+        self.aoi = FilePattern.under(root, aoi) if aoi else None
+        self.ann_file = next(iter(label_patterns(root, options.get('ann_file'))), None)
         self.options = {k: value for k, value in options.items() if k not in (*_UNUSED, 'cache')}
         self._cache_options = options.get('cache') or {}
         self._cache: BlockCache | None = None
         # It has the options as the dataset's class understands them, and reads nothing.
         self.example = self._build(scenes=[], lazy_init=True, cache=options.get('cache'))
         self.stretch = stretch_in(self.example.pipeline)
+        self._view = self.example.view
+        self._imagery: TrainedImagery | None = None
+
+    def follow(self, imagery: TrainedImagery) -> None:
+        """Give values the scale, the offset and the stretch that they had in training."""
+        self._imagery = imagery
+        if self._view.scale_offset is None and imagery.encoding != UNSTATED:
+            self._view = self._view._replace(scale_offset=imagery.encoding)
 
     def _build(self, **own: object) -> CachedRasterDataset:
         return DATASETS.build({**self.options, 'test_mode': True, **own})
 
     def describe(self, path: str, fit: Fit | None = None) -> Scene:
-        given = self.example
-        bands = fit.bands if fit and fit.bands else given.bands
-        scene = describe_scene(path, bands, given.crs, given.resolution, given.resampling)
+        view = self._view._replace(bands=[*fit.bands]) if fit and fit.bands else self._view
+        scene = describe_scene(path, *view)
         return resampled(scene, with_size(scene.grid, *fit.size)) if fit and fit.size else scene
 
     def tiling(self, scene: Scene) -> Tiling:
@@ -103,6 +112,8 @@ class TileSource:
         most_open = self._cache_options.get('max_open_files')
         cache = dict(size=None if self._cache else 0, max_open_files=most_open)
         dataset = self._build(scenes=scene, cache=cache, lazy_init=False)
+        if self._imagery:
+            self._imagery.restore(stretch_in(dataset.pipeline))
         is_foreign_to_torch = scene.dtype.kind == 'u' and scene.dtype.itemsize > 1
         if fit.gain or (is_foreign_to_torch and self.stretch is None):
             dataset.pipeline.transforms.insert(1, _Convert(fit.gain))

@@ -12,7 +12,7 @@ from mmext.raster.scenes.names import absolute, file_name, public_name
 from mmext.raster.scenes.patterns import FilePattern
 from mmext.raster.scenes.scene import Scene
 
-from .label_file import LabelOptions, OtherFormat
+from .label_file import PIXELS, LabelOptions, OtherFormat
 from .source import Objects
 from .vector import VectorFile, read_vector
 
@@ -77,7 +77,8 @@ def _read(path: str, label_crs: str | None) -> VectorFile:
             f'the aoi {name} must hold only polygons, and has points, lines, empty shapes or '
             'nothing: draw the surveyed area as polygons'
         )
-    file.crs = file.crs or label_crs
+    assert isinstance(file, VectorFile)
+    file.crs = file.crs or (None if label_crs == PIXELS else label_crs)
     return file
 
 

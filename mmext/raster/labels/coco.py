@@ -1,6 +1,5 @@
 """Labels as COCO JSON, in the pixels of the scenes' files."""
 
-import json
 import math
 import os
 from collections import Counter, defaultdict
@@ -9,24 +8,24 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
-from mmext.raster.scenes.files import with_file
-from mmext.raster.scenes.names import file_name, public_name
+from mmext.core.boxes import cvat_rotation, turned_corners
+from mmext.raster.scenes.names import public_name
 from mmext.raster.scenes.scene import Scene
 
 from .in_pixels import check_size
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
 from .matching import as_path, match_images, namesake_doubts
 from .outlines import coco_outline
+from .text import read_json
 
 
 def coco_content(path: str) -> dict:
-    if not file_name(path).name.lower().endswith('json'):
-        raise OtherFormat
-    try:
-        content = with_file(path, json.load)
-    except ValueError as error:
-        raise OtherFormat(str(error)) from error
-    if not isinstance(content, dict) or not {'annotations', 'images'} & set(content):
+    content = read_json(path)
+    if (
+        not isinstance(content, dict)
+        or not {'annotations', 'images'} & set(content)
+        or 'data' in content
+    ):
         raise OtherFormat
     return content
 
@@ -61,6 +60,10 @@ class CocoFile:
         corners[:, 2:] += corners[:, :2]
         boxes = shapely.box(*corners.T)
         outlines = np.array([self._outline(a.get('segmentation')) for a in annotations], object)
+        for row, annotation in enumerate(annotations):
+            if angle := cvat_rotation(annotation):
+                turned = turned_corners(list(map(float, annotation['bbox'])), angle)
+                boxes[row] = outlines[row] = shapely.Polygon(turned)
         self.labels = Labels(
             np.where(shapely.area(outlines) > 0, outlines, boxes),
             np.array([classes[class_name(a['category_id'])] for a in annotations], object),

@@ -1,7 +1,7 @@
-"""Labels in the pixels of the scenes' files, as CSV, Pascal VOC and YOLO have them."""
+"""Labels in the pixels of the scenes' files, as most labelling tools have them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -22,11 +22,12 @@ class PixelFile:
 
     Args:
         scenes: The paths of all that it may label.
-        size: That of the image, if the file states it.
+        sizes: By the image's name, or by '' for the only one, as far as the file states them.
         in_shares: The coordinates are shares of the image's sides.
     """
 
     remedy = "its coordinates must be the scene's own pixels"
+    image: str | None = None  # For a format of one image: its name in the file, which may be empty.
 
     def __init__(
         self,
@@ -34,17 +35,18 @@ class PixelFile:
         labels: Labels,
         scenes: Sequence[str],
         images: Sequence[str] | None = None,
-        size: Size = (0, 0),
+        sizes: Mapping[str, Size] | None = None,
         in_shares: bool = False,
     ) -> None:
-        self.path, self._size, self._in_shares = path, size, in_shares
+        self.path, self._sizes, self._in_shares = path, dict(sizes or {}), in_shares
         is_point = shapely.get_type_id(labels.geometries) == shapely.GeometryType.POINT
         usable = is_point | (shapely.area(labels.geometries) > 0)
         self.labels = labels.take(np.flatnonzero(usable))
         self.flaws = Counter(unusable=int((~usable).sum()))
         self.doubts: Sequence[str] = ()
         self._rows: dict[str, list[int]] | None = None  # By scene.
-        self._names = list(dict.fromkeys(images or ()))
+        self._image_of: dict[str, str] = {}
+        self._names = list(dict.fromkeys([*self._sizes, *images])) if images is not None else []
         if images is not None:
             self._deal_out(np.array(images, object)[usable].tolist(), scenes)
         elif len(scenes) > 1 and usable.any():
@@ -55,12 +57,30 @@ class PixelFile:
                 f"{file_name(path).suffix}', or give a CSV file a column image_path"
             )
 
+    @classmethod
+    def of_one_image(
+        cls,
+        path: str,
+        labels: Labels,
+        scenes: Sequence[str],
+        image: str = '',
+        size: Size = (0, 0),
+        in_shares: bool = False,
+    ) -> 'PixelFile':
+        # The name of a renamed image stays as it was in its file, so it only tells scenes apart.
+        name = image if len(scenes) > 1 else ''
+        images = [name] * len(labels.crowd) if name else None
+        file = cls(path, labels, scenes, images, {name: size}, in_shares)
+        file.image = image
+        return file
+
     def _deal_out(self, images: list[str], scenes: Sequence[str]) -> None:
         by_image = defaultdict(list)
         for row, image in enumerate(images):
             by_image[image].append(row)
         matches = match_images(self.path, self._names, scenes)
         self._rows = {scene: by_image[self._names[number]] for scene, number in matches.items()}
+        self._image_of = {scene: self._names[number] for scene, number in matches.items()}
         unlisted = [scene for scene in scenes if scene not in matches]
         self.flaws['unlisted'] = len(unlisted)
         self.remedy = f"each image's name must end as its scene's path does, and {self.remedy}"
@@ -72,7 +92,8 @@ class PixelFile:
         return f'near the pixel x={x:.0f}, y={y:.0f}{images}'
 
     def near(self, scene: Scene, margin: float) -> Labels:
-        check_size(self.path, self._size, scene)
+        size = self._sizes.get(self._image_of.get(scene.path, ''), (0, 0))
+        check_size(self.path, size, scene)
         every = range(len(self.labels.crowd))
         rows = every if self._rows is None else self._rows.get(scene.path, [])
         labels = self.labels.take(np.array(rows, int))

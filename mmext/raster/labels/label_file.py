@@ -1,7 +1,8 @@
 """What the reader of any label format takes and gives."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
@@ -10,6 +11,9 @@ import shapely
 
 from mmext.raster.scenes.geometry import apply_affine, onto_grid
 from mmext.raster.scenes.scene import Scene
+from mmext.raster.scenes.view import checked_crs
+
+PIXELS = 'pixels'  # As label_crs: the coordinates are those of the scene's file.
 
 
 class LabelOptions(NamedTuple):
@@ -17,7 +21,7 @@ class LabelOptions(NamedTuple):
 
     field: str | None  # The attribute that holds the class.
     need_field: bool  # There are several classes, so labels without a class are an error.
-    crs: str | None  # Overrides the file's.
+    crs: str | None  # Overrides the file's. It may be PIXELS.
     layer: str | None
     scenes: Sequence[str] = ()  # The paths of all that the file may label.
     classes: Sequence[str] = ()  # For a format that gives classes by their number.
@@ -26,6 +30,17 @@ class LabelOptions(NamedTuple):
 
 class OtherFormat(Exception):
     """The file is not in this reader's format. The message, if any, says what is wrong with it."""
+
+
+@contextmanager
+def reading_as(kind: str) -> Iterator[None]:
+    """For a file that has been recognised, but may lack a part or have an odd value."""
+    try:
+        yield
+    except KeyError as error:
+        raise OtherFormat(f'as {kind}, it lacks the key or id {error}') from error
+    except (TypeError, AttributeError, IndexError, ValueError) as error:
+        raise OtherFormat(f'as {kind}, it has a value of the wrong type: {error}') from error
 
 
 @dataclass
@@ -59,6 +74,10 @@ class LabelFile(Protocol):
         """Where the labels lie, for the error that says that they miss every scene."""
 
 
+def checked_label_crs(crs: str | int | None, name: str) -> str | None:
+    return PIXELS if crs == PIXELS else checked_crs(crs, name)
+
+
 def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
     """Labels in the pixels that a scene's file stores, moved to ``scene.grid`` if that is warped."""
     if scene.grid == scene.native:
@@ -73,6 +92,9 @@ def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
 
 
 def class_name(value: object) -> str:
+    """Empty for a missing one."""
+    if value is None or value != value:
+        return ''
     # A column of whole numbers with a gap in it is read as floats.
     whole = isinstance(value, float | np.floating) and float(value).is_integer()
     return f'{value:.0f}' if whole else str(value).strip()

@@ -15,18 +15,22 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
 
     Stems must agree. Then the most folders in common decide, and then the suffix.
     """
+    # By the stem, and then by as many of the folders above it as the key has.
     namesakes = defaultdict(list)
     for scene in scenes:
-        namesakes[_plain(scene_stem(scene))].append((scene, _place(scene)))
+        place = _place(scene)
+        for key in _keys(scene_stem(scene), place):
+            namesakes[key].append((scene, place))
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
-        name = as_path(written)
-        fits = [
-            (_likeness(name, place, label_folder), scene)
-            for scene, place in namesakes.get(_plain(name.stem), ())
-            if not _is_another_file(name, place, label_folder)
-        ]
+        name, fits = as_path(written), []
+        for key in reversed(_keys(name.stem, name)):
+            fits = fits or [
+                (_likeness(name, place, label_folder), scene)
+                for scene, place in namesakes.get(key, ())
+                if not _is_another_file(name, place, label_folder)
+            ]
         best = _best(fits)
         if len({holder(scene) for _, scene in best}) > 1:
             raise ValueError(
@@ -66,6 +70,11 @@ def as_path(name: str) -> PurePosixPath:
 def _plain(stem: str) -> str:
     """macOS stores an accent apart from its letter, and spreadsheets add spaces of several kinds."""
     return unicodedata.normalize('NFKC', stem).strip()
+
+
+def _keys(stem: str, path: PurePosixPath) -> list[tuple[str, ...]]:
+    whole = (_plain(stem), *path.parent.parts[::-1])
+    return [whole[:length] for length in range(1, len(whole) + 1)]
 
 
 def _best(fits: list) -> list:

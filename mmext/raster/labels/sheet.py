@@ -34,6 +34,7 @@ class Sheet:
     def read(cls, path: str, is_header: Callable[[list[str]], bool]) -> 'Sheet | None':
         """None if none of its first rows ``is_header``, which is given the keys of the columns."""
         text, name = read_text(path), public_name(path)
+        csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # An outline may be long.
         for delimiter in _DELIMITERS:
             reader = csv.reader(
                 io.StringIO(text, newline=''), delimiter=delimiter, skipinitialspace=True

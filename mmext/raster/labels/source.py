@@ -15,7 +15,11 @@ from mmext.raster.scenes.scene import Scene
 
 from .classes import Classes, spelling
 from .formats import read_labels
-from .label_file import LabelFile
+from .label_file import LabelFile, LabelOptions
+from .paths import label_files
+from .vector import VectorFile
+
+_EDGE = 2  # Pixels by which a hand may miss the edge of a scene.
 
 
 @dataclass
@@ -27,10 +31,17 @@ class Objects:
     labels: np.ndarray
     crowd: np.ndarray
     areas: np.ndarray | None = None  # Those that the label file states, and otherwise NaN.
+    clipped: np.ndarray | None = None  # It may end at the scene's edge only since its file does.
 
     @classmethod
     def none(cls) -> 'Objects':
         return cls(np.empty((0, 4)), np.empty(0, object), np.empty(0, np.int32), np.empty(0, bool))
+
+    @classmethod
+    def joined(cls, parts: Sequence['Objects']) -> 'Objects':
+        if len(parts) < 2:
+            return parts[0] if parts else cls.none()
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def take(self, rows: np.ndarray) -> 'Objects':
         return replace(
@@ -43,29 +54,33 @@ class LabelSource:
 
     def __init__(
         self,
-        ann_file: str,
+        patterns: Sequence[FilePattern],
+        scenes: Sequence[Scene],
         classes: Sequence[object],
-        label_field: str | None = None,
+        options: LabelOptions,
         point_size: float | None = None,
-        crs: str | None = None,
-        layer: str | None = None,
-        scenes: Sequence[Scene] = (),
         class_map: Mapping | None = None,
-        root: str = '',
     ) -> None:
-        self._name = public_name(ann_file)
+        self._name = ', '.join(public_name(pattern.path) for pattern in patterns)
         if not classes or isinstance(classes, str):
             raise ValueError(
                 f'ann_file={self._name!r} needs a tuple of class names, not {classes!r}: '
                 "give metainfo=dict(classes=('tree',))"
             )
-        self._pattern, self._root, self._point_size = ann_file, root, point_size
+        self._named, self._point_size = {pattern.path for pattern in patterns}, point_size
         self._classes = Classes(classes, class_map)
-        self._options = (label_field, len(classes) > 1 or bool(class_map), crs, layer)
-        self._file: LabelFile | None = None
-        self._scenes = defaultdict(list)  # By their label file.
-        for scene in scenes:
-            self._scenes[self.path_for(scene)].append(scene.path)
+        self._options = options._replace(
+            need_field=len(classes) > 1 or bool(class_map),
+            classes=self._classes.names,
+            mapped=self._classes.mapped,
+        )
+        # The scenes of each label file, and the files of each scene.
+        self.files = label_files(patterns, [scene.path for scene in scenes], self._options)
+        self.paths: dict[str, list[str]] = defaultdict(list)
+        for path, own in self.files.items():
+            for scene_path in own:
+                self.paths[scene_path].append(path)
+        self._open_files: dict[str, LabelFile] = {}
         # Which of a file's labels have met no scene yet.
         self._unplaced: dict[str, np.ndarray] = {}
         self._doubts: list[str] = []
@@ -76,13 +91,15 @@ class LabelSource:
         self._misplaced: dict[str, str] = {}
         self._placed: set[str] = set()
 
-    def path_for(self, scene: Scene) -> str:
-        return FilePattern(self._pattern, self._root).for_scene(scene.path)
-
     def objects(self, scene: Scene) -> Objects:
-        file = self._open(self.path_for(scene))
-        if file is None:
-            return Objects.none()
+        files = list(filter(None, map(self._open, self.paths[scene.path])))
+        self._counts['unlabelled'] += not files
+        for file in files:
+            if self.files[file.path][-1] == scene.path:
+                del self._open_files[file.path]
+        return Objects.joined([self._objects_of(file, scene) for file in files])
+
+    def _objects_of(self, file: LabelFile, scene: Scene) -> Objects:
         near = file.near(scene, self._point_size or 0)
         # Rounding keeps an edge that lies on a pixel's border from reaching into the next tile.
         outlines = shapely.transform(near.geometries, lambda xy: xy.round(4))
@@ -111,21 +128,41 @@ class LabelSource:
                 f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
             )
         keep = inside & (labels >= 0)
-        self._counts['objects'] += int(keep.sum())
+        if near.names is not None and '' not in self._classes.mapped:
+            self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)
         assert near.rows is not None
+        # A label that several scenes show is one object.
+        self._counts['objects'] += int(self._unplaced[file.path][near.rows[keep]].sum())
         self._unplaced[file.path][near.rows[keep]] = False
-        areas = None if near.areas is None else near.areas[keep]
-        return Objects(boxes[keep], outlines[keep], labels[keep], near.crowd[keep], areas)
+        areas = np.full(len(keep), np.nan) if near.areas is None else near.areas
+        is_shared = isinstance(file, VectorFile) and len(self.files[file.path]) > 1
+        at_edge = (abs(boxes - (0, 0, grid.width, grid.height)) <= _EDGE).any(axis=1)
+        clipped = at_edge & ~points & (not is_shared)
+        return Objects(boxes, outlines, labels, near.crowd, areas, clipped).take(keep)
+
+    def _refuse_blanks(self, file: LabelFile, boxes: np.ndarray, scene: Scene) -> None:
+        if len(boxes):
+            field = f' in {self._options.field!r}' if self._options.field else ''
+            raise ValueError(
+                f'{public_name(file.path)} has {len(boxes)} labels without a class{field}, such as at '
+                f'column {boxes[0, 0]:.0f}, row {boxes[0, 1]:.0f} of {scene.name}, which would be '
+                'background: fill that in, or give the dataset '
+                f"class_map={{'': {self._classes.names[0]!r}}}"
+            )
 
     def _open(self, path: str) -> LabelFile | None:
-        if self._file is not None and self._file.path == path:
-            return self._file
+        if path in self._open_files:
+            return self._open_files[path]
         # On a server the question costs a request, and one file for all scenes must be there anyway.
-        if (path != self._pattern or not is_url(path)) and not exists(path):
+        if (path not in self._named or not is_url(path)) and not exists(path):
+            if path in self._named and len(self._named) > 1:
+                raise FileNotFoundError(
+                    f'there is no label file {absolute(path)}: correct the path'
+                )
             self._missing.append(path)
             return None
-        names = self._classes.names, self._classes.mapped
-        self._file = file = read_labels(path, *self._options, self._scenes[path], *names)
+        file = read_labels(path, self._options._replace(scenes=self.files[path]))
+        self._open_files[path] = file
         if path not in self._unplaced:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
             self._doubts += file.doubts
@@ -144,7 +181,7 @@ class LabelSource:
         if not self._unplaced:
             raise FileNotFoundError(
                 f'no label file matches ann_file={self._name!r} (looked for '
-                f'{public_name(absolute(self._missing[0]))}): give one file or a pattern such as '
+                f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a pattern such as '
                 "'labels/{stem}.json', or leave it out for no labels"
             )
         if counts['objects'] == 0:
@@ -161,7 +198,7 @@ class LabelSource:
                 ' a file with labels, or leave ann_file out'
             )
         outside = sum(int(unplaced.sum()) for unplaced in self._unplaced.values())
-        unlabelled = f'{len(self._missing)} scenes without a label file'
+        unlabelled = f'{counts["unlabelled"]} scenes without a label file'
         if counts['unlisted']:
             unlabelled += f' and {counts["unlisted"]} that their label file does not list'
         line = (

@@ -1,6 +1,6 @@
-"""Labels as CSV: boxes or points, in pixels or on a map."""
+"""Labels as CSV: boxes, points or outlines, in pixels or on a map."""
 
-from collections import Counter
+import re
 
 import numpy as np
 import shapely
@@ -9,11 +9,11 @@ from mmext.raster.scenes.geometry import LON_LAT, footprint, onto_grid
 from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
-from .in_pixels import PixelFile
-from .label_file import LabelFile, LabelOptions, Labels, OtherFormat, class_name
+from .in_pixels import PixelFile, Size
+from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat
 from .sheet import Sheet, column_key
-from .text import read_text
-from .vector import VectorFile
+from .text import read_text, tidy
+from .vector import VectorFile, usable_labels
 
 # For each coordinate, the keys that its column may have. The first layout that a file has counts.
 _BOX = (('xmin', 'minx'), ('ymin', 'miny'), ('xmax', 'maxx'), ('ymax', 'maxy'))
@@ -23,6 +23,12 @@ _POINT = (('x',), ('y',))
 _LAYOUTS = (_BOX, _DEGREES, _PROJECTED, _POINT)
 _IMAGE = ('imagepath', 'imgpath', 'imagename', 'filename', 'image', 'file')
 _CLASS = ('label', 'class', 'classname', 'category')
+_SHAPE = ('geometry', 'geom', 'thegeom', 'geo', 'footprint', 'outline', 'polygon', 'shape')
+_PARSERS = (
+    (r'(multi)?(point|polygon|linestring|geometrycollection)[ zm]*(\(|empty)', shapely.from_wkt),
+    (r'\{', shapely.from_geojson),
+    (r'0[01][0-9a-f]{16}', shapely.from_wkb),
+)
 
 
 def _layout(keys: list[str]) -> tuple[tuple[str, ...], ...]:
@@ -30,48 +36,88 @@ def _layout(keys: list[str]) -> tuple[tuple[str, ...], ...]:
     return next(fitting, ())
 
 
-def _has_shapes(keys: list[str]) -> bool:
-    """In a column of WKT, which OGR reads."""
-    return any(key.startswith('wkt') for key in keys)
+def _shape_keys(keys: list[str]) -> list[str]:
+    return [key for key in keys if key.startswith('wkt') or key.endswith('wkt') or key in _SHAPE]
 
 
 def read_table(path: str, options: LabelOptions) -> LabelFile:
     if file_name(path).suffix.lower() not in ('.csv', '.tsv'):
         raise OtherFormat
-    sheet = Sheet.read(path, lambda keys: _has_shapes(keys) or bool(_layout(keys)))
-    if sheet is None:
+    sheet = Sheet.read(path, lambda keys: bool(_layout(keys) or _shape_keys(keys)))
+    keys = list(map(column_key, sheet.header)) if sheet else []
+    layout, outlines = _layout(keys), _outlines(sheet, keys) if sheet else None
+    if sheet is None or not (layout or outlines is not None):
         first = read_text(path).lstrip().partition('\n')[0].strip()
         raise ValueError(
             f'{public_name(path)} begins with {first[:80]!r}, and has no header that names its '
             'coordinates: call the columns xmin, ymin, xmax and ymax, or x and y, or longitude and '
-            'latitude'
+            'latitude, or WKT'
         )
-    if _has_shapes(keys := list(map(column_key, sheet.header))):
-        raise OtherFormat
-    layout = _layout(keys)
-    values = sheet.numbers([c for names in layout if (c := sheet.find(names)) is not None])
-    geometries = shapely.box(*values.T) if layout is _BOX else shapely.points(values)
-    geometries[np.isnan(values).any(axis=1)] = None
-    labels = Labels(geometries, _names(sheet, options), np.zeros(len(values), bool))
+    shapes = _plain_shapes(sheet, layout, options)
+    if outlines is not None:  # A point or a box beside an outline only sums that up.
+        shapes = np.where(shapely.is_geometry(outlines), outlines, shapes)
+    labels, rows, flaws = usable_labels(shapes, _names(sheet, options))
 
+    crs = options.crs or (LON_LAT if layout is _DEGREES else None)
+    if crs is None and layout is _PROJECTED:
+        raise ValueError(
+            f"{sheet.name} has eastings and northings: state their CRS, as in label_crs='EPSG:32611'"
+        )
+    if crs and crs != PIXELS:
+        return VectorFile(path, labels, crs, flaws)
+    images = _images(sheet)
+    if outlines is not None and not (crs or images or layout is _BOX):  # Pixels, or on any map.
+        return VectorFile(path, labels, None, flaws)
+    kind = PixelFile if crs else _PixelTable
+    file = kind(
+        path, labels, options.scenes, images and [images[row] for row in rows], _listed(images)
+    )
+    file.flaws.update(flaws)
+    return file
+
+
+def _listed(images: list[str] | None) -> dict[str, Size]:
+    """An image whose only row has no box is listed too."""
+    return dict.fromkeys(images or (), (0, 0))
+
+
+def _plain_shapes(sheet: Sheet, layout: tuple, options: LabelOptions) -> np.ndarray:
+    if not layout:
+        return np.full(len(sheet.rows), None)
+    values = sheet.numbers([c for names in layout if (c := sheet.find(names)) is not None])
     if layout is _DEGREES:
         _check_degrees(sheet, values)
-    if layout in (_DEGREES, _PROJECTED) or options.crs:
-        crs = options.crs or (LON_LAT if layout is _DEGREES else None)
-        if crs is None:
-            raise ValueError(
-                f'{sheet.name} has eastings and northings: state their CRS, as in '
-                "label_crs='EPSG:32611'"
-            )
-        usable = shapely.is_valid(geometries)
-        flaws = Counter(unusable=int((~usable).sum()))
-        return VectorFile(path, labels.take(np.flatnonzero(usable)), crs, flaws)
-    if layout is _BOX and 0 < np.nanmax(values, initial=0) <= 1:
+    if layout is _BOX and not options.crs and 0 < np.nanmax(values, initial=0) <= 1:
         raise ValueError(
             f"{sheet.name} has no coordinate above 1: if they are shares of the image's sides, "
             'multiply them by those'
         )
-    return _PixelTable(path, labels, options.scenes, _images(sheet))
+    shapes = shapely.box(*values.T) if layout is _BOX else shapely.points(values)
+    shapes[np.isnan(values).any(axis=1)] = None
+    return shapes
+
+
+def _outlines(sheet: Sheet, keys: list[str]) -> np.ndarray | None:
+    """From the first column that has WKT, GeoJSON, or WKB in hexadecimal."""
+    for column in (keys.index(key) for key in _shape_keys(keys)):
+        cells = [re.sub(r'^SRID=\d+;', '', tidy(cell)) for cell in sheet.texts(column)]
+        first = next(filter(None, cells), '')
+        parse = next(
+            (read for form, read in _PARSERS if re.match(form, first, re.IGNORECASE)), None
+        )
+        if parse is None and not keys[column].startswith('wkt'):
+            continue
+        given = np.array([cell or None for cell in cells], object)
+        with np.errstate(invalid='ignore'):
+            shapes = (parse or shapely.from_wkt)(given, on_invalid='ignore')
+        for line, cell, shape in zip(sheet.rows, cells, shapes, strict=True):
+            if cell and shape is None:
+                raise ValueError(
+                    f'{sheet.name}, line {line}, {sheet.header[column]}: {cell[:40]!r} is not a whole '
+                    "shape: write it as in 'POLYGON ((0 0, 9 0, 9 9, 0 0))'"
+                )
+        return shapely.force_2d(shapes)
+    return None
 
 
 class _PixelTable(PixelFile):
@@ -109,12 +155,12 @@ def _check_degrees(sheet: Sheet, values: np.ndarray) -> None:
         )
 
 
-def _names(sheet: Sheet, options: LabelOptions) -> np.ndarray | None:
+def _names(sheet: Sheet, options: LabelOptions) -> list[str] | None:
     column = sheet.find([column_key(options.field)] if options.field else _CLASS)
     if column is None and (options.field or options.need_field):
         problem = f'has no column {options.field!r}' if options.field else 'must tell classes apart'
         raise ValueError(f'{sheet.name} {problem}: set label_field to one of {sheet.header}')
-    return None if column is None else np.array(list(map(class_name, sheet.texts(column))), object)
+    return None if column is None else sheet.texts(column)
 
 
 def _images(sheet: Sheet) -> list[str] | None:

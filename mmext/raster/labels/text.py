@@ -1,11 +1,15 @@
 """The text of a label file, and the numbers in it."""
 
+import json
 import math
 import re
 import unicodedata
+from xml.etree import ElementTree
 
 from mmext.raster.scenes.files import with_file
-from mmext.raster.scenes.names import public_name
+from mmext.raster.scenes.names import file_name, public_name
+
+from .label_file import OtherFormat
 
 _NUMBER = re.compile(r'[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?')
 
@@ -14,12 +18,36 @@ def read_text(path: str) -> str:
     try:
         text = with_file(path, lambda file: file.read()).decode('utf-8-sig')
     except UnicodeDecodeError as error:
-        raise ValueError(
-            f'{public_name(path)} is not UTF-8 text ({error}): save it as UTF-8'
-        ) from None
+        raise _not_utf_8(path, error) from None
     if '\0' in text:
         raise ValueError(f'{public_name(path)} is damaged or not UTF-8 text: save it as UTF-8')
     return text
+
+
+def read_json(path: str) -> object:
+    if not file_name(path).name.lower().endswith('json'):
+        raise OtherFormat
+    try:
+        return with_file(path, json.load)
+    except UnicodeDecodeError as error:
+        raise _not_utf_8(path, error) from None
+    except ValueError as error:
+        raise OtherFormat(str(error)) from error
+
+
+def read_xml(path: str) -> ElementTree.Element:
+    if file_name(path).suffix.lower() != '.xml':
+        raise OtherFormat
+    try:
+        return with_file(path, ElementTree.parse).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise ValueError(
+            f'{public_name(path)} is not valid XML ({error}): if it is whole, save it as UTF-8'
+        ) from None
+
+
+def _not_utf_8(path: str, error: UnicodeDecodeError) -> ValueError:
+    return ValueError(f'{public_name(path)} is not UTF-8 text ({error}): save it as UTF-8')
 
 
 def tidy(cell: str) -> str:

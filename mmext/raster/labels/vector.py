@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import pyogrio
@@ -14,6 +15,7 @@ from pyogrio.util import vsi_path
 
 from mmext.core.tokens import without_queries
 from mmext.raster.scenes.geometry import (
+    AS_A_GIS_SHOWS,
     apply_affine,
     footprint,
     onto_grid,
@@ -21,10 +23,13 @@ from mmext.raster.scenes.geometry import (
     polygonal,
     whereabouts,
 )
+from mmext.raster.scenes.grid import is_in_degrees
 from mmext.raster.scenes.names import file_name, for_gdal, is_url, public_name
 from mmext.raster.scenes.scene import Scene
 
-from .label_file import LabelOptions, Labels, OtherFormat, class_name
+from .geojson import with_every_entry
+from .in_pixels import PixelFile
+from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, class_name
 from .wholeness import refuse_cut_labels
 
 
@@ -41,6 +46,19 @@ class VectorFile:
     def whereabouts(self) -> str:
         return whereabouts(self.labels.geometries, self.crs)
 
+    @cached_property
+    def _seems_in_degrees(self) -> bool:
+        """The CRS alone does not tell: GeoJSON and a GIS give one to labels in pixels too."""
+        shapes = self.labels.geometries
+        places = shapely.get_coordinates(shapes)
+        if not (self.crs and is_in_degrees(self.crs) and len(places)):
+            return False
+        if (abs(places) > (360, 90)).any() or (places * 4 == (places * 4).round()).all():
+            return False
+        is_table = file_name(self.path).suffix.lower() in ('.csv', '.tsv')
+        areas = shapely.area(shapes)
+        return is_table or bool(0 < areas.max() < 1 or np.ptp(places, axis=0).max() < 1)
+
     def near(self, scene: Scene, margin: float) -> Labels:
         grid, name = scene.grid, public_name(self.path)
         if self.crs is None and grid.crs is not None:
@@ -48,10 +66,26 @@ class VectorFile:
                 f'{name} has no CRS, but {scene.name} has one: restore the .prj file, or '
                 "state the labels' CRS as in label_crs='EPSG:4326'"
             )
-        key = grid.crs, passes_antimeridian(grid) and round(sum(grid.bounds[::2]) / 20)
+        if self.crs and scene.unplaced:
+            raise ValueError(
+                f'{name} cannot be placed: {scene.name} {scene.unplaced}. If the labels are in its '
+                "pixels, set label_crs='pixels'"
+            )
+        if grid.is_plain and self._seems_in_degrees:
+            raise ValueError(
+                f'{name} has longitudes and latitudes, but {scene.name} has no CRS: georeference '
+                "it. If they are its pixels, set label_crs='pixels'"
+            )
+        key = (
+            grid.crs,
+            grid.is_plain,
+            passes_antimeridian(grid) and round(sum(grid.bounds[::2]) / 20),
+        )
         if key not in self._trees:
             try:
                 placed = onto_grid(self.labels.geometries, self.crs, grid)
+                if grid.is_plain and np.nanmedian([*shapely.bounds(placed)[:, 3], 0]) < 0:
+                    placed = apply_affine(placed, AS_A_GIS_SHOWS)
             except ValueError as error:
                 raise ValueError(
                     f'{name} cannot be placed on {scene.name}: {error}. If both have the same '
@@ -64,7 +98,7 @@ class VectorFile:
         return replace(self.labels.take(found), geometries=in_pixels)
 
 
-def read_vector(path: str, options: LabelOptions) -> VectorFile:
+def read_vector(path: str, options: LabelOptions) -> LabelFile:
     refuse_cut_labels(path)
     try:
         with _warning_without_tokens():
@@ -94,8 +128,8 @@ def _for_ogr(path: str) -> str:
     return f'/vsizip/{path}' if is_archive else f'/vsisubfile/0,{path}'
 
 
-def _read(given: str, options: LabelOptions) -> VectorFile:
-    label_field, need_field, crs, layer, *_ = options
+def _read(given: str, options: LabelOptions) -> LabelFile:
+    label_field, layer = options.field, options.layer
     path, name = _for_ogr(given), public_name(given)
     is_json = file_name(given).name.lower().endswith('json')  # Each look would parse it once more.
     if layer is None and not is_json:
@@ -105,26 +139,45 @@ def _read(given: str, options: LabelOptions) -> VectorFile:
         layer = layers[0] if layers else None
     columns = [] if label_field is None else [label_field]
     meta, _, wkb, values = pyogrio.raw.read(path, layer=layer, columns=columns, force_2d=True)
+    if is_json and wkb is not None and (whole := with_every_entry(given, _count(wkb))):
+        meta, _, wkb, values = pyogrio.raw.read(whole, columns=columns, force_2d=True)
     if wkb is None:
         raise ValueError(f'{name} has no geometries: give a file of points or polygons')
     if file_name(given).suffix.lower() == '.fgb':
         stated = pyogrio.read_info(path, layer=layer)['features']
         if len(wkb) < stated:
             raise OSError(f'{name} is cut short, at {len(wkb)} of {stated} features: copy it again')
-    if len(wkb) and not len(values) and (label_field is not None or need_field):
-        problem = f'has no field {label_field!r}' if label_field else 'must tell classes apart'
-        fields = pyogrio.read_info(path, layer=layer)['fields'].tolist()
-        remedy = f'set label_field to one of its fields, {fields}'
-        if not fields:
-            remedy = 'it has no fields at all, so add one, or give one class and no label_field'
-        raise ValueError(f'{name} {problem}: {remedy}')
-
+    if len(wkb) and not len(values) and (label_field is not None or options.need_field):
+        check_field(name, pyogrio.read_info(path, layer=layer)['fields'].tolist(), options)
     with np.errstate(invalid='ignore'):
         geometries = shapely.from_wkb(wkb, on_invalid='ignore')
-    geometries, origins, flaws = _usable(geometries)
-    names = np.array([class_name(v) for v in values[0]], object)[origins] if values else None
-    labels = Labels(geometries, names, np.zeros(len(origins), bool))
-    return VectorFile(given, labels, crs or meta['crs'], flaws)
+    return of_shapes(given, geometries, values[0] if values else None, meta['crs'], options)
+
+
+def _count(wkb: np.ndarray) -> int:
+    return len(wkb) - wkb.tolist().count(None)
+
+
+def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
+    if options.field in fields or not (options.field or options.need_field):
+        return
+    problem = f'has no field {options.field!r}' if options.field else 'must tell classes apart'
+    remedy = f'set label_field to one of its fields, {fields}'
+    if not fields:
+        remedy = 'it has no fields at all, so add one, or give one class and no label_field'
+    raise ValueError(f'{name} {problem}: {remedy}')
+
+
+def of_shapes(
+    path: str, shapes: np.ndarray, names: Sequence | None, crs: str | None, options: LabelOptions
+) -> LabelFile:
+    """``shapes`` may be of any kind, or None. ``crs`` is the file's own."""
+    labels, _, flaws = usable_labels(shapes, names)
+    if options.crs != PIXELS:
+        return VectorFile(path, labels, options.crs or crs, flaws)
+    file = PixelFile(path, labels, options.scenes)
+    file.flaws.update(flaws)
+    return file
 
 
 def _finite(geometries: np.ndarray) -> np.ndarray:
@@ -135,7 +188,9 @@ def _finite(geometries: np.ndarray) -> np.ndarray:
     return finite
 
 
-def _usable(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray, Counter]:
+def usable_labels(
+    geometries: np.ndarray, names: Sequence | None
+) -> tuple[Labels, np.ndarray, Counter]:
     """Points and valid areas, the feature that each came from, and a count of the flaws."""
     kind, types = shapely.GeometryType, shapely.get_type_id(geometries)
     finite = _finite(geometries)
@@ -152,4 +207,6 @@ def _usable(geometries: np.ndarray) -> tuple[np.ndarray, np.ndarray, Counter]:
     flaws = Counter(
         unusable=int((~is_point & ~is_area).sum()), repaired=int((invalid & is_area).sum())
     )
-    return np.concatenate([geometries[is_area], points])[order], origins[order], flaws
+    shapes, origins = np.concatenate([geometries[is_area], points])[order], origins[order]
+    classes = None if names is None else np.array(list(map(class_name, names)), object)[origins]
+    return Labels(shapes, classes, np.zeros(len(origins), bool)), origins, flaws

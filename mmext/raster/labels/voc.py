@@ -5,25 +5,17 @@ from xml.etree import ElementTree
 import numpy as np
 import shapely
 
-from mmext.raster.scenes.files import with_file
-from mmext.raster.scenes.names import file_name, public_name
+from mmext.raster.scenes.names import public_name
 
 from .in_pixels import PixelFile
 from .label_file import LabelOptions, Labels, OtherFormat, class_name
-from .text import number
+from .text import number, read_xml
 
 _CORNERS = ('xmin', 'ymin', 'xmax', 'ymax')
 
 
 def read_voc(path: str, options: LabelOptions) -> PixelFile:
-    if file_name(path).suffix.lower() != '.xml':
-        raise OtherFormat
-    try:
-        root = with_file(path, ElementTree.parse).getroot()
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise ValueError(
-            f'{public_name(path)} is not valid XML ({error}): if it is whole, save it as UTF-8'
-        ) from None
+    root = read_xml(path)
     if root.tag.rpartition('}')[2] != 'annotation':
         raise OtherFormat
 
@@ -41,10 +33,8 @@ def read_voc(path: str, options: LabelOptions) -> PixelFile:
 
     sides = (root.findtext(f'{{*}}size/{{*}}{side}', '').strip() for side in ('width', 'height'))
     width, height = (number(side or '0', f'{name}, size') for side in sides)
-    # The name of a renamed image stays as it was in its file, so it counts only to tell scenes apart.
-    image = root.findtext('{*}filename', '').strip() if len(options.scenes) > 1 else ''
-    images = [image] * len(objects) if image else None
-    return PixelFile(path, labels, options.scenes, images, (width, height))
+    image = root.findtext('{*}filename', '').strip()
+    return PixelFile.of_one_image(path, labels, options.scenes, image, (width, height))
 
 
 def _text(entry: ElementTree.Element, tags: str, place: str) -> str:

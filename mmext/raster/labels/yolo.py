@@ -16,7 +16,7 @@ from .label_file import LabelOptions, Labels, OtherFormat, class_name
 from .text import number, read_text
 
 # Where labelling tools keep the names of the classes, in the labels' folder or up to two above it.
-_NAME_FILES = ('classes.txt', 'obj.names', 'data.yaml', 'dataset.yaml')
+NAME_FILES = ('classes.txt', 'obj.names', 'data.yaml', 'dataset.yaml')
 _MOST_OVERHANG = 0.5  # Of the image's side. A coordinate further out is not a share.
 
 
@@ -31,6 +31,8 @@ def read_yolo(path: str, options: LabelOptions) -> PixelFile:
         if not (cells := line.partition('#')[0].split()):
             continue
         place = f'{public_name(path)}, line {count}'
+        if len(cells) in (15, 16) and cells[0].isalpha():  # As in KITTI's labels.
+            raise OtherFormat
         kind, *values = (number(cell, place) for cell in cells)
         if kind not in known if known else kind < 0 or not kind.is_integer():
             listed = f', and {source} has {len(known)}' if known else ''
@@ -42,7 +44,7 @@ def read_yolo(path: str, options: LabelOptions) -> PixelFile:
         is_mapped = class_name(kind) in options.mapped
         names.append(class_name(kind if is_mapped else known.get(int(kind), kind)))
     labels = Labels(np.array(shapes, object), np.array(names, object), np.zeros(len(names), bool))
-    return PixelFile(path, labels, options.scenes, in_shares=True)
+    return PixelFile.of_one_image(path, labels, options.scenes, in_shares=True)
 
 
 def _shape(values: Sequence[float], place: str) -> shapely.Geometry:
@@ -68,7 +70,7 @@ def name_files(path: str) -> list[Path]:
     if is_url(path) or not path.lower().endswith('.txt'):
         return []
     folders = Path(os.path.abspath(path)).parents[:3]
-    return [folder / name for folder in folders for name in _NAME_FILES]
+    return [folder / name for folder in folders for name in NAME_FILES]
 
 
 def _stored_names(path: str) -> tuple[dict[int, object], str]:

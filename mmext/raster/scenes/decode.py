@@ -1,7 +1,8 @@
 """Reads a window of a scene through GDAL, as H x W x C."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache, partial
 from itertools import product
 
 import cv2
@@ -13,13 +14,18 @@ from rasterio.io import DatasetReader
 from rasterio.warp import reproject
 from rasterio.windows import Window as GdalWindow
 
+from .encoding import converted
 from .grid import Window, lattice, transformer
-from .handles import with_raster
+from .handles import Source, with_raster
 from .names import is_url
 from .network import HAS_CHANGED
 from .scene import Scene
 
 _NO_CRS = 'LOCAL_CS["none",UNIT["metre",1]]'  # rasterio warps nothing without a CRS.
+_PATCH = 64
+_OPAQUE = (
+    0.6  # Of a mask's pixels that show at all, this share is opaque, even if its edges are soft.
+)
 
 
 class _PlaceInDoubt(Exception):
@@ -32,7 +38,12 @@ class _PlaceInDoubt(Exception):
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     if scene.layers:
         layers = [decode(layer, window, max_open) for layer in scene.layers]
-        return np.concatenate(layers, axis=2, dtype=scene.dtype)
+        if scene.conversion is None:
+            return np.concatenate(layers, axis=2, dtype=scene.dtype)
+        pixels = np.concatenate(layers, axis=2)
+        is_blank = pixels == (np.nan if scene.nodata is None else scene.nodata)
+        values = converted(pixels, scene.conversion, scene.dtype)
+        return np.where(is_blank, pixels.astype(scene.dtype), values)
     read = _read_warped if scene.warped else _read
     is_remote_tiff = scene.driver == 'GTiff' and is_url(scene.path) and not scene.sequential
     source = scene.source._replace(lane=_lane(scene, window)) if is_remote_tiff else scene.source
@@ -43,8 +54,8 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
         return None
 
     with _naming_faults(scene, window):
-        if (pixels := with_raster(source, read_if_sure, max_open)) is not None:
-            return pixels
+        if (sure := with_raster(source, read_if_sure, max_open)) is not None:
+            return sure
         eager = source._replace(eager=True)
         return with_raster(eager, lambda raster: read(raster, scene, window, False), max_open)
 
@@ -89,21 +100,56 @@ def _lane(scene: Scene, window: Window) -> int:
 
 
 def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
-    """Which pixels of the window the file's own mask shows. None if it has no mask."""
+    """Which pixels of the window the file's mask or true alpha band shows. None if it has neither."""
     if scene.layers:
         masks = [unmasked(layer, window, max_open) for layer in scene.layers]
         known = [mask for mask in masks if mask is not None]
         return np.logical_or.reduce(known) if known else None
-    if not scene.masked or scene.warped:
+    if not (scene.masked or has_alpha_mask(scene)):
         return None
 
-    def read(raster: DatasetReader) -> np.ndarray:
-        area = scene.orientation.stored_window(window, raster.width, raster.height)
-        return scene.orientation.upright(raster.read_masks(1, window=GdalWindow(*area)) > 0)
+    def read_stored(raster: DatasetReader, window: Window) -> np.ndarray:
+        area = GdalWindow(*scene.orientation.stored_window(window, raster.width, raster.height))
+        if scene.masked:
+            return scene.orientation.upright(raster.read_masks(1, window=area)[..., None])
+        shown = raster.read(scene.colours.index('alpha') + 1, window=area) > 0
+        return scene.orientation.upright(shown.view(np.uint8)[..., None])
 
-    source = scene.source._replace(eager=True) if is_url(scene.path) else scene.source
+    def read(raster: DatasetReader) -> np.ndarray:
+        if not scene.warped:
+            return read_stored(raster, window)
+        hidden = np.zeros((window[3], window[2], 1), np.uint8)
+        return _warp_into(hidden, raster, scene, window, partial(read_stored, raster), 'nearest')
+
     with _naming_faults(scene, window):
-        return with_raster(source, read, max_open)
+        return with_raster(_for_masks(scene), read, max_open)[..., 0] > 0
+
+
+def _for_masks(scene: Scene) -> Source:
+    return scene.source._replace(eager=True) if is_url(scene.path) else scene.source
+
+
+def has_alpha_mask(scene: Scene) -> bool:
+    """Near-infrared is often tagged as alpha, so a sample of the band decides."""
+    if 'alpha' not in scene.colours:
+        return False
+    with _naming_faults(scene, (0, 0, scene.grid.width, scene.grid.height)):
+        return _is_two_valued(_for_masks(scene), scene.colours.index('alpha') + 1)
+
+
+@lru_cache(maxsize=4096)
+def _is_two_valued(source: Source, band: int) -> bool:
+    def sample(raster: DatasetReader) -> np.ndarray:
+        width, height = min(raster.width, _PATCH), min(raster.height, _PATCH)
+        places = product((0.2, 0.5, 0.8), repeat=2)
+        starts = (
+            (int(x * (raster.width - width)), int(y * (raster.height - height))) for y, x in places
+        )
+        return np.array([raster.read(band, window=GdalWindow(*at, width, height)) for at in starts])
+
+    values = with_raster(source, sample)
+    shown = values[values > 0]
+    return not len(shown) or bool(np.mean(shown == shown.max()) >= _OPAQUE)
 
 
 def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Window) -> None:
@@ -133,6 +179,20 @@ def _interleave(planes: np.ndarray) -> np.ndarray:
 
 
 def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
+    fill = scene.nodata if scene.palette is None else scene.palette[int(scene.nodata or 0)]
+    pixels = np.full((window[3], window[2], scene.channels), fill, scene.dtype)
+    read = partial(_read, raster, scene, look_up=look_up)
+    return _warp_into(pixels, raster, scene, window, read, scene.resampling)
+
+
+def _warp_into(
+    pixels: np.ndarray,
+    raster: DatasetReader,
+    scene: Scene,
+    window: Window,
+    read: Callable[[Window], np.ndarray],
+    resampling: str,
+) -> np.ndarray:
     """Warps arrays, not the file: GDAL's warper would apply the file's nodata value and alpha."""
     col, row, width, height = window
     grid, native = scene.grid, scene.native
@@ -150,11 +210,9 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: b
     low = np.clip(corners.min(axis=0) - reach, 0, size).astype(int).tolist()
     high = np.clip(corners.max(axis=0) + reach, 0, size).astype(int).tolist()
 
-    fill = scene.nodata if scene.palette is None else scene.palette[int(scene.nodata or 0)]
-    pixels = np.full((height, width, scene.channels), fill, scene.dtype)
     if high[0] > low[0] and high[1] > low[1]:
         area = low[0], low[1], high[0] - low[0], high[1] - low[1]
-        stored = _read(raster, scene, area, look_up)
+        stored = read(area)
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))
         reproject(
             np.ascontiguousarray(stored.transpose(2, 0, 1)),
@@ -163,7 +221,7 @@ def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: b
             src_crs=native.crs or _NO_CRS,
             dst_transform=target,
             dst_crs=grid.crs or _NO_CRS,
-            resampling=Resampling[scene.resampling],
+            resampling=Resampling[resampling],
             init_dest_nodata=False,
         )
         pixels[...] = planes.transpose(1, 2, 0)

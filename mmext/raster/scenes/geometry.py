@@ -10,6 +10,7 @@ from rasterio import features
 from .grid import Grid, is_in_degrees, transformer
 
 LON_LAT = 'EPSG:4326'
+AS_A_GIS_SHOWS = (1, 0, 0, 0, -1, 0)  # An image without a georeference lies below y = 0 there.
 
 
 def reproject(geometries: np.ndarray, source: str | None, target: str | None) -> np.ndarray:

@@ -35,6 +35,12 @@ class Grid:
         xs, ys = zip(*(self.transform * corner for corner in corners), strict=True)
         return min(xs), min(ys), max(xs), max(ys)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has no georeference. An EXIF orientation may still have turned it."""
+        is_unit = self.crs is None and abs(self.transform.determinant) == 1
+        return is_unit and self.bounds[:2] == (0, 0)
+
     def nearest_turn(self, x: np.ndarray) -> np.ndarray:
         """The multiples of 360 that bring longitudes to this grid, which may pass 180 degrees."""
         if self.crs is None or not is_in_degrees(self.crs):

@@ -34,7 +34,7 @@ def _to_geocentric() -> Transformer:
 
 
 @cache
-def _unit_metres(crs: str | None) -> float:
+def unit_metres(crs: str | None) -> float:
     return CRS(crs).axis_info[0].unit_conversion_factor if crs else 1
 
 
@@ -50,7 +50,7 @@ def in_metres(grid: Grid, pixels: np.ndarray) -> np.ndarray:
     """Points whose distances are metres on the ground, also for degrees, feet or Web Mercator."""
     steps = np.array([(0, 0), (1, 0), (0, 1)]) + np.array([grid.width, grid.height]) / 2
     flat = np.column_stack(grid.transform * tuple(np.vstack([steps, pixels]).T))
-    flat *= _unit_metres(grid.crs)
+    flat *= unit_metres(grid.crs)
     if is_on_earth(grid.crs):
         true, stated = (
             np.linalg.norm(p[1:3] - p[0], axis=1) for p in (_in_space(grid, steps), flat)
@@ -86,7 +86,7 @@ def neighbours(grids: Sequence[Grid]) -> list[list[int]]:
                 continue
             slack = 0.05 * np.ptp(points, axis=0).max()
             planes[LON_LAT][number] = (*points.min(axis=0) - slack, *points.max(axis=0) + slack)
-        elif not grid.transform.is_identity:
+        elif not grid.is_plain:
             planes[str(grid.crs)][number] = grid.bounds
     found: list[list[int]] = [[] for _ in grids]
     for bounds in planes.values():

@@ -2,27 +2,24 @@
 
 import hashlib
 import math
-import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from rasterio import Affine
 from rasterio.enums import ColorInterp, MaskFlags
 from rasterio.errors import RasterioIOError
 from rasterio.io import DatasetReader
-from rasterio.transform import from_gcps
 
 from mmext.core.sizes import MIB
 
-from .files import open_file
+from .encoding import UNSTATED, Encoding, stated_encoding
 from .grid import Grid, warped_grid
 from .handles import Source, with_raster
 from .names import absolute, file_name, is_url, public_name
 from .network import unchanged_from_now
 from .orientation import Orientation
 from .parts import Parts
+from .placing import stored_grid
 
 _BLOCK_SIDE = 512
 _STRIP_BYTES = 2 * MIB
@@ -53,6 +50,10 @@ class Scene:
     unchanged_since: int = 0
     layers: tuple['Scene', ...] = ()  # If it has a file for each band: those, on its own grid.
     colours: tuple[str, ...] = ()  # How the file tags each of its bands, as 'red' or 'alpha'.
+    unplaced: str = ''  # Why its georeference gives no grid, and the remedy.
+    encoding: Encoding = UNSTATED  # Of the values that it gives.
+    conversion: np.ndarray | None = None  # To that from the values of its ``layers``.
+    sample: bytes = b''  # Of its bytes. Every copy of the file has the same.
 
     @property
     def name(self) -> str:
@@ -155,9 +156,11 @@ def describe(
         resampling,
     )
     # Each machine may keep its copy in another folder, and sign a URL with another token.
-    known_by = (file_name(path).name, scene.parts.sample()) if scene.parts.paths else scene.name
+    sample = scene.parts.sample() if scene.parts.paths else b''
+    known_by = (file_name(path).name, sample) if sample else scene.name
     return replace(
         scene,
+        sample=sample,
         id=fingerprint(known_by, view),
         version=fingerprint(absolute(path), view, scene.parts.stamps),
     )
@@ -203,13 +206,12 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
     dtype = np.dtype(np.uint8 if paletted else min(dtypes))
 
     orientation = Orientation.of(raster)
-    stored = _stored_grid(name, raster)
+    stored, unplaced = stored_grid(name, raster)
     grid = orientation.grid(stored)
 
     nodata = raster.nodatavals[chosen[0] - 1]
     if nodata is None and ColorInterp.alpha in colours:
-        # A near-infrared band is often tagged as alpha, so the band is not used as a mask. Only
-        # pixels that are 0 in every band count as empty.
+        # The band may be near-infrared, and no mask. Pixels that are 0 in every band are empty anyway.
         nodata = 0
     flags = raster.mask_flag_enums[0]
     masked = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
@@ -230,24 +232,9 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
         orientation=orientation,
         parts=parts.with_sidecar('.msk') if masked else parts,
         colours=tuple(colour.name for colour in colours),
+        unplaced=unplaced,
+        encoding=UNSTATED if paletted else stated_encoding(raster, chosen),
     )
-
-
-def _stored_grid(name: str, raster: DatasetReader) -> Grid:
-    transform, crs = raster.transform, raster.crs
-    if raster.driver == 'PNM':
-        try:
-            open_file(os.path.splitext(raster.files[0])[0] + '.wld').close()
-        except OSError:  # Without a world file, GDAL leaves the transform uninitialised.
-            transform = Affine.identity()
-    if transform.is_identity and len(raster.gcps[0]) >= 3:
-        transform, crs = from_gcps(raster.gcps[0]), raster.gcps[1]
-    if transform.determinant == 0 or not np.isfinite(transform).all():
-        raise ValueError(
-            f'{name} has the transform {tuple(transform)[:6]}, whose pixels have no size or no '
-            'place: georeference it again'
-        )
-    return Grid(raster.width, raster.height, transform, sys.intern(crs.to_wkt()) if crs else None)
 
 
 def _band_nodata(raster: DatasetReader, bands: Sequence[int], dtype: np.dtype) -> np.ndarray | None:
@@ -281,6 +268,8 @@ def _block_size(grid: Grid, cols: int, rows: int, pixel_bytes: int) -> tuple[int
 def _warp(
     scene: Scene, overviews: list[int], crs: str | None, resolution: float | None, resampling: str
 ) -> Scene:
+    if scene.unplaced:
+        raise ValueError(f'{scene.name} {scene.unplaced}')
     if scene.native.crs is None:
         raise ValueError(
             f'{scene.name} has no CRS, so it cannot be warped to crs={crs!r}, '

@@ -1,18 +1,23 @@
-"""Makes one scene of a file for each band."""
+"""Describes a scene as a dataset views it, also one that has a file for each band."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 import shapely
 
 from .band_files import Band, band_file
-from .ground import moved, pixel_metres, whole
+from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
+from .ground import moved, pixel_metres, pixel_sides, whole
 from .names import BAND, public_name
 from .parts import Parts
+from .resample import resampled, with_size
 from .scene import Scene, describe, fingerprint
 
 _LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
+_SAME_SIZE = 0.03  # Pixels that are this close to a gsd would only be blurred.
+_MOST_ENLARGING = 64
 
 
 def describe_scene(
@@ -21,8 +26,61 @@ def describe_scene(
     crs: str | None = None,
     resolution: float | None = None,
     resampling: str = 'nearest',
+    gsd: float | None = None,
+    scale_offset: Encoding | Literal[False] | None = None,
 ) -> Scene:
-    """Like ``describe``, also for a path with ``{band}``."""
+    """The options are those of a ``View``."""
+    scene = _whole(path, bands, crs, resolution, resampling)
+    scene = _at_gsd(scene, gsd) if gsd else scene
+    return _encoded(scene, scale_offset) if scale_offset else scene
+
+
+def _at_gsd(scene: Scene, gsd: float) -> Scene:
+    if scene.grid.crs is None:
+        problem = scene.unplaced or 'has no CRS: assign it one, or leave gsd out'
+        raise ValueError(f'gsd={gsd:g} is in metres, but {scene.name} {problem}')
+    factors = pixel_sides(scene.grid) / gsd
+    if np.allclose(factors, 1, 0, _SAME_SIZE):
+        return scene
+    width, height = np.round(factors * (scene.grid.width, scene.grid.height)).astype(int).tolist()
+    if min(width, height) < 2 or factors.max() > _MOST_ENLARGING:
+        raise ValueError(
+            f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
+            f'gsd={gsd:g}: check its georeference, or leave it out'
+        )
+    return resampled(scene, with_size(scene.grid, width, height))
+
+
+def _encoded(scene: Scene, target: Encoding) -> Scene:
+    """A file that states no scale or offset is taken to have those of ``target``."""
+    if len(target) not in (1, scene.channels):
+        raise ValueError(
+            f'scale_offset has {len(target)} pairs, but {scene.name} gives {scene.channels} '
+            'channels: give one pair, or one for each'
+        )
+    pairs = np.broadcast_arrays(scene.encoding, target)
+    source = encoding_of(np.where((pairs[0] == UNSTATED).all(axis=1, keepdims=True), *pairs[::-1]))
+    if source == target:
+        return replace(scene, encoding=target)
+    line = conversion(source, target)
+    return replace(
+        scene,
+        layers=scene.layers or (scene,),
+        encoding=target,
+        conversion=line,
+        dtype=scene.dtype if keeps_type(scene.dtype, line) else np.dtype(np.float32),
+        id=fingerprint(scene.id, source, target),
+        version=fingerprint(scene.version, source, target),
+    )
+
+
+def _whole(
+    path: str,
+    bands: Sequence[Band] | None,
+    crs: str | None,
+    resolution: float | None,
+    resampling: str,
+) -> Scene:
     if BAND not in path:
         numbers = [band for band in bands or () if isinstance(band, int)]
         if len(numbers) < len(bands or ()):
@@ -63,6 +121,9 @@ def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
         path=path,
         layers=tuple(on_finest),
         colours=(),
+        encoding=encoding_of(
+            np.vstack([np.broadcast_to(one.encoding, (one.channels, 2)) for one in layers])
+        ),
         bands=tuple(range(1, channels + 1)),
         dtype=np.result_type(*(layer.dtype for layer in layers)),
         nodata=layers[0].nodata,

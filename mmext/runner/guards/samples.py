@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
+from mmext.loading.bad_images import refusing_bad_images
 from mmext.upstream.datasets import sample_sources
 from mmext.upstream.loaders import loads_by_index
 from mmext.upstream.patches import Patches
@@ -64,10 +65,11 @@ class _GuardedSamples:
     def __getitems__(self, request: Replaceable | list[int]) -> list | Mended:
         indices = request.indices if isinstance(request, Replaceable) else request
         if self._loads_batches and isinstance(self.dataset, _LoadsBatches):
-            with suppress(Exception):  # Loading them one by one will tell which has failed.
+            # Loading them one by one will tell which has failed.
+            with suppress(Exception), refusing_bad_images():
                 return self.dataset.__getitems__(list(indices))
         if not isinstance(request, Replaceable):
-            return [self._load_or_raise(index) for index in indices]
+            return [load_or_raise(self.dataset, index) for index in indices]
         samples: list[object] = []
         failures: list[Failure] = []
         for index in indices:
@@ -79,18 +81,6 @@ class _GuardedSamples:
             else:
                 return Mended(None, failures)
         return Mended(samples, failures) if failures else samples
-
-    def _load_or_raise(self, index: int) -> object:
-        try:
-            return self.dataset[index]
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise ValueError(
-                f'{_culprit(self.dataset, index, error)[0]} cannot be loaded, and a score without it '
-                'would be wrong. Repair it, or take it out of the annotations; `mmext check CONFIG '
-                f'--data` lists all such files. {" ".join(error_line(error).split())}'
-            ) from error
 
     @cached_property
     def _sources(self) -> np.ndarray:
@@ -114,10 +104,26 @@ class _GuardedSamples:
         return (record.get('width') or 0) < (record.get('height') or 0)
 
 
+def load_or_raise(dataset: Samples, index: int) -> object:
+    """For a sample that is scored, and so can have no stand-in."""
+    try:
+        with refusing_bad_images():
+            return dataset[index]
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise ValueError(
+            f'{_culprit(dataset, index, error)[0]} cannot be loaded, and a score without it '
+            'would be wrong. Repair it, or take it out of the annotations; `mmext check CONFIG '
+            f'--data` lists all such files. {" ".join(error_line(error).split())}'
+        ) from error
+
+
 def try_to_load(dataset: Samples, index: int) -> dict | Failure:
     began = time.perf_counter()
     try:
-        return dataset[index]
+        with refusing_bad_images():
+            return dataset[index]
     except MemoryError:  # The machine's fault, and not the sample's.
         raise
     except Exception as error:

@@ -1,0 +1,140 @@
+"""Finds, before the first step, labels from which a job would learn nothing, or that would end it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import nn
+
+from mmext.core.protocols import HasRecords, Samples
+from mmext.upstream.classes import loaded_classes
+from mmext.upstream.coco_metric import read_truth, score_by_name
+from mmext.upstream.datasets import leaves
+from mmext.upstream.heads import class_count_problem, class_counts
+from mmext.upstream.pipelines import all_steps
+
+from .checked_dataset import census_of
+from .labels.census import Census
+from .labels.mending import list_by_name, mend_for_scoring
+
+_SAMPLED_IMAGES = 200
+
+
+def label_problems(
+    model: nn.Module | None, datasets: Mapping[str, Samples], most_bad_samples: int = 0
+) -> Iterator[str]:
+    """``datasets`` are by mode: 'train', 'val' or 'test'."""
+    parts = {mode: list(leaves(dataset)) for mode, dataset in datasets.items()}
+    for mode, own in parts.items():
+        counted = [census for leaf in own if (census := census_of(leaf))]
+        yield from (text for census in counted for text in _misspelt(census))
+        if len(counted) == len(own):
+            yield from _nothing_to_go_by(counted, mode)
+        for leaf in own:
+            yield from _without_outlines(leaf, most_bad_samples if mode == 'train' else 0)
+        problem = class_count_problem(model, own) if model and counted else None
+        # Spare outputs do training no harm, but a metric has no category for them.
+        if problem and (problem.too_few or mode != 'train'):
+            yield problem.message
+    if model is None or class_counts(model):  # A model that takes text gets each sample's names.
+        yield from _in_two_orders(parts)
+
+
+def _plain(name: object) -> str:
+    return re.sub(r'[\W_]|s$', '', str(name).casefold().strip())
+
+
+def _misspelt(census: Census) -> Iterator[str]:
+    others = {_plain(name): name for name in census.others}
+    for name in census.absent:
+        if (meant := others.get(_plain(name))) is not None:
+            yield (
+                f'{census.file} has no category {name!r}, and its {census.others[meant]:,} labels of '
+                f"{meant!r} would be background: spell it alike in the file and in the metainfo's classes"
+            )
+
+
+def _nothing_to_go_by(counted: Sequence[Census], mode: str) -> Iterator[str]:
+    counts = sum((census.counts for census in counted), Counter())
+    crowds = sum((census.crowds for census in counted), Counter())
+    fullest = max(counted, key=lambda census: census.total)
+    only_crowds = [name for name in crowds if not counts[name]] if mode == 'train' else []
+    if only_crowds or crowds.total() > counts.total():
+        file = max(counted, key=lambda census: census.crowds.total()).file
+        which = f'all labels of {only_crowds[:5]}' if only_crowds else 'most labels'
+        yield (
+            f'{which} in {file} are crowds, which are neither learned nor scored. CVAT exports brush '
+            'masks so. If they are single objects, replace "iscrowd": 1 with "iscrowd": 0 in that file'
+        )
+    elif not counts and (mode == 'train' or fullest.total):  # A test set may have no labels.
+        remedy = 'correct the file, or give another as ann_file'
+        if fullest.others:
+            names = tuple(name for name, _ in fullest.others.most_common(20))
+            remedy = f'write metainfo=dict(classes={names}) in the dataset'
+        yield f"{mode}_dataloader's dataset has no usable label: {remedy}. {fullest}"
+
+
+def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
+    steps = all_steps(getattr(leaf, 'pipeline', None))
+    needs_them = any(getattr(step, 'with_mask', False) for step in steps)
+    if needs_them and (census := census_of(leaf)) and census.without_outline > allowed:
+        yield (
+            f'{census.without_outline:,} labels of {census.file} have no segmentation, and the '
+            'pipeline has with_mask=True: add their outlines, or train a model of boxes'
+        )
+
+
+def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
+    named = [
+        (mode, tuple(metainfo['classes']))
+        for mode, own in parts.items()
+        for leaf in own
+        if isinstance(metainfo := getattr(leaf, 'metainfo', None), Mapping)
+        and isinstance(metainfo.get('classes'), list | tuple)
+    ]
+    for mode, classes in named[1:]:
+        first_mode, first = named[0]
+        if classes != first and Counter(map(str, classes)) == Counter(map(str, first)):
+            yield (
+                f'a dataset of {mode}_dataloader has the classes {classes}, and one of '
+                f'{first_mode}_dataloader has them in another order: write '
+                f'metainfo=dict(classes={first}) in both'
+            )
+
+
+def fit_metrics(metrics: Sequence[object], dataset: Samples, mode: str) -> Iterator[str]:
+    """Have each ``CocoMetric`` read its file as the dataset has. Gives what would still end it."""
+    parts = list(leaves(dataset))
+    if not (all(map(census_of, parts)) and (census := census_of(parts[0]))):
+        return
+    for metric in metrics:
+        is_coco = isinstance(metric, loaded_classes('mmdet.evaluation.CocoMetric'))
+        if not is_coco or (content := read_truth(metric)) is None:
+            continue
+        remedy = f'write ann_file={census.file!r} in {mode}_evaluator'
+        if (image := _unlisted_image(parts, content)) is not None:
+            yield f"{mode}_evaluator's ann_file does not list the image {image!r}: {remedy}"
+        content.setdefault('categories', [])
+        list_by_name(content, census.classes)
+        mend_for_scoring(content)
+        classes = set(census.classes)
+        wanted = [one['id'] for one in content['categories'] if one['name'] in classes]
+        score_by_name(metric, wanted)
+        if 'segm' in vars(metric)['metrics'] and not vars(metric)['format_only']:
+            without = (one for one in content['annotations'] if not one.get('segmentation'))
+            if bare := next((one for one in without if one['category_id'] in wanted), None):
+                yield (
+                    f'a label of the image {bare["image_id"]!r} has no segmentation in '
+                    f"{census.file}: add it, or take 'segm' out of {mode}_evaluator's metric"
+                )
+
+
+def _unlisted_image(parts: Sequence[Samples], content: dict) -> object:
+    listed = {image['id'] for image in content.get('images', ())}
+    ids = (
+        leaf.get_data_info(index).get('img_id')
+        for leaf in parts
+        if isinstance(leaf, HasRecords)
+        for index in range(0, len(leaf), len(leaf) // _SAMPLED_IMAGES + 1)
+    )
+    return next((image for image in ids if image not in listed), None)
