@@ -79,6 +79,7 @@ def run(args: argparse.Namespace) -> int:
     }
     bands = args.bands and [band for part in args.bands for band in part]
     own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)
+    own['replaces'] = str(output) if output.exists() else None
     try:
         project = Project.survey(Request(args.scenes, args.labels, **own))
     except (ValueError, FileNotFoundError) as error:  # The dataset's errors name its own options.

@@ -43,6 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     area.add_argument('--aoi', help="map only this area, instead of the config's aoi")
     area.add_argument('--everywhere', action='store_true', help="pass over the config's aoi")
     add('--separate', action='store_true', help='give an object once for each scene that shows it')
+    add('--merge-dates', action='store_true', help='give it once, even if several dates show it')
     add('--as-is', action='store_true', help='do not compare the scenes with the training imagery')
     add('--resume', action='store_true', help='go on from where a run with this output has ended')
     add(
@@ -105,6 +106,7 @@ def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
         format=args.format,
         separate=args.separate,
         as_is=args.as_is,
+        merge_dates=args.merge_dates,
     )
 
 

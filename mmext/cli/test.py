@@ -129,6 +129,10 @@ def _augment(config: 'Config') -> None:
             *dataset['pipeline'][:-1],
             dict(type='TestTimeAug', transforms=[flips, [pack]]),
         ]
-    merging = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+    merging: dict = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
+    if any('scenes' in dataset for dataset in leaf_configs(config.test_dataloader.dataset)):
+        # A tile may have thousands of objects, as close together as the model's own NMS allows.
+        own = config.model.get('test_cfg') or {}
+        merging = dict(nms=own.get('rcnn', own).get('nms', merging['nms']), max_per_img=1_000_000)
     wrapper = config.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merging)
     config.model = dict(wrapper, module=config.model)

@@ -16,6 +16,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from mmext.raster.cache.reader import SceneReader
+from mmext.raster.detections.borders import Borders
 from mmext.raster.pictures import class_key, colour, save, show
 from mmext.raster.scenes.grid import Grid
 from mmext.raster.scenes.ground import between_grids, moved, whole
@@ -24,7 +25,6 @@ from mmext.raster.scenes.resample import resampled
 from mmext.raster.scenes.scene import Scene
 from mmext.raster.tile_drawing import as_picture
 
-from .objects.borders import Borders
 from .objects.features import Features
 
 _MOST_PANELS = 9

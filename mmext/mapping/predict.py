@@ -33,6 +33,7 @@ def predict_scenes(
     picture: str | os.PathLike | None = None,
     separate: bool = False,
     as_is: bool = False,
+    merge_dates: bool = False,
 ) -> int:
     """Detect objects in ``scenes``, write them to ``output``, and return how many there are.
 
@@ -65,5 +66,6 @@ def predict_scenes(
         picture=Path(picture) if picture else None,
         separate=separate,
         as_is=as_is,
+        merge_dates=merge_dates,
     )
     return Run(request, of_tiles).complete().detections

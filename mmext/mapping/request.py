@@ -32,6 +32,7 @@ class Request:
     picture: Path | None
     separate: bool
     as_is: bool
+    merge_dates: bool
 
 
 class Outcome(NamedTuple):

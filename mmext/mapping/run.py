@@ -8,7 +8,11 @@ from itertools import compress
 
 from mmengine.logging import MMLogger
 
+from mmext.core.threshold import LEAST_LEARNED
+from mmext.raster.detections.borders import Borders
+from mmext.raster.detections.ledger import Ledger
 from mmext.raster.labels.paths import expanded, label_patterns
+from mmext.raster.mosaics import mosaics
 from mmext.raster.pictures import check_picture, keep_out_of
 from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.paths import find_scenes
@@ -16,9 +20,7 @@ from mmext.upstream.datasets import leaf_configs
 from mmext.upstream.runners import MODES
 
 from .formats.output import Output, check_writable, naming_a_full_disk, spare
-from .objects.borders import Borders
 from .objects.features import Features, features
-from .objects.ledger import Ledger
 from .objects.seen import Seen
 from .objects.sweep import sweep
 from .picture import draw_map
@@ -71,6 +73,11 @@ class Run:
         if kept := self._detector.kept_threshold:
             MMLogger.get_current_instance().info(
                 f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
+            )
+        if (own := self._detector.validated) and own.f1 is not None and own.f1 < LEAST_LEARNED:
+            MMLogger.get_current_instance().warning(
+                f'The model has learned next to nothing: its F1 in validation was {own.f1:.3f}. '
+                'Expect a map of that quality.'
             )
 
     def _placeable(self, surveyed: list[PlannedScene]) -> list[PlannedScene]:
@@ -161,11 +168,15 @@ class Run:
                 'are now done again. To keep them, stop this and add --resume.'
             )
 
+    def _borders(self) -> Borders | None:
+        if self._request.separate or self._output.is_by_scene:
+            return None
+        numbers = None if self._request.merge_dates else mosaics(self._scenes)
+        return Borders([scene.grid for scene in self._scenes], numbers)
+
     def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> Ledger:
         score_thr, done, read = self._detector.score_thr, 0, 0
-        is_separate = self._request.separate or self._output.is_by_scene
-        borders = None if is_separate else Borders([scene.grid for scene in self._scenes])
-        ledger = Ledger(file, borders, score_thr)
+        ledger = Ledger(file, self._borders(), score_thr)
 
         def seen_in(planned: PlannedScene) -> Iterator[Seen]:
             nonlocal done, read

@@ -28,6 +28,7 @@ from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES
 from .indexing import MAX_TILES, Indexer, Survey
 from .labels.label_file import checked_label_crs
 from .labels.paths import label_patterns
+from .mosaics import mosaic_ids
 from .options import check_classes, check_filters, check_names, check_types
 from .pipeline_checks import check_pipeline, whole_scene_error
 from .read_ahead import ReadAhead
@@ -40,7 +41,7 @@ from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
 from .scenes.scene import Scene
 from .scenes.view import View
-from .tiles.instances import TileIndex
+from .tiles.instances import TileIndex, ignored_pixels
 from .tiles.split import GroundSplit
 from .tiles.surroundings import Surroundings
 from .transforms import LoadRasterTile, RescaleBands, stretch_in
@@ -54,8 +55,10 @@ class CachedRasterDataset(BaseDetDataset):
 
     _fully_initialized = False
     view: View
+    erases_ignored = False  # For a model that would learn such objects as background.
     _is_scored = False
     _id_offset = 0
+    _mosaics: Sequence[int] | None = None
 
     def __init__(
         self,
@@ -197,9 +200,13 @@ class CachedRasterDataset(BaseDetDataset):
         for warning in warnings:
             logger.warning(warning)
 
-    def will_be_scored(self, place: int) -> None:
-        """As the ``place``-th part of a concat, whose scenes may look just like another part's."""
-        self._is_scored, self._id_offset = True, place * MAX_TILES
+    def will_be_scored(self, place: int, mosaics: Sequence[int]) -> None:
+        """As the ``place``-th part of a concat, whose scenes may look just like another part's.
+
+        Args:
+            mosaics: A number for each scene, which those of one mosaic share.
+        """
+        self._is_scored, self._id_offset, self._mosaics = True, place * MAX_TILES, mosaics
 
     def shows_unsurveyed_ground(self) -> bool:
         """Outside ``test_mode`` such pixels are blank."""
@@ -264,7 +271,9 @@ class CachedRasterDataset(BaseDetDataset):
             self._move(info, tile, number)
         window, width, height = info['window'], reader.scene.grid.width, reader.scene.grid.height
         if self.aoi and not self.test_mode:
-            info['unsurveyed'] = self._surroundings.unsurveyed_pixels(tile, window)
+            info['blanks'] = [self._surroundings.unsurveyed_pixels(tile, window)]
+        if self.erases_ignored and not is_scored:
+            info.setdefault('blanks', []).append(ignored_pixels(info['instances'], *window[2:]))
         meta = {key: info[key] for key in (('window', 'instances') if is_scored else ('window',))}
         packed = self.pipeline(info)
         if isinstance(packed, dict) and 'data_samples' in packed:
@@ -272,7 +281,7 @@ class CachedRasterDataset(BaseDetDataset):
             meta['scene_tiles'] = int(self._tile_counts[number])
             meta['scene_objects'] = self._index.whole_objects(tile, number)
             if is_scored:
-                meta |= self._for_scoring(reader, tile, window)
+                meta |= self._for_scoring(number, tile, window)
             for sample in _samples(packed['data_samples']):
                 if window[2:] != (width, height) and sample.get('ori_shape') == (height, width):
                     raise whole_scene_error("The pipeline's first step")
@@ -289,9 +298,15 @@ class CachedRasterDataset(BaseDetDataset):
         if moved := self._surroundings.moved(*place, self.min_visible, needs_object):
             info['window'], info['instances'] = moved
 
-    def _for_scoring(self, reader: SceneReader, tile: int, window: Window) -> dict[str, object]:
-        grid = reader.scene.grid
-        meta: dict[str, object] = dict(georeference=(grid.transform[:6], grid.crs))
+    def _for_scoring(self, number: int, tile: int, window: Window) -> dict[str, object]:
+        reader = self.readers[number]
+        if self._mosaics is None:  # No Runner has told it.
+            self._mosaics = mosaic_ids([own.scene for own in self.readers])
+        meta: dict[str, object] = dict(
+            georeference=(reader.scene.grid.transform[:6], reader.scene.grid.crs),
+            mosaic=self._mosaics[number],
+            object_extents=self._index.object_extents[self._index.objects_of(tile, number)[1]],
+        )
         if (valid := reader.valid_pixels(window)) is not None:
             meta['valid_bits'] = np.packbits(valid, axis=1)
         if self.aoi or self.split:

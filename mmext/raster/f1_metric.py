@@ -9,6 +9,7 @@ from mmext.core.options import positive_number, share
 from mmext.core.tables import text_table
 from mmext.core.threshold import DEFAULT_SCORE_THR
 
+from .detections.across import WholeScene, joined
 from .detections.boxes import centres
 from .detections.f1 import (
     Counts,
@@ -18,7 +19,7 @@ from .detections.f1 import (
     pairs_by_distance,
     pairs_by_overlap,
 )
-from .scene_metric import SceneMetric, WholeScene
+from .scene_metric import SceneMetric, tell_if_nothing_learned
 from .scenes.ground import in_metres
 
 
@@ -48,23 +49,24 @@ class SceneF1Metric(SceneMetric):
         )
         self.score_thr = None if score_thr is None else share(score_thr, 'score_thr')
         self.used_score_thr: float | None = None  # By the last evaluation, on every rank.
+        self.last_f1: float | None = None
 
     def evaluate(self, size: int) -> dict:
         figures = super().evaluate(size)
-        self.used_score_thr = figures[f'{self.prefix}/score_thr' if self.prefix else 'score_thr']
+        lead = f'{self.prefix}/' if self.prefix else ''
+        self.used_score_thr, self.last_f1 = figures[f'{lead}score_thr'], figures[f'{lead}f1']
         return figures
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        scenes = self.whole_scenes(results)
+        apart, threshold, origin = self.scenes_of(results), self.score_thr, 'as given'
+        if threshold is None:
+            best = self._best(joined(apart))
+            threshold = best or float(DEFAULT_SCORE_THR)
+            origin = 'the best on these scenes' if best else 'as no other gives a hit either'
+        scenes = self.kept(joined(apart, threshold))
         scores, outcomes = self._judged(scenes)
         labels = np.concatenate([scene.found.labels for scene in scenes])
         true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])
-
-        threshold, origin = self.score_thr, 'as given'
-        if threshold is None:
-            best = best_threshold(scores, outcomes, len(true))
-            threshold = best or float(DEFAULT_SCORE_THR)
-            origin = 'the best on these scenes' if best else 'as no other gives a hit either'
         kept = scores >= np.float32(threshold)  # The type that scores were made in.
         total = Counts.of(outcomes[kept], len(true))
         by_class = [
@@ -75,11 +77,16 @@ class SceneF1Metric(SceneMetric):
             [*by_class, ('all', total)] if len(by_class) > 1 else by_class,
             f'{threshold:g} ({origin})',
         )
+        if len(true):
+            tell_if_nothing_learned('F1', total.figures()['f1'])
         return dict(total.figures(), score_thr=threshold, **total._asdict())
 
     def best_score_thr(self, scenes: Sequence[WholeScene]) -> float:
+        return self._best(scenes) or float(DEFAULT_SCORE_THR)
+
+    def _best(self, scenes: Sequence[WholeScene]) -> float | None:
         objects = sum(int((~scene.truth.crowd).sum()) for scene in scenes)
-        return best_threshold(*self._judged(scenes), objects) or float(DEFAULT_SCORE_THR)
+        return best_threshold(*self._judged(scenes), objects)
 
     def _judged(self, scenes: Sequence[WholeScene]) -> tuple[np.ndarray, np.ndarray]:
         """The score and the outcome of each detection."""

@@ -51,8 +51,8 @@ class ImageryHook(Hook):
             return
         self._restore(*self.tested_on)
         for dataset in self.tested_on if trained.encoding != UNSTATED else ():
-            found = {trained.encoding: 'the training imagery', **dataset.encodings}
-            refuse_mixed(found, wanted=trained.encoding)
+            encodings = {trained.encoding: 'the training imagery', **dataset.encodings}
+            refuse_mixed(encodings, wanted=trained.encoding)
         for dataset in () if runner.rank else self.tested_on:
             found = (text for s in sampled(dataset) for text in _differences(s, dataset, trained))
             if text := next(found, None):

@@ -109,7 +109,8 @@ class Indexer:
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
         state: dict = dict(
-            survey=Survey(labels, warnings + doubts, kinds), division=layout.division
+            survey=Survey(labels, warnings + doubts + layout.doubts, kinds),
+            division=layout.division,
         )
         state['encodings'] = {scene.encoding: scene.name for scene in reversed(scenes)}
         return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)

@@ -9,36 +9,40 @@ from .labels.aoi import within
 from .labels.source import Objects
 from .scenes.grid import Grid
 from .scenes.ground import moved, neighbours, whole
-from .scenes.names import file_name
 from .scenes.scene import Scene, fingerprint
 from .tiles.fitting import as_boxes, clear_of, meeting
-from .tiles.split import GroundSplit, val_ground
+from .tiles.split import Ground, GroundSplit
 from .tiles.surroundings import Plot
 from .tiles.windows import Tiling
 
 Covered = Sequence[tuple[Grid, np.ndarray]]  # Scenes, each with the windows of its tiles.
+_MOST_UNUSED = 0.05
 
 
 class Layout:
-    """``surveyed`` has an area for each scene, in its pixels."""
+    """``surveyed`` has an area for each scene, in its pixels. ``ground`` saves making that anew."""
 
     def __init__(
         self,
         scenes: list[Scene],
         surveyed: list[shapely.Geometry] | None,
         split: GroundSplit | None,
+        ground: Ground | None = None,
     ) -> None:
         self._grids, self._surveyed = [scene.grid for scene in scenes], surveyed
         self._barred: list[shapely.Geometry] | None = None
-        # The same for the two parts of one division of the same ground.
-        self.division = 0
+        self.division = 0  # The same for the two parts of one division of the same ground.
+        self.doubts: list[str] = []
         if split:
-            wholes, names = list(map(whole, self._grids)), [file_name(s.path).name for s in scenes]
-            val = val_ground(self._grids, names, surveyed or wholes, split)
-            self._barred = val if split.part == 'train' else list(shapely.difference(wholes, val))
+            ground = ground or Ground(scenes, surveyed)
+            settled = ground.settled(split)
+            parts = ground.parts(settled)
+            own = parts.train if split.part == 'train' else parts.val
+            self._barred = list(shapely.difference(list(map(whole, self._grids)), own))
             self.division = fingerprint(
-                sorted(map(repr, zip(self._grids, shapely.to_wkb(val), strict=True)))
+                sorted(map(repr, zip(self._grids, shapely.to_wkb(parts.val), strict=True)))
             )
+            self.doubts = _doubts(ground, split, settled)
 
     def plot(
         self, number: int, objects: Objects, size: int, overlap: int, min_visible: float, cut: bool
@@ -55,6 +59,22 @@ class Layout:
             windows = clear_of(windows, grid, barred)
             windows = windows if surveyed is None else windows[meeting(windows, surveyed)]
         return Plot(grid, objects, windows, surveyed, barred)
+
+
+def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[str]:
+    if settled != split:
+        options = ', '.join(f'{name}={value:g}' for name, value in settled.options.items())
+        return [
+            f'The scenes are too few or overlap too much for this split, so it is made with {options}. '
+            'Write those into both splits before you add scenes, and no ground will move between them.'
+        ]
+    unused = 0 if split.cell else 1 - ground.shares(split).sum()
+    if unused > _MOST_UNUSED and ground.cells():
+        return [
+            f'{unused:.0%} of the ground is in neither part of the split, since scenes that overlap '
+            f'there divide it in two ways. For a new model, write cell={ground.cells()[0]:g} in both splits.'
+        ]
+    return []
 
 
 def shared_ground(first: Covered, second: Covered) -> tuple[int, int] | None:

@@ -7,9 +7,10 @@ import numpy as np
 
 from mmext.core.options import true_or_false, whole_number
 
+from .detections.across import WholeScene, joined
 from .detections.average_precision import average_precision
 from .detections.masks import boxes_of
-from .scene_metric import SceneMetric, WholeScene
+from .scene_metric import SceneMetric, tell_if_nothing_learned
 
 _KINDS = ('bbox', 'segm')
 
@@ -42,7 +43,7 @@ class SceneCocoMetric(SceneMetric):
         self.scores_masks = 'segm' in self.metrics or not self.metrics
 
     def compute_metrics(self, results: list) -> dict[str, float]:
-        scenes = self.whole_scenes(results)
+        scenes = self.kept(joined(self.scenes_of(results)))
         has_masks = all(scene.found.masks is not None for scene in scenes)
         if 'segm' in self.metrics and not has_masks:
             raise ValueError("metric has 'segm', but the model gives no masks: leave it out")
@@ -58,6 +59,8 @@ class SceneCocoMetric(SceneMetric):
                 for key, value in self._named(kind, precision).items()
                 if key not in figures
             }
+        if (best := max(figures[key] for key in figures if key.endswith('_mAP_50'))) >= 0:
+            tell_if_nothing_learned('AP50', best)
         return figures
 
     def _named(self, kind: str, precision: np.ndarray) -> dict[str, float]:

@@ -16,12 +16,13 @@ class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
     split: GroundSplit | None
     division: int  # The same for the two parts of one division of the same ground.
+    erases_ignored: bool
     encodings: Mapping[Encoding, str]  # A scene's name for each. Empty if they do not matter.
 
     @property
     def pipeline(self) -> Compose: ...
 
-    def will_be_scored(self, place: int) -> None: ...
+    def will_be_scored(self, place: int, mosaics: Sequence[int]) -> None: ...
 
     def scene_id(self, reader: SceneReader) -> int: ...
 

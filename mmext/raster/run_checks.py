@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import product
+from itertools import islice, product
 
 from mmcv.transforms import Compose
 from mmengine.hooks import RuntimeInfoHook
@@ -11,18 +11,20 @@ from mmengine.runner import BaseLoop, Runner
 from mmext.core.protocols import MeasuresBands, Samples
 from mmext.upstream.classes import loaded_classes
 from mmext.upstream.datasets import leaves, wrappers_and_leaves
-from mmext.upstream.heads import class_count_problem
+from mmext.upstream.heads import class_count_problem, heeds_ignored_boxes
 from mmext.upstream.patches import process_patches
 from mmext.upstream.runners import add_hook, built_loops, metrics_of
 
-from .crowding_hook import CrowdingHook
+from .caps_hook import CapsHook
 from .imagery_hook import ImageryHook
 from .layout import shared_ground
+from .mosaics import mosaic_ids
 from .pipeline_checks import check_pipeline
 from .reads_scenes import ReadsScenes
 from .scenes.encoding import refuse_mixed
 from .threshold_hook import ThresholdHook, f1_metrics
 from .tile_drawing import draw_tiles
+from .trained_ground import GroundHook
 
 _TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
 
@@ -51,12 +53,15 @@ def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> 
         refuse_mixed(
             {own: name for one in (*trained, *tiled) for own, name in one.encodings.items()}
         )
+        add_hook(runner, GroundHook()).datasets[mode] = tiled
         if mode == 'train':
             trained = list(tiled)
             _prepare_training(runner, dataset)
+            for part in trained:
+                part.erases_ignored = not heeds_ignored_boxes(runner.model)
             add_hook(runner, ImageryHook()).trained_on = trained
         else:
-            _check_for_leaks(runner, trained, tiled, mode)
+            _refuse_leaks(trained if mode == 'val' else (), tiled)
             _prepare_scoring(runner, loop, mode, tiled)
 
 
@@ -74,8 +79,9 @@ def _prepare_training(runner: Runner, dataset: Samples) -> None:
 def _prepare_scoring(
     runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[ReadsScenes]
 ) -> None:
+    mosaics = iter(mosaic_ids([reader.scene for part in tiled for reader in part.readers]))
     for place, part in enumerate(tiled):
-        part.will_be_scored(place)
+        part.will_be_scored(place, list(islice(mosaics, len(part.readers))))
     for metric in metrics_of(loop):
         by_tile = isinstance(metric, loaded_classes(*_TILE_METRICS))
         if by_tile and any(part.shows_unsurveyed_ground() for part in tiled):
@@ -85,7 +91,7 @@ def _prepare_scoring(
             )
     for hook in runner.hooks:
         draw_tiles(hook, f'after_{mode}_iter', tiled)
-    add_hook(runner, CrowdingHook(runner.model))
+    add_hook(runner, CapsHook())
     if mode == 'test':
         add_hook(runner, ImageryHook()).tested_on = tiled
     else:
@@ -94,23 +100,16 @@ def _prepare_scoring(
         add_hook(runner, ThresholdHook())
 
 
-def _check_for_leaks(
-    runner: Runner, trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes], mode: str
-) -> None:
-    """A split depends on its dataset's scenes and aoi, so two that differ in those may overlap."""
+def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes]) -> None:
+    """Two datasets whose splits differ, or of which only one has a split, may overlap."""
     for one, other in product(trained, scored):
         if not (one.split or other.split):
             continue
         parts = {part.split.part for part in (one, other) if part.split}
         are_halves = one.division == other.division and len(parts) == 2
         if not are_halves and (pair := shared_ground(one.covered(), other.covered())):
-            problem = (
+            raise ValueError(
                 f'training on {one.readers[pair[0]].scene.name} would see ground that is scored in '
-                f'{other.readers[pair[1]].scene.name}'
+                f'{other.readers[pair[1]].scene.name}: give the datasets of train_dataloader and '
+                'val_dataloader the same scenes, aoi and split, but for its part'
             )
-            if mode == 'val':
-                raise ValueError(
-                    f'{problem}: give the datasets of train_dataloader and val_dataloader the same '
-                    'scenes, aoi and split, but for its part'
-                )
-            runner.logger.warning(f'The score may flatter the model: {problem}')

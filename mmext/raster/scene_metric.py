@@ -3,20 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import shapely
 from mmengine.evaluator import BaseMetric
+from mmengine.logging import MMLogger
 from rasterio import Affine
 
+from mmext.core.threshold import LEAST_LEARNED
+
+from .detections.across import WholeScene
 from .detections.average_precision import Truth
 from .detections.boxes import centres
 from .detections.masks import Mask, predicted_masks, union
 from .detections.merge import Detections, merge_tiles
-from .detections.samples import as_detections, on_ground, on_valid_pixels
+from .detections.samples import as_detections, cut_by_scene, on_ground, on_valid_pixels
 from .scenes.grid import Grid, Window
 from .scenes.names import file_name
+from .scenes.scene import fingerprint
 
 
 @dataclass(frozen=True, order=True)
@@ -25,6 +29,7 @@ class _Scene:
     size: tuple[int, int]
     tile_count: int
     path: str
+    mosaic: int
 
 
 @dataclass
@@ -35,17 +40,18 @@ class _Tile:
     found: Detections
     georeference: tuple | None
     ground: bytes | None  # What is scored of it, as WKB, under an aoi or a split.
-    true_masks: list[Mask] | None = None
+    true_masks: list[Mask] | None
+    extents: np.ndarray
+    cut: np.ndarray  # Which detections another scene may show more of.
 
 
-class WholeScene(NamedTuple):
-    path: str
-    grid: Grid
-    truth: Truth
-    centres: np.ndarray  # Of the labels.
-    found: Detections
-    id: int
-    windows: np.ndarray  # Of its tiles.
+def tell_if_nothing_learned(name: str, figure: float) -> None:
+    if figure < LEAST_LEARNED:
+        MMLogger.get_current_instance().warning(
+            f'The model has learned next to nothing that holds on these scenes: {name} is {figure:.3f}. '
+            'If training is over, check with `mmext browse` that the labels lie on their objects, '
+            'and then add labels or epochs.'
+        )
 
 
 class SceneMetric(BaseMetric):
@@ -68,15 +74,23 @@ class SceneMetric(BaseMetric):
                 ]
             found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
             scene_id, *size = sample['scene']
-            scene = _Scene(
-                scene_id, tuple(size), sample.get('scene_tiles', 0), sample.get('img_path', '')
-            )
+            facts = sample.get('scene_tiles', 0), sample.get('img_path', '')
+            scene = _Scene(scene_id, tuple(size), *facts, sample.get('mosaic', scene_id))
             place = sample.get('georeference'), sample.get('scored_ground')
+            objects = sample['scene_objects']
+            extents = sample.get('object_extents', np.zeros((len(objects), 7)))
+            cut = cut_by_scene(found.boxes, window, size, sample.get('valid_bits'))
             self.results.append(
-                _Tile(scene, window, sample['scene_objects'], found, *place, true_masks)
+                _Tile(scene, window, objects, found, *place, true_masks, extents, cut)
             )
 
-    def whole_scenes(self, results: list[_Tile]) -> list[WholeScene]:
+    def kept(self, scenes: list[WholeScene]) -> list[WholeScene]:
+        if self.kept_scenes is not None:
+            self.kept_scenes[:] = scenes
+        return scenes
+
+    def scenes_of(self, results: list[_Tile]) -> list[WholeScene]:
+        """Each by itself: an object that several show is still in each."""
         if not results:
             raise ValueError(
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
@@ -94,8 +108,6 @@ class SceneMetric(BaseMetric):
                 f'the model has predicted class number {largest}, but the dataset has only '
                 f"{count} classes: correct num_classes, or the dataset's metainfo"
             )
-        if self.kept_scenes is not None:
-            self.kept_scenes[:] = scenes
         return scenes
 
 
@@ -107,6 +119,9 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
     points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
     truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
     found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
+    extents = np.concatenate([tile.extents for tile in tiles])[firsts].astype(float)
+    parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
+    cut = np.array([any(map(parts_cut.__getitem__, own)) for own in members], bool)
 
     if all(tile.true_masks is not None for tile in tiles):
         seen = np.concatenate([tile.found.masks for tile in tiles])
@@ -119,12 +134,13 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
         truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
     if tiles[0].ground is not None:
         ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
-        found = found.take(on_ground(centres(found.boxes), ground))
-        outside = ~on_ground(points, ground)
+        inside, outside = on_ground(centres(found.boxes), ground), ~on_ground(points, ground)
+        found, cut, extents[outside, 5] = found.take(inside), cut[inside], 1
         truth = replace(truth, boxes=_as_shown(tiles, parts, owners), crowd=truth.crowd | outside)
     transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
     grid, windows = Grid(*scene.size, Affine(*transform), crs), [tile.window for tile in tiles]
-    return WholeScene(scene.path, grid, truth, points, found, scene.id, np.array(windows))
+    tiled = scene.id, np.array(windows)
+    return WholeScene(scene.path, grid, truth, points, found, *tiled, scene.mosaic, extents, cut)
 
 
 def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:
@@ -146,7 +162,10 @@ def _by_scene(results: list[_Tile]) -> dict[_Scene, dict[Window, _Tile]]:
     by_scene: dict[_Scene, dict[Window, _Tile]] = defaultdict(dict)
     for tile in results:
         scene = tile.scene
-        key = scene if scene.id in lookalikes else first_copies.setdefault(scene.id, scene)
+        if scene.id in lookalikes:
+            key = replace(scene, mosaic=fingerprint(scene.path))
+        else:
+            key = first_copies.setdefault(scene.id, scene)
         by_scene[key][tile.window] = tile
     return by_scene
 

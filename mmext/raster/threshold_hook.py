@@ -48,9 +48,9 @@ class ThresholdHook(Hook):
             self._threshold.put_into(checkpoint)
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        found = [metric.used_score_thr for metric in f1_metrics(runner, 'val')]
-        if found and found[0] is not None:
-            self._threshold = Threshold(found[0], runner.iter)
+        first = next(iter(f1_metrics(runner, 'val')), None)
+        if first and first.used_score_thr is not None:
+            self._threshold = Threshold(first.used_score_thr, runner.iter, first.last_f1)
             if runner.rank == 0 and self._saved_step == runner.iter:
                 _amend(runner, self._threshold)
 

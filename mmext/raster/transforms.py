@@ -91,8 +91,9 @@ class LoadRasterTile(BaseTransform):
                     f'they {fate}; see nan_value of LoadRasterTile.',
                 )
             self._warned = True
-        if (unsurveyed := results.pop('unsurveyed', None)) is not None:
-            tile[unsurveyed] = 0  # An object there has no label, and would be taught as background.
+        for blank in results.pop('blanks', ()):
+            if blank is not None:
+                tile[blank] = 0  # An object there would be taught as background.
         if tile.shape[2] != 3:
             watch_transforms()
         results['img'] = tile

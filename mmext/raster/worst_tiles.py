@@ -12,13 +12,13 @@ from matplotlib.figure import Figure
 from mmext.core.protocols import Samples
 from mmext.upstream.datasets import leaves
 
+from .detections.across import WholeScene
 from .detections.average_precision import FALSE, TRUE
 from .detections.boxes import centres, touching
 from .detections.f1 import outcomes_and_misses
 from .f1_metric import SceneF1Metric
 from .pictures import outline, save, show
 from .reads_scenes import ReadsScenes
-from .scene_metric import WholeScene
 from .scenes.grid import Window
 from .scenes.names import file_name
 from .tile_drawing import as_picture

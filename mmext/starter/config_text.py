@@ -7,7 +7,6 @@ import numpy as np
 
 from mmext.raster.scenes.encoding import as_option
 
-from .dividing import VAL
 from .model import changes, has_masks
 from .plan import EMPTY_RATIO
 from .project import Project
@@ -100,7 +99,7 @@ def _loaders(project: Project) -> dict:
     colours = [_COLOURS] if project.imagery.is_colour or project.imagery.channels < 3 else []
     train = dict(
         split=Noted(
-            dict(part='train', val=VAL, seed=plan.division.seed), 'The two parts share no ground.'
+            dict(part='train', **plan.division.split.options), 'The two parts share no ground.'
         ),
         tile_size=plan.train_tile,
         random_windows=True,
@@ -108,7 +107,7 @@ def _loaders(project: Project) -> dict:
         pipeline=[Code('*_load'), dict(type='RandomTranspose'), flip, *colours, pack],
     )
     val = dict(
-        split=dict(part='val', val=VAL, seed=plan.division.seed),
+        split=dict(part='val', **plan.division.split.options),
         tile_size=plan.tile_size,
         overlap=Noted(plan.overlap, 'More than most objects, so that some tile shows each whole.'),
         test_mode=True,

@@ -1,23 +1,25 @@
-"""Chooses the seed of the split. Objects gather in places, so some seeds starve a part or a class."""
+"""Chooses the split's seed and cells. Objects gather in places, so some seeds starve a part or a class."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from mmext.raster.detections.boxes import centres
-from mmext.raster.tiles.split import GroundSplit
+from mmext.raster.scenes.scene import Scene
+from mmext.raster.tiles.split import Ground, GroundSplit
 from mmext.raster.tiles.surroundings import Plot
 from mmext.raster.tiles.windows import pairs_meeting
 
 VAL = 0.2
-_SEEDS = 10
+_SEEDS, _TRIALS = 20, 15
 _TOLERANCE = math.log(1.5)
 
 
 class Division(NamedTuple):
-    seed: int
+    split: GroundSplit  # Of its part 'train'.
     train: np.ndarray  # The objects of each class.
     val: np.ndarray
     per_tile: np.ndarray  # The objects of each training tile.
@@ -37,11 +39,32 @@ class Division(NamedTuple):
         return np.flatnonzero((self.train == 0) & (self.val > 0))
 
 
-def best_division(plots: Callable[[GroundSplit], list[Plot]], classes: int) -> Division:
+def splits(
+    ground: Ground, scenes: list[Scene], earlier: GroundSplit | None
+) -> Iterator[GroundSplit]:
+    """Those worth trying. Each keeps its ground, whatever scenes are added later.
+
+    Args:
+        earlier: That of the config which the new one replaces. If it can be used, no other is tried.
+    """
+    if earlier and ground.is_usable(earlier := ground.settled(earlier)):
+        yield earlier
+        return
+    seeds = [GroundSplit('train', VAL, seed) for seed in range(_SEEDS)]
+    if not any(map(ground.is_cut, scenes)):  # Small scenes are best kept whole.
+        yield from (own for own in seeds if ground.is_good(own) and ground.settled(own) == own)
+    for cell in ground.cells():
+        yield from filter(ground.is_good, (split._replace(cell=cell) for split in seeds))
+    yield ground.settled(seeds[0])
+
+
+def best_division(
+    plots: Callable[[GroundSplit], list[Plot]], candidates: Iterable[GroundSplit], classes: int
+) -> Division:
     trials = []
-    for seed in range(_SEEDS):
-        train, val = (plots(GroundSplit(part, VAL, seed)) for part in ('train', 'val'))
-        trial = Division(seed, by_class(train, classes), by_class(val, classes), per_tile(train))
+    for split in islice(candidates, _TRIALS):
+        train, val = (plots(split._replace(part=part)) for part in ('train', 'val'))
+        trial = Division(split, by_class(train, classes), by_class(val, classes), per_tile(train))
         trials.append(trial)
         if trial.is_even and not len(trial.untrained):
             break

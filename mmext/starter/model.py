@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from .plan import Plan
 
 _LEAST_ANCHOR_SCALE = 2  # Smaller anchors would leave gaps between them.
+_CAN_IGNORE = ('ATSSAssigner', 'MaxIoUAssigner', 'ApproxMaxIoUAssigner')
+_IGNORED_COVER = 0.3  # An anchor that lies this much in an ignored box is left out of the loss.
 
 
 def parts_of(options: object) -> Iterator[dict]:
@@ -35,7 +37,12 @@ def fitted(base: dict, channels: int, classes: int, plan: Plan) -> dict:
             part['num_classes'] = classes
     for part in parts_of(model):
         _shrink_anchors(part.get('anchor_generator') or {}, plan.sizes[0])
+        if part.get('type') in _CAN_IGNORE and part.get('ignore_iof_thr', -1) <= 0:
+            part['ignore_iof_thr'] = _IGNORED_COVER
     _raise_caps(model, plan)
+    for part in parts_of([model.get('test_cfg'), model.get('train_cfg')]):
+        if 0 < part.get('iou_threshold', 0) < plan.nms:
+            part['iou_threshold'] = plan.nms
     return model
 
 

@@ -6,12 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
+from mmext.raster.detections.across import same_labels
+from mmext.raster.detections.borders import Borders
+from mmext.raster.detections.boxes import area, centres, intersection, touching
+from mmext.raster.detections.samples import on_ground
+from mmext.raster.detections.seams import Sightings
+from mmext.raster.labels.source import Objects
 from mmext.raster.layout import Layout
+from mmext.raster.mosaics import mosaics
+from mmext.raster.scenes.ground import whole
 from mmext.raster.scenes.scene import Scene
-from mmext.raster.tiles.split import GroundSplit
+from mmext.raster.tiles.split import Ground, GroundSplit
 from mmext.raster.tiles.surroundings import Plot
 
-from .dividing import Division, best_division, by_class, per_tile
+from .dividing import Division, best_division, by_class, per_tile, splits
 from .targets import Targets
 
 EMPTY_RATIO = 0.2
@@ -19,6 +27,8 @@ _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
 _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
 # Epochs are chosen so that training sees about this many pixels.
 _PIXELS, _EPOCHS = 300_000_000, (12, 100)
+_KEPT_BY_NMS, _NMS_ROOM = 99.5, 0.05  # The first is a percentile.
+_TWICE = 0.9  # Labels with this IoU are one object, labelled twice.
 
 
 @dataclass
@@ -30,6 +40,7 @@ class Plan:
     per_tile: np.ndarray  # The objects of each tile, before any is left out.
     division: Division
     tile_pixels: float  # Of a usual training tile, which a small scene does not fill.
+    nms: float  # The least IoU at which NMS keeps neighbours.
 
     @classmethod
     def make(
@@ -38,27 +49,35 @@ class Plan:
         targets: Targets,
         surveyed: list[shapely.Geometry] | None,
         least_tile: int,
+        earlier: GroundSplit | None = None,
     ) -> 'Plan':
         small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
         wanted = max(least_tile, _OBJECTS_A_SIDE * large)
         train_tile = next((size for size in _TILE_SIZES if size >= wanted), _TILE_SIZES[-1])
         tile_size, classes = min(2 * train_tile, _TILE_SIZES[-1]), len(targets.classes)
 
-        def plots(split: GroundSplit | None) -> list[Plot]:
-            layout = Layout(scenes, surveyed, split)
-            size = train_tile if split and split.part == 'train' else tile_size
-            return [layout.plot(n, own, size, 0, 0, False) for n, own in enumerate(targets.objects)]
+        ground = Ground(scenes, surveyed)
 
-        everywhere = plots(None)
+        def plots(split: GroundSplit | None, objects: list[Objects]) -> list[Plot]:
+            layout = Layout(scenes, surveyed, split, ground)
+            size = train_tile if split and split.part == 'train' else tile_size
+            return [layout.plot(n, own, size, 0, 0, False) for n, own in enumerate(objects)]
+
+        once = _each_once(scenes, targets.objects)
         sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in scenes], train_tile)
+        division = best_division(
+            lambda split: plots(split, once), splits(ground, scenes, earlier), classes
+        )
+        division = division._replace(per_tile=per_tile(plots(division.split, targets.objects)))
         plan = cls(
             train_tile,
             tile_size,
             (small, usual, large),
-            by_class(everywhere, classes),
-            per_tile(everywhere),
-            best_division(plots, classes),
+            by_class(plots(None, once), classes),
+            per_tile(plots(None, targets.objects)),
+            division,
             float(np.median(sides.prod(axis=1))),
+            _least_nms(targets.objects),
         )
         if plan.division.miss == math.inf:
             remedy = 'label more ground'
@@ -111,4 +130,38 @@ class Plan:
     @property
     def nms_pre(self) -> int:
         """An object has several candidates before NMS."""
-        return 5 * self.max_per_img
+        return 10 * self.max_per_img
+
+
+def _each_once(scenes: list[Scene], objects: list[Objects]) -> list[Objects]:
+    """Of the labels that are one object, the one whose scene has its centre."""
+    borders = Borders([scene.grid for scene in scenes], mosaics(scenes))
+    clipped = [np.zeros_like(own.crowd) if own.clipped is None else own.clipped for own in objects]
+    labels = [
+        Sightings(own.boxes, own.labels, cut) for own, cut in zip(objects, clipped, strict=True)
+    ]
+    kept = [np.ones(len(own.labels), bool) for own in objects]
+
+    def is_elsewhere(number: int, row: int) -> bool:
+        return not on_ground(centres(objects[number].boxes[[row]]), whole(scenes[number].grid))[0]
+
+    for group in same_labels(borders, labels):
+        for number, row in sorted(group, key=lambda one: is_elsewhere(*one))[1:]:
+            kept[number][row] = False
+    return [own.take(rows) for own, rows in zip(objects, kept, strict=True)]
+
+
+def _least_nms(objects: list[Objects]) -> float:
+    """An IoU that all but a few objects stay below with their neighbours, with room for error."""
+    nearest = []
+    for own in objects:
+        # A point's box is made up, and a detection beside it is more often its double.
+        own = own.take(~own.crowd & shapely.is_geometry(own.outlines))
+        one, other = pairs = touching(own.boxes, own.boxes)
+        one, other = pairs[:, own.labels[one] == own.labels[other]]
+        shared = area(intersection(own.boxes[one], own.boxes[other]))
+        iou = shared / np.maximum(area(own.boxes[one]) + area(own.boxes[other]) - shared, 1e-9)
+        nearest.append(np.zeros(len(own.labels)))
+        np.maximum.at(nearest[-1], one, np.where(iou < _TWICE, iou, 0))
+    worst = np.percentile(np.concatenate([*nearest, [0]]), _KEPT_BY_NMS, method='higher')
+    return min(_TWICE, round(math.ceil((worst + _NMS_ROOM) * 20) / 20, 2))

@@ -2,6 +2,7 @@
 
 import glob
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
 import mmdet
@@ -14,6 +15,7 @@ from mmext.raster.labels.label_file import LabelOptions
 from mmext.raster.scenes.band_files import Band
 from mmext.raster.scenes.paths import find_scenes
 from mmext.raster.scenes.patterns import FilePattern
+from mmext.raster.tiles.split import GroundSplit
 
 from .imagery import Imagery
 from .model import fitted, parts_of
@@ -41,6 +43,7 @@ class Request:
     aoi: str | None = None
     resolution: float | None = None
     pretrained: bool = True
+    replaces: str | None = None  # The config whose split is to be kept.
 
 
 @dataclass
@@ -65,7 +68,8 @@ class Project:
             aoi = FilePattern.under('', request.aoi)
             surveyed, doubts = surveyed_areas(aoi, imagery.scenes, request.label_crs)
             targets.notes += doubts
-        plan = Plan.make(imagery.scenes, targets, surveyed, _LEAST_TILE if given else 0)
+        least_tile, earlier = _LEAST_TILE if given else 0, _split_in(request.replaces)
+        plan = Plan.make(imagery.scenes, targets, surveyed, least_tile, earlier)
 
         base_name, base = given or _own_base(plan)
         model = fitted(base['model'], imagery.channels, len(targets.classes), plan)
@@ -82,6 +86,13 @@ class Project:
                 if glob.glob(pattern) and sorted(find_scenes(pattern)) == sorted(entries):
                     return pattern
         return entries if len(entries) > 1 else entries[0]
+
+
+def _split_in(config: str | None) -> GroundSplit | None:
+    if config:
+        with suppress(Exception):  # It may be any Python file.
+            return GroundSplit.checked(Config.fromfile(config).train_dataloader.dataset.split)
+    return None
 
 
 def _patterns(paths: list[str]) -> list[str]:

@@ -7,6 +7,8 @@ from torch import nn
 
 from .classes import loaded_classes
 
+_ASSIGNER = 'mmdet.models.task_modules.BaseAssigner'
+
 
 class Mismatch(NamedTuple):
     message: str
@@ -58,3 +60,11 @@ def mismatch(model: nn.Module, class_lists: Sequence[Sequence]) -> Mismatch | No
             )
             return Mismatch(message, count < min(map(len, class_lists)))
     return None
+
+
+def heeds_ignored_boxes(model: nn.Module) -> bool:
+    """Whether all that assigns its targets leaves ``ignored_instances`` out of the background."""
+    held = (value for part in model.modules() for value in vars(part).values())
+    flat = (one for value in held for one in (value if isinstance(value, list) else [value]))
+    assigners = [one for one in flat if isinstance(one, loaded_classes(_ASSIGNER))]
+    return bool(assigners) and all(getattr(one, 'ignore_iof_thr', -1) > 0 for one in assigners)

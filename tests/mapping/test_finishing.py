@@ -16,9 +16,9 @@ from mmext import CachedRasterDataset
 from mmext.cli import main, progress
 from mmext.cli.launch import free_port
 from mmext.mapping.formats.output import Output
-from mmext.mapping.objects.ledger import Ledger
 from mmext.mapping.work import crew, journal, tasks
 from mmext.mapping.work.lanes import Lanes
+from mmext.raster.detections.ledger import Ledger
 from tests.support.forked import forked_output
 from tests.support.ranks import command, run_ranks, started, wait_until
 from tests.support.scenes import write_scene

@@ -105,7 +105,9 @@ def test_training_leaves_its_imagery_in_the_checkpoint(trained):
     stored = torch.load(trained[1], weights_only=False)['meta']['mmext_imagery']
     ranges = np.array([stored.pop(name) for name in ('low', 'dimmest', 'high')])
     assert stored == dict(
-        version=1,
+        version=2,
+        encoding=((1, 0),),
+        heeds_all_masks=True,
         dtypes=['uint8'],
         stretched=False,
         bands=[3, 2, 1],

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import rasterio
 import shapely
+from PIL import Image
 from rasterio import Affine
 from rasterio.warp import calculate_default_transform, reproject
 
@@ -13,8 +14,9 @@ from mmext.raster.detections.merge import Detections, merge_tiles
 from mmext.raster.scenes.geometry import reproject as reproject_shapes
 from mmext.raster.scenes.grid import Grid
 from mmext.raster.tiles.windows import Tiling
-from tests.support.scenes import CRS, TRANSFORM, write_labels, write_scene
-from tests.support.spots import in_pixels, orchard, painted, predict, write_part
+from tests.support.runs import build
+from tests.support.scenes import CRS, TRANSFORM, on_map, write_labels, write_scene
+from tests.support.spots import config_for, in_pixels, orchard, painted, predict, write_part
 
 TREES = orchard(240)
 GROUND = painted(TREES, 240, 240)
@@ -64,20 +66,62 @@ def test_a_seam_through_nodata(tmp_path):
     assert len(predict(tmp_path, scene='in', overlap=24, separate=True)[0]) > len(ALL)
 
 
-def test_dates_of_one_place_give_the_best_sighting_unless_separate(tmp_path):
+def test_dates_of_one_place_stay_apart_unless_asked(tmp_path):
     for year, dimmer in ((2018, 20), (2020, 0), (2022, 10)):
         write_scene(tmp_path / f'in/{year}.tif', pixels=np.maximum(GROUND, dimmer + 1) - dimmer)
-    shapes, _, scenes = predict(tmp_path, scene='in', overlap=24)
+    assert sorted(in_pixels(predict(tmp_path, scene='in', overlap=24)[0])) == sorted(3 * ALL)
+    shapes, _, scenes = predict(tmp_path, scene='in', overlap=24, merge_dates=True)
     assert sorted(in_pixels(shapes)) == ALL and {name[-8:] for name in scenes} == {'2020.tif'}
-    assert len(predict(tmp_path, scene='in', overlap=24, separate=True)[0]) == 3 * len(ALL)
+
+
+def test_each_date_of_a_mosaic_is_joined_by_itself(tmp_path):
+    for year, shift in ((2019, 0), (2023, 6)):
+        ground = np.maximum(GROUND, 3 * shift + 1) - 3 * shift
+        for name, col in (('west', shift), ('east', 100)):
+            write_part(tmp_path / f'in/{name}_{year}.tif', ground, col, 0, 140 - shift, 240)
+    shapes, _, scenes = predict(tmp_path, scene='in', overlap=24)
+    years = np.array([name[-8:-4] for name in scenes])
+    assert sorted(in_pixels(shapes[years == '2019'])) == ALL and len(shapes) == 2 * len(ALL)
+
+
+def both_metrics(root, **options):
+    metrics = [dict(type='SceneF1Metric', score_thr=0.3), dict(type='SceneCocoMetric')]
+    config = config_for(root, scenes='in', overlap=24, **options) | dict(test_evaluator=metrics)
+    figures = build(root / 'test', config).test()
+    return [figures[f'f1/{name}'] for name in ('hits', 'false_alarms', 'misses')], figures
+
+
+@pytest.mark.parametrize('labels', ['all.json', '{dir}/{stem}.json'])
+@pytest.mark.parametrize('overlap', [0, 9, 50])
+def test_the_metrics_count_each_object_once(tmp_path, overlap, labels):
+    cut_up(tmp_path, (57, 135), overlap, np.random.default_rng(overlap).permutation(9).tolist())
+    write_labels(tmp_path / 'all.json', trees := shapely.box(*np.transpose(ALL)))
+    for path in tmp_path.glob('in/*.tif'):  # Each scene's own labels end at its edges.
+        with rasterio.open(path) as scene:
+            frame = on_map(shapely.box(*scene.bounds), ~TRANSFORM)
+        write_labels(path.with_suffix('.json'), [own for t in trees if (own := t & frame).area])
+    counts, figures = both_metrics(tmp_path, ann_file=labels)
+    assert counts == [len(ALL), 0, 0]
+    assert figures['coco/bbox_mAP'] == figures['coco/segm_mAP'] == 1
+
+
+def test_each_date_is_scored_by_itself(tmp_path):
+    write_scene(tmp_path / 'in/2019.tif', pixels=GROUND)
+    write_scene(tmp_path / 'in/2023.tif', pixels=np.ones_like(GROUND))
+    write_labels(tmp_path / 'all.json', shapely.box(*np.transpose(ALL)))
+    assert both_metrics(tmp_path, ann_file='all.json')[0] == [len(ALL), 0, len(ALL)]
 
 
 def test_images_without_a_place_share_nothing(tmp_path):
-    for name in 'ab':
-        write_scene(
-            tmp_path / f'in/{name}.png', pixels=GROUND, driver='PNG', crs=None, transform=None
-        )
-    assert len(predict(tmp_path, scene='in', overlap=24)[0]) == 2 * len(ALL)
+    (tmp_path / 'in').mkdir()
+    (turned := Image.Exif())[0x0112] = 6
+    for name, exif in dict(a=b'', b=b'', c=turned, d=turned).items():
+        Image.fromarray(GROUND[..., 0]).save(tmp_path / f'in/{name}.png', exif=exif)
+    shapes = predict(tmp_path, scene='in', overlap=24, merge_dates=True)[0]
+    # A GIS shows their stored pixels below y = 0.
+    assert sorted(shapely.bounds(shapes).tolist()) == sorted(
+        4 * [[a, -d, c, -b] for a, b, c, d in ALL]
+    )
 
 
 @pytest.mark.parametrize('other', ['EPSG:32610', 'EPSG:4326', 'south-up'])
@@ -100,6 +144,9 @@ def test_a_neighbour_on_another_grid(tmp_path, other):
     found = np.array(in_pixels(reproject_shapes(shapes, 'EPSG:4326', CRS)))
     assert len(found) == len(ALL)
     assert abs(found[:, None] - ALL).max(axis=2).min(axis=0).max() < 1.5
+    write_labels(tmp_path / 'all.json', shapely.box(*np.transpose(ALL)))
+    counts, figures = both_metrics(tmp_path, ann_file='all.json')
+    assert counts == [len(ALL), 0, 0] and figures['coco/segm_mAP_50'] == 1
 
 
 def test_the_aoi_goes_by_the_centre_of_the_whole_object(tmp_path):

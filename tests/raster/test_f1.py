@@ -20,9 +20,10 @@ from shapely import Point, box
 import mmext
 from mmext.cli import main
 from mmext.core.threshold import Threshold
+from tests.support.families import family_job
 from tests.support.ranks import run_ranks
 from tests.support.runs import build, log_text
-from tests.support.scenes import PIPELINE, TRANSFORM, tiles, write_labels, write_scene
+from tests.support.scenes import PIPELINE, TRANSFORM, mosaic, tiles, write_labels, write_scene
 from tests.support.tile_runs import tile_config
 
 
@@ -234,10 +235,11 @@ def threshold_in(path):
 def test_each_checkpoint_keeps_the_threshold_of_its_own_weights(trained):
     root, _, (first, last) = trained
     kept = [threshold_in(root / f'epoch_{epoch}.pth') for epoch in (5, 10, 15, 20)]
-    assert first != last and kept == [None, (first, 20), (first, 20), (last, 40)]
+    assert first != last and kept[0] is None and kept[1] == kept[2]
+    assert [own[:2] for own in kept[2:]] == [(first, 20), (last, 40)] and kept[3].f1 > 0.9
     (best,) = root.glob('best_*.pth')
     assert threshold_in(best) == threshold_in(root / best.name.partition('f1_f1_')[2])
-    assert 'Objects are lost' not in log_text(root)
+    assert 'more objects than' not in log_text(root) and 'next to nothing' not in log_text(root)
 
 
 def with_threshold(trained, path, value):
@@ -286,13 +288,49 @@ def test_predict_takes_the_checkpoints_threshold_and_keeps_to_the_aoi(trained, t
     assert count(last, aoi='far.json') is None and count(last, '--everywhere', aoi='far.json') == 36
 
 
-@pytest.mark.parametrize('cap', ['max_per_img', 'nms_pre'])
-def test_a_cap_that_cuts_a_tile_short_is_named(trained, tmp_path, log, cap):
+@pytest.mark.parametrize(
+    ('name', 'value'), [('max_per_img', 2), ('nms_pre', 4), ('score_thr', 0.999)]
+)
+def test_the_models_test_cfg_cuts_nothing_short(trained, tmp_path, name, value):
     root, config, _ = trained
     config = Config(dict(config, load_from=str(root / 'epoch_20.pth')))
-    config.model.test_cfg[cap] = 4
-    mmext.predict_scenes(config, config.load_from, root / 'a.tif', tmp_path / 'a.gpkg')
-    assert log().count('Objects are lost') == 1 and f'a.tif, {cap}=4 leaves' in log()
+    config.model.test_cfg[name], config.default_hooks.checkpoint = value, None
+    assert mmext.predict_scenes(config, config.load_from, root / 'a.tif', tmp_path / 'a.gpkg') == 36
     runner = build(tmp_path, config.to_dict())
-    assert runner.test()['f1/recall'] < 0.9 and f'a.tif, {cap}=4 ' in log_text(tmp_path)
-    assert runner.model.test_cfg[cap] == 4
+    assert runner.test()['f1/hits'] == runner.val()['f1/hits'] == 36
+    assert runner.model.test_cfg[name] == value and 'test_step' not in vars(runner.model)
+
+
+def test_test_time_augmentation_keeps_every_object(trained, tmp_path):
+    root, config, _ = trained
+    pixels = np.tile(mosaic(tiles(root)), (2, 2, 1))
+    write_scene(tmp_path / 'a.tif', pixels=pixels)
+    sides = [start + side for start in (0, 128) for side in (6, 26, 46, 70, 90, 110)]
+    write_labels(tmp_path / 'a.json', [box(x, y, x + 12, y + 12) for x in sides for y in sides])
+    config = Config(dict(config, work_dir=str(tmp_path)))
+    config.test_dataloader.dataset.update(data_root=str(tmp_path), tile_size=256)
+    config.test_evaluator = dict(type='SceneF1Metric', score_thr=0.5)
+    config.dump(tmp_path / 'c.py')
+    assert main(['test', str(tmp_path / 'c.py'), str(root / 'epoch_20.pth'), '--tta']) == 0
+    assert 'f1/hits: 144' in log_text(tmp_path)
+
+
+def test_too_few_queries_are_named(tmp_path):
+    write_scene(tmp_path / 'a.tif', 64, 64)
+    write_labels(tmp_path / 'a.json', [box(x, x, x + 3, x + 3) for x in range(0, 60, 5)])
+    model = family_job('detr', 1)['model']
+    model['bbox_head']['num_classes'], model['test_cfg']['max_per_img'] = 1, 10
+    build(tmp_path, tile_config(tmp_path, dict(ann_file='a.json'), model=model)).test()
+    assert 'a.tif has more objects than the 10 that the model can give' in log_text(tmp_path)
+
+
+def test_a_model_that_has_learned_nothing_is_called_so(trained, tmp_path, log):
+    root, config, _ = trained
+    rate = dict(optimizer=dict(type='SGD', lr=0))
+    epochs = dict(by_epoch=True, max_epochs=1)
+    build(tmp_path, dict(config, optim_wrapper=rate, train_cfg=epochs)).train()
+    assert 'learned next to nothing that holds on these scenes: F1 is 0.0' in log_text(tmp_path)
+    mmext.predict_scenes(
+        Config(config), tmp_path / 'epoch_1.pth', root / 'a.tif', tmp_path / 'a.fgb'
+    )
+    assert 'its F1 in validation was 0.0' in log_text(tmp_path) + log()

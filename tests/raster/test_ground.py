@@ -1,24 +1,15 @@
-"""Which ground a dataset uses: its aoi, its part of a split, and where its tiles move."""
-
-import shutil
+"""Which ground a dataset uses: its aoi, and where its tiles move."""
 
 import numpy as np
 import pytest
 import shapely
 from mmengine.registry import init_default_scope
-from rasterio import Affine
-from rasterio.transform import from_origin
-from rasterio.warp import transform as convert
 from shapely import Point, Polygon, box
 
 import mmext
-from mmext.raster.scenes.geometry import reproject
-from tests.support.runs import On, build, log_text
+from tests.support.runs import On, build
 from tests.support.scenes import (
-    CRS,
-    TRANSFORM,
     cut,
-    on_map,
     scene_boxes,
     tiles,
     write_labels,
@@ -35,19 +26,8 @@ def blank_scene(path, width, height, **profile):
     write_scene(path, pixels=np.ones((height, width, 1), np.uint8), compress='deflate', **profile)
 
 
-def ground_of(dataset):
-    """What its tiles show, in metres of the first scene's CRS."""
-    shown = []
-    for index in range(len(dataset)):
-        info = dataset.get_data_info(index)
-        (col, row, width, height), grid = info['window'], info['reader'].scene.grid
-        area = on_map(box(col, row, col + width, row + height), grid.transform)
-        shown += list(reproject(np.array([area]), grid.crs, dataset.readers[0].scene.grid.crs))
-    return shapely.union_all(shown)
-
-
-def part(root, name, seed=0, val=0.2, **options):
-    return tiles(root, split=dict(part=name, val=val, seed=seed), **options)
+def part(root, name, seed=0, val=0.2, cell=None, **options):
+    return tiles(root, split=dict(part=name, val=val, seed=seed, cell=cell), **options)
 
 
 @pytest.fixture
@@ -113,100 +93,6 @@ def test_a_metric_of_tiles_is_refused_where_it_would_score_the_outside(tmp_path,
     config = tile_config(tmp_path, dict(plot[1], scenes='a.tif'), dict(type='CocoMetric'))
     with pytest.raises(ValueError, match='CocoMetric would count detections outside the aoi'):
         build(tmp_path, config).val()
-
-
-@pytest.mark.parametrize('seed', range(4))
-def test_split_shares_no_ground_between_years_zones_and_tilings(tmp_path, seed):
-    rng = np.random.default_rng(seed)
-    blank_scene(tmp_path / '2019.tif', 1500, 1300)
-    shifted = TRANSFORM * Affine.translation(*rng.uniform(-500, 500, 2)) * Affine.scale(0.7)
-    blank_scene(tmp_path / '2021.tif', 1700, 1700, transform=shifted)
-    (x,), (y,) = convert(CRS, 'EPSG:32610', *zip(TRANSFORM * tuple(rng.uniform(0, 700, 2))))
-    blank_scene(
-        tmp_path / '2023.tif', 700, 700, crs='EPSG:32610', transform=from_origin(x, y, 0.6, 0.6)
-    )
-    train = ground_of(part(tmp_path, 'train', seed, tile_size=128))
-    val = ground_of(part(tmp_path, 'val', seed, tile_size=200, overlap=50))
-    everything = ground_of(tiles(tmp_path)).area
-    assert (train & val).buffer(-0.02).is_empty  # Nothing as wide as a tenth of a pixel.
-    assert 0.12 < val.area / everything < 0.27 and (train | val).area > 0.95 * everything
-
-
-def test_tiles_of_a_split_keep_their_size_where_they_can(tmp_path):
-    blank_scene(tmp_path / 'a.tif', 900, 900)
-    for size, sides in ((256, {256}), (512, {450, 512})):
-        train, val = (part(tmp_path, name, tile_size=size) for name in ('train', 'val'))
-        assert {side for w in windows_of(val) for side in w[2:]} <= sides
-        assert size == 512 or {side for w in windows_of(train) for side in w[2:]} == sides
-        assert (ground_of(train) & ground_of(val)).area == 0
-        assert ground_of(val).area == 225**2 and ground_of(train).area > 0.7 * 450**2
-
-
-@pytest.mark.parametrize('placed', [True, False])
-def test_small_scenes_go_whole_and_only_the_seed_decides_which(tmp_path, placed):
-    for n in range(10):
-        place = dict(transform=TRANSFORM * Affine.translation(300 * n, 0))
-        nowhere = dict(crs=None, transform=Affine.identity())
-        blank_scene(tmp_path / f'one/{n}.tif', 128, 128, **(place if placed else nowhere))
-    shutil.copytree(tmp_path / 'one', tmp_path / 'two')
-
-    def names(dataset):
-        assert set(windows_of(dataset)) == {(0, 0, 128, 128)}
-        return {int(dataset.get_data_info(i)['img_path'][-5]) for i in range(len(dataset))}
-
-    val = names(part(tmp_path / 'one', 'val'))
-    assert val == (
-        {0, 7} if placed else {7, 9}
-    )  # Checkpoints that users have were trained on the rest.
-    assert names(part(tmp_path / 'one', 'train')) == set(range(10)) - val
-    assert names(part(tmp_path / 'two', 'val', scenes=[f'{n}.tif' for n in range(10)][::-1])) == val
-    assert names(part(tmp_path / 'one', 'val', seed=1)) != val
-
-
-def test_share_is_that_of_the_surveyed_ground(tmp_path):
-    blank_scene(tmp_path / 'a.tif', 5000, 5000)
-    write_labels(tmp_path / 'aoi.json', [area := box(3000, 3100, 3900, 3800)])
-    shares = [
-        (ground_of(part(tmp_path, name, aoi='aoi.json')) & on_map(area)).area / on_map(area).area
-        for name in ('train', 'val')
-    ]
-    assert 0.13 < shares[1] < 0.27 and 0.95 < sum(shares) <= 1
-
-
-@pytest.mark.parametrize(
-    ('split', 'message'),
-    [
-        (dict(part='test'), 'must have a part'),
-        (dict(part='val', share=0.2), 'may have val and seed'),
-        (dict(part='val', val=20), 'split.val=20 must be from 0 to 1'),
-        (dict(part='val', val=0), 'leaves one part empty'),
-        ('val', 'must be a dict'),
-    ],
-)
-def test_bad_split(tmp_path, split, message):
-    with pytest.raises(ValueError, match=message):
-        tiles(tmp_path, split=split)
-
-
-def test_part_without_a_label_is_refused(tmp_path):
-    blank_scene(tmp_path / 'a.tif', 900, 900)
-    col, row, *_ = windows_of(part(tmp_path, 'train'))[0]
-    write_labels(tmp_path / 'a.json', [box(col + 9, row + 9, col + 20, row + 20)])
-    with pytest.raises(ValueError, match='lies in the val part of the split: try another'):
-        part(tmp_path, 'val', ann_file='a.json')
-
-
-@pytest.mark.parametrize('scored', [dict(part='train', val=0.25), None])
-def test_run_whose_parts_overlap_is_refused(tmp_path, scored):
-    write_scene(tmp_path / 'a.tif', 512, 512)
-    write_labels(tmp_path / 'a.json', [box(x, y, x + 9, y + 9) for x in (9, 400) for y in (9, 400)])
-    config = tile_config(tmp_path, dict(ann_file='a.json', split=dict(part='train', val=0.25)))
-    config['val_dataloader']['dataset']['split'] = scored
-    with pytest.raises(ValueError, match=r'training on .*a\.tif would see ground that is scored'):
-        build(tmp_path, config).train()
-    runner = build(tmp_path / 'test', config)
-    assert runner.train_loop and runner.test()  # A test set may be given, so it is only a warning.
-    assert 'The score may flatter the model' in log_text(tmp_path / 'test')
 
 
 def scattered(root, side=600, count=150, seed=0):

@@ -163,8 +163,12 @@ def test_class_names_as_people_type_them(tmp_path):
 
 def test_numbers_as_classes(tmp_path):
     write_labels(tmp_path / 'a.json', [box(1, 1, 9, 9)] * 3, [2, None, 1])
-    dataset = tiles(tmp_path, classes=('1', '2'), ann_file='a.json', label_field='kind')
-    assert dataset.get_cat_ids(0) == [1, 0]
+    options = dict(classes=('1', '2'), ann_file='a.json', label_field='kind')
+    with pytest.raises(
+        ValueError, match=r"1 labels without a class in 'kind'.*class_map=\{'': '1'\}"
+    ):
+        tiles(tmp_path, **options)
+    assert tiles(tmp_path, class_map={'': '1'}, **options).get_cat_ids(0) == [1, 0, 0]
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def test_cache_that_no_disk_could_hold(tmp_path, size):
     'options',
     [
         dict(scenes=5),
-        dict(ann_file=['a.json', 'b.json']),
+        dict(ann_file=['a.json', 5]),
         dict(data_prefix='images'),
         dict(min_visible='0.3'),
         dict(label_field=['kind']),

@@ -103,8 +103,11 @@ def test_stopped_job_takes_an_edit(tmp_path):
 
 def test_threshold_and_imagery_are_read_whole():
     checkpoint, was = torch.load(SECOND / 'spots.pth', weights_only=False), frozen(SECOND, 'meta')
-    assert dict(Threshold.of(checkpoint)._asdict(), version=1) == was['mmext_score_thr']
-    assert dict(TrainedImagery.of(checkpoint['meta'])._asdict(), version=1) == was['mmext_imagery']
+    assert dict(Threshold.of(checkpoint)._asdict(), version=1) == dict(
+        was['mmext_score_thr'], f1=None
+    )
+    imagery = dict(was['mmext_imagery'], encoding=((1, 0),), heeds_all_masks=False)
+    assert dict(TrainedImagery.of(checkpoint['meta'])._asdict(), version=1) == imagery
 
 
 def test_half_done_predict_is_finished(tmp_path, monkeypatch, fresh_cache):

@@ -1,5 +1,8 @@
 """``mmext init`` says what it finds, and writes a config that trains as it stands."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pyogrio
 import pytest
@@ -13,7 +16,7 @@ from shapely import Point, box
 from mmext.cli import main
 from mmext.upstream import hub
 from tests.support.runs import On, build
-from tests.support.scenes import TRANSFORM, write_labels, write_scene
+from tests.support.scenes import TRANSFORM, scene_boxes, write_labels, write_scene
 
 SPOTS = [(x, y) for x in range(12, 90, 18) for y in range(12, 90, 18)]
 
@@ -113,6 +116,7 @@ def test_any_model_of_mmdet_is_fitted_to_the_project(tmp_path, model):
         assert [head.num_classes for head in config.model.roi_head.bbox_head] == [1] * 3
         assert config.model.rpn_head.anchor_generator.scales == [2]
         assert config.model.backbone.frozen_stages == -1
+        assert config.model.train_cfg.rpn.assigner.ignore_iof_thr == 0.3
 
 
 def test_a_model_that_needs_its_own_pipeline_is_refused(tmp_path, capsys):
@@ -184,7 +188,7 @@ def test_ground_without_labels_is_pointed_out_unless_an_aoi_explains_it(tmp_path
         tmp_path / 'a.json', [Point(x, y) for x in range(9, 512, 30) for y in range(9, 512, 30)]
     )
     write_labels(tmp_path / 'aoi.json', [box(0, 0, 512, 512)])
-    assert init(scenes=['a.tif']) == 2
+    assert init(scenes=['a.tif']) == 0
     assert '94% of the tiles have no label. If only part of the ground was surveyed' in said(capsys)
     assert init('--aoi', 'aoi.json', '--force', scenes=['a.tif']) == 0
     assert 'Without labels 0% of the tiles in the aoi' in said(capsys)
@@ -206,6 +210,73 @@ def test_a_band_tagged_as_alpha_is_used_if_it_holds_an_image(tmp_path, fourth, b
     config = Config.fromfile('c.py')
     assert config.train_dataloader.dataset.bands == bands
     assert config.model.data_preprocessor.channels == len(bands)
+
+
+def test_nms_spares_objects_that_lie_side_by_side(tmp_path):
+    write_plots(tmp_path, [box(x, x, x + 40, x + 40) for x in range(0, 50, 7)])  # An IoU of 0.52.
+    assert init() == 0 and Config.fromfile('c.py').model.test_cfg.nms.iou_threshold == 0.6
+    write_plots(tmp_path, [box(9, 9, 30, 30), box(9, 9, 30, 30), box(50, 50, 70, 70)])
+    assert init('--force') == 0 and Config.fromfile('c.py').model.test_cfg.nms.iou_threshold == 0.3
+
+
+def built(mode='test', **options):
+    init_default_scope('mmdet')
+    return DATASETS.build(dict(Config.fromfile('c.py')[f'{mode}_dataloader'].dataset, **options))
+
+
+@pytest.mark.parametrize(('flags', 'side'), [([], 20), (['--resolution', 0.25], 40)])
+def test_scenes_are_brought_to_one_resolution_in_metres(tmp_path, flags, side):
+    write_plots(tmp_path, [box(10, 10, 30, 30)])
+    for name, crs, size in (('coarse', 'EPSG:32611', 1), ('feet', 'EPSG:2229', 0.25 / 0.3048)):
+        place = dict(crs=crs, transform=Affine(size, 0, 6.5e5, 0, -size, 1.9e6))
+        write_scene(tmp_path / f'plots/{name}.tif', 96, 96, **place)
+        ten_metres = 10 if name == 'coarse' else 40
+        write_labels(tmp_path / f'plots/{name}.json', [box(0, 0, ten_metres, ten_metres)], **place)
+    assert init(*flags) == 0
+    boxes = scene_boxes(built(split=None, tile_size=512))
+    assert len(boxes) == 7 and boxes[:, 2:] - boxes[:, :2] == pytest.approx(side, abs=0.3)
+
+
+def test_scenes_with_unlike_offsets_give_equal_tiles(tmp_path):
+    pixels = np.random.default_rng(0).integers(200, 1700, (96, 96, 1)).astype(np.uint16)
+    write_plots(tmp_path, list(map(Point, SPOTS)), pixels=pixels)
+    with rasterio.open(tmp_path / 'plots/1.tif', 'r+') as raster:
+        raster.write(pixels[..., 0] + 1000, 1)
+        raster.scales, raster.offsets = [1e-4], [-0.1]
+    assert init() == 0
+    dataset = built(split=None)
+    assert (
+        torch.equal(dataset[0]['inputs'], dataset[1]['inputs'])
+        and dataset[0]['inputs'].max() == 255
+    )
+
+
+def test_objects_count_once_and_labels_may_be_in_several_files(tmp_path, capsys):
+    for n in range(6):
+        place = TRANSFORM * Affine.translation(100 * n, 0)
+        write_scene(tmp_path / f'plots/{n}.tif', 160, 160, seed=n, transform=place)
+    for name, y in (('one', 20), ('two', 100)):
+        write_labels(
+            tmp_path / f'{name}.json', [box(x, y, x + 20, y + 20) for x in range(5, 630, 30)]
+        )
+    assert init('--labels', 'two.json', labels='one.json') == 0
+    text = said(capsys)
+    assert 'Labels 42 objects' in text and 'object (42)' in text
+
+
+def test_real_buildings_count_once(real_data, capsys):
+    folder = real_data / 'banepa'
+    assert init(scenes=[folder / 'imagery'], labels=folder / 'buildings.geojson') == 0
+    assert 'Labels 1414 objects' in said(capsys)
+
+
+def test_a_new_config_keeps_the_split_of_the_one_it_replaces(tmp_path):
+    write_plots(tmp_path, list(map(Point, SPOTS)))
+    assert init() == 0
+    text = re.sub(r'val=0\.2, seed=\d+', 'val=0.4, seed=3, cell=32', Path('c.py').read_text())
+    Path('c.py').write_text(text)
+    assert init('--force') == 0
+    assert built('val').split == ('val', 0.4, 3, 32)
 
 
 def test_a_file_a_band_and_yolo_numbers(tmp_path):

@@ -9,12 +9,11 @@ import numpy as np
 import shapely
 
 from mmext.raster.detections.boxes import centres
+from mmext.raster.detections.ledger import Part, boxes_of
 from mmext.raster.detections.samples import on_ground
 from mmext.raster.scenes.geometry import polygonal
 from mmext.raster.scenes.ground import between_grids
 from mmext.raster.scenes.scene import Scene
-
-from .ledger import Part, boxes_of
 
 _AT_A_TIME = 10_000
 

@@ -1,11 +1,11 @@
 """Merges a scene's tiles from the top down, so that only a band of them is in memory."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 import shapely
 
+from mmext.raster.detections.ledger import SceneObjects
 from mmext.raster.detections.links import EDGE
 from mmext.raster.detections.merge import Detections, merged
 from mmext.raster.tiles.windows import Tiling
@@ -13,14 +13,6 @@ from mmext.raster.tiles.windows import Tiling
 from .seen import Seen
 
 _AT_A_TIME = 20_000  # Detections. A row of tiles with more is still merged as one.
-
-
-class SceneObjects(NamedTuple):
-    """In the scene's pixels."""
-
-    found: Detections
-    cut: np.ndarray  # Another scene may show more of it.
-    outlines: np.ndarray  # As WKB, or None.
 
 
 def sweep(

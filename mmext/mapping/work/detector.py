@@ -27,6 +27,7 @@ class Detector:
         self.classes, self.imagery = list(map(str, classes)), TrainedImagery.of(meta)
         if self.imagery:
             self.tiles.follow(self.imagery)
+        self.validated = kept
         self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
         self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
         self.on_cpu = get_device() == 'cpu'

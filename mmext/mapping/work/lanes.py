@@ -21,7 +21,7 @@ from mmext.core.processes import keep_freed_memory
 from mmext.core.tokens import without_tokens
 from mmext.mapping.objects.seen import Seen
 from mmext.raster.dataset import CachedRasterDataset
-from mmext.raster.detections.crowding import Crowding
+from mmext.raster.detections.caps import Caps
 from mmext.raster.scenes.names import is_url
 from mmext.raster.scenes.scene import Scene
 
@@ -50,11 +50,10 @@ class Lanes:
         if detector.on_cpu:
             try_channels_last(detector.model, channels)
         models = [detector.model, *(_sharing_weights(detector.model) for _ in range(1, self.count))]
-        self._crowdings = list(map(Crowding, models))
-        self._free = queue.SimpleQueue[tuple[BaseModel, Crowding]]()
-        for lane in zip(models, self._crowdings, strict=True):
-            self._free.put(lane)
-        self._checking, self._closing = threading.Lock(), threading.Event()
+        self._free = queue.SimpleQueue[tuple[BaseModel, Caps]]()
+        for model in models:
+            self._free.put((model, Caps(model, detector.score_thr)))
+        self._closing = threading.Event()
         self._last: tuple[Scene, CachedRasterDataset] | None = None
         device = torch.cuda.current_device() if torch.cuda.is_available() else None
         self._threads = ThreadPoolExecutor(self.room, 'mmext-lane', _start_thread, (device,))
@@ -93,20 +92,16 @@ class Lanes:
     def _predict(self, packed: list[dict]) -> list[DetDataSample]:
         # A batch only crowds a CPU's cache.
         size = 1 if self._detector.on_cpu else self._detector.tiles.batch_size
-        samples = []
-        with self._lane() as (model, crowding), torch.no_grad():
+        samples: list[DetDataSample] = []
+        with self._lane() as (model, caps), torch.no_grad():
             for start in range(0, len(packed), size):
                 self._stop_if_closing()
                 batch = pseudo_collate(packed[start : start + size])
-                samples += (outputs := model.test_step(batch))
-                crowding.see(batch, outputs)
-            with self._checking:
-                if not any(other.has_warned for other in self._crowdings):
-                    crowding.check(self._detector.score_thr)
+                samples += caps.run(model.test_step, batch)
         return samples
 
     @contextmanager
-    def _lane(self) -> Iterator[tuple[BaseModel, Crowding]]:
+    def _lane(self) -> Iterator[tuple[BaseModel, Caps]]:
         lane = self._free.get()
         try:
             yield lane

@@ -6,11 +6,9 @@ from mmdet.structures import DetDataSample
 
 from mmext.mapping.objects.seen import ROW, Seen
 from mmext.raster.detections.links import EDGE
-from mmext.raster.detections.samples import as_detections, covered_share, on_valid_pixels
+from mmext.raster.detections.samples import as_detections, cut_by_scene, on_valid_pixels, reaching
 from mmext.raster.scenes.geometry import apply_affine, mask_outline
 from mmext.raster.tiles.windows import Tiling
-
-_OUTWARD = np.array([-1, -1, 1, 1])
 
 
 def seen_in(
@@ -21,11 +19,8 @@ def seen_in(
     col, row, width, height = sample.window
     boxes, is_strong = found.boxes, found.scores >= np.float32(score_thr)
     placed = boxes + np.tile((col, row), 2)
-    cut = _reach(placed, (0, 0, *sample.scene[1:]), EDGE)
-    if valid_bits is not None:
-        blank = 1 - np.unpackbits(valid_bits, axis=1, count=width)
-        cut |= covered_share(boxes + _OUTWARD * EDGE, blank) > 0
-    matters = is_strong | cut | _reach(placed, tiling.sole_part(tile), 2 * EDGE)
+    cut = cut_by_scene(boxes, sample.window, sample.scene[1:], valid_bits)
+    matters = is_strong | cut | reaching(placed, tiling.sole_part(tile), 2 * EDGE)
     kept = np.flatnonzero(
         matters & np.isfinite(boxes).all(axis=1) & on_valid_pixels(found, valid_bits)
     )
@@ -35,7 +30,7 @@ def seen_in(
         rows[name] = column[kept]
     rows['tile'] = tile
     if traces and 'masks' in sample.pred_instances:
-        needed = (is_strong | cut | _reach(boxes, (0, 0, width, height), EDGE + 1))[kept]
+        needed = (is_strong | cut | reaching(boxes, (0, 0, width, height), EDGE + 1))[kept]
         masks = sample.pred_instances.masks[kept[needed].tolist()].cpu().numpy()
         shapes = np.array([mask_outline(mask) for mask in masks], object)
         shapes = apply_affine(shapes, (1, 0, col, 0, 1, row))
@@ -43,8 +38,3 @@ def seen_in(
             shapely.is_empty(shapes), np.array(None), shapely.to_wkb(shapely.buffer(shapes, 0))
         )
     return Seen(rows, outlines)
-
-
-def _reach(boxes: np.ndarray, frame: tuple[int, ...], margin: int) -> np.ndarray:
-    """Which boxes come within ``margin`` of the frame's edge, or pass it."""
-    return ((frame - boxes) * _OUTWARD <= margin).any(axis=1)

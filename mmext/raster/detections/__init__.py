@@ -1,1 +1,1 @@
-"""The detector, and merging and scoring what it finds. May import no other room of raster."""
+"""The detector, and merging and scoring what it finds. May import the room scenes."""

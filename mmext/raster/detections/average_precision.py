@@ -4,7 +4,7 @@ pycocotools compares every detection with every object in Python. This looks onl
 meet, and gives the same figures.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,11 @@ class Truth:
     crowd: np.ndarray
     areas: np.ndarray | None = None  # By default those of the boxes.
     masks: np.ndarray | None = None  # If the detections have them too, they are compared instead.
+
+    def take(self, rows: np.ndarray) -> 'Truth':
+        return replace(
+            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
+        )
 
 
 def average_precision(

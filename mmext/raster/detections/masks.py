@@ -5,8 +5,12 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
+import shapely
 import torch
 from pycocotools import mask as run_lengths
+
+from mmext.raster.scenes.grid import Grid
+from mmext.raster.scenes.ground import between_grids
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,24 @@ class Mask:
         """Its pixels in a part of its own box."""
         (left, top, *_), (x0, y0, x1, y1) = self.box, box
         return np.unpackbits(self.bits[y0 - top : y1 - top], axis=1)[:, x0 - left : x1 - left]
+
+    def moved(self, source: Grid, target: Grid) -> 'Mask':
+        """From the pixels of one scene to those of another."""
+        if source == target or not self.area:
+            return self
+        left, top, right, bottom = self.box
+        corners = np.array([(left, top), (right, top), (left, bottom), (right, bottom)], float)
+        placed = shapely.get_coordinates(between_grids(shapely.points(corners), source, target))
+        low, high = np.floor(placed.min(axis=0) + 1e-3), np.ceil(placed.max(axis=0) - 1e-3)
+        # OpenCV counts from the centre of the first pixel.
+        ends = (
+            np.float32(own[:3] - start - 0.5)
+            for own, start in ((corners, corners[0]), (placed, low))
+        )
+        size = np.maximum(high - low, 1).astype(int).tolist()
+        matrix = cv2.getAffineTransform(*ends)
+        pixels = cv2.warpAffine(self.within(self.box), matrix, size, flags=cv2.INTER_NEAREST)
+        return Mask.of(pixels, *low.astype(int).tolist())
 
     def shared_area(self, other: 'Mask') -> int:
         x0, y0 = max(self.box[0], other.box[0]), max(self.box[1], other.box[1])

@@ -17,6 +17,11 @@ class Detections:
     labels: np.ndarray
     masks: np.ndarray | None = None  # A ``Mask`` for each, in the scene's pixels.
 
+    @classmethod
+    def joined(cls, parts: list['Detections']) -> 'Detections':
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*(np.concatenate(own) for own in columns if own[0] is not None))
+
     def take(self, rows: np.ndarray) -> 'Detections':
         masks = None if self.masks is None else self.masks[rows]
         return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], masks)

@@ -1,16 +1,18 @@
 """A tile's detections, as both the metric and ``predict`` take them from the model's output."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import cv2
 import numpy as np
 import shapely
 from mmengine.structures import InstanceData
 
+from .links import EDGE
 from .masks import boxes_of, predicted_masks
 from .merge import Detections
 
 _LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge.
+_OUTWARD = np.array([-1, -1, 1, 1])
 
 
 def as_detections(instances: InstanceData | Mapping) -> Detections:
@@ -27,6 +29,22 @@ def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndar
     if valid_bits is None:
         return np.ones(len(found.scores), bool)
     return covered_share(found.boxes, np.unpackbits(valid_bits, axis=1)) >= _LEAST_VALID
+
+
+def cut_by_scene(
+    boxes: np.ndarray, window: Sequence[int], size: Sequence[int], valid_bits: np.ndarray | None
+) -> np.ndarray:
+    """Which of a tile's boxes are at the edge of its scene, or of the valid pixels."""
+    cut = reaching(boxes + np.tile(window[:2], 2), (0, 0, *size), EDGE)
+    if valid_bits is not None:
+        blank = 1 - np.unpackbits(valid_bits, axis=1, count=window[2])
+        cut |= covered_share(boxes + _OUTWARD * EDGE, blank) > 0
+    return cut
+
+
+def reaching(boxes: np.ndarray, frame: Sequence[int], margin: int) -> np.ndarray:
+    """Which boxes come within ``margin`` of the frame's edge, or pass it."""
+    return ((np.array(frame) - boxes) * _OUTWARD <= margin).any(axis=1)
 
 
 def covered_share(boxes: np.ndarray, pixels: np.ndarray) -> np.ndarray:

@@ -24,7 +24,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
     label_folder = _place(label_path).parent
     claims = defaultdict(list)
     for number, written in enumerate(names):
-        name, fits = as_path(written), []
+        name, fits = as_path(written), list[tuple]()
         for key in reversed(_keys(name.stem, name)):
             fits = fits or [
                 (_likeness(name, place, label_folder), scene)

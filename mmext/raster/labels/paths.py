@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from mmext.raster.scenes.names import file_name, is_url, scene_stem
-from mmext.raster.scenes.paths import SUFFIXES
+from mmext.raster.scenes.paths import SUFFIXES, SceneSpec
 from mmext.raster.scenes.patterns import FilePattern
 
 from .formats import read_labels
@@ -30,8 +30,8 @@ _NOT_LABELS = (
 )
 
 
-def label_patterns(root: str | os.PathLike | None, ann_file: object) -> list[FilePattern]:
-    entries = ann_file if isinstance(ann_file, list | tuple) else [ann_file]
+def label_patterns(root: str | os.PathLike | None, ann_file: SceneSpec | None) -> list[FilePattern]:
+    entries = [ann_file] if isinstance(ann_file, str | os.PathLike) else ann_file or ()
     return [FilePattern.under(root, entry) for entry in entries if entry]
 
 

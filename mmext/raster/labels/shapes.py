@@ -20,7 +20,7 @@ class Drawn(NamedTuple):
     ignored: bool = False
 
 
-def polygon(points: Sequence) -> shapely.Geometry | None:
+def polygon(points: Sequence | np.ndarray) -> shapely.Geometry | None:
     corners = np.array(points, float).reshape(-1, 2)
     is_usable = len(corners) >= 3 and np.isfinite(corners).all()
     return polygonal(shapely.Polygon(corners)) if is_usable else None

@@ -83,6 +83,7 @@ class LabelSource:
         self._open_files: dict[str, LabelFile] = {}
         # Which of a file's labels have met no scene yet.
         self._unplaced: dict[str, np.ndarray] = {}
+        self._centred: dict[str, np.ndarray] = {}  # Which have their centre in one.
         self._doubts: list[str] = []
         self._missing: list[str] = []
         self._counts: Counter = Counter()
@@ -131,9 +132,11 @@ class LabelSource:
         if near.names is not None and '' not in self._classes.mapped:
             self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)
         assert near.rows is not None
-        # A label that several scenes show is one object.
-        self._counts['objects'] += int(self._unplaced[file.path][near.rows[keep]].sum())
         self._unplaced[file.path][near.rows[keep]] = False
+        middles = (boxes[:, :2] + boxes[:, 2:]) / 2
+        is_centred = ((middles >= 0) & (middles <= (grid.width, grid.height))).all(axis=1)
+        self._centred[file.path][near.rows[keep & is_centred]] = True
+        self._counts['sightings'] += int(keep.sum())
         areas = np.full(len(keep), np.nan) if near.areas is None else near.areas
         is_shared = isinstance(file, VectorFile) and len(self.files[file.path]) > 1
         at_edge = (abs(boxes - (0, 0, grid.width, grid.height)) <= _EDGE).any(axis=1)
@@ -167,6 +170,7 @@ class LabelSource:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
             self._doubts += file.doubts
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
+            self._centred[path] = ~wanted
             if file.labels.names is not None:
                 wanted[:] = [self._classes.number(name) >= 0 for name in file.labels.names]
                 self._spelt.update(map(spelling, set(file.labels.names)))
@@ -181,10 +185,10 @@ class LabelSource:
         if not self._unplaced:
             raise FileNotFoundError(
                 f'no label file matches ann_file={self._name!r} (looked for '
-                f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a pattern such as '
-                "'labels/{stem}.json', or leave it out for no labels"
+                f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a '
+                "pattern such as 'labels/{stem}.json', or leave it out for no labels"
             )
-        if counts['objects'] == 0:
+        if not counts['sightings']:
             if others and (others == counts['labels'] or not misplaced):
                 raise ValueError(
                     f'{self._name}: the class names in the scenes, {other_names}, match none of '
@@ -201,8 +205,11 @@ class LabelSource:
         unlabelled = f'{counts["unlabelled"]} scenes without a label file'
         if counts['unlisted']:
             unlabelled += f' and {counts["unlisted"]} that their label file does not list'
+        # A label that several scenes show is one object.
+        objects = sum(int(centred.sum()) for centred in self._centred.values())
+        rest = counts['labels'] - others - outside - objects
         line = (
-            f'{counts["objects"]} objects; {unlabelled}; '
+            f'{objects} objects{f" and the edges of {rest} more" * bool(rest)}; {unlabelled}; '
             f'left out {others} labels of other classes{f" {other_names}" if others else ""} and '
             f'{counts["unusable"]} empty or unusable geometries; '
             f'repaired {counts["repaired"]} invalid ones; {outside} labels lie outside every scene'

@@ -23,9 +23,7 @@ from .scene import Scene
 
 _NO_CRS = 'LOCAL_CS["none",UNIT["metre",1]]'  # rasterio warps nothing without a CRS.
 _PATCH = 64
-_OPAQUE = (
-    0.6  # Of a mask's pixels that show at all, this share is opaque, even if its edges are soft.
-)
+_MOST_SOFT = 0.15  # Of the pixels that a mask shows, this share may be at a soft edge.
 
 
 class _PlaceInDoubt(Exception):
@@ -149,7 +147,8 @@ def _is_two_valued(source: Source, band: int) -> bool:
 
     values = with_raster(source, sample)
     shown = values[values > 0]
-    return not len(shown) or bool(np.mean(shown == shown.max()) >= _OPAQUE)
+    is_soft = shown < shown.max(initial=0)
+    return not len(shown) or bool(is_soft.mean() <= _MOST_SOFT)
 
 
 def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Window) -> None:

@@ -58,8 +58,8 @@ def _encoded(scene: Scene, target: Encoding) -> Scene:
             f'scale_offset has {len(target)} pairs, but {scene.name} gives {scene.channels} '
             'channels: give one pair, or one for each'
         )
-    pairs = np.broadcast_arrays(scene.encoding, target)
-    source = encoding_of(np.where((pairs[0] == UNSTATED).all(axis=1, keepdims=True), *pairs[::-1]))
+    is_unstated = np.equal(scene.encoding, UNSTATED).all(axis=1, keepdims=True)
+    source = encoding_of(np.where(is_unstated, target, scene.encoding))
     if source == target:
         return replace(scene, encoding=target)
     line = conversion(source, target)

@@ -3,9 +3,11 @@
 Forked workers share arrays, whereas reading Python objects copies their pages into each worker.
 """
 
+import math
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
+import cv2
 import numpy as np
 import shapely
 import torch
@@ -49,6 +51,9 @@ class TileIndex:
     object_ignored: np.ndarray
     object_areas: np.ndarray  # What makes it small, medium or large.
     object_centres: np.ndarray  # A point's own, where the scene's edge cuts its box. May be empty.
+    # To join it across scenes: its whole box, how many times min_visible of it the scene shows, and
+    # whether it is a crowd and ``Objects.clipped``.
+    object_extents: np.ndarray
 
     @classmethod
     def among(cls, arrays: dict[str, np.ndarray]) -> 'TileIndex':
@@ -134,6 +139,18 @@ def instances_in(objects: Objects, window: np.ndarray, min_visible: float) -> li
     return _as_dicts(found['boxes'], objects.labels[found['objects']], found['ignored'], *rings)
 
 
+def ignored_pixels(instances: list[dict], width: int, height: int) -> np.ndarray | None:
+    """Those of a tile's ignored instances, but for the boxes of the others."""
+    if not any(one['ignore_flag'] for one in instances):
+        return None
+    pixels = np.zeros((height, width), np.uint8)
+    for ring in (ring for one in instances if one['ignore_flag'] for ring in one['mask']):
+        cv2.fillPoly(pixels, [np.rint(np.reshape(ring, (-1, 2)) - 0.5).astype(np.int32)], 1)
+    for left, top, right, bottom in (one['bbox'] for one in instances if not one['ignore_flag']):
+        pixels[int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = 0
+    return pixels > 0
+
+
 def joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
     """The arrays of all scenes, with the counts in each ``*_ends`` summed up. It empties ``parts``."""
     arrays = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
@@ -174,6 +191,8 @@ def index_scene(
     if objects.areas is not None:
         areas = np.where(objects.areas > 0, objects.areas, areas)
     centred = np.where(shapely.is_geometry(objects.outlines)[:, None], object_boxes, objects.boxes)
+    clipped = np.zeros(count) if objects.clipped is None else objects.clipped
+    extents = objects.boxes, object_visible / max(min_visible, 1e-6), objects.crowd, clipped
     return dict(
         windows=windows,
         instance_ends=np.bincount(arrays.pop('tiles'), minlength=len(windows)),
@@ -185,6 +204,7 @@ def index_scene(
         object_ignored=objects.crowd | (object_visible < min_visible),
         object_areas=areas,
         object_centres=(centred[:, :2] + centred[:, 2:]) / 2,
+        object_extents=np.column_stack(extents).astype(np.float32),
     )
 
 

@@ -1,150 +1,213 @@
 """Divides the ground, and not the files, between training and validation.
 
-Ground that several scenes show belongs to the largest of them. Each scene's own ground is cut into
-cells, and a hash of the seed and of where a cell lies gives the order in which validation takes them.
-The cells are as large as the share allows, so small scenes go whole to one part. Nothing here
-depends on the tiles, on the order of the scenes, or on the folder that holds them.
+What a scene gives to validation follows from that scene and the split's options, and not from the
+other scenes, the tiles or the folder. So adding scenes moves no ground from one part to the other.
 """
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 import shapely
 
-from mmext.core.options import share, whole_number
+from mmext.core.options import positive_number, share, whole_number
 from mmext.raster.scenes.geometry import polygonal
-from mmext.raster.scenes.grid import Grid
-from mmext.raster.scenes.ground import moved, neighbours, pixel_metres, whole
-from mmext.raster.scenes.scene import fingerprint
+from mmext.raster.scenes.ground import NOWHERE, moved, neighbours, pixel_metres, whole
+from mmext.raster.scenes.scene import Scene
+
+from .cells import draw_at_centre, drawn_cells, draws
+from .copies import originals
 
 _PARTS = ('train', 'val')
-_LARGEST_CELL, _HALVINGS = 2048, 7  # Its side, in pixels.
-_TOLERANCE = 0.3  # Of the smaller part's share.
-_SEAM = 0.01  # In pixels. Areas that meet may lie this far apart after a change of CRS.
+_WHOLE_SCENE, _WHOLE_PHOTO = 2048, 8192  # Up to this many pixels a side, one goes whole to a part.
+_CELLS_A_SIDE = 4  # Of a larger one.
+_LEAST_CELL, _LARGEST_CELL = 32, 2048  # In pixels. The latter only bounds a search.
+_MARGIN = 15.9  # Pixels. Ground that is narrower than twice this holds no tile.
+_TOLERANCE, _WORST = (
+    0.3,
+    3,
+)  # A share may miss by this part to be good, and this factor to be usable.
+_SEEDS, _SEED_STEP, _FEW = 10, 100, 50
 
 
 class GroundSplit(NamedTuple):
     part: str
     val: float = 0.2
     seed: int = 0
+    cell: float | None = None  # In metres. For photographs, in pixels.
 
     @classmethod
     def checked(cls, options: Mapping) -> 'GroundSplit':
         if set(options) - set(cls('')._asdict()) or options.get('part') not in _PARTS:
             raise ValueError(
-                f'split={dict(options)} must have a part, one of {_PARTS}, and may have val and '
-                "seed, as in dict(part='train', val=0.2, seed=0)"
+                f'split={dict(options)} must have a part, one of {_PARTS}, and may have val, seed '
+                "and cell, as in dict(part='train', val=0.2, seed=0)"
             )
-        part, val, seed = cls(**options)
+        part, val, seed, cell = cls(**options)
         if share(val, 'split.val') in (0, 1):
             raise ValueError(f'split.val={val} leaves one part empty: give a share such as 0.2')
-        return cls(part, float(val), whole_number(seed, 'split.seed', least=0))
+        cell = None if cell is None else positive_number(cell, 'split.cell')
+        return cls(part, float(val), whole_number(seed, 'split.seed', least=0), cell)
+
+    @property
+    def options(self) -> dict[str, float]:
+        """As a config gives them, without the part."""
+        cell = {} if self.cell is None else dict(cell=self.cell)
+        return dict(val=self.val, seed=self.seed, **cell)
 
 
-class _Cell(NamedTuple):
-    turn: int
-    scene: int
-    shape: shapely.Geometry
-    weight: float  # Its surveyed ground, in square metres.
+class Parts(NamedTuple):
+    """An area for each scene, in its pixels. Ground on which two scenes disagree is in neither."""
+
+    train: list[shapely.Geometry]
+    val: list[shapely.Geometry]
 
 
-def val_ground(
-    grids: Sequence[Grid],
-    names: Sequence[str],
-    surveyed: Sequence[shapely.Geometry],
-    split: GroundSplit,
-) -> list[shapely.Geometry]:
-    """What belongs to validation in each scene's pixels.
+class Ground:
+    """``surveyed`` has the area of each scene by which shares are measured."""
 
-    Args:
-        names: Of the files. They tell apart only the scenes that have no georeference.
-        surveyed: The area of each scene by which the share is measured.
-    """
-    near, metres = neighbours(grids), list(map(pixel_metres, grids))
-    rank = [
-        (-float(f'{grid.width * grid.height * size**2:.3g}'), grid.bounds, size, names[n], n)
-        for n, (grid, size) in enumerate(zip(grids, metres, strict=True))
-    ]
+    def __init__(
+        self, scenes: Sequence[Scene], surveyed: Sequence[shapely.Geometry] | None
+    ) -> None:
+        self._scenes, self._grids = scenes, [scene.grid for scene in scenes]
+        self._wholes = list(map(whole, self._grids))
+        self._surveyed = surveyed or self._wholes
+        self._metres = list(map(pixel_metres, self._grids))
+        photos = [number for number, grid in enumerate(self._grids) if grid.is_plain]
+        self._names = dict(zip(photos, originals([scenes[n] for n in photos]), strict=True))
+        self._copies, self._known = Counter(self._names.values()), dict[tuple, Parts]()
 
-    def seen_from(n: int, areas: Sequence[shapely.Geometry], others: list[int]) -> shapely.Geometry:
-        return _joined([moved(areas[other], grids[other], grids[n]) for other in others])
+    @cached_property
+    def _near(self) -> list[list[int]]:
+        return neighbours(self._grids)
 
-    wholes, numbers = list(map(whole, grids)), range(len(grids))
-    own = [
-        wholes[n] - seen_from(n, wholes, [m for m in near[n] if rank[m] < rank[n]]) for n in numbers
-    ]
-    wanted = [polygonal(own[n] & seen_from(n, surveyed, [n, *near[n]])) for n in numbers]
-    salts = _salts(grids, names, split.seed)
+    @cached_property
+    def _cell_of_chips(self) -> float | None:
+        """If most scenes are small and overlap in part, whole ones would leave the parts little."""
 
-    trials = []
-    largest = 2 ** round(math.log2(_LARGEST_CELL * float(np.median(metres))))
-    for side in (largest / 2**halving for halving in range(_HALVINGS)):
-        cells = [
-            _Cell(fingerprint(salts[n], centre), n, own[n] & box, area * metres[n] ** 2)
-            for n in numbers
-            for box, centre, area in _cells(grids[n], side / metres[n], wanted[n])
-        ]
-        trials.append(_taken(sorted(cells, key=lambda cell: cell[:2]), split.val))
-        if trials[-1][0] <= _TOLERANCE:
-            break
-    chosen: list[list[shapely.Geometry]] = [[] for _ in grids]
-    for cell in min(trials, key=lambda trial: trial[0])[1]:
-        chosen[cell.scene].append(cell.shape)
-    own_val = list(map(_joined, chosen))
-    return [seen_from(n, own_val, [n, *near[n]]) for n in numbers]
+        def is_chip(n: int) -> bool:
+            shared = (moved(self._wholes[m], self._grids[m], self._grids[n]) for m in self._near[n])
+            shares = (area.area / self._wholes[n].area for area in shared)
+            return not self.is_cut(self._scenes[n]) and any(0.03 < own < 0.9 for own in shares)
+
+        sampled = range(0, len(self._grids), len(self._grids) // _FEW + 1)
+        chips = [self._scenes[n] for n in sampled if is_chip(n)]
+        cell = _power_of_two(float(np.median(list(map(_extent, chips))))) if chips else 0
+        return (
+            cell
+            if 2 * len(chips) > len(sampled) and cell >= _LEAST_CELL * max(self._metres)
+            else None
+        )
+
+    def parts(self, split: GroundSplit) -> Parts:
+        if split[1:] not in self._known:
+            self._known = {split[1:]: self._parts(split)}
+        return self._known[split[1:]]
+
+    def _parts(self, split: GroundSplit) -> Parts:
+        val = [self._drawn(number, split) for number in range(len(self._grids))]
+        train = [own - taken for own, taken in zip(self._wholes, val, strict=True)]
+
+        def undisputed(own: list, other: list) -> Iterator[shapely.Geometry]:
+            for n, area in enumerate(own):
+                rivals = (m for m in self._near[n] if not (area.is_empty or other[m].is_empty))
+                claims = [moved(other[m], self._grids[m], self._grids[n]) for m in rivals]
+                # Scenes that adjoin may overlap by a hair.
+                disputed = area & shapely.union_all(claims) if claims else NOWHERE
+                yield area if disputed.buffer(-0.01).is_empty else polygonal(area - disputed)
+
+        return Parts(list(undisputed(train, val)), list(undisputed(val, train)))
+
+    def _drawn(self, number: int, split: GroundSplit) -> shapely.Geometry:
+        scene, name = self._scenes[number], self._names.get(number)
+        native, extent = scene.native, _extent(scene)
+        key = split.seed if name is None else (split.seed, name)
+        cell, is_photo = split.cell, name is not None
+        if is_photo and (self._copies[str(name)] > 1 or len(self._names) < len(self._grids)):
+            cell = None  # A flipped copy has other ground in each cell.
+        if cell is None and not self.is_cut(scene):
+            draw = draws(key) if is_photo else draw_at_centre(native, _power_of_two(extent), key)
+            return self._wholes[number] if draw < split.val else NOWHERE
+        cell = cell or _power_of_two(extent / _CELLS_A_SIDE)
+        if cell < _LEAST_CELL * self._metres[number]:
+            raise ValueError(
+                f'split.cell={cell:g} is only {cell / self._metres[number]:.1f} pixels of '
+                f'{scene.name}: raise it, or leave that scene out'
+            )
+        # A strip along the scene's edge that would hold no tile goes with the cell beside it.
+        rest = self._wholes[number] - _wide(drawn_cells(scene.grid, cell, key, split.val))
+        return polygonal(self._wholes[number] - _wide(rest))
+
+    @staticmethod
+    def is_cut(scene: Scene) -> bool:
+        """Whether a split without a ``cell`` gives parts of it to either side."""
+        side = max(scene.native.width, scene.native.height)
+        return side > (_WHOLE_PHOTO if scene.grid.is_plain else _WHOLE_SCENE)
+
+    def shares(self, split: GroundSplit) -> np.ndarray:
+        """Of the surveyed ground, how much is of use to training and to validation."""
+        weights = np.square(self._metres)
+        areas = (
+            shapely.intersection(list(map(_wide, own)), self._surveyed) for own in self.parts(split)
+        )
+        return np.array([shapely.area(own) @ weights for own in areas]) / max(
+            shapely.area(self._surveyed) @ weights, 1e-12
+        )
+
+    def _miss(self, split: GroundSplit) -> float:
+        train, val = self.shares(split)
+        miss = max(abs(val - split.val), 2 * (1 - train - val)) / min(split.val, 1 - split.val)
+        return round(miss, 3) if train and val else math.inf
+
+    def is_usable(self, split: GroundSplit) -> bool:
+        train, val = self.shares(split)
+        is_fair = val > split.val / _WORST and train > (1 - split.val) / _WORST
+        return is_fair and val < _WORST * split.val
+
+    def is_good(self, split: GroundSplit) -> bool:
+        return self._miss(split) <= _TOLERANCE
+
+    def settled(self, split: GroundSplit) -> GroundSplit:
+        """The split itself, unless its draws leave a part with too little, as they may with few scenes."""
+        if split.cell:
+            return split
+        if self.is_usable(usual := split._replace(cell=self._cell_of_chips)):
+            return usual
+        seeds = [split._replace(seed=split.seed + _SEED_STEP * n) for n in range(_SEEDS)]
+        others = seeds[1:] if 2 < len(self._grids) <= _FEW else []
+        return self._best(
+            [*others, *(s._replace(cell=c) for c in self.cells() for s in seeds)] or [split]
+        )
+
+    def _best(self, splits: Sequence[GroundSplit]) -> GroundSplit:
+        """The first that is good, or else the nearest."""
+        misses = {}
+        for split in splits:
+            misses[split] = self._miss(split)
+            if misses[split] <= _TOLERANCE:
+                break
+        return min(misses, key=misses.__getitem__)
+
+    def cells(self) -> list[float]:
+        """The sides that may suit, from the largest down."""
+        metres = max(self._metres)
+        extent = math.sqrt(shapely.area(self._surveyed) @ np.square(self._metres))
+        largest = _power_of_two(min(_LARGEST_CELL * metres, max(extent / 2, metres)))
+        return [largest / 2**n for n in range(8) if largest / 2**n >= _LEAST_CELL * metres]
 
 
-def _joined(areas: list[shapely.Geometry]) -> shapely.Geometry:
-    grown = shapely.buffer(shapely.union_all(areas), _SEAM, join_style='mitre')
-    return shapely.buffer(grown, -_SEAM, join_style='mitre')
+def _extent(scene: Scene) -> float:
+    """The side of a square as large, in metres."""
+    return pixel_metres(scene.native) * math.sqrt(scene.native.width * scene.native.height)
 
 
-def _salts(grids: Sequence[Grid], names: Sequence[str], seed: int) -> list[tuple]:
-    seen, salts = Counter[str](), []
-    for grid, name in zip(grids, names, strict=True):
-        seen[name] += 1
-        salts.append((seed, name, seen[name]) if grid.transform.is_identity else (seed,))
-    return salts
+def _power_of_two(length: float) -> float:
+    return 2 ** round(math.log2(length))
 
 
-def _cells(grid: Grid, side: float, wanted: shapely.Geometry) -> list[tuple]:
-    """Each that has some of ``wanted``: its box, its centre on the map, and how much it has."""
-    xs, ys = (
-        np.linspace(0, length, min(length, max(1, round(length / side))) + 1).round()
-        for length in (grid.width, grid.height)
-    )
-    places = {
-        (col, row)
-        for part in shapely.get_parts(wanted)
-        if not part.is_empty
-        for col in _spanned(xs, *part.bounds[::2])
-        for row in _spanned(ys, *part.bounds[1::2])
-    }
-    found = []
-    for col, row in places:
-        bounds = xs[col], ys[row], xs[col + 1], ys[row + 1]
-        if (area := shapely.clip_by_rect(wanted, *bounds).area) >= 1:
-            x, y = grid.transform * (sum(bounds[::2]) / 2, sum(bounds[1::2]) / 2)
-            found.append((shapely.box(*bounds), f'{x:.6f} {y:.6f}', round(area)))
-    return found
-
-
-def _spanned(edges: np.ndarray, low: float, high: float) -> range:
-    first, last = int(edges.searchsorted(low, 'right')) - 1, int(edges.searchsorted(high))
-    return range(max(first, 0), min(last, len(edges) - 1))
-
-
-def _taken(cells: list[_Cell], val: float) -> tuple[float, list[_Cell]]:
-    """By how much they miss the share, and the cells for validation."""
-    total = math.fsum(cell.weight for cell in cells) or 1
-    lacking, scale, taken = val * total, min(val, 1 - val) * total, []
-    for cell in cells:
-        if cell.weight < 1.999 * lacking:  # Short of 2, so that rounding decides no tie.
-            taken.append(cell)
-            lacking -= cell.weight
-        elif abs(lacking) <= _TOLERANCE * scale:  # Going on would only gather slivers.
-            break
-    return round(abs(lacking) / scale, 6), taken
+def _wide(area: shapely.Geometry) -> shapely.Geometry:
+    narrow = area.buffer(-_MARGIN, join_style='mitre')
+    return narrow.buffer(_MARGIN, join_style='mitre')

@@ -15,8 +15,8 @@ import shapely
 from mmext.raster.scenes.ground import between_grids, moved
 
 from .borders import Borders
+from .merge import Detections
 from .seams import GAP, Sightings, groups, links
-from .sweep import SceneObjects
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -30,6 +30,14 @@ CREATE INDEX of_object ON parts (object);
 CREATE INDEX in_place ON parts (place, y0) WHERE place IS NOT NULL;
 """
 _IS_WHOLE = -1  # A mark beside the scenes' numbers.
+
+
+class SceneObjects(NamedTuple):
+    """In the scene's pixels."""
+
+    found: Detections
+    cut: np.ndarray  # Another scene may show more of it.
+    outlines: np.ndarray  # As WKB, or None.
 
 
 class Part(NamedTuple):

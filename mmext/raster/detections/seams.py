@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmext.raster.detections.boxes import area, intersection, touching
-from mmext.raster.detections.links import EDGE
+from .boxes import area, intersection, touching
+from .links import EDGE
 
 # Lower than for tiles, since two scenes differ in their light and by a pixel or two in their place.
 _WHOLE_IOU = 0.3
@@ -21,6 +21,12 @@ class Sightings(NamedTuple):
 
 def links(new: Sightings, old: Sightings) -> np.ndarray:
     """Pairs of a new and an old sighting that may be one object, the surest first."""
+    one, other, likeness = likeness_of(new, old)
+    return np.column_stack([one, other])[np.lexsort((other, one, -likeness))]
+
+
+def likeness_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Those pairs in any order, as two arrays, and how sure each is."""
     pairs = touching(new.boxes + np.array([-1, -1, 1, 1]) * GAP, old.boxes)
     one, other = pairs[:, new.labels[pairs[0]] == old.labels[pairs[1]]]
     first, second, cuts = new.boxes[one], old.boxes[other], np.array([new.cut[one], old.cut[other]])
@@ -41,8 +47,7 @@ def links(new: Sightings, old: Sightings) -> np.ndarray:
         cuts.all(axis=0) & (beside >= _PART_COVER),
     ]
     likeness = np.select(rules, [2 + iou, 1 + cover, aligned], 0)
-    order = np.lexsort((other, one, -likeness))
-    return np.column_stack([one, other])[order[likeness[order] > 0]]
+    return one[likeness > 0], other[likeness > 0], likeness[likeness > 0]
 
 
 def groups(pairs: np.ndarray, marks: dict[int, set[int]]) -> list[list[int]]:

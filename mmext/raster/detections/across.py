@@ -1,0 +1,187 @@
+"""Has a metric count each object once, however many scenes of a mosaic show it.
+
+Each label and each detection ends up in one scene. A detection goes to that of the label beside it.
+"""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+
+from mmext.raster.scenes.grid import Grid
+from mmext.raster.scenes.ground import between_grids
+
+from .average_precision import Truth
+from .borders import Borders
+from .boxes import area, centres, intersection, touching
+from .ledger import Ledger, SceneObjects
+from .masks import union
+from .merge import Detections
+from .seams import Sightings, groups, likeness_of
+
+Row = tuple[int, int]  # A scene's number, and a row of its arrays.
+
+
+class WholeScene(NamedTuple):
+    path: str
+    grid: Grid
+    truth: Truth
+    centres: np.ndarray  # Of the labels.
+    found: Detections
+    id: int
+    windows: np.ndarray  # Of its tiles.
+    mosaic: int
+    # Until the scenes are joined: the labels' ``TileIndex.object_extents``, and the cut detections.
+    extents: np.ndarray
+    cut: np.ndarray
+
+
+def _moved(boxes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    shapes = between_grids(shapely.box(*boxes.reshape(-1, 4).T), source, target)
+    return shapely.bounds(shapes).reshape(boxes.shape)
+
+
+class _Seams:
+    def __init__(self, borders: Borders) -> None:
+        self.grids = [borders.grids[place] for place in borders.place_of]
+        in_place = defaultdict(list)
+        for number, place in enumerate(borders.place_of):
+            in_place[place].append(number)
+        self.near = [
+            [other for near in borders.near[place] for other in in_place[near] if other != number]
+            for number, place in enumerate(borders.place_of)
+        ]
+        self._shared = [borders.shared(place) for place in borders.place_of]
+
+    def rows_near(self, scene: int, boxes: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(shapely.intersects(self._shared[scene], shapely.box(*boxes.T)))
+
+
+def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]]:
+    """The groups of labels that are one object. Their boxes may reach beyond their scene."""
+    seams, pairs = _Seams(borders), []
+    rows = [seams.rows_near(number, own.boxes) for number, own in enumerate(labels)]
+    near = [Sightings(*(part[rows[n]] for part in own)) for n, own in enumerate(labels)]
+    for one, others in enumerate(seams.near):
+        for other in (other for other in others if other > one):
+            boxes = _moved(near[other].boxes, seams.grids[other], seams.grids[one])
+            found = likeness_of(near[one], near[other]._replace(boxes=boxes))
+            for ours, theirs, likeness in zip(*(part.tolist() for part in found), strict=True):
+                pairs.append((-likeness, (one, rows[one][ours]), (other, rows[other][theirs])))
+    things = sorted({thing for pair in pairs for thing in pair[1:]})
+    numbers = {thing: number for number, thing in enumerate(things)}
+    links = np.array([(numbers[a], numbers[b]) for _, a, b in sorted(pairs)], int)
+    marks = {number: {thing[0]} for number, thing in enumerate(things)}
+    return [sorted(things[number] for number in group) for group in groups(links, marks)]
+
+
+def joined(scenes: Sequence[WholeScene], score_thr: float = 0) -> list[WholeScene]:
+    """At a ``score_thr``, the detections are those that ``predict`` would write."""
+    borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
+    if not any(borders.near):
+        return list(scenes)
+    return _by_their_labels(_join_found(_join_labels(scenes, borders), borders, score_thr), borders)
+
+
+def _join_labels(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeScene]:
+    sightings = [Sightings(s.extents[:, :4], s.truth.labels, s.extents[:, 6] > 0) for s in scenes]
+    new = [
+        s._replace(truth=s.truth.take(np.arange(len(s.centres))), centres=s.centres.copy())
+        for s in scenes
+    ]
+    kept = [np.ones(len(scene.centres), bool) for scene in scenes]
+    for group in same_labels(borders, sightings):
+        shown, crowd, clipped = np.array([scenes[n].extents[row, 4:] for n, row in group]).T
+        home, own = group[np.lexsort((-shown, clipped, crowd))[0]]
+        truth, grid = new[home].truth, scenes[home].grid
+        for number, row in group:
+            kept[number][row] = (number, row) == (home, own)
+        extent = scenes[home].extents[own]
+        if not extent[6] and np.allclose(extent[:4], truth.boxes[own], 0, 0.1):
+            continue  # That scene shows all of it.
+        boxes = np.array([_moved(scenes[n].truth.boxes[r], scenes[n].grid, grid) for n, r in group])
+        whole = _around(boxes)
+        if np.allclose(new[home].centres[own], centres(truth.boxes[[own]])):  # It is no point.
+            new[home].centres[own] = centres(whole[None])
+        if truth.areas is not None:
+            truth.areas[own] *= area(whole[None])[0] / max(area(truth.boxes[[own]])[0], 1e-9)
+        # Parts that are each too small to count may together be enough.
+        enough = shown.sum() * min(1, area(whole[None])[0] / max(area(boxes).sum(), 1e-9)) >= 1
+        truth.boxes[own], truth.crowd[own] = whole, crowd.all() or not enough
+        if truth.masks is not None:
+            parts = [(scenes[n].truth.masks[r], scenes[n].grid) for n, r in group]  # type: ignore[index]
+            truth.masks[own] = union([mask.moved(source, grid) for mask, source in parts])
+    return [
+        scene._replace(truth=scene.truth.take(rows), centres=scene.centres[rows])
+        for scene, rows in zip(new, kept, strict=True)
+    ]
+
+
+def _around(boxes: np.ndarray) -> np.ndarray:
+    return np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)]
+
+
+def _join_found(scenes: list[WholeScene], borders: Borders, score_thr: float) -> list[WholeScene]:
+    seams, given = _Seams(borders), list[Row]()
+    new = [scene.found.take(np.arange(len(scene.cut))) for scene in scenes]
+    kept = [np.ones(len(scene.cut), bool) for scene in scenes]
+    with closing(sqlite3.connect(':memory:')) as file:
+        ledger = Ledger(file, borders, score_thr)
+        for number, (found, cut) in enumerate((scene.found, scene.cut) for scene in scenes):
+            rows = seams.rows_near(number, found.boxes)
+            kept[number][rows] = False
+            rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
+            ledger.add(
+                number, [SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))]
+            )
+            given += [(number, row) for row in rows.tolist()]
+        objects = [[given[part.id] for part in parts] for parts in ledger.objects()]
+    for group in objects:
+        (home, own), grid = group[0], scenes[group[0][0]].grid
+        kept[home][own] = True
+        if len(group) > 1:
+            parts = [_found_on(grid, scenes[n], np.array([row])) for n, row in group]
+            new[home].boxes[own] = _around(np.vstack([part.boxes for part in parts]))
+            if (masks := new[home].masks) is not None:
+                masks[own] = union([part.masks[0] for part in parts if part.masks is not None])
+    return [s._replace(found=f.take(rows)) for s, f, rows in zip(scenes, new, kept, strict=True)]
+
+
+def _found_on(grid: Grid, scene: WholeScene, rows: np.ndarray) -> Detections:
+    found = scene.found.take(rows)
+    if found.masks is not None:
+        found.masks = np.array([mask.moved(scene.grid, grid) for mask in found.masks], object)
+    return replace(found, boxes=_moved(found.boxes, scene.grid, grid))
+
+
+def _by_their_labels(scenes: list[WholeScene], borders: Borders) -> list[WholeScene]:
+    seams, parts = _Seams(borders), defaultdict(list)
+    # A detection that is near enough to a point need not touch its box.
+    reach = [2 * s.truth.boxes - s.truth.boxes[:, [2, 3, 0, 1]] for s in scenes]
+    near = [seams.rows_near(number, boxes) for number, boxes in enumerate(reach)]
+    for number, scene in enumerate(scenes):
+        found, homes = scene.found, np.full(len(scene.found.scores), number)
+        best = np.full(len(homes), -np.inf)
+        for other in [number, *seams.near[number]] if seams.near[number] else ():
+            rows = np.arange(len(reach[other])) if other == number else near[other]
+            grids, truth = (scenes[other].grid, scene.grid), scenes[other].truth.take(rows)
+            guess, real = touching(found.boxes, _moved(reach[other][rows], *grids))
+            first, second = found.boxes[guess], _moved(truth.boxes, *grids)[real]
+            shared = area(intersection(first, second))
+            iou = shared / np.maximum(area(first) + area(second) - shared, 1e-9)
+            fit = iou - 1e-6 * np.linalg.norm(centres(first) - centres(second), axis=1)
+            fits = np.full(len(homes), -np.inf)
+            np.maximum.at(
+                fits, guess, np.where(found.labels[guess] == truth.labels[real], fit, -np.inf)
+            )
+            homes[fits > best], best = other, np.maximum(best, fits)
+        for home in {number, *homes.tolist()}:
+            rows = np.flatnonzero(homes == home)
+            own = found.take(rows) if home == number else _found_on(scenes[home].grid, scene, rows)
+            parts[home].append(own)
+    return [scene._replace(found=Detections.joined(parts[n])) for n, scene in enumerate(scenes)]

@@ -1,0 +1,115 @@
+"""Keeps a model's ``test_cfg`` from cutting short what it finds in a tile."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.dist import get_rank
+from mmengine.logging import MMLogger
+from torch import nn
+
+from mmext.core.sizes import GIB
+
+_CAPS = ('max_per_img', 'nms_pre', 'max_per_image', 'topk')
+_LIFTS = (3, 9, 27, 81)
+_CANDIDATES, _PROPOSALS = 20, 5  # That one object may have, before NMS and in a first stage.
+_MOST_MASK_BYTES = 2 * GIB
+_WEAKEST = 0.05  # Detections from this score on count for AP, and for finding the best threshold.
+
+Step = Callable[[Mapping], Sequence[DetDataSample]]
+
+
+def _parts(options: object) -> Iterator[MutableMapping]:
+    if isinstance(options, MutableMapping):
+        yield options
+        for part in options.values():
+            yield from _parts(part)
+
+
+class Caps:
+    """Runs a tile again with higher caps if it comes near one. That works for any kind of head.
+
+    Args:
+        score_thr: Detections from this score on must not be lost.
+    """
+
+    def __init__(self, model: nn.Module, score_thr: float) -> None:
+        self._score_thr, self._has_warned = score_thr, False
+        configs = (vars(module).get('test_cfg') for module in model.modules())
+        self._parts = list({id(part): part for own in configs for part in _parts(own)}.values())
+        self._caps = [
+            (part, name, part[name])
+            for part in self._parts
+            for name in _CAPS
+            if isinstance(part.get(name), int) and part[name] > 0
+        ]
+
+    def run(self, step: Step, batch: Mapping) -> Sequence[DetDataSample]:
+        """``step`` is the model's ``val_step`` or ``test_step``."""
+        with self._lifted(1):
+            outputs = step(batch)
+        for image, sample in zip(batch['inputs'], outputs, strict=False):
+            if (
+                isinstance(sample, DetDataSample)
+                and 'window' in sample
+                and 'pred_instances' in sample
+            ):
+                self._complete(step, image, sample)
+        return outputs
+
+    @contextmanager
+    def _lifted(self, lift: int) -> Iterator[None]:
+        least = min(self._score_thr, _WEAKEST)
+        strict = [p for p in self._parts if (p.get('score_thr') or 0) > least]
+        changes = [(part, 'score_thr', part['score_thr'], least) for part in strict]
+        changes += [(part, name, cap, cap * lift) for part, name, cap in self._caps]
+        try:
+            for part, name, _, new in changes:
+                part[name] = new
+            yield
+        finally:
+            for part, name, old, _ in changes:
+                part[name] = old
+
+    def _room(self, part: Mapping, name: str, cap: int) -> float:
+        """For how many objects the cap surely suffices."""
+        if 'nms_pre' in part and 'score_thr' not in part:
+            return cap / _PROPOSALS
+        return cap / _CANDIDATES if name == 'nms_pre' else cap
+
+    def _complete(self, step: Step, image: torch.Tensor, sample: DetDataSample) -> None:
+        room = min((self._room(*cap) for cap in self._caps), default=torch.inf)
+        labelled = sum(not one['ignore_flag'] for one in sample.get('instances', ()))
+        count, lift = self._strong(sample), 1
+        for higher in _LIFTS:
+            if max(count, labelled) < room * lift:
+                return
+            masks = sample.pred_instances.get('masks')
+            if isinstance(masks, torch.Tensor) and 3 * masks.numel() > _MOST_MASK_BYTES:
+                break
+            alone = dict(inputs=[image], data_samples=[DetDataSample(metainfo=sample.metainfo)])
+            try:
+                with self._lifted(higher):
+                    (again,) = step(alone)
+            except RuntimeError:  # A head has fewer queries than that, or too little memory.
+                break
+            sample.pred_instances, lift = again.pred_instances, higher
+            count, before = self._strong(sample), count
+            if count <= before and labelled < room * lift:
+                return
+        if max(count, labelled) >= len(sample.pred_instances) > 0:
+            self._warn(sample)
+
+    def _strong(self, sample: DetDataSample) -> int:
+        return int((sample.pred_instances.scores >= self._score_thr).sum())
+
+    def _warn(self, sample: DetDataSample) -> None:
+        if not self._has_warned:
+            self._has_warned, (col, row, *_) = True, sample.window
+            MMLogger.get_current_instance().log(
+                logging.ERROR if get_rank() else logging.WARNING,  # Other ranks show only errors.
+                f'The tile at column {col}, row {row} of {sample.get("img_path", "a scene")} has more '
+                f'objects than the {len(sample.pred_instances)} that the model can give: lower tile_size.',
+            )

@@ -1,0 +1,116 @@
+"""Tells scenes that together show one ground from those that show the same ground at other dates."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise, product
+
+import numpy as np
+import shapely
+
+from .cache.reader import SceneReader
+from .detections.borders import Borders
+from .scenes.grid import Grid
+from .scenes.ground import between_grids, moved, whole
+from .scenes.names import file_name
+from .scenes.scene import Scene
+
+_MOSTLY = 0.7  # Of the smaller scene's valid pixels. Two that share as much are dates.
+_SAMPLES = 12  # Along each side, to find those pixels.
+_SAME_FRAME = 0.97  # An IoU.
+_PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
+
+
+def mosaics(scenes: Sequence[Scene]) -> list[int]:
+    """For each scene, the first of its mosaic. Scenes that meet are of one, unless it would hold dates.
+
+    Where a scene meets several dates of its neighbour, it joins the one whose path is most like its own.
+    """
+    borders, in_place = Borders([scene.grid for scene in scenes]), defaultdict(list)
+    for number, place in enumerate(borders.place_of):
+        in_place[place].append(number)
+
+    @cache
+    def valid(number: int) -> shapely.Geometry:
+        return _valid_area(scenes[number])
+
+    @cache
+    def frames_coincide(place: int, other: int) -> bool:
+        grids = borders.grids[place], borders.grids[other]
+        return _is_mostly(whole(grids[0]), whole(grids[1]), *grids)
+
+    dates, meetings = defaultdict[int, set[int]](set), []
+    for place, near in enumerate(borders.near):
+        for other in near:
+            pairs = [(a, b) for a, b in product(in_place[place], in_place[other]) if a < b]
+            for a, b in pairs:
+                grids = scenes[a].grid, scenes[b].grid
+                coincide = frames_coincide(place, other) and _is_mostly(valid(a), valid(b), *grids)
+                if coincide and not _are_one_picture(scenes[a], scenes[b]):
+                    dates[a].add(b)
+                    dates[b].add(a)
+                else:
+                    meetings.append((a, b))
+    words = [set(re.findall(r'[^\W_]+', '/'.join(file_name(s.path).parts[-3:]))) for s in scenes]
+    meetings.sort(key=lambda pair: (-len(words[pair[0]] & words[pair[1]]), pair))
+    group_of = [{number} for number in range(len(scenes))]
+    for a, b in meetings:
+        small, large = sorted((group_of[a], group_of[b]), key=len)
+        if small is not large and all(dates[number].isdisjoint(large) for number in small):
+            large |= small
+            for number in small:
+                group_of[number] = large
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
+
+
+def mosaic_ids(scenes: Sequence[Scene]) -> list[int]:
+    """Like ``mosaics``, as numbers that are the same on every machine, and differ between datasets."""
+    return [scenes[first].id + first for first in mosaics(scenes)]
+
+
+def _is_mostly(area: shapely.Geometry, other: shapely.Geometry, grid: Grid, their: Grid) -> bool:
+    """Whether most of either area lies in the other. Each is in the pixels of its own grid."""
+    if grid == their and area == other:
+        return not area.is_empty
+    both = ((area, moved(other, their, grid)), (other, moved(area, grid, their)))
+    return any((own & seen).area > _MOSTLY * own.area for own, seen in both)
+
+
+def _are_one_picture(scene: Scene, other: Scene) -> bool:
+    """Whether both are cut from it, as is the last chip of a row, which ends at the picture's edge."""
+    frame = between_grids(np.array([whole(other.grid)]), other.grid, scene.grid)[0]
+    corner = np.round(frame.bounds[:2]).astype(int)
+    aligned = shapely.box(*corner, *np.add(corner, (other.grid.width, other.grid.height)))
+    common = aligned & whole(scene.grid)
+    is_same_frame = common.area > _SAME_FRAME * (aligned | whole(scene.grid)).area
+    if is_same_frame or frame.hausdorff_distance(aligned) > 0.1 or scene.channels != other.channels:
+        return False
+    low, high = np.reshape(common.bounds, (2, 2)).astype(int)
+    size = np.minimum(high - low, _PATCH)
+    start = (low + high - size) // 2
+    with suppress(OSError):
+        ours, theirs = (
+            np.nan_to_num(SceneReader(own).read(tuple(np.r_[at, size].tolist())).astype(float))
+            for own, at in ((scene, start), (other, start - corner))
+        )
+        errors, spread = ours - theirs, ours.std(axis=(0, 1)).mean()
+        is_noise = abs(errors.mean()) <= abs(errors).mean() / 4 and abs(errors).max() <= spread
+        return bool(is_noise and abs(errors).mean() <= _JPEG_NOISE * spread)
+    return False
+
+
+def _valid_area(scene: Scene) -> shapely.Geometry:
+    """Two swaths of one pass have the same frame, and each has nodata where the other has pixels."""
+    reader, grid = SceneReader(scene), scene.grid
+    if scene.sequential and scene.decoded_bytes > 1 << 22:  # Each sample would decode it anew.
+        return whole(grid)
+    xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
+    blank = []
+    with suppress(OSError):  # The damage is named when a tile meets it.
+        for (top, bottom), (left, right) in product(pairwise(ys), pairwise(xs)):
+            if not reader.has_valid_pixel((int((left + right) / 2), int((top + bottom) / 2), 1, 1)):
+                blank.append(shapely.box(left, top, right, bottom))
+    return whole(grid) - shapely.union_all(blank) if blank else whole(grid)
