@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
 from mmext.core.errors import JobStopped
 from mmext.core.signals import ignore_stop_signals, stop_request
-from mmext.core.tokens import hide_tokens_in_config
 from mmext.runner.cpu_ranks import building_for_cpu_ranks
 from mmext.runner.slurm_gpus import building_for_own_gpus
 
@@ -154,7 +153,6 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     if not is_resilient or args.command != 'train':
         stop_request.stop_listening()
     args.job_started = True
-    hide_tokens_in_config(config)
     on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
     with on_cpus, building_for_own_gpus(config) as patches:
         # MMEngine's copy has this run's flags, such as --resume, and none of the comments.

@@ -2,6 +2,7 @@
 
 import operator
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -30,24 +31,28 @@ class SignedUrl(str):
     """Works as the URL. MMEngine writes a config with ``repr``, which leaves the token out."""
 
     def __repr__(self) -> str:
-        return repr(f'{without_queries(self.partition("?")[0])}?{HIDDEN}')
+        return repr(hidden_url(self))
 
 
-def hide_tokens_in_config(config: 'Config | dict') -> None:
+def hidden_url(url: str) -> str:
+    return f'{without_queries(url.partition("?")[0])}?{HIDDEN}'
+
+
+def hide_tokens_in_config(config: 'Config | dict', hide: Callable[[str], str] = SignedUrl) -> None:
     """A Runner copies its config into the log, the work folder and each checkpoint."""
     for key in list(config):
         # Reading a pure-Python config's name gives its class, which the copy's text cannot hold.
-        if (hidden := _hiding(value := config[key])) is not value:
+        if (hidden := _hiding(value := config[key], hide)) is not value:
             config[key] = hidden
 
 
-def _hiding(options: object) -> object:
+def _hiding(options: object, hide: Callable[[str], str]) -> object:
     """The same object if it needs no replacing."""
     if isinstance(options, dict):
-        hide_tokens_in_config(options)
+        hide_tokens_in_config(options, hide)
     elif type(options) in (list, tuple) and isinstance(options, list | tuple):
-        hidden = type(options)(map(_hiding, options))
+        hidden = type(options)(_hiding(part, hide) for part in options)
         return options if all(map(operator.is_, hidden, options)) else hidden
-    elif type(options) is str and without_tokens(options) != options:
-        return SignedUrl(options)
+    elif isinstance(options, str) and without_tokens(options) != options:
+        return hide(options)
     return options

@@ -9,7 +9,10 @@ from mmengine.runner import Runner
 from .likeness import Doubt, Unlike, bands_like, doubt_of_values, size_like
 from .reads_scenes import ReadsScenes
 from .scenes.encoding import UNSTATED, refuse_mixed
+from .scenes.ground import pixel_metres
+from .scenes.resample import with_size
 from .scenes.scene import Scene
+from .scenes.view import View
 from .trained_imagery import TrainedImagery, levels_of, sampled
 from .transforms import stretch_in
 
@@ -53,10 +56,31 @@ class ImageryHook(Hook):
         for dataset in self.tested_on if trained.encoding != UNSTATED else ():
             encodings = {trained.encoding: 'the training imagery', **dataset.encodings}
             refuse_mixed(encodings, wanted=trained.encoding)
+        for dataset in self.tested_on:
+            for scene in sampled(dataset):
+                _refuse_unconverted(scene, dataset.view, trained)
         for dataset in () if runner.rank else self.tested_on:
             found = (text for s in sampled(dataset) for text in _differences(s, dataset, trained))
             if text := next(found, None):
-                runner.logger.warning(f'{text}. A test converts nothing, so its score may be low.')
+                runner.logger.warning(f'{text}. The score may be low for that reason.')
+
+
+def _refuse_unconverted(scene: Scene, view: View, trained: TrainedImagery) -> None:
+    """``predict`` would convert such a scene, so a score without that would not be its map's."""
+    with suppress(Unlike):  # No conversion is certain, and a warning says so.
+        bands, doubt = bands_like(scene, trained, bool(view.bands))
+        if bands and doubt and bands != list(scene.bands):
+            raise ValueError(
+                f'{scene.name} is read as bands {list(scene.bands)}, but the model was trained on its '
+                f'{bands}: set test_dataloader.dataset.bands={bands}'
+            )
+        size, doubt = size_like(scene, trained)
+        if size and doubt and not (view.gsd or view.resolution):
+            gsd = pixel_metres(with_size(scene.grid, *size))
+            raise ValueError(
+                f'{scene.name} {doubt.text}: set test_dataloader.dataset.gsd={gsd:.2g}, or '
+                f'{pixel_metres(scene.grid):g} to score it as it is'
+            )
 
 
 def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) -> Iterator[str]:
@@ -64,8 +88,7 @@ def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) ->
         return [f'{scene.name} {doubt.text}'] if doubt else []
 
     try:
-        if (bands := bands_like(scene, trained, False)[0]) and bands != list(scene.bands):
-            yield f'{scene.name} is read as bands {list(scene.bands)}, but training suggests {bands}'
+        bands_like(scene, trained, bool(dataset.view.bands))
         yield from worded(size_like(scene, trained)[1])
         with suppress(OSError):  # The test reports it when it comes to it.
             stretch = stretch_in(dataset.pipeline)

@@ -72,7 +72,7 @@ def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[st
     if unused > _MOST_UNUSED and ground.cells():
         return [
             f'{unused:.0%} of the ground is in neither part of the split, since scenes that overlap '
-            f'there divide it in two ways. For a new model, write cell={ground.cells()[0]:g} in both splits.'
+            f'there divide it in two ways. For a new model, give the splits cell={ground.cells()[0]:g}.'
         ]
     return []
 

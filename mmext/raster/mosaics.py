@@ -10,8 +10,11 @@ from itertools import pairwise, product
 import numpy as np
 import shapely
 
+from mmext.core.sizes import MIB
+
 from .cache.reader import SceneReader
 from .detections.borders import Borders
+from .detections.boxes import area, centres, intersection
 from .scenes.grid import Grid
 from .scenes.ground import between_grids, moved, whole
 from .scenes.names import file_name
@@ -19,6 +22,7 @@ from .scenes.scene import Scene
 
 _MOSTLY = 0.7  # Of the smaller scene's valid pixels. Two that share as much are dates.
 _SAMPLES = 12  # Along each side, to find those pixels.
+_READ_WHOLE = 64 * MIB
 _SAME_FRAME = 0.97  # An IoU.
 _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
 
@@ -39,7 +43,7 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
     @cache
     def frames_coincide(place: int, other: int) -> bool:
         grids = borders.grids[place], borders.grids[other]
-        return _is_mostly(whole(grids[0]), whole(grids[1]), *grids)
+        return not _only_meet(*grids) and _is_mostly(whole(grids[0]), whole(grids[1]), *grids)
 
     dates, meetings = defaultdict[int, set[int]](set), []
     for place, near in enumerate(borders.near):
@@ -71,16 +75,27 @@ def mosaic_ids(scenes: Sequence[Scene]) -> list[int]:
     return [scenes[first].id + first for first in mosaics(scenes)]
 
 
-def _is_mostly(area: shapely.Geometry, other: shapely.Geometry, grid: Grid, their: Grid) -> bool:
+def _only_meet(grid: Grid, other: Grid) -> bool:
+    """A quick look, which settles it for the scenes of an ordinary mosaic."""
+    bounds = np.array([grid.bounds, other.bounds])
+    return (
+        grid.crs == other.crs
+        and area(intersection(bounds[:1], bounds[1:]))[0] < area(bounds).min() / 4
+    )
+
+
+def _is_mostly(ours: shapely.Geometry, theirs: shapely.Geometry, grid: Grid, other: Grid) -> bool:
     """Whether most of either area lies in the other. Each is in the pixels of its own grid."""
-    if grid == their and area == other:
-        return not area.is_empty
-    both = ((area, moved(other, their, grid)), (other, moved(area, grid, their)))
+    if grid == other and ours == theirs:
+        return not ours.is_empty
+    both = ((ours, moved(theirs, other, grid)), (theirs, moved(ours, grid, other)))
     return any((own & seen).area > _MOSTLY * own.area for own, seen in both)
 
 
 def _are_one_picture(scene: Scene, other: Scene) -> bool:
     """Whether both are cut from it, as is the last chip of a row, which ends at the picture's edge."""
+    if scene.grid == other.grid:
+        return False
     frame = between_grids(np.array([whole(other.grid)]), other.grid, scene.grid)[0]
     corner = np.round(frame.bounds[:2]).astype(int)
     aligned = shapely.box(*corner, *np.add(corner, (other.grid.width, other.grid.height)))
@@ -105,12 +120,15 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
 def _valid_area(scene: Scene) -> shapely.Geometry:
     """Two swaths of one pass have the same frame, and each has nodata where the other has pixels."""
     reader, grid = SceneReader(scene), scene.grid
-    if scene.sequential and scene.decoded_bytes > 1 << 22:  # Each sample would decode it anew.
-        return whole(grid)
     xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
-    blank = []
+    cells = np.array([(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)])
+    cols, rows = centres(cells).astype(int).T.tolist()
+    is_valid = np.ones(len(cells), bool)
     with suppress(OSError):  # The damage is named when a tile meets it.
-        for (top, bottom), (left, right) in product(pairwise(ys), pairwise(xs)):
-            if not reader.has_valid_pixel((int((left + right) / 2), int((top + bottom) / 2), 1, 1)):
-                blank.append(shapely.box(left, top, right, bottom))
-    return whole(grid) - shapely.union_all(blank) if blank else whole(grid)
+        if scene.decoded_bytes <= _READ_WHOLE:
+            valid = reader.valid_pixels((0, 0, grid.width, grid.height))
+            is_valid = is_valid if valid is None else valid[rows, cols]
+        elif not scene.sequential:  # Each sample would decode such a scene anew.
+            places = zip(cols, rows, strict=True)
+            is_valid = np.array([reader.has_valid_pixel((*at, 1, 1)) for at in places])
+    return whole(grid) if is_valid.all() else shapely.union_all(shapely.box(*cells[is_valid].T))

@@ -8,12 +8,14 @@ from mmengine.dataset import Compose
 from .cache.reader import SceneReader
 from .layout import Covered
 from .scenes.encoding import Encoding
+from .scenes.view import View
 from .tiles.split import GroundSplit
 
 
 @runtime_checkable
 class ReadsScenes(Protocol):
     readers: Sequence[SceneReader]
+    view: View
     split: GroundSplit | None
     division: int  # The same for the two parts of one division of the same ground.
     erases_ignored: bool

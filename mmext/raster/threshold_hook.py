@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner, find_latest_checkpoint, save_checkpoint
 
 from mmext.core.protocols import AmendsCheckpoints
-from mmext.core.threshold import Threshold
+from mmext.core.threshold import DEFAULT_SCORE_THR, Threshold
 from mmext.core.whole_files import whole_or_absent
 from mmext.upstream.runners import built_loops, metrics_of
 
@@ -55,16 +55,16 @@ class ThresholdHook(Hook):
                 _amend(runner, self._threshold)
 
     def before_test(self, runner: Runner) -> None:
-        searching = [metric for metric in f1_metrics(runner, 'test') if metric.score_thr is None]
-        if searching and self._threshold is None:
-            runner.logger.warning(
-                'The checkpoint has no score threshold from validation, so SceneF1Metric takes the '
-                'best on the test set itself, which flatters the model: give it a score_thr'
+        """A threshold that is chosen on the test set would flatter the model."""
+        self._given = [metric for metric in f1_metrics(runner, 'test') if metric.score_thr is None]
+        score_thr = self._threshold.score_thr if self._threshold else float(DEFAULT_SCORE_THR)
+        for metric in self._given:
+            metric.score_thr = score_thr
+        if self._given and self._threshold is None:
+            runner.logger.info(
+                f'The checkpoint has no score threshold from validation, so it is {score_thr:g}, as '
+                'in `mmext predict`. For another, give SceneF1Metric a score_thr.'
             )
-        elif self._threshold:
-            self._given = searching
-            for metric in searching:
-                metric.score_thr = self._threshold.score_thr
 
     def after_test(self, runner: Runner) -> None:
         while self._given:

@@ -19,7 +19,6 @@ from mmext.coco.shared_dataset import sharing_datasets
 from mmext.core.attempts import job_name, restart_count, torchrun_restarts
 from mmext.core.errors import JobStopped
 from mmext.core.signals import stop_request
-from mmext.core.tokens import hide_tokens_in_config
 from mmext.monitor.gpu_memory_hook import GPUMemoryHook
 from mmext.monitor.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.host_memory_hook import HostMemoryHook
@@ -99,7 +98,6 @@ class ResilientRunner(Runner):
                 "`strategy`, or set runner_type = 'FlexibleRunner', which has none of mmext's guards"
             )
         cfg = copy.deepcopy(cfg)
-        hide_tokens_in_config(cfg)
         with Patches() as patches:
             if torchrun_restarts():
                 forget_earlier_attempts(patches)

@@ -8,7 +8,7 @@ import shapely
 
 from mmext.raster.detections.across import same_labels
 from mmext.raster.detections.borders import Borders
-from mmext.raster.detections.boxes import area, centres, intersection, touching
+from mmext.raster.detections.boxes import centres, iou, touching
 from mmext.raster.detections.samples import on_ground
 from mmext.raster.detections.seams import Sightings
 from mmext.raster.labels.source import Objects
@@ -159,9 +159,8 @@ def _least_nms(objects: list[Objects]) -> float:
         own = own.take(~own.crowd & shapely.is_geometry(own.outlines))
         one, other = pairs = touching(own.boxes, own.boxes)
         one, other = pairs[:, own.labels[one] == own.labels[other]]
-        shared = area(intersection(own.boxes[one], own.boxes[other]))
-        iou = shared / np.maximum(area(own.boxes[one]) + area(own.boxes[other]) - shared, 1e-9)
+        overlaps = iou(own.boxes[one], own.boxes[other])
         nearest.append(np.zeros(len(own.labels)))
-        np.maximum.at(nearest[-1], one, np.where(iou < _TWICE, iou, 0))
+        np.maximum.at(nearest[-1], one, np.where(overlaps < _TWICE, overlaps, 0))
     worst = np.percentile(np.concatenate([*nearest, [0]]), _KEPT_BY_NMS, method='higher')
     return min(_TWICE, round(math.ceil((worst + _NMS_ROOM) * 20) / 20, 2))

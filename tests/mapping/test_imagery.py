@@ -182,12 +182,27 @@ def test_a_checkpoint_without_the_record_or_with_a_later_one(tmp_path, log):
         predict(tmp_path)
 
 
-def test_a_test_warns_and_converts_nothing(tmp_path):
+def test_a_test_is_refused_where_predict_would_convert(tmp_path):
     trained_on(tmp_path, town())
+
+    def test(**options):
+        config = config_for(tmp_path, **options) | dict(load_from=str(tmp_path / 'none.pth'))
+        build(tmp_path, config).test()
+        return config
+
+    write_scene(tmp_path / 'a.tif', pixels=town(), photometric='MINISBLACK')
+    with pytest.raises(ValueError, match=r'set test_dataloader\.dataset\.bands=\[3, 2, 1\]'):
+        test()
+    test(bands=[3, 2, 1]), test(bands=[1, 2, 3])
     write_scene(tmp_path / 'a.tif', pixels=town(), transform=TRANSFORM * Affine.scale(0.2), **RGB)
+    with pytest.raises(ValueError, match=r'trained on 0\.5 m: set .*gsd=0\.5, or 0\.1 to score it'):
+        test()
+    test(gsd=0.5), test(gsd=0.1)
+    assert (
+        log_text(tmp_path).count('a.tif has pixels of 0.1 m, and the model was trained on 0.5 m')
+        == 1
+    )
     config = config_for(tmp_path) | dict(load_from=str(tmp_path / 'none.pth'))
-    build(tmp_path, config).test()
-    assert 'a.tif has pixels of 0.1 m, and the model was trained on 0.5 m' in log_text(tmp_path)
     mmext.predict_scenes(
         Config(config), config['load_from'], tmp_path / 'a.tif', tmp_path / 'o.fgb'
     )

@@ -255,9 +255,9 @@ def test_a_test_takes_the_checkpoints_threshold(trained, tmp_path):
     for name, value in (('kept', 0.99), ('none', None)):
         config = dict(trained[1], load_from=with_threshold(trained, tmp_path / 'w.pth', value))
         figures = build(tmp_path / name, config).test()
-        assert figures['f1/score_thr'] == (value or trained[2][1])
+        assert figures['f1/score_thr'] == (value or 0.3)
         assert figures['f1/recall'] == (0 if value else 1)
-        assert ('flatters the model' in log_text(tmp_path / name)) == (value is None)
+        assert ('has no score threshold' in log_text(tmp_path / name)) == (value is None)
 
 
 def test_predict_takes_the_checkpoints_threshold_and_keeps_to_the_aoi(trained, tmp_path):

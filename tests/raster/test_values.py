@@ -197,15 +197,16 @@ def test_a_resolution_in_two_units_is_refused(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_stock_runner_copies_no_token(tmp_path):
+@pytest.mark.parametrize('name', ['c.py', 'c.json'])
+def test_the_stock_runner_copies_no_token(tmp_path, name):
     url = 'https://example.invalid/a.tif?sig=SECRET'
     config = dict(
         custom_imports=dict(imports=['mmext']), work_dir=str(tmp_path / 'run'), scenes=url
     )
-    Config(dict(config, model=dict(type='BaseDataPreprocessor'))).dump(tmp_path / 'c.py')
+    Config(dict(config, model=dict(type='BaseDataPreprocessor'))).dump(tmp_path / name)
     code = f"""
 from mmengine.config import Config
-config = Config.fromfile({str(tmp_path / 'c.py')!r})
+config = Config.fromfile({str(tmp_path / name)!r})
 from mmengine.runner import Runner
 runner = Runner.from_cfg(config)
 assert runner.cfg.scenes == {url!r} and 'SECRET' in config.pretty_text

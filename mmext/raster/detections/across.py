@@ -18,7 +18,7 @@ from mmext.raster.scenes.ground import between_grids
 
 from .average_precision import Truth
 from .borders import Borders
-from .boxes import area, centres, intersection, touching
+from .boxes import area, centres, iou, touching
 from .ledger import Ledger, SceneObjects
 from .masks import union
 from .merge import Detections
@@ -161,27 +161,39 @@ def _found_on(grid: Grid, scene: WholeScene, rows: np.ndarray) -> Detections:
 
 def _by_their_labels(scenes: list[WholeScene], borders: Borders) -> list[WholeScene]:
     seams, parts = _Seams(borders), defaultdict(list)
-    # A detection that is near enough to a point need not touch its box.
-    reach = [2 * s.truth.boxes - s.truth.boxes[:, [2, 3, 0, 1]] for s in scenes]
-    near = [seams.rows_near(number, boxes) for number, boxes in enumerate(reach)]
+    at_seams = [
+        scene.truth.take(seams.rows_near(number, _reach(scene.truth.boxes)))
+        for number, scene in enumerate(scenes)
+    ]
     for number, scene in enumerate(scenes):
         found, homes = scene.found, np.full(len(scene.found.scores), number)
-        best = np.full(len(homes), -np.inf)
-        for other in [number, *seams.near[number]] if seams.near[number] else ():
-            rows = np.arange(len(reach[other])) if other == number else near[other]
-            grids, truth = (scenes[other].grid, scene.grid), scenes[other].truth.take(rows)
-            guess, real = touching(found.boxes, _moved(reach[other][rows], *grids))
-            first, second = found.boxes[guess], _moved(truth.boxes, *grids)[real]
-            shared = area(intersection(first, second))
-            iou = shared / np.maximum(area(first) + area(second) - shared, 1e-9)
-            fit = iou - 1e-6 * np.linalg.norm(centres(first) - centres(second), axis=1)
-            fits = np.full(len(homes), -np.inf)
-            np.maximum.at(
-                fits, guess, np.where(found.labels[guess] == truth.labels[real], fit, -np.inf)
-            )
-            homes[fits > best], best = other, np.maximum(best, fits)
+        if others := seams.near[number]:
+            truths = [scene.truth, *(at_seams[other] for other in others)]
+            owners = np.repeat([number, *others], [len(truth.labels) for truth in truths])
+            grids = (scenes[owner].grid for owner in (number, *others))
+            boxes = [
+                _moved(t.boxes, grid, scene.grid) for t, grid in zip(truths, grids, strict=True)
+            ]
+            labels = np.concatenate([truth.labels for truth in truths])
+            guess, real = _nearest(found, np.vstack(boxes), labels)
+            homes[guess] = owners[real]
         for home in {number, *homes.tolist()}:
             rows = np.flatnonzero(homes == home)
             own = found.take(rows) if home == number else _found_on(scenes[home].grid, scene, rows)
             parts[home].append(own)
     return [scene._replace(found=Detections.joined(parts[n])) for n, scene in enumerate(scenes)]
+
+
+def _reach(boxes: np.ndarray) -> np.ndarray:
+    """Three times as wide: a detection that is near enough to a point need not touch its box."""
+    return 2 * boxes - boxes[:, [2, 3, 0, 1]]
+
+
+def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Two rows: detections, and the label of its class that each overlaps most, or is nearest to."""
+    pairs = touching(found.boxes, _reach(boxes))
+    guess, real = pairs = pairs[:, found.labels[pairs[0]] == labels[pairs[1]]]
+    first, second = found.boxes[guess], boxes[real]
+    distances = np.linalg.norm(centres(first) - centres(second), axis=1)
+    order = np.lexsort((real, distances, -iou(first, second), guess))
+    return pairs[:, order[np.diff(guess[order], prepend=-1) > 0]]

@@ -23,6 +23,11 @@ def intersection(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.hstack([low, high])
 
 
+def iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    shared = area(intersection(first, second))
+    return shared / np.maximum(area(first) + area(second) - shared, 1e-9)
+
+
 def touching(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The indices, as two rows, of all pairs of boxes that meet."""
     tree, pairs = shapely.STRtree(shapely.box(*second.T)), [np.empty((2, 0), int)]

@@ -103,7 +103,7 @@ class Caps:
             self._warn(sample)
 
     def _strong(self, sample: DetDataSample) -> int:
-        return int((sample.pred_instances.scores >= self._score_thr).sum())
+        return int((sample.pred_instances.scores >= max(self._score_thr, _WEAKEST)).sum())
 
     def _warn(self, sample: DetDataSample) -> None:
         if not self._has_warned:

@@ -21,11 +21,9 @@ from .text import read_json
 
 def coco_content(path: str) -> dict:
     content = read_json(path)
-    if (
-        not isinstance(content, dict)
-        or not {'annotations', 'images'} & set(content)
-        or 'data' in content
-    ):
+    if not isinstance(content, dict) or not {'annotations', 'images'} & set(content):
+        raise OtherFormat
+    if 'data' in content and 'images' not in content:  # A task of Label Studio.
         raise OtherFormat
     return content
 

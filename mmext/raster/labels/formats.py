@@ -59,15 +59,15 @@ _LOOKS = [
 
 
 def read_labels(path: str, options: LabelOptions) -> LabelFile:
-    if os.path.isdir(path) and not any(n.endswith(('.shp', '.gdbtable')) for n in os.listdir(path)):
-        raise ValueError(f"{path} is a folder: name each scene's file, as in '{path}/{{stem}}.txt'")
     problem = ''
     for read in READERS.values():
         try:
             return read(path, options)
         except OtherFormat as error:
             problem = str(error) or problem
-    start = b'' if os.path.isdir(path) else with_file(path, lambda file: file.read(1 << 16))
+    if os.path.isdir(path):
+        raise ValueError(f"{path} is a folder: name each scene's file, as in '{path}/{{stem}}.txt'")
+    start = with_file(path, lambda file: file.read(1 << 16))
     fitting = (
         f'It looks like {kind}: {remedy}'
         for pattern, kind, remedy in _LOOKS

@@ -84,7 +84,7 @@ class VectorFile:
         if key not in self._trees:
             try:
                 placed = onto_grid(self.labels.geometries, self.crs, grid)
-                if grid.is_plain and np.nanmedian([*shapely.bounds(placed)[:, 3], 0]) < 0:
+                if grid.is_plain and np.nanmedian([*shapely.bounds(placed)[:, 1::2].sum(1), 0]) < 0:
                     placed = apply_affine(placed, AS_A_GIS_SHOWS)
             except ValueError as error:
                 raise ValueError(
