@@ -31,12 +31,16 @@ def census_of(dataset: object) -> Census | None:
 
 @contextmanager
 def checking_labels() -> Iterator[None]:
-    """For each dataset that is built in this block, and reads its file as ``CocoDataset`` does."""
+    """For each dataset that is built in this block, and has ``CocoDataset`` read its file."""
     wrapped: list[type] = []
 
     def meet(dataset: BaseDataset) -> None:
         for stock in loaded_classes('mmdet.datasets.CocoDataset'):
-            if type(dataset).load_data_list is vars(stock)['load_data_list']:
+            # A panoptic dataset has another reader, whose labels and metric are of another kind.
+            if (
+                isinstance(dataset, stock)
+                and getattr(dataset, 'COCOAPI', None) is vars(stock)['COCOAPI']
+            ):
                 vars(dataset)[_KEY] = None  # It also tells a stored index from a stock one.
                 if not wrapped:
                     patches.wrap(stock, 'load_data_list', _load)
@@ -120,8 +124,7 @@ class _Reading:
             )
         return record
 
-    def conclude(self, records: list[dict]) -> Census | None:
-        """None if a subclass makes records of another kind."""
+    def conclude(self, records: list[dict]) -> Census:
         census = self.census
         try:
             instances = list(chain.from_iterable(map(itemgetter('instances'), records)))
@@ -130,7 +133,8 @@ class _Reading:
             for label, count in counts.items():
                 census.counts[census.classes[label]] = count - crowds[label]
                 census.crowds[census.classes[label]] = crowds[label]
-        except (KeyError, IndexError, TypeError):
-            return None
+        except (KeyError, IndexError, TypeError):  # A subclass makes records of another kind.
+            return census
+        census.is_counted = True
         census.without_outline = countOf(map(len, instances), 3)  # A box, a class and a flag.
         return census

@@ -3,8 +3,10 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 
 from torch import nn
+from torch.utils.data import ConcatDataset
 
 from mmext.core.protocols import HasRecords, Samples
 from mmext.upstream.classes import loaded_classes
@@ -28,7 +30,7 @@ def label_problems(
     for mode, own in parts.items():
         counted = [census for leaf in own if (census := census_of(leaf))]
         yield from (text for census in counted for text in _misspelt(census))
-        if len(counted) == len(own):
+        if sum(census.is_counted for census in counted) == len(own):
             yield from _nothing_to_go_by(counted, mode)
         for leaf in own:
             yield from _without_outlines(leaf, most_bad_samples if mode == 'train' else 0)
@@ -36,6 +38,7 @@ def label_problems(
         # Spare outputs do training no harm, but a metric has no category for them.
         if problem and (problem.too_few or mode != 'train'):
             yield problem.message
+    yield from _numbered_in_two_ways([leaf for own in parts.values() for leaf in own])
     if model is None or class_counts(model):  # A model that takes text gets each sample's names.
         yield from _in_two_orders(parts)
 
@@ -84,6 +87,18 @@ def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
         )
 
 
+def _numbered_in_two_ways(parts: Sequence[Samples]) -> Iterator[str]:
+    """A subclass that reads its file by itself numbers the classes in that file's order."""
+    others = [leaf for leaf in parts if getattr(leaf, 'cat_ids', None) and not census_of(leaf)]
+    for census in filter(None, map(census_of, parts)) if others else ():
+        if census.file_order != census.classes:
+            yield (
+                f'{type(others[0]).__name__} numbers the classes as its file lists them, and '
+                f"{census.file} has another order than the metainfo's: write "
+                f'metainfo=dict(classes={tuple(census.file_order)}) in each dataset'
+            )
+
+
 def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
     named = [
         (mode, tuple(metainfo['classes']))
@@ -102,31 +117,44 @@ def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
             )
 
 
-def fit_metrics(metrics: Sequence[object], dataset: Samples, mode: str) -> Iterator[str]:
-    """Have each ``CocoMetric`` read its file as the dataset has. Gives what would still end it."""
-    parts = list(leaves(dataset))
-    if not (all(map(census_of, parts)) and (census := census_of(parts[0]))):
-        return
-    for metric in metrics:
+def fit_metrics(
+    metrics: Sequence[object], dataset: Samples, mode: str, one_for_each: bool
+) -> Iterator[str]:
+    """Have each ``CocoMetric`` read its file as the dataset has. Gives what would still end it.
+
+    Args:
+        one_for_each: Each part of a concat has its own metric, as in ``MultiDatasetsEvaluator``.
+    """
+    scored = (
+        dataset.datasets if one_for_each and isinstance(dataset, ConcatDataset) else repeat(dataset)
+    )
+    for metric, own in zip(metrics, scored, strict=False):
+        parts = list(leaves(own))
         is_coco = isinstance(metric, loaded_classes('mmdet.evaluation.CocoMetric'))
-        if not is_coco or (content := read_truth(metric)) is None:
-            continue
-        remedy = f'write ann_file={census.file!r} in {mode}_evaluator'
-        if (image := _unlisted_image(parts, content)) is not None:
-            yield f"{mode}_evaluator's ann_file does not list the image {image!r}: {remedy}"
-        content.setdefault('categories', [])
-        list_by_name(content, census.classes)
-        mend_for_scoring(content)
-        classes = set(census.classes)
-        wanted = [one['id'] for one in content['categories'] if one['name'] in classes]
-        score_by_name(metric, wanted)
-        if 'segm' in vars(metric)['metrics'] and not vars(metric)['format_only']:
-            without = (one for one in content['annotations'] if not one.get('segmentation'))
-            if bare := next((one for one in without if one['category_id'] in wanted), None):
-                yield (
-                    f'a label of the image {bare["image_id"]!r} has no segmentation in '
-                    f"{census.file}: add it, or take 'segm' out of {mode}_evaluator's metric"
-                )
+        if is_coco and all(map(census_of, parts)) and (census := census_of(parts[0])):
+            yield from _fit(metric, parts, census, f'{mode}_evaluator')
+
+
+def _fit(metric: object, parts: Sequence[Samples], census: Census, name: str) -> Iterator[str]:
+    if (content := read_truth(metric)) is None:
+        return
+    if (image := _unlisted_image(parts, content)) is not None:
+        yield (
+            f"{name}'s ann_file does not list the image {image!r}: write ann_file={census.file!r} there"
+        )
+    content.setdefault('categories', [])
+    list_by_name(content, census.classes)
+    mend_for_scoring(content)
+    classes = set(census.classes)
+    wanted = [one['id'] for one in content['categories'] if one['name'] in classes]
+    score_by_name(metric, wanted)
+    if 'segm' in vars(metric)['metrics'] and not vars(metric)['format_only']:
+        without = (one for one in content['annotations'] if not one.get('segmentation'))
+        if bare := next((one for one in without if one['category_id'] in wanted), None):
+            yield (
+                f'a label of the image {bare["image_id"]!r} has no segmentation in {census.file}: '
+                f"add it, or take 'segm' out of {name}'s metric"
+            )
 
 
 def _unlisted_image(parts: Sequence[Samples], content: dict) -> object:

@@ -42,7 +42,9 @@ class DataCheck:
         explain_empty_datasets()
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = {mode: config.get(f'{mode}_dataloader') for mode in MODES}
-        options = {str(mode): unshared(own['dataset']) for mode, own in loaders.items() if own}
+        options = {
+            str(mode): unshared(own.get('dataset') or {}) for mode, own in loaders.items() if own
+        }
         if not options:
             raise ValueError('the config has no dataloader: there is no data to check')
         self._found: list[Problem] = []
@@ -111,7 +113,9 @@ def _refusals(config: Config, datasets: Mapping[str, Samples]) -> Iterator[str]:
             given = config.get(f'{mode}_evaluator') or []
             listed = given.get('metrics', [given]) if isinstance(given, Mapping) else given
             if listed and all(map(census_of, leaves(dataset))):
-                yield from fit_metrics(Evaluator(listed).metrics, dataset, mode)
+                yield from fit_metrics(
+                    Evaluator(listed).metrics, dataset, mode, 'dataset_prefixes' in given
+                )
     except Exception as error:
         yield f'its model or a metric cannot be built: {" ".join(error_line(error).split())}'
 

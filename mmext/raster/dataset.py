@@ -9,6 +9,7 @@ from functools import partial
 from typing import Literal, cast
 
 import numpy as np
+import shapely
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, Compose, force_full_init
@@ -35,7 +36,7 @@ from .read_ahead import ReadAhead
 from .run_checks import check_every_run
 from .scenes.band_files import Band
 from .scenes.encoding import refuse_mixed
-from .scenes.grid import Grid, Window
+from .scenes.grid import Window
 from .scenes.names import join
 from .scenes.paths import SceneSpec, find_scenes
 from .scenes.patterns import FilePattern
@@ -218,13 +219,15 @@ class CachedRasterDataset(BaseDetDataset):
             return [self.scenes.path]
         return find_scenes(self.scenes, self._root, self._prefix, self.bands)
 
-    def covered(self) -> list[tuple[Grid, np.ndarray]]:
-        """Each scene's grid, and the windows of its tiles."""
+    def covered(self) -> Iterator[tuple[Scene, shapely.Geometry]]:
+        """Each scene that has tiles, and their surveyed area in its pixels."""
         tiles = np.unique(self._tiles)
-        parts = np.split(
-            self._index.windows[tiles], tiles.searchsorted(self._index.tile_ends[1:-1])
-        )
-        return [(reader.scene.grid, own) for reader, own in zip(self.readers, parts, strict=True)]
+        for number, own in enumerate(
+            np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
+        ):
+            if len(own):
+                area = self._surroundings.covered(own, self._index.windows[own])
+                yield self.readers[number].scene, area
 
     def scene_id(self, reader: SceneReader) -> int:
         return reader.scene.id + self._id_offset

@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import shapely
 
 from .labels.aoi import within
 from .labels.source import Objects
-from .scenes.grid import Grid
 from .scenes.ground import moved, neighbours, whole
 from .scenes.scene import Scene, fingerprint
-from .tiles.fitting import as_boxes, clear_of, meeting
+from .tiles.fitting import clear_of, meeting
 from .tiles.split import Ground, GroundSplit
 from .tiles.surroundings import Plot
 from .tiles.windows import Tiling
 
-Covered = Sequence[tuple[Grid, np.ndarray]]  # Scenes, each with the windows of its tiles.
+Covered = Sequence[tuple[Scene, shapely.Geometry]]  # Each area is in its scene's pixels.
+_HAIR = 0.02  # In pixels.
 _MOST_UNUSED = 0.05
 
 
@@ -63,12 +62,12 @@ class Layout:
 
 def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[str]:
     if settled != split:
-        options = ', '.join(f'{name}={value:g}' for name, value in settled.options.items())
+        options = ', '.join(f'{name}={value!r}' for name, value in settled.options.items())
         return [
             f'The scenes are too few or overlap too much for this split, so it is made with {options}. '
             'Write those into both splits before you add scenes, and no ground will move between them.'
         ]
-    unused = 0 if split.cell else 1 - ground.shares(split).sum()
+    unused = 0 if isinstance(split.cell, float) else 1 - ground.shares(split).sum()
     if unused > _MOST_UNUSED and ground.cells():
         return [
             f'{unused:.0%} of the ground is in neither part of the split, since scenes that overlap '
@@ -77,14 +76,13 @@ def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[st
     return []
 
 
-def shared_ground(first: Covered, second: Covered) -> tuple[int, int] | None:
-    """A scene of each whose tiles have a pixel in common."""
-    near = neighbours([grid for grid, _ in (*first, *second)])
-    for one, (grid, windows) in enumerate(first):
-        others = [other - len(first) for other in near[one] if other >= len(first)]
-        covered = shapely.union_all(as_boxes(windows)) if others else None
-        for other in others:
-            target, their_windows = second[other]
-            if meeting(their_windows, moved(covered, grid, target)).any():
-                return one, other
+def shared_ground(first: Covered, second: Covered) -> tuple[Scene, Scene] | None:
+    """A scene of each whose areas have a pixel in common."""
+    near = neighbours([scene.grid for scene, _ in (*first, *second)])
+    for (scene, area), others in zip(first, near, strict=False):
+        for other, theirs in (
+            second[number - len(first)] for number in others if number >= len(first)
+        ):
+            if not (moved(area, scene.grid, other.grid) & theirs).buffer(-_HAIR).is_empty:
+                return scene, other
     return None

@@ -1,13 +1,14 @@
 """What the checks of a run ask of ``CachedRasterDataset``, which itself imports them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
+import shapely
 from mmengine.dataset import Compose
 
 from .cache.reader import SceneReader
-from .layout import Covered
 from .scenes.encoding import Encoding
+from .scenes.scene import Scene
 from .scenes.view import View
 from .tiles.split import GroundSplit
 
@@ -28,6 +29,6 @@ class ReadsScenes(Protocol):
 
     def scene_id(self, reader: SceneReader) -> int: ...
 
-    def covered(self) -> Covered: ...
+    def covered(self) -> Iterator[tuple[Scene, shapely.Geometry]]: ...
 
     def shows_unsurveyed_ground(self) -> bool: ...

@@ -107,9 +107,9 @@ def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes])
             continue
         parts = {part.split.part for part in (one, other) if part.split}
         are_halves = one.division == other.division and len(parts) == 2
-        if not are_halves and (pair := shared_ground(one.covered(), other.covered())):
+        if not are_halves and (pair := shared_ground([*one.covered()], [*other.covered()])):
             raise ValueError(
-                f'training on {one.readers[pair[0]].scene.name} would see ground that is scored in '
-                f'{other.readers[pair[1]].scene.name}: give the datasets of train_dataloader and '
+                f'training on {pair[0].name} would see ground that is scored in '
+                f'{pair[1].name}: give the datasets of train_dataloader and '
                 'val_dataloader the same scenes, aoi and split, but for its part'
             )

@@ -15,9 +15,10 @@ from mmext.core.threshold import LEAST_LEARNED
 from .detections.across import WholeScene
 from .detections.average_precision import Truth
 from .detections.boxes import centres
+from .detections.links import EDGE
 from .detections.masks import Mask, predicted_masks, union
 from .detections.merge import Detections, merge_tiles
-from .detections.samples import as_detections, cut_by_scene, on_ground, on_valid_pixels
+from .detections.samples import as_detections, cut_by_scene, on_valid_pixels
 from .scenes.grid import Grid, Window
 from .scenes.names import file_name
 from .scenes.scene import fingerprint
@@ -90,7 +91,7 @@ class SceneMetric(BaseMetric):
         return scenes
 
     def scenes_of(self, results: list[_Tile]) -> list[WholeScene]:
-        """Each by itself: an object that several show is still in each."""
+        """Each by itself: an object that several show is still in each. ``joined`` comes next."""
         if not results:
             raise ValueError(
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
@@ -113,6 +114,7 @@ class SceneMetric(BaseMetric):
 
 def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
     parts = np.concatenate([tile.objects for tile in tiles])
+    windows = np.array([tile.window for tile in tiles])
     _, firsts, owners = np.unique(parts[:, 0], return_index=True, return_inverse=True)
     objects = parts[firsts]
     areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
@@ -132,15 +134,19 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
         ):
             pieces[owner].append(mask)
         truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
+    ground = None
     if tiles[0].ground is not None:
         ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
-        inside, outside = on_ground(centres(found.boxes), ground), ~on_ground(points, ground)
-        found, cut, extents[outside, 5] = found.take(inside), cut[inside], 1
-        truth = replace(truth, boxes=_as_shown(tiles, parts, owners), crowd=truth.crowd | outside)
+        truth = replace(truth, boxes=_as_shown(tiles, parts, owners))
+        # Where its tiles end, as at the border of a split, another scene's may show more.
+        shown = shapely.union_all([shapely.box(x, y, x + w, y + h) for x, y, w, h in windows])
+        shapely.prepare(shown)
+        cut |= ~shapely.covers(
+            shown, shapely.box(*(found.boxes + np.array([-1, -1, 1, 1]) * EDGE).T)
+        )
     transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
-    grid, windows = Grid(*scene.size, Affine(*transform), crs), [tile.window for tile in tiles]
-    tiled = scene.id, np.array(windows)
-    return WholeScene(scene.path, grid, truth, points, found, *tiled, scene.mosaic, extents, cut)
+    placed = Grid(*scene.size, Affine(*transform), crs), truth, points, found
+    return WholeScene(scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut)
 
 
 def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -24,19 +24,7 @@ _LEAST_SHARE = 0.001  # Scenes that adjoin may overlap by a hair.
 
 
 def _covered(datasets: Sequence[ReadsScenes]) -> Iterator[tuple[Scene, shapely.Geometry]]:
-    """Each scene that has tiles, and their area in its pixels."""
-    for dataset in datasets:
-        for reader, (_, windows) in zip(dataset.readers, dataset.covered(), strict=True):
-            if len(windows):
-                # Joining each run of tiles first spares shapely most of them.
-                col, row, width, height = windows[np.lexsort(windows.T[[0, 3, 1]])].T
-                is_apart = (
-                    (np.diff(row) != 0) | (np.diff(height) != 0) | (col[1:] > (col + width)[:-1])
-                )
-                starts = np.flatnonzero(np.r_[True, is_apart])
-                right = np.maximum.reduceat(col + width, starts)
-                runs = shapely.box(col[starts], row[starts], right, (row + height)[starts])
-                yield reader.scene, shapely.union_all(runs).simplify(0)
+    return (pair for dataset in datasets for pair in dataset.covered())
 
 
 @dataclass
@@ -65,8 +53,7 @@ class TrainedGround:
                 self.areas[f'crs:{scene.grid.crs or ""}'].add(placed.wkb)
                 continue
             self.areas[f'file:{scene.sample.hex() or scene.name}'].add(area.wkb)
-            if (name := source_name(scene.path)) != scene_stem(scene.path):
-                self.areas[f'copy:{name}'] = set()
+            self.areas[f'{"copy" if _is_copy(scene) else "name"}:{source_name(scene.path)}'] = set()
 
     def share_of(self, datasets: Sequence[ReadsScenes]) -> tuple[float, str]:
         """How much of their tiles' pixels show this ground, and the scene that has most of it."""
@@ -85,7 +72,13 @@ class TrainedGround:
     def _in_photo(self, scene: Scene, area: shapely.Geometry) -> list[shapely.Geometry]:
         if own := self.areas.get(f'file:{scene.sample.hex() or scene.name}'):
             return list(shapely.from_wkb(list(own)))
-        return [area] if f'copy:{source_name(scene.path)}' in self.areas else []
+        # Two photographs with one plain name, such as 1.jpg, need have nothing in common.
+        kinds = ('copy', 'name') if _is_copy(scene) else ('copy',)
+        return [area] if any(f'{k}:{source_name(scene.path)}' in self.areas for k in kinds) else []
+
+
+def _is_copy(scene: Scene) -> bool:
+    return source_name(scene.path) != scene_stem(scene.path)
 
 
 def _in_scene(scene: Scene, trees: Mapping[str | None, shapely.STRtree]) -> list[shapely.Geometry]:

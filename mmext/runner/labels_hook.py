@@ -51,7 +51,8 @@ class LabelsHook(Hook):
         )
         for mode, loop in built_loops(runner).items():
             if mode in new:
-                problems += fit_metrics(metrics_of(loop), new[mode], mode)
+                one_for_each = hasattr(getattr(loop, 'evaluator', None), 'dataset_prefixes')
+                problems += fit_metrics(metrics_of(loop), new[mode], mode, one_for_each)
         if problems:
             raise ValueError('\n'.join(dict.fromkeys(problems)))
         if {'train', 'val'} <= set(new):

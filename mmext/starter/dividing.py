@@ -9,7 +9,7 @@ import numpy as np
 
 from mmext.raster.detections.boxes import centres
 from mmext.raster.scenes.scene import Scene
-from mmext.raster.tiles.split import Ground, GroundSplit
+from mmext.raster.tiles.split import BY_SCENE, Ground, GroundSplit
 from mmext.raster.tiles.surroundings import Plot
 from mmext.raster.tiles.windows import pairs_meeting
 
@@ -48,14 +48,18 @@ def splits(
         earlier: That of the config which the new one replaces. If it can be used, no other is tried.
     """
     if earlier and ground.is_usable(earlier := ground.settled(earlier)):
-        yield earlier
+        yield _pinned(earlier)
         return
-    seeds = [GroundSplit('train', VAL, seed) for seed in range(_SEEDS)]
+    seeds = [GroundSplit('train', VAL, seed, BY_SCENE) for seed in range(_SEEDS)]
     if not any(map(ground.is_cut, scenes)):  # Small scenes are best kept whole.
-        yield from (own for own in seeds if ground.is_good(own) and ground.settled(own) == own)
+        yield from filter(ground.is_good, seeds)
     for cell in ground.cells():
         yield from filter(ground.is_good, (split._replace(cell=cell) for split in seeds))
-    yield ground.settled(seeds[0])
+    yield _pinned(ground.settled(GroundSplit('train', VAL)))
+
+
+def _pinned(split: GroundSplit) -> GroundSplit:
+    return split._replace(cell=split.cell or BY_SCENE)
 
 
 def best_division(

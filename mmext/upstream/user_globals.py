@@ -1,19 +1,26 @@
 """The global variables that a user's dataset class refers to."""
 
 import inspect
+import pickle
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from functools import cached_property
+from pathlib import PurePath
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+
+import numpy as np
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ('stdlib', 'purelib', 'platlib'))
 _TOOLBOXES = ('mmengine', 'mmdet', 'mmext', 'mmseg', 'torch')
 PLAIN = Mapping | list | tuple | set | str | int | float | None
+_DATA = PLAIN | PurePath | np.ndarray | Namespace | SimpleNamespace
 
 
 def user_globals(kind: type) -> dict[str, object]:
     """The plain values that its methods name, themselves or through the user's own functions."""
     owners = [own for own in kind.__mro__ if own.__module__.partition('.')[0] not in _TOOLBOXES]
-    members = (getattr(one, '__func__', one) for own in owners for one in vars(own).values())
+    members = (_function_of(one) for own in owners for one in vars(own).values())
     waiting = [one for one in members if isinstance(one, FunctionType) and _is_users(one, kind)]
     found, seen = {}, set()
     while waiting:
@@ -25,11 +32,24 @@ def user_globals(kind: type) -> dict[str, object]:
         modules = [m for name in names if isinstance(m := own.get(name), ModuleType)]
         for scope in (own, *(vars(module) for module in modules if _is_users(module, kind))):
             for name in (name for name in names if name in scope and not name.startswith('__')):
-                if isinstance(value := scope[name], PLAIN):
+                if isinstance(value := scope[name], _DATA) and _can_be_pickled(value):
                     found[f'{scope.get("__name__")}.{name}'] = value
                 elif isinstance(value, FunctionType) and _is_users(value, kind):
                     waiting.append(value)
     return dict(sorted(found.items()))
+
+
+def _function_of(member: object) -> object:
+    if isinstance(member, property | cached_property):
+        return member.fget if isinstance(member, property) else member.func
+    return getattr(member, '__func__', member)
+
+
+def _can_be_pickled(value: object) -> bool:
+    try:
+        return bool(pickle.dumps(value))
+    except Exception:  # Such as a table of lambdas, which is code and not data.
+        return False
 
 
 def _names(code: CodeType) -> Iterator[str]:

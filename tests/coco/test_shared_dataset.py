@@ -226,8 +226,10 @@ SEEN, PART = [], 0
 
 
 class ByGlobals(Listed):
+    part = property(lambda _: PART)
+
     def load_data_list(self):
-        return super().load_data_list()[PART::2]
+        return super().load_data_list()[self.part :: 2]
 
 
 class IntoGlobals(Listed):

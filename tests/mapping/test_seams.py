@@ -181,3 +181,13 @@ def test_a_scene_that_is_nowhere_on_earth_has_no_neighbour(tmp_path):
     write_scene(tmp_path / 'in/a.tif', pixels=GROUND)
     write_scene(tmp_path / 'in/b.tif', pixels=GROUND, transform=Affine(0.5, 0, 4e9, 0, -0.5, 4e9))
     assert len(predict(tmp_path, scene='in', overlap=24)[0]) == 2 * len(ALL)
+
+
+@pytest.mark.parametrize(('right', 'hits'), [(70, 2), (62, 1)])
+def test_the_metrics_aoi_goes_by_the_centre_of_the_whole_object(tmp_path, right, hits):
+    objects = {(5, 45, 15, 55): 200, (40, 5, 90, 20): 200}
+    for col in (0, 60):
+        write_part(tmp_path / f'in/{col}.tif', painted(objects, 120, 64), col, 0, 60, 64)
+    write_labels(tmp_path / 'all.json', [shapely.box(*own) for own in objects])
+    write_labels(tmp_path / 'aoi.json', [shapely.box(0, 0, right, 64)])
+    assert both_metrics(tmp_path, ann_file='all.json', aoi='aoi.json')[0] == [hits, 0, 0]

@@ -277,3 +277,38 @@ def test_every_class_has_its_own_colour_and_its_place_in_the_key():
     assert len(np.unique(colours, axis=0)) == 200
     assert np.linalg.norm(np.diff(colours, axis=0), axis=1).min() > 0.25
     assert list(pictures.class_key([f'c{n}' for n in range(30)], [29, 3, 29])) == ['c3', 'c29']
+
+
+def test_a_glob_gives_no_scene_the_labels_of_another_image(tmp_path):
+    for year, x in ((2019, 20), (2023, 40)):
+        write_scene(tmp_path / f'{year}/a.tif', 128, 128, seed=year)
+        (tmp_path / f'{year}/a.csv').write_text(f'xmin,ymin,xmax,ymax\n{x},0,50,9\n')
+    (tmp_path / '2023/b.csv').write_text('xmin,ymin,xmax,ymax\n1,0,50,9\n')
+    for labels in ('*/*.csv', ['2023/*.csv', './2023/a.csv']):
+        assert scene_boxes(tiles(tmp_path, '2023/a.tif', ann_file=labels)).tolist() == [
+            [40, 0, 50, 9]
+        ]
+
+
+@pytest.mark.parametrize('shape', ['POINT (25 40)', 'POLYGON EMPTY', on_map(box(*OAK))])
+def test_a_geometry_that_is_no_outline_of_its_box_leaves_the_box(read, shape):
+    assert (
+        read('l.csv', f'xmin,ymin,xmax,ymax,label,geometry\n10,20,40,60,oak,"{shape}"') == BOTH[:1]
+    )
+
+
+def test_names_of_label_studios_uploads(tmp_path):
+    write_scene(tmp_path / 'plot (1).tif', 100, 100)
+    shape = dict(x=10, y=20, width=30, height=40, original_width=100, original_height=100)
+    task = dict(image='/data/upload/3/0a1b2c3d-plot_1.tif', annotation_id=1, box=[shape])
+    task['label'] = [dict(shape, labels=['tree'])]
+    (tmp_path / 'l.json').write_text(json.dumps([task]))
+    assert scene_boxes(tiles(tmp_path, ann_file='l.json')).tolist() == [OAK]
+    twin = dict(task, image='/data/upload/3/ffffffff-plot_1.tif')
+    (tmp_path / 'l.json').write_text(json.dumps([task, twin]))
+    with pytest.raises(ValueError, match='several images named'):
+        tiles(tmp_path, ann_file='l.json')
+
+
+def test_dota_whose_classes_are_numbers(read):
+    assert read('l.txt', '25 20 40 40 25 60 10 40 737 0\n', classes=['737']) == BOTH[:1]

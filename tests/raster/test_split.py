@@ -14,6 +14,7 @@ from rasterio.warp import transform as convert
 from shapely import box
 
 from mmext.raster.scenes.geometry import reproject
+from mmext.raster.trained_ground import TrainedGround
 from tests.support.runs import build, log_text
 from tests.support.scenes import (
     CRS,
@@ -254,3 +255,20 @@ def test_a_score_on_trained_ground_says_so(tmp_path, placed):
     torch.save(checkpoint, tmp_path / 'run/epoch_2.pth')
     _, text = test(['train', 'again', 'new'], split=dict(part='val'))
     assert 'when a split divided the ground otherwise' in text
+
+
+@pytest.mark.parametrize('name', ['site{n}/ortho.png', 'survey_aug_{n:03}.png'])
+def test_photographs_whose_names_are_alike_are_no_copies(tmp_path, name):
+    for n in range(30):
+        (path := tmp_path / name.format(n=n)).parent.mkdir(exist_ok=True)
+        cv2.imwrite(str(path), photograph(n))
+    assert 1 < len(part(tmp_path, 'val', cell='scene', scenes='**/*.png', tile_size=256)) < 13
+
+
+def test_ground_outside_the_aoi_is_not_trained_ground(tmp_path):
+    blank_scene(tmp_path / 'a.tif', 256, 128)
+    write_labels(tmp_path / 'west.json', [box(0, 0, 150, 128)])
+    write_labels(tmp_path / 'east.json', [box(160, 0, 256, 128)])
+    (ground := TrainedGround()).add([tiles(tmp_path, aoi='west.json')])
+    assert ground.share_of([tiles(tmp_path, aoi='east.json')])[0] == 0
+    assert ground.share_of([tiles(tmp_path)])[0] == pytest.approx(150 / 256)

@@ -214,3 +214,17 @@ assert runner.cfg.scenes == {url!r} and 'SECRET' in config.pretty_text
     assert 'SECRET' not in python(code)
     written = [path.read_text() for path in (tmp_path / 'run').rglob('*') if path.is_file()]
     assert sum('TOKEN_HIDDEN' in text for text in written) >= 2 and 'SECRET' not in ''.join(written)
+
+
+@pytest.mark.parametrize(('dtype', 'nodata'), [('float32', -9999), ('uint16', 65535)])
+@pytest.mark.parametrize('gsd', [1, 0.3])
+def test_resampling_blends_no_nodata_into_its_neighbours(tmp_path, dtype, nodata, gsd):
+    pixels = np.full((64, 64, 1), 50, dtype)
+    pixels[:, :31] = nodata
+    write_scene(tmp_path / 'a.tif', pixels=pixels, nodata=nodata)
+    assert set(tiles(tmp_path, gsd=gsd)[0]['img'].round(3).flat) == {50, nodata}
+
+
+def test_a_conversion_keeps_nodata_and_valid_pixels_apart(tmp_path):
+    encoded(tmp_path / 'a.tif', np.uint16([[[0], [990], [1500]]]), 1e-4, -0.1, nodata=0)
+    assert tiles(tmp_path, scale_offset=(1e-4, 0))[0]['img'].ravel().tolist() == [0, 1, 500]

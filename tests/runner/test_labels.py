@@ -6,12 +6,19 @@ import cv2
 import numpy as np
 import pytest
 import torch
-from mmdet.registry import MODELS
+from mmdet.datasets import CocoDataset
+from mmdet.registry import DATASETS, MODELS
+from mmengine.config import Config
 from mmengine.model import BaseModel
+from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
+from mmext.coco.checked_dataset import census_of, checking_labels
+from mmext.coco.label_checks import label_problems
+from mmext.upstream.datasets import leaf_configs, leaves
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config
+from tests.support.mask_rcnn import STOCK_CONFIGS
 from tests.support.runs import On, build, findings, log_text
 
 COMMON, RARE = dict(id=1, name='common'), dict(id=2, name='rare')
@@ -250,3 +257,68 @@ def test_weights_from_the_stock_runner_keep_the_order_of_their_file(tmp_path):
     assert build(tmp_path / 'test', job(data, data, **given)).test()['coco/bbox_mAP'] == 1
     build(tmp_path / 'stock', job(data, **longer | dict(load_from=None))).train()
     assert (tmp_path / 'stock/epoch_2.pth').exists()
+
+
+class WithoutEmpty(CocoDataset):
+    def load_data_list(self):
+        return [record for record in super().load_data_list() if record['instances']]
+
+
+class ByItself(CocoDataset):
+    def load_data_list(self):
+        self.cat_ids = [2, 1]
+        return [dict(img_path='0.jpg', instances=[])]
+
+
+def test_subclasses_number_their_classes_as_the_validation_does(tmp_path):
+    data = album(tmp_path / 'data', listing(RARE, COMMON))
+    assert trained(tmp_path, job(dict(data, type=WithoutEmpty), data))[0][-1] == 'rare'
+    assert "classes=('rare', 'common')" in refusal(tmp_path, job(dict(data, type=ByItself), data))
+
+
+def test_metrics_of_open_vocabulary_and_of_several_datasets(tmp_path):
+    data = album(tmp_path / 'a')
+    data['metainfo'] = dict(data['metainfo'], base_classes=('common',), novel_classes=('rare',))
+    config = job(data, data, dict(type='OVCocoMetric', classwise=False))
+    assert trained(tmp_path, config)[1]['coco/novel_ap'] == 1
+
+    other = album(tmp_path / 'b', listing(dict(id=2, name='y'), dict(id=1, name='x')))
+    parts = [
+        dict(data, test_mode=True),
+        dict(other, test_mode=True, metainfo=dict(classes=('x', 'y'))),
+    ]
+    metrics = [dict(type='CocoMetric', ann_file=f'{own["data_root"]}/labels.json') for own in parts]
+    config.update(
+        val_evaluator=dict(type='MultiDatasetsEvaluator', metrics=metrics, dataset_prefixes='ab')
+    )
+    config['val_dataloader']['dataset'] = dict(
+        type='ConcatDataset',
+        datasets=parts,
+        ignore_keys=['classes', 'base_classes', 'novel_classes'],
+    )
+    figures = build(tmp_path / 'both', config).val()
+    assert figures['a/coco/bbox_mAP'] == figures['b/coco/bbox_mAP'] == 1
+
+
+@pytest.mark.parametrize(
+    'name',
+    [
+        'mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py',
+        'cityscapes/mask-rcnn_r50_fpn_1x_cityscapes.py',
+        'yolox/yolox_nano_8xb8-300e_coco.py',
+        'soft_teacher/soft-teacher_faster-rcnn_r50-caffe_fpn_180k_semi-0.1-coco.py',
+    ],
+)
+def test_clean_labels_give_mmdets_own_configs_their_stock_records(tmp_path, name):
+    init_default_scope('mmdet')
+    options = Config.fromfile(STOCK_CONFIGS / name).train_dataloader.dataset
+    classes = DATASETS.get(leaf_configs(options)[0].type).METAINFO['classes']
+    album(tmp_path, listing(*(dict(id=n, name=own) for n, own in enumerate(classes, 1))))
+    for leaf in leaf_configs(options):
+        leaf.update(data_root=str(tmp_path), ann_file='labels.json')
+    stock = DATASETS.build(options)
+    with checking_labels():
+        checked = DATASETS.build(options)
+    records = [[own.get_data_info(i) for i in range(len(own))] for own in (stock, checked)]
+    assert records[0] == records[1] != [] and all(map(census_of, leaves(checked)))
+    assert list(label_problems(None, dict(train=checked))) == []

@@ -273,7 +273,9 @@ def test_real_buildings_count_once(real_data, capsys):
 def test_a_new_config_keeps_the_split_of_the_one_it_replaces(tmp_path):
     write_plots(tmp_path, list(map(Point, SPOTS)))
     assert init() == 0
-    text = re.sub(r'val=0\.2, seed=\d+', 'val=0.4, seed=3, cell=32', Path('c.py').read_text())
+    text = re.sub(
+        r'val=0\.2, seed=\d+, cell=[^)]+', 'val=0.4, seed=3, cell=32', Path('c.py').read_text()
+    )
     Path('c.py').write_text(text)
     assert init('--force') == 0
     assert built('val').split == ('val', 0.4, 3, 32)

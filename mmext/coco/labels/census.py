@@ -12,6 +12,7 @@ class Census:
     classes: list[str]
     file_order: list[str]  # The classes, as mmdet would have numbered them.
     absent: list[str]  # Those that the file has no category for.
+    is_counted: bool = False
     counts: Counter[str] = field(default_factory=Counter)  # By class, without the crowds.
     crowds: Counter[str] = field(default_factory=Counter)
     others: Counter[str] = field(default_factory=Counter)  # By their category, which is no class.
@@ -24,6 +25,8 @@ class Census:
         return sum(part.total() for part in (self.counts, self.crowds, self.others, self.dropped))
 
     def __str__(self) -> str:
+        if not self.is_counted:
+            return f"{self.file} has its classes numbered in the metainfo's order."
         counts = [f'{name} {self.counts[name]:,}' for name in self.classes[:_LISTED]]
         if len(self.classes) > _LISTED:
             counts.append(f'and {len(self.classes) - _LISTED:,} more classes')

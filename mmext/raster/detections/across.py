@@ -22,6 +22,7 @@ from .boxes import area, centres, iou, touching
 from .ledger import Ledger, SceneObjects
 from .masks import union
 from .merge import Detections
+from .samples import on_ground
 from .seams import Sightings, groups, likeness_of
 
 Row = tuple[int, int]  # A scene's number, and a row of its arrays.
@@ -36,6 +37,7 @@ class WholeScene(NamedTuple):
     id: int
     windows: np.ndarray  # Of its tiles.
     mosaic: int
+    ground: shapely.Geometry | None  # What is scored of it, under an aoi or a split.
     # Until the scenes are joined: the labels' ``TileIndex.object_extents``, and the cut detections.
     extents: np.ndarray
     cut: np.ndarray
@@ -56,10 +58,11 @@ class _Seams:
             [other for near in borders.near[place] for other in in_place[near] if other != number]
             for number, place in enumerate(borders.place_of)
         ]
-        self._shared = [borders.shared(place) for place in borders.place_of]
+        self._borders = borders
 
     def rows_near(self, scene: int, boxes: np.ndarray) -> np.ndarray:
-        return np.flatnonzero(shapely.intersects(self._shared[scene], shapely.box(*boxes.T)))
+        shared = self._borders.shared(self._borders.place_of[scene])
+        return np.flatnonzero(shapely.intersects(shared, shapely.box(*boxes.T)))
 
 
 def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]]:
@@ -81,11 +84,32 @@ def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]
 
 
 def joined(scenes: Sequence[WholeScene], score_thr: float = 0) -> list[WholeScene]:
-    """At a ``score_thr``, the detections are those that ``predict`` would write."""
+    """With what lies on their ground. At a ``score_thr``, ``predict`` would write those detections."""
     borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
-    if not any(borders.near):
-        return list(scenes)
-    return _by_their_labels(_join_found(_join_labels(scenes, borders), borders, score_thr), borders)
+    if any(borders.near):
+        scenes = _join_found(_join_labels(scenes, borders), borders, score_thr)
+    seams = _Seams(borders)
+    scenes = [_on_its_ground(scenes, number, seams.near[number]) for number in range(len(scenes))]
+    return _by_their_labels(scenes, borders) if any(borders.near) else scenes
+
+
+def _on_its_ground(scenes: Sequence[WholeScene], number: int, near: list[int]) -> WholeScene:
+    """An object counts by its centre, which may lie in the next scene."""
+    scene = scenes[number]
+    if scene.ground is None:
+        return scene
+    grounds = [(scenes[n].ground, scenes[n].grid) for n in near if scenes[n].ground is not None]
+
+    def is_scored(points: np.ndarray) -> np.ndarray:
+        inside = on_ground(points, scene.ground)
+        for ground, grid in grounds:
+            places = between_grids(shapely.points(points[~inside]), scene.grid, grid)
+            inside[~inside] = on_ground(shapely.get_coordinates(places), ground)
+        return inside
+
+    truth = replace(scene.truth, crowd=scene.truth.crowd | ~is_scored(scene.centres))
+    found = scene.found.take(is_scored(np.nan_to_num(centres(scene.found.boxes))))
+    return scene._replace(truth=truth, found=found)
 
 
 def _join_labels(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeScene]:

@@ -13,6 +13,7 @@ from mmext.raster.scenes.names import public_name
 
 from .in_pixels import PixelFile
 from .label_file import LabelOptions, OtherFormat, reading_as
+from .matching import refuse_namesakes
 from .shapes import Drawn, ellipse, gathered, polygon
 from .text import read_xml
 
@@ -25,8 +26,13 @@ def read_cvat(path: str, options: LabelOptions) -> PixelFile:
         raise ValueError(
             f"{public_name(path)} has the tracks of a video: export it as 'CVAT for images'"
         )
+    # An export has the images of each subset in a folder of that name.
+    listed = [
+        f'{one.get("subset", "")}/{one.get("name")}'.lstrip('/') for one in root.iter('image')
+    ]
+    refuse_namesakes(path, listed)
     with reading_as("CVAT's XML"):
-        images = {image.attrib['name']: image for image in root.iter('image')}
+        images = dict(zip(listed, root.iter('image'), strict=True))
         sizes = {name: _numbers(image, 'width', 'height') for name, image in images.items()}
         labels, names = gathered(
             Drawn(shape, entry.attrib['label'], name, int(entry.get('group_id', 0)) or None)

@@ -10,15 +10,15 @@ from .shapes import Drawn, gathered, polygon
 from .text import number, read_text
 
 _HEADER = re.compile(r'(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
-_OBJECT = re.compile(r'([-+.\deE]+\s+){8}(?![-+.\d]\S*(\s|$))\S')  # Its class is a word.
+# YOLO's lines have only numbers, and none after the first is 2 or more.
+_OBJECT = re.compile(r'([-+.\deE]+\s+){8}(?![-+.\deE]+(\s|$))\S|(?=.+\s\d\d)(\S+\s+){9}[012]$')
 
 
 def read_dota(path: str, options: LabelOptions) -> PixelFile:
     if file_name(path).suffix.lower() != '.txt':
         raise OtherFormat
     lines = [line.partition('#')[0].strip() for line in read_text(path).splitlines()]
-    first = next(filter(None, lines), '')
-    if not (_HEADER.match(first) or _OBJECT.match(first)):
+    if not any(_HEADER.match(line) or _OBJECT.match(line) for line in lines):
         raise OtherFormat
     labels, _ = gathered(
         _object(line.split(), f'{public_name(path)}, line {count}')

@@ -33,6 +33,6 @@ def _flattened(entries: list) -> list[dict]:
 
 
 def _as_feature(entry: dict) -> dict:
-    if 'coordinates' in entry or 'geometries' in entry:
+    if 'geometry' not in entry and {'coordinates', 'geometries'} & set(entry):
         return dict(type='Feature', geometry=entry, properties=entry.get('properties'))
     return dict(entry, type='Feature')

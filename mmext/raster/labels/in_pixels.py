@@ -27,7 +27,6 @@ class PixelFile:
     """
 
     remedy = "its coordinates must be the scene's own pixels"
-    image: str | None = None  # For a format of one image: its name in the file, which may be empty.
 
     def __init__(
         self,
@@ -44,6 +43,9 @@ class PixelFile:
         self.labels = labels.take(np.flatnonzero(usable))
         self.flaws = Counter(unusable=int((~usable).sum()))
         self.doubts: Sequence[str] = ()
+        self.image = (
+            '' if images is None else None
+        )  # For a file of one image: the name that it states.
         self._rows: dict[str, list[int]] | None = None  # By scene.
         self._image_of: dict[str, str] = {}
         self._names = list(dict.fromkeys([*self._sizes, *images])) if images is not None else []

@@ -9,10 +9,11 @@ import shapely
 from shapely import affinity
 
 from mmext.core.boxes import turned_corners
-from mmext.raster.scenes.names import public_name
+from mmext.raster.scenes.names import file_name, public_name
 
 from .in_pixels import PixelFile
 from .label_file import LabelOptions, OtherFormat, reading_as
+from .matching import refuse_namesakes
 from .shapes import Drawn, ellipse, gathered, polygon
 from .text import read_json
 
@@ -27,8 +28,17 @@ def read_label_studio(path: str, options: LabelOptions) -> PixelFile:
         raise OtherFormat
     assert isinstance(tasks, list)
     with reading_as("Label Studio's JSON"):
-        # JSON-MIN repeats a task for each person who has labelled it. The last one counts.
-        regions = {_image(task): list(_regions(task)) for task in tasks}
+        # JSON-MIN repeats a task for each person who has labelled it. The last with labels counts.
+        regions: dict[str, list[dict]] = {}
+        for task in tasks:
+            regions[_image(task)] = list(_regions(task)) or regions.get(_image(task), [])
+    # An upload loses the spaces and brackets of its name.
+    names = (file_name(scene).name for scene in options.scenes)
+    uploaded = {re.sub(r'[^-\w.]', '', name.replace(' ', '_')): name for name in names}
+    plain = {image: unquote(_UPLOADED.sub('', image)) for image in regions}
+    plain = {image: uploaded.get(name, name) for image, name in plain.items()}
+    refuse_namesakes(path, list(plain.values()))
+    regions = {plain[image]: own for image, own in regions.items()}
     if any('rle' in region for own in regions.values() for region in own):
         raise ValueError(
             f'{public_name(path)} has brush labels, which cannot be read: export them with '
@@ -47,18 +57,20 @@ def read_label_studio(path: str, options: LabelOptions) -> PixelFile:
 def _image(task: dict) -> str:
     data = task.get('data', task)
     texts = (value for value in data.values() if isinstance(value, str))
-    name = data.get('image') or next((text for text in texts if '/' in text), None) or data['image']
-    return unquote(_UPLOADED.sub('', name))
+    return data.get('image') or next((text for text in texts if '/' in text), None) or data['image']
 
 
 def _regions(task: dict) -> Iterator[dict]:
+    regions: dict[object, dict] = {}  # A shape and its class may be two results.
     if 'data' not in task:
-        listed = (one for value in task.values() if isinstance(value, list) for one in value)
-        yield from (one for one in listed if isinstance(one, dict) and 'original_width' in one)
+        for one in (one for value in task.values() if isinstance(value, list) for one in value):
+            if isinstance(one, dict) and 'original_width' in one:
+                shape = repr([one.get(key) for key in ('x', 'y', 'width', 'height', 'points')])
+                regions.setdefault(shape, {}).update(one)
+        yield from regions.values()
         return
     done = [one for one in task['annotations'] if not one.get('was_cancelled')]
     done.sort(key=lambda one: (bool(one.get('ground_truth')), one.get('updated_at') or ''))
-    regions: dict[object, dict] = {}  # A shape and its class may be two results with one id.
     for number, result in enumerate(done[-1]['result'] if done else ()):
         if 'original_width' in result:
             regions.setdefault(result.get('id', number), {}).update(result | result['value'])
@@ -75,13 +87,13 @@ def _shape(region: dict) -> shapely.Geometry | None:
     if 'points' in region:
         return polygon(np.array(region['points'], float) / 100)
     x, y = np.array([region['x'], region['y']], float) * size / 100
-    angle = region.get('rotation') or 0
+    angle = float(region.get('rotation') or 0)
     if 'radiusX' in region:
         across, down = np.array([region['radiusX'], region['radiusY']], float) * size / 100
         shape = ellipse(x, y, across, down, angle)
     elif 'height' in region:
         width, height = np.array([region['width'], region['height']], float) * size / 100
-        shape = shapely.Polygon(turned_corners((x, y, width, height), angle, pivot=(x, y)))
+        shape = polygon(turned_corners((x, y, width, height), angle, pivot=(x, y)))
     else:
-        shape = shapely.Point(x, y)
-    return affinity.scale(shape, *1 / size, origin=(0, 0))
+        shape = shapely.Point(x, y) if np.isfinite(x + y) else None
+    return shape and affinity.scale(shape, *1 / size, origin=(0, 0))

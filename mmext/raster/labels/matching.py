@@ -3,7 +3,7 @@
 import filecmp
 import os
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
@@ -47,6 +47,14 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
                 f'make the name of exactly one of them end as {public_name(scene)} does'
             )
     return {scene: max(rivals)[1] for scene, rivals in claims.items()}
+
+
+def refuse_namesakes(label_path: str, names: Sequence[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(
+            f'{public_name(label_path)} has several images named {twice[0]!r}: remove all but one, '
+            "or put its folder into each one's name"
+        )
 
 
 def namesake_doubts(

@@ -4,9 +4,8 @@ import glob
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 
-from mmext.raster.scenes.names import file_name, is_url, scene_stem
+from mmext.raster.scenes.names import absolute, file_name, is_url, scene_stem
 from mmext.raster.scenes.paths import SUFFIXES, SceneSpec
 from mmext.raster.scenes.patterns import FilePattern
 
@@ -48,29 +47,39 @@ def label_files(
     patterns: Sequence[FilePattern], scenes: Sequence[str], options: LabelOptions
 ) -> dict[str, list[str]]:
     """The paths of the scenes, by that of each file. A file need not exist."""
-    by_stem = defaultdict(list)
-    for scene in scenes:
-        by_stem[scene_stem(scene)].append(scene)
-
-    @cache
-    def meant_by(path: str) -> Sequence[str]:
-        """For a file that a wildcard has found, and that may be of any image or of many."""
-        name = path
-        if file_name(path).stem not in by_stem:
-            file = read_labels(path, options)
-            if not isinstance(file, PixelFile) or file.image is None:
-                return scenes
-            name = file.image or path
-        return list(match_images(path, [name], by_stem.get(as_path(name).stem, ())))
-
     files: dict[str, dict[str, None]] = defaultdict(dict)
+    spellings: dict[str, str] = {}
     for pattern in patterns:
         named = defaultdict(list)
         for scene in scenes:
             named[pattern.for_scene(scene)].append(scene)
         for name, own in named.items():
-            allowed = set(own)
-            for path in expanded(name):
-                meant = own if path == name or '{stem}' in pattern.path else meant_by(path)
-                files[path] |= dict.fromkeys(filter(allowed.__contains__, meant))
+            found = expanded(name)
+            is_plain = found == [name] or '{stem}' in pattern.path
+            dealt = dict.fromkeys(found, own) if is_plain else _dealt(name, found, own, options)
+            for path, meant in dealt.items():
+                files[spellings.setdefault(absolute(path), path)] |= dict.fromkeys(meant)
     return {path: list(own) for path, own in files.items() if own}
+
+
+def _dealt(
+    wildcard: str, paths: list[str], scenes: list[str], options: LabelOptions
+) -> dict[str, list[str]]:
+    """The scenes of each file that a wildcard has found, which may be of one image or of many."""
+    suffixes = {scene_stem(scene): file_name(scene).suffix for scene in scenes}
+    dealt: dict[str, list[str]] = {path: [] for path in paths}
+    images = {}  # Where the image of each file would lie, if it were beside that.
+    for path in paths:
+        stem = file_name(path).stem
+        if stem not in suffixes:
+            file = read_labels(path, options)
+            if not isinstance(file, PixelFile) or file.image is None:
+                dealt[path] = scenes
+                continue
+            stem = as_path(file.image).stem
+        if stem in suffixes:
+            images[path] = os.path.join(os.path.dirname(absolute(path)), stem + suffixes[stem])
+    owners = list(images)
+    for scene, number in match_images(wildcard, list(images.values()), scenes).items():
+        dealt[owners[number]].append(scene)
+    return dealt

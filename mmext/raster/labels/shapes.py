@@ -26,8 +26,12 @@ def polygon(points: Sequence | np.ndarray) -> shapely.Geometry | None:
     return polygonal(shapely.Polygon(corners)) if is_usable else None
 
 
-def ellipse(x: float, y: float, across: float, down: float, degrees: float = 0) -> shapely.Geometry:
+def ellipse(
+    x: float, y: float, across: float, down: float, degrees: float = 0
+) -> shapely.Geometry | None:
     """``across`` and ``down`` are its radii."""
+    if not np.isfinite(x + y + across + down + degrees):
+        return None
     upright = affinity.scale(shapely.Point(x, y).buffer(1), across, down)
     return affinity.rotate(upright, degrees, origin=(x, y))
 

@@ -54,7 +54,9 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
             'latitude, or WKT'
         )
     shapes = _plain_shapes(sheet, layout, options)
-    if outlines is not None:  # A point or a box beside an outline only sums that up.
+    if outlines is not None and layout:
+        outlines = _beside(outlines, shapes, trusted=bool(options.crs))
+    if outlines is not None:
         shapes = np.where(shapely.is_geometry(outlines), outlines, shapes)
     labels, rows, flaws = usable_labels(shapes, _names(sheet, options))
 
@@ -74,6 +76,18 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
     )
     file.flaws.update(flaws)
     return file
+
+
+def _beside(outlines: np.ndarray, plain: np.ndarray, trusted: bool) -> np.ndarray | None:
+    """The areas, which a point or a box in their row only sums up. None if they are in another CRS."""
+    areas = np.where(shapely.area(outlines) > 0, outlines, np.array(None))
+    both = shapely.is_geometry(areas) & shapely.is_geometry(plain)
+    agree = shapely.intersects(shapely.envelope(areas[both]), plain[both])
+    return (
+        areas
+        if shapely.is_geometry(areas).any() and (trusted or 2 * agree.sum() >= len(agree))
+        else None
+    )
 
 
 def _listed(images: list[str] | None) -> dict[str, Size]:

@@ -84,8 +84,7 @@ class VectorFile:
         if key not in self._trees:
             try:
                 placed = onto_grid(self.labels.geometries, self.crs, grid)
-                if grid.is_plain and np.nanmedian([*shapely.bounds(placed)[:, 1::2].sum(1), 0]) < 0:
-                    placed = apply_affine(placed, AS_A_GIS_SHOWS)
+                placed = _as_pixels(placed) if grid.is_plain else placed
             except ValueError as error:
                 raise ValueError(
                     f'{name} cannot be placed on {scene.name}: {error}. If both have the same '
@@ -96,6 +95,11 @@ class VectorFile:
         found = np.sort(tree.query(footprint(grid, margin)[0]))
         in_pixels = apply_affine(tree.geometries[found], ~grid.transform)
         return replace(self.labels.take(found), geometries=in_pixels)
+
+
+def _as_pixels(shapes: np.ndarray) -> np.ndarray:
+    is_below = np.nanmedian([*shapely.bounds(shapes)[:, 1::2].sum(axis=1), 0]) < 0
+    return apply_affine(shapes, AS_A_GIS_SHOWS) if is_below else shapes
 
 
 def read_vector(path: str, options: LabelOptions) -> LabelFile:
@@ -175,7 +179,9 @@ def of_shapes(
     labels, _, flaws = usable_labels(shapes, names)
     if options.crs != PIXELS:
         return VectorFile(path, labels, options.crs or crs, flaws)
-    file = PixelFile(path, labels, options.scenes)
+    file = PixelFile(
+        path, replace(labels, geometries=_as_pixels(labels.geometries)), options.scenes
+    )
     file.flaws.update(flaws)
     return file
 

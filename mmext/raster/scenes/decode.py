@@ -38,10 +38,7 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
         layers = [decode(layer, window, max_open) for layer in scene.layers]
         if scene.conversion is None:
             return np.concatenate(layers, axis=2, dtype=scene.dtype)
-        pixels = np.concatenate(layers, axis=2)
-        is_blank = pixels == (np.nan if scene.nodata is None else scene.nodata)
-        values = converted(pixels, scene.conversion, scene.dtype)
-        return np.where(is_blank, pixels.astype(scene.dtype), values)
+        return _converted(np.concatenate(layers, axis=2), scene, scene.conversion)
     read = _read_warped if scene.warped else _read
     is_remote_tiff = scene.driver == 'GTiff' and is_url(scene.path) and not scene.sequential
     source = scene.source._replace(lane=_lane(scene, window)) if is_remote_tiff else scene.source
@@ -56,6 +53,16 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
             return sure
         eager = source._replace(eager=True)
         return with_raster(eager, lambda raster: read(raster, scene, window, False), max_open)
+
+
+def _converted(pixels: np.ndarray, scene: Scene, line: np.ndarray) -> np.ndarray:
+    """Nodata stays nodata, and no other pixel becomes that."""
+    nodata = np.nan if scene.band_nodata is None else scene.band_nodata
+    values = converted(pixels, line, scene.dtype)
+    if scene.dtype.kind != 'f':
+        values = np.where(values == nodata, np.where(values > 0, values - 1, values + 1), values)
+    is_blank = (pixels == nodata) | ~scene.valid(pixels)[..., None]
+    return np.where(is_blank, pixels.astype(scene.dtype), values)
 
 
 @contextmanager
@@ -178,10 +185,11 @@ def _interleave(planes: np.ndarray) -> np.ndarray:
 
 
 def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
-    fill = scene.nodata if scene.palette is None else scene.palette[int(scene.nodata or 0)]
+    fill = (scene.nodata or 0) if scene.palette is None else scene.palette[int(scene.nodata or 0)]
     pixels = np.full((window[3], window[2], scene.channels), fill, scene.dtype)
     read = partial(_read, raster, scene, look_up=look_up)
-    return _warp_into(pixels, raster, scene, window, read, scene.resampling)
+    nodata = scene.nodata if scene.blends_no_nodata and scene.band_nodata is not None else None
+    return _warp_into(pixels, raster, scene, window, read, scene.resampling, nodata)
 
 
 def _warp_into(
@@ -191,6 +199,7 @@ def _warp_into(
     window: Window,
     read: Callable[[Window], np.ndarray],
     resampling: str,
+    nodata: float | None = None,
 ) -> np.ndarray:
     """Warps arrays, not the file: GDAL's warper would apply the file's nodata value and alpha."""
     col, row, width, height = window
@@ -221,6 +230,7 @@ def _warp_into(
             dst_transform=target,
             dst_crs=grid.crs or _NO_CRS,
             resampling=Resampling[resampling],
+            src_nodata=nodata,
             init_dest_nodata=False,
         )
         pixels[...] = planes.transpose(1, 2, 0)

@@ -33,7 +33,7 @@ def resampled(scene: Scene, grid: Grid) -> Scene:
         shown = on_grid(scene, grid, overviews, coarseness, resampling)
         read = coarseness / (1 if shown.overview is None else overviews[shown.overview])
         width, height = np.clip(int(_MOST_READ / read), 1, shown.block).tolist()
-        shown = replace(shown, block=(width, height))
+        shown = replace(shown, block=(width, height), blends_no_nodata=True)
     place = grid.width, grid.height, grid.transform[:6]
     return replace(
         shown, id=fingerprint(scene.id, place), version=fingerprint(scene.version, place, grid.crs)

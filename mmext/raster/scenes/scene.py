@@ -40,6 +40,7 @@ class Scene:
     sequential: bool  # Decoding a row means decoding all rows above it.
     overview: int | None = None
     resampling: str = 'nearest'
+    blends_no_nodata: bool = False  # Resampling leaves it out of each pixel's mean.
     id: int = 0  # The same for the same view of any copy of the file, and below 2**62.
     version: int = 0  # Also changes when the file is rewritten.
     is_cog: bool = False

@@ -48,7 +48,8 @@ def _at_gsd(scene: Scene, gsd: float) -> Scene:
             f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
             f'gsd={gsd:g}: check its georeference, or leave it out'
         )
-    return resampled(scene, with_size(scene.grid, width, height))
+    # It fills its grid, so no value need stand for the outside.
+    return replace(resampled(scene, with_size(scene.grid, width, height)), nodata=scene.nodata)
 
 
 def _encoded(scene: Scene, target: Encoding) -> Scene:

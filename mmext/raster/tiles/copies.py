@@ -1,6 +1,7 @@
 """Finds the photographs that are copies of one another, by their names and by what they show."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -15,7 +16,7 @@ from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
 from mmext.raster.scenes.handles import with_raster
-from mmext.raster.scenes.names import file_name, scene_stem
+from mmext.raster.scenes.names import scene_stem
 from mmext.raster.scenes.scene import Scene
 
 # What Roboflow, file managers and scripts that augment add to a name.
@@ -27,6 +28,7 @@ _COPY = re.compile(
 _SIDE = 32  # Of a thumbnail.
 _LEAST_CORRELATION = 0.97  # Of two thumbnails' details.
 _CANDIDATES = 12
+_FEW_COPIES = 5
 _MOST_COPIES = 32  # More photographs that look alike are frames from a fixed camera.
 
 
@@ -36,26 +38,32 @@ def source_name(path: str) -> str:
 
 
 def originals(photos: Sequence[Scene]) -> list[str]:
-    """For each, a name that it shares with its copies: the shortest that any of them has."""
+    """For each, a key that it shares with its copies: that of the one with the shortest name."""
+    stems = [scene_stem(photo.path) for photo in photos]
     names = [source_name(photo.path) for photo in photos]
-    if len({scene_stem(photo.path) for photo in photos}) == 1:  # Then their folders name them.
-        names = [f'{file_name(photo.path).parent.name}/{names[0]}' for photo in photos]
-    if len(photos) < 2:
-        return names
-    alike = _look_alikes(photos)
+    # What most photographs have in their name is no source, as the aug of August is not.
+    counts, most = Counter(names), max(len(photos) / 2, _FEW_COPIES)
+    names = [stem if counts[name] > most else name for stem, name in zip(stems, names, strict=True)]
+    alike = _look_alikes(photos) if len(photos) > 1 else []
     groups = _groups(alike, len(photos))
     sizes = np.bincount(groups)[groups]
-    firsts: dict[str, int] = {}
     pairs = [pair for pair in alike if sizes[pair[0]] <= _MOST_COPIES]
-    pairs += [(number, firsts.setdefault(name, number)) for number, name in enumerate(names)]
-    groups, shortest = _groups(pairs, len(photos)), dict[int, str]()
-    for number in sorted(range(len(names)), key=lambda n: (len(names[n]), names[n])):
-        shortest.setdefault(groups[number], names[number])
-    return [shortest[group] for group in groups]
+    copies = {name: n for n, name in enumerate(names) if name != stems[n]}
+    pairs += [(number, copies[name]) for number, name in enumerate(names) if name in copies]
+    groups, keys = _groups(pairs, len(photos)), dict[int, str]()
+    for n in sorted(range(len(names)), key=lambda n: (len(names[n]), names[n], len(stems[n]))):
+        # Each folder may have its ortho.jpg, so a name without a number does not tell them apart.
+        is_telling = names[n] != stems[n] or any(map(str.isdigit, names[n]))
+        keys.setdefault(
+            groups[n], names[n] if is_telling else photos[n].sample.hex() or photos[n].name
+        )
+    return [keys[group] for group in groups]
 
 
 def _groups(pairs: list[tuple[int, int]], count: int) -> np.ndarray:
     ends = tuple(np.array(pairs, int).reshape(-1, 2).T)
+    if not count:
+        return np.empty(0, int)
     return connected_components(coo_array((np.ones(len(pairs)), ends), (count, count)), False)[1]
 
 

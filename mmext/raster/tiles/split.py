@@ -21,6 +21,7 @@ from mmext.raster.scenes.scene import Scene
 from .cells import draw_at_centre, drawn_cells, draws
 from .copies import originals
 
+BY_SCENE = 'scene'
 _PARTS = ('train', 'val')
 _WHOLE_SCENE, _WHOLE_PHOTO = 2048, 8192  # Up to this many pixels a side, one goes whole to a part.
 _CELLS_A_SIDE = 4  # Of a larger one.
@@ -37,7 +38,8 @@ class GroundSplit(NamedTuple):
     part: str
     val: float = 0.2
     seed: int = 0
-    cell: float | None = None  # In metres. For photographs, in pixels.
+    # In metres, and for photographs in pixels. BY_SCENE is like None, but is never given up.
+    cell: float | str | None = None
 
     @classmethod
     def checked(cls, options: Mapping) -> 'GroundSplit':
@@ -49,11 +51,11 @@ class GroundSplit(NamedTuple):
         part, val, seed, cell = cls(**options)
         if share(val, 'split.val') in (0, 1):
             raise ValueError(f'split.val={val} leaves one part empty: give a share such as 0.2')
-        cell = None if cell is None else positive_number(cell, 'split.cell')
+        cell = cell if cell in (None, BY_SCENE) else positive_number(cell, 'split.cell')
         return cls(part, float(val), whole_number(seed, 'split.seed', least=0), cell)
 
     @property
-    def options(self) -> dict[str, float]:
+    def options(self) -> dict[str, float | str]:
         """As a config gives them, without the part."""
         cell = {} if self.cell is None else dict(cell=self.cell)
         return dict(val=self.val, seed=self.seed, **cell)
@@ -125,11 +127,13 @@ class Ground:
         scene, name = self._scenes[number], self._names.get(number)
         native, extent = scene.native, _extent(scene)
         key = split.seed if name is None else (split.seed, name)
-        cell, is_photo = split.cell, name is not None
-        if is_photo and (self._copies[str(name)] > 1 or len(self._names) < len(self._grids)):
-            cell = None  # A flipped copy has other ground in each cell.
-        if cell is None and not self.is_cut(scene):
-            draw = draws(key) if is_photo else draw_at_centre(native, _power_of_two(extent), key)
+        cell = None if isinstance(split.cell, str) else split.cell
+        if name is not None:  # A flipped copy has other ground in each cell.
+            is_too_fine = cell and cell < _LEAST_CELL
+            if self._copies[name] > 1 or is_too_fine or not (cell or self.is_cut(scene)):
+                return self._wholes[number] if draws(key) < split.val else NOWHERE
+        elif not (cell or self.is_cut(scene)):
+            draw = draw_at_centre(native, _power_of_two(extent), key)
             return self._wholes[number] if draw < split.val else NOWHERE
         cell = cell or _power_of_two(extent / _CELLS_A_SIDE)
         if cell < _LEAST_CELL * self._metres[number]:
@@ -177,7 +181,11 @@ class Ground:
         if self.is_usable(usual := split._replace(cell=self._cell_of_chips)):
             return usual
         seeds = [split._replace(seed=split.seed + _SEED_STEP * n) for n in range(_SEEDS)]
-        others = seeds[1:] if 2 < len(self._grids) <= _FEW else []
+        others = (
+            [own._replace(cell=BY_SCENE) for own in seeds[1:]]
+            if 2 < len(self._grids) <= _FEW
+            else []
+        )
         return self._best(
             [*others, *(s._replace(cell=c) for c in self.cells() for s in seeds)] or [split]
         )
@@ -205,7 +213,7 @@ def _extent(scene: Scene) -> float:
 
 
 def _power_of_two(length: float) -> float:
-    return 2 ** round(math.log2(length))
+    return 2.0 ** round(math.log2(length))
 
 
 def _wide(area: shapely.Geometry) -> shapely.Geometry:

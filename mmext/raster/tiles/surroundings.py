@@ -90,6 +90,21 @@ class Surroundings:
         box, piece = shapely.box(col, row, col + width, row + height), self._shape('surveyed', tile)
         return box if piece is None else polygonal(piece & box)
 
+    def covered(self, tiles: np.ndarray, windows: np.ndarray) -> shapely.Geometry:
+        """The surveyed part of some of a scene's tiles."""
+        ends = self._arrays.get('surveyed_ends')
+        at_edge = np.zeros(len(tiles), bool) if ends is None else ends[tiles + 1] > ends[tiles]
+        edges = zip(tiles[at_edge].tolist(), windows[at_edge].tolist(), strict=True)
+        shapes = [self.surveyed(tile, tuple(window)) for tile, window in edges]
+        if len(windows := windows[~at_edge]):
+            # Joining each run of tiles first spares shapely most of them.
+            col, row, width, height = windows[np.lexsort(windows.T[[0, 3, 1]])].T
+            is_apart = (np.diff(row) != 0) | (np.diff(height) != 0) | (col[1:] > (col + width)[:-1])
+            starts = np.flatnonzero(np.r_[True, is_apart])
+            right = np.maximum.reduceat(col + width, starts)
+            shapes += list(shapely.box(col[starts], row[starts], right, (row + height)[starts]))
+        return shapely.union_all(shapes).simplify(0)
+
     def unsurveyed_pixels(self, tile: int, window: Window) -> np.ndarray | None:
         if (piece := self._shape('surveyed', tile)) is None:
             return None
