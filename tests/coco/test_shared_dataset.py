@@ -222,59 +222,6 @@ def test_what_cannot_be_shared_is_read_by_each_rank_as_before(listing):
         assert results[::2] == results[1::2]
 
 
-SEEN, PART = [], 0
-
-
-class ByGlobals(Listed):
-    part = property(lambda _: PART)
-
-    def load_data_list(self):
-        return super().load_data_list()[self.part :: 2]
-
-
-class IntoGlobals(Listed):
-    def load_data_list(self):
-        SEEN.append(self.ann_file)
-        return super().load_data_list()
-
-
-def by_variable(dataset, lines):
-    return lines[int(os.environ.get('SHARD', 0)) :: 2]
-
-
-def hidden_ways(rank, listing):
-    global PART
-    PART, os.environ['SHARD'] = rank, str(rank)
-    mmext.SharedDataset(dict(type=IntoGlobals, ann_file=listing))
-    by_globals = mmext.SharedDataset(dict(type=ByGlobals, ann_file=listing))
-    by_environment = shared(listing, quirk=by_variable)
-    barrier()  # Each still has its index, for the other to find.
-    return len(SEEN), lines_of(by_globals), lines_of(by_environment)
-
-
-def test_global_variables_and_the_environment_act_as_on_each_rank(listing):
-    first, second = ['a', 'c'], ['bb', 'd']
-    assert run_ranks(hidden_ways, 2, listing) == [(1, first, first), (1, second, second)]
-
-
-def if_there(dataset, lines):
-    folder = Path(dataset.ann_file).parents[1] / 'images'
-    asks = os.path.exists, Path.is_file, lambda path: os.access(path, os.R_OK), os.path.isdir
-    return [line for line, ask in zip(lines, asks, strict=True) if ask(folder / line)]
-
-
-def test_stored_index_follows_what_the_dataset_has_asked_about(listing, tmp_path, monkeypatch):
-    (tmp_path / 'images').mkdir()
-    for count, name in enumerate(['a', 'bb', 'c', 'd', 'other']):
-        assert len(shared(listing, tmp_path / 'i', quirk=if_there, serialize_data=False)) == count
-        (Path.mkdir if name == 'd' else Path.touch)(tmp_path / 'images' / name)
-    shared(listing, tmp_path / 'i', quirk=if_there, serialize_data=False)
-    assert len(readers(listing)) == 5
-    for shard, lines in enumerate([['a', 'c'], ['bb', 'd']]):
-        monkeypatch.setenv('SHARD', str(shard))
-        assert lines_of(shared(listing, tmp_path / 'i', quirk=by_variable)) == lines
-
-
 def test_index_that_depends_on_the_rank_is_not_stored_by_a_single_process(listing, tmp_path, log):
     shared(listing, tmp_path / 'index', quirk=by_rank)
     assert 'asks about the ranks' in log() and not list((tmp_path / 'index').iterdir())

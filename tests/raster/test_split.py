@@ -272,3 +272,13 @@ def test_ground_outside_the_aoi_is_not_trained_ground(tmp_path):
     (ground := TrainedGround()).add([tiles(tmp_path, aoi='west.json')])
     assert ground.share_of([tiles(tmp_path, aoi='east.json')])[0] == 0
     assert ground.share_of([tiles(tmp_path)])[0] == pytest.approx(150 / 256)
+
+
+@pytest.mark.parametrize('cell', [None, 16])
+def test_scenes_that_are_too_small_to_be_cut_go_whole(tmp_path, cell, log):
+    for n in range(20):
+        blank_scene(
+            tmp_path / f'{n}.tif', 24, 24, transform=TRANSFORM * Affine.translation(24 * n, 0)
+        )
+    train, val = (len(part(tmp_path, name, cell=cell)) for name in ('train', 'val'))
+    assert train + val == 20 and 1 < val < 8 and 'split' not in log().replace('of the split', '')

@@ -280,7 +280,7 @@ def test_metrics_of_open_vocabulary_and_of_several_datasets(tmp_path):
     data = album(tmp_path / 'a')
     data['metainfo'] = dict(data['metainfo'], base_classes=('common',), novel_classes=('rare',))
     config = job(data, data, dict(type='OVCocoMetric', classwise=False))
-    assert trained(tmp_path, config)[1]['coco/novel_ap'] == 1
+    assert trained(tmp_path, config)[1]['coco/novel_ap'] == pytest.approx(1)
 
     other = album(tmp_path / 'b', listing(dict(id=2, name='y'), dict(id=1, name='x')))
     parts = [

@@ -97,12 +97,10 @@ class Ground:
 
         sampled = range(0, len(self._grids), len(self._grids) // _FEW + 1)
         chips = [self._scenes[n] for n in sampled if is_chip(n)]
-        cell = _power_of_two(float(np.median(list(map(_extent, chips))))) if chips else 0
-        return (
-            cell
-            if 2 * len(chips) > len(sampled) and cell >= _LEAST_CELL * max(self._metres)
-            else None
-        )
+        if 2 * len(chips) <= len(sampled):
+            return None
+        cell = _power_of_two(float(np.median(list(map(_extent, chips)))))
+        return cell if cell >= _LEAST_CELL * max(self._metres) else None
 
     def parts(self, split: GroundSplit) -> Parts:
         if split[1:] not in self._known:
@@ -128,12 +126,13 @@ class Ground:
         native, extent = scene.native, _extent(scene)
         key = split.seed if name is None else (split.seed, name)
         cell = None if isinstance(split.cell, str) else split.cell
+        is_narrow = min(scene.grid.width, scene.grid.height) < _LEAST_CELL
+        is_whole = is_narrow or not (cell or self.is_cut(scene))
         if name is not None:  # A flipped copy has other ground in each cell.
-            is_too_fine = cell and cell < _LEAST_CELL
-            if self._copies[name] > 1 or is_too_fine or not (cell or self.is_cut(scene)):
+            if is_whole or self._copies[name] > 1 or (cell and cell < _LEAST_CELL):
                 return self._wholes[number] if draws(key) < split.val else NOWHERE
-        elif not (cell or self.is_cut(scene)):
-            draw = draw_at_centre(native, _power_of_two(extent), key)
+        elif is_whole:
+            draw = draw_at_centre(native, cell or _power_of_two(extent), key)
             return self._wholes[number] if draw < split.val else NOWHERE
         cell = cell or _power_of_two(extent / _CELLS_A_SIDE)
         if cell < _LEAST_CELL * self._metres[number]:
@@ -153,13 +152,12 @@ class Ground:
 
     def shares(self, split: GroundSplit) -> np.ndarray:
         """Of the surveyed ground, how much is of use to training and to validation."""
-        weights = np.square(self._metres)
-        areas = (
-            shapely.intersection(list(map(_wide, own)), self._surveyed) for own in self.parts(split)
-        )
-        return np.array([shapely.area(own) @ weights for own in areas]) / max(
-            shapely.area(self._surveyed) @ weights, 1e-12
-        )
+        weights, shares = np.square(self._metres), []
+        for part in self.parts(split):
+            pairs = zip(part, self._wholes, strict=True)
+            usable = [own if own.area in (0, frame.area) else _wide(own) for own, frame in pairs]
+            shares.append(shapely.area(shapely.intersection(usable, self._surveyed)) @ weights)
+        return np.array(shares) / max(shapely.area(self._surveyed) @ weights, 1e-12)
 
     def _miss(self, split: GroundSplit) -> float:
         train, val = self.shares(split)
@@ -181,14 +179,10 @@ class Ground:
         if self.is_usable(usual := split._replace(cell=self._cell_of_chips)):
             return usual
         seeds = [split._replace(seed=split.seed + _SEED_STEP * n) for n in range(_SEEDS)]
-        others = (
-            [own._replace(cell=BY_SCENE) for own in seeds[1:]]
-            if 2 < len(self._grids) <= _FEW
-            else []
-        )
-        return self._best(
-            [*others, *(s._replace(cell=c) for c in self.cells() for s in seeds)] or [split]
-        )
+        others = [own._replace(cell=cell) for cell in self.cells() for own in seeds]
+        if 2 < len(self._grids) <= _FEW:
+            others = [own._replace(cell=BY_SCENE) for own in seeds[1:]] + others
+        return self._best(others or [split])
 
     def _best(self, splits: Sequence[GroundSplit]) -> GroundSplit:
         """The first that is good, or else the nearest."""
