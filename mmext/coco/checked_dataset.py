@@ -128,11 +128,9 @@ class _Reading:
         census = self.census
         try:
             instances = list(chain.from_iterable(map(itemgetter('instances'), records)))
-            counts = Counter(map(itemgetter('bbox_label'), instances))
-            crowds = Counter(one['bbox_label'] for one in instances if one['ignore_flag'])
-            for label, count in counts.items():
-                census.counts[census.classes[label]] = count - crowds[label]
-                census.crowds[census.classes[label]] = crowds[label]
+            kinds = Counter(map(itemgetter('bbox_label', 'ignore_flag'), instances))
+            for (label, is_crowd), count in kinds.items():
+                (census.crowds if is_crowd else census.counts)[census.classes[label]] += count
         except (KeyError, IndexError, TypeError):  # A subclass makes records of another kind.
             return census
         census.is_counted = True

@@ -91,12 +91,16 @@ def _numbered_in_two_ways(parts: Sequence[Samples]) -> Iterator[str]:
     """A subclass that reads its file by itself numbers the classes in that file's order."""
     others = [leaf for leaf in parts if getattr(leaf, 'cat_ids', None) and not census_of(leaf)]
     for census in filter(None, map(census_of, parts)) if others else ():
-        if census.file_order != census.classes:
-            yield (
-                f'{type(others[0]).__name__} numbers the classes as its file lists them, and '
-                f"{census.file} has another order than the metainfo's: write "
-                f'metainfo=dict(classes={tuple(census.file_order)}) in each dataset'
-            )
+        yield from _needs_file_order(others[0], census)
+
+
+def _needs_file_order(reader: object, census: Census) -> Iterator[str]:
+    if census.file_order != census.classes:
+        yield (
+            f'{type(reader).__name__} numbers the classes as its file lists them, and {census.file} '
+            f"has another order than the metainfo's: write "
+            f'metainfo=dict(classes={tuple(census.file_order)}) in each dataset'
+        )
 
 
 def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
@@ -131,8 +135,12 @@ def fit_metrics(
     for metric, own in zip(metrics, scored, strict=False):
         parts = list(leaves(own))
         is_coco = isinstance(metric, loaded_classes('mmdet.evaluation.CocoMetric'))
-        if is_coco and all(map(census_of, parts)) and (census := census_of(parts[0])):
+        if not (all(map(census_of, parts)) and (census := census_of(parts[0]))):
+            continue
+        if is_coco:
             yield from _fit(metric, parts, census, f'{mode}_evaluator')
+        elif hasattr(metric, 'cat_ids'):
+            yield from _needs_file_order(metric, census)
 
 
 def _fit(metric: object, parts: Sequence[Samples], census: Census, name: str) -> Iterator[str]:

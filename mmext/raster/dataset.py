@@ -222,9 +222,8 @@ class CachedRasterDataset(BaseDetDataset):
     def covered(self) -> Iterator[tuple[Scene, shapely.Geometry]]:
         """Each scene that has tiles, and their surveyed area in its pixels."""
         tiles = np.unique(self._tiles)
-        for number, own in enumerate(
-            np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
-        ):
+        by_scene = np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
+        for number, own in enumerate(by_scene):
             if len(own):
                 area = self._surroundings.covered(own, self._index.windows[own])
                 yield self.readers[number].scene, area

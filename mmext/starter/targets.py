@@ -72,6 +72,7 @@ class Targets:
 
 def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions) -> list[str]:
     labelled = label_files(patterns, [scene.path for scene in scenes], options)
+    labelled = {path: own for path, own in labelled.items() if own}
     names, pattern = Counter[str](), patterns[0]
     for path in filter(exists, labelled):
         file = read_labels(path, options._replace(scenes=labelled[path]))

@@ -184,7 +184,7 @@ def test_labels_on_a_plain_photo(tmp_path):
     ]
 
 
-def test_several_files_and_globs(tmp_path):
+def test_several_files_and_globs(tmp_path, log):
     for name in 'ab':
         write_scene(tmp_path / f'{name}.tif', 128, 128)
     (tmp_path / 'in [1]').mkdir()
@@ -202,8 +202,10 @@ def test_several_files_and_globs(tmp_path):
 
     assert lefts('in [1]/*.geojson') == [[1, 1], [1, 1]] and lefts('in [1]/*.json') == [[20], [40]]
     assert lefts(['in [1]/north.geojson', 'in [1]/{stem}.json']) == [[1, 20], [1]]
-    with pytest.raises(FileNotFoundError, match=r'no label file .*west\.geojson'):
-        lefts(['in [1]/north.geojson', 'west.geojson'])
+    assert '1 label files are for no scene, such as' in log()
+    for typo in ('west.geojson', 'west/{stem}.json', 'west/*.json'):
+        with pytest.raises(FileNotFoundError, match=r'no label file matches .*west'):
+            lefts(['in [1]/north.geojson', typo])
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from mmext.upstream.datasets import leaf_configs, leaves
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config
 from tests.support.mask_rcnn import STOCK_CONFIGS
-from tests.support.runs import On, build, findings, log_text
+from tests.support.runs import Count, On, build, findings, log_text
 
 COMMON, RARE = dict(id=1, name='common'), dict(id=2, name='rare')
 
@@ -291,11 +291,7 @@ def test_metrics_of_open_vocabulary_and_of_several_datasets(tmp_path):
     config.update(
         val_evaluator=dict(type='MultiDatasetsEvaluator', metrics=metrics, dataset_prefixes='ab')
     )
-    config['val_dataloader']['dataset'] = dict(
-        type='ConcatDataset',
-        datasets=parts,
-        ignore_keys=['classes', 'base_classes', 'novel_classes'],
-    )
+    config['val_dataloader']['dataset'] = dict(type='ConcatDataset', datasets=parts)
     figures = build(tmp_path / 'both', config).val()
     assert figures['a/coco/bbox_mAP'] == figures['b/coco/bbox_mAP'] == 1
 
@@ -322,3 +318,13 @@ def test_clean_labels_give_mmdets_own_configs_their_stock_records(tmp_path, name
     records = [[own.get_data_info(i) for i in range(len(own))] for own in (stock, checked)]
     assert records[0] == records[1] != [] and all(map(census_of, leaves(checked)))
     assert list(label_problems(None, dict(train=checked))) == []
+
+
+class OwnMetric(Count):
+    cat_ids = None
+
+
+def test_a_metric_that_numbers_the_classes_by_itself_needs_the_files_order(tmp_path):
+    data = album(tmp_path / 'data', listing(RARE, COMMON))
+    config = job(data, data, val_evaluator=dict(type=OwnMetric))
+    assert "classes=('rare', 'common')" in refusal(tmp_path, config)

@@ -43,9 +43,8 @@ class PixelFile:
         self.labels = labels.take(np.flatnonzero(usable))
         self.flaws = Counter(unusable=int((~usable).sum()))
         self.doubts: Sequence[str] = ()
-        self.image = (
-            '' if images is None else None
-        )  # For a file of one image: the name that it states.
+        # For a file of one image: the name that it states, if any.
+        self.image = '' if images is None else None
         self._rows: dict[str, list[int]] | None = None  # By scene.
         self._image_of: dict[str, str] = {}
         self._names = list(dict.fromkeys([*self._sizes, *images])) if images is not None else []

@@ -16,17 +16,8 @@ from .matching import as_path, match_images
 from .yolo import NAME_FILES
 
 # A wildcard passes over these.
-_NOT_LABELS = (
-    *SUFFIXES,
-    *NAME_FILES,
-    '.aux.xml',
-    '.shp.xml',
-    '.shx',
-    '.dbf',
-    '.prj',
-    '.cpg',
-    '.qmd',
-)
+_SIDECARS = ('.aux.xml', '.shp.xml', '.shx', '.dbf', '.prj', '.cpg', '.qmd')
+_NOT_LABELS = (*SUFFIXES, *NAME_FILES, *_SIDECARS)
 
 
 def label_patterns(root: str | os.PathLike | None, ann_file: SceneSpec | None) -> list[FilePattern]:
@@ -46,20 +37,29 @@ def expanded(path: str) -> list[str]:
 def label_files(
     patterns: Sequence[FilePattern], scenes: Sequence[str], options: LabelOptions
 ) -> dict[str, list[str]]:
-    """The paths of the scenes, by that of each file. A file need not exist."""
+    """The paths of the scenes, by that of each file. A file need not exist, or have any."""
     files: dict[str, dict[str, None]] = defaultdict(dict)
     spellings: dict[str, str] = {}
     for pattern in patterns:
         named = defaultdict(list)
         for scene in scenes:
             named[pattern.for_scene(scene)].append(scene)
+        is_local = not is_url(pattern.path)
+        if (
+            len(patterns) > 1
+            and is_local
+            and not any(os.path.exists(expanded(n)[0]) for n in named)
+        ):
+            raise FileNotFoundError(
+                f'no label file matches {absolute(pattern.path)}: correct the path'
+            )
         for name, own in named.items():
             found = expanded(name)
             is_plain = found == [name] or '{stem}' in pattern.path
             dealt = dict.fromkeys(found, own) if is_plain else _dealt(name, found, own, options)
             for path, meant in dealt.items():
                 files[spellings.setdefault(absolute(path), path)] |= dict.fromkeys(meant)
-    return {path: list(own) for path, own in files.items() if own}
+    return {path: list(own) for path, own in files.items()}
 
 
 def _dealt(

@@ -158,10 +158,6 @@ class LabelSource:
             return self._open_files[path]
         # On a server the question costs a request, and one file for all scenes must be there anyway.
         if (path not in self._named or not is_url(path)) and not exists(path):
-            if path in self._named and len(self._named) > 1:
-                raise FileNotFoundError(
-                    f'there is no label file {absolute(path)}: correct the path'
-                )
             self._missing.append(path)
             return None
         file = read_labels(path, self._options._replace(scenes=self.files[path]))
@@ -223,6 +219,8 @@ class LabelSource:
                 f'class_map has {unused}, which no label is called, and the labels of {other_names} '
                 'are left out: check the spelling'
             )
+        if idle := [path for path, scenes in self.files.items() if not scenes]:
+            line += f'; {len(idle)} label files are for no scene, such as {public_name(idle[0])}'
         if counts['orphaned']:
             warnings.append(
                 f'{self._name}: left out {counts["orphaned"]} labels whose image_id is not among '

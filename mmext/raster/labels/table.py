@@ -9,7 +9,7 @@ from mmext.raster.scenes.geometry import LON_LAT, footprint, onto_grid
 from mmext.raster.scenes.names import file_name, public_name
 from mmext.raster.scenes.scene import Scene
 
-from .in_pixels import PixelFile, Size
+from .in_pixels import PixelFile
 from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat
 from .sheet import Sheet, column_key
 from .text import read_text, tidy
@@ -71,9 +71,8 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
     if outlines is not None and not (crs or images or layout is _BOX):  # Pixels, or on any map.
         return VectorFile(path, labels, None, flaws)
     kind = PixelFile if crs else _PixelTable
-    file = kind(
-        path, labels, options.scenes, images and [images[row] for row in rows], _listed(images)
-    )
+    sizes = dict.fromkeys(images or (), (0.0, 0.0))  # An image whose only row has no box is listed.
+    file = kind(path, labels, options.scenes, images and [images[row] for row in rows], sizes)
     file.flaws.update(flaws)
     return file
 
@@ -83,16 +82,8 @@ def _beside(outlines: np.ndarray, plain: np.ndarray, trusted: bool) -> np.ndarra
     areas = np.where(shapely.area(outlines) > 0, outlines, np.array(None))
     both = shapely.is_geometry(areas) & shapely.is_geometry(plain)
     agree = shapely.intersects(shapely.envelope(areas[both]), plain[both])
-    return (
-        areas
-        if shapely.is_geometry(areas).any() and (trusted or 2 * agree.sum() >= len(agree))
-        else None
-    )
-
-
-def _listed(images: list[str] | None) -> dict[str, Size]:
-    """An image whose only row has no box is listed too."""
-    return dict.fromkeys(images or (), (0, 0))
+    is_there = trusted or 2 * agree.sum() >= len(agree)
+    return areas if is_there and shapely.is_geometry(areas).any() else None
 
 
 def _plain_shapes(sheet: Sheet, layout: tuple, options: LabelOptions) -> np.ndarray:
