@@ -9,7 +9,6 @@ from functools import partial
 from typing import Literal, cast
 
 import numpy as np
-import shapely
 from mmdet.datasets import BaseDetDataset
 from mmdet.datasets.transforms import PackDetInputs
 from mmengine.dataset import BaseDataset, Compose, force_full_init
@@ -29,6 +28,7 @@ from .cache.readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES
 from .indexing import MAX_TILES, Indexer, Survey
 from .labels.label_file import checked_label_crs
 from .labels.paths import label_patterns
+from .layout import SceneArea
 from .mosaics import mosaic_ids
 from .options import check_classes, check_filters, check_names, check_types
 from .pipeline_checks import check_pipeline, whole_scene_error
@@ -219,7 +219,7 @@ class CachedRasterDataset(BaseDetDataset):
             return [self.scenes.path]
         return find_scenes(self.scenes, self._root, self._prefix, self.bands)
 
-    def covered(self) -> Iterator[tuple[Scene, shapely.Geometry]]:
+    def covered(self) -> Iterator[SceneArea]:
         """Each scene that has tiles, and their surveyed area in its pixels."""
         tiles = np.unique(self._tiles)
         by_scene = np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))

@@ -13,7 +13,7 @@ from .tiles.split import Ground, GroundSplit
 from .tiles.surroundings import Plot
 from .tiles.windows import Tiling
 
-Covered = Sequence[tuple[Scene, shapely.Geometry]]  # Each area is in its scene's pixels.
+SceneArea = tuple[Scene, shapely.Geometry]  # The area is in the scene's pixels.
 _HAIR = 0.02  # In pixels.
 _MOST_UNUSED = 0.05
 
@@ -76,7 +76,9 @@ def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[st
     return []
 
 
-def shared_ground(first: Covered, second: Covered) -> tuple[Scene, Scene] | None:
+def shared_ground(
+    first: Sequence[SceneArea], second: Sequence[SceneArea]
+) -> tuple[Scene, Scene] | None:
     """A scene of each whose areas have a pixel in common."""
     near = neighbours([scene.grid for scene, _ in (*first, *second)])
     for (scene, area), others in zip(first, near, strict=False):

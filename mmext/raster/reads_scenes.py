@@ -3,12 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
-import shapely
 from mmengine.dataset import Compose
 
 from .cache.reader import SceneReader
+from .layout import SceneArea
 from .scenes.encoding import Encoding
-from .scenes.scene import Scene
 from .scenes.view import View
 from .tiles.split import GroundSplit
 
@@ -29,6 +28,6 @@ class ReadsScenes(Protocol):
 
     def scene_id(self, reader: SceneReader) -> int: ...
 
-    def covered(self) -> Iterator[tuple[Scene, shapely.Geometry]]: ...
+    def covered(self) -> Iterator[SceneArea]: ...
 
     def shows_unsurveyed_ground(self) -> bool: ...

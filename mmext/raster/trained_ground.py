@@ -11,6 +11,7 @@ from mmengine.runner import Runner
 
 from mmext.core.errors import check_format
 
+from .layout import SceneArea
 from .reads_scenes import ReadsScenes
 from .scenes.geometry import apply_affine, footprint, onto_grid, polygonal, reproject
 from .scenes.ground import is_on_earth
@@ -23,7 +24,7 @@ _KEY, _VERSION = 'mmext_ground', 1
 _LEAST_SHARE = 0.001  # Scenes that adjoin may overlap by a hair.
 
 
-def _covered(datasets: Sequence[ReadsScenes]) -> Iterator[tuple[Scene, shapely.Geometry]]:
+def _covered(datasets: Sequence[ReadsScenes]) -> Iterator[SceneArea]:
     return (pair for dataset in datasets for pair in dataset.covered())
 
 
