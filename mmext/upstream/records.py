@@ -13,9 +13,10 @@ from mmext.core.errors import CannotShare
 from mmext.core.index import DependsOn, Index
 
 from .patches import Patches, process_patches
-from .user_globals import PLAIN, user_globals
+from .user_globals import user_globals
 
 _RECORDS = ('data_bytes', 'data_address')
+_PLAIN = Mapping | list | tuple | set | str | int | float | None
 
 
 def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
@@ -92,7 +93,7 @@ def adopt_records(dataset: BaseDataset, index: Index) -> None:
 def _class_attributes(dataset: BaseDataset) -> Iterator[tuple[str, object]]:
     for owner in reversed(type(dataset).__mro__):
         for name, value in vars(owner).items():
-            if isinstance(value, PLAIN) and not name.startswith('__'):
+            if isinstance(value, _PLAIN) and not name.startswith('__'):
                 yield name, value
 
 

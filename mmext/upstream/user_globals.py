@@ -3,22 +3,16 @@
 import inspect
 import pickle
 import sysconfig
-from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from functools import cached_property
-from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
-
-import numpy as np
+from types import CodeType, FunctionType, ModuleType
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ('stdlib', 'purelib', 'platlib'))
 _TOOLBOXES = ('mmengine', 'mmdet', 'mmext', 'mmseg', 'torch')
-PLAIN = Mapping | list | tuple | set | str | int | float | None
-_DATA = PLAIN | PurePath | np.ndarray | Namespace | SimpleNamespace
 
 
 def user_globals(kind: type) -> dict[str, object]:
-    """The plain values that its methods name, themselves or through the user's own functions."""
+    """The values that its methods name, themselves or through the user's own functions."""
     owners = [own for own in kind.__mro__ if own.__module__.partition('.')[0] not in _TOOLBOXES]
     members = (_function_of(one) for own in owners for one in vars(own).values())
     waiting = [one for one in members if isinstance(one, FunctionType) and _is_users(one, kind)]
@@ -32,7 +26,7 @@ def user_globals(kind: type) -> dict[str, object]:
         modules = [m for name in names if isinstance(m := own.get(name), ModuleType)]
         for scope in (own, *(vars(module) for module in modules if _is_users(module, kind))):
             for name in (name for name in names if name in scope and not name.startswith('__')):
-                if isinstance(value := scope[name], _DATA) and _can_be_pickled(value):
+                if not callable(value := scope[name]) and _can_be_pickled(value):
                     found[f'{scope.get("__name__")}.{name}'] = value
                 elif isinstance(value, FunctionType) and _is_users(value, kind):
                     waiting.append(value)
@@ -48,7 +42,7 @@ def _function_of(member: object) -> object:
 def _can_be_pickled(value: object) -> bool:
     try:
         return bool(pickle.dumps(value))
-    except Exception:  # Such as a table of lambdas, which is code and not data.
+    except Exception:  # Such as a module or a table of lambdas, which are code.
         return False
 
 

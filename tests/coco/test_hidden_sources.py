@@ -1,8 +1,11 @@
 """What an index depends on beside its options and the files that it has read."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+from mmengine.config import Config
 from mmengine.dist import barrier
 
 import mmext
@@ -45,6 +48,27 @@ def hidden_ways(rank, listing):
 def test_global_variables_and_the_environment_act_as_on_each_rank(listing):
     first, second = ['a', 'c'], ['bb', 'd']
     assert run_ranks(hidden_ways, 2, listing) == [(1, first, first), (1, second, second)]
+
+
+@dataclass
+class Settings:
+    part: int
+
+
+SETTINGS = Settings(0)
+
+
+class BySettings(Listed):
+    def load_data_list(self):
+        return super().load_data_list()[SETTINGS.part :: 2]
+
+
+@pytest.mark.parametrize('make', [Settings, lambda part: Config(dict(part=part))])
+def test_stored_index_follows_a_global_object_of_any_class(listing, tmp_path, monkeypatch, make):
+    options = dict(type=BySettings, ann_file=listing)
+    for part, lines in [(0, ['a', 'c']), (1, ['bb', 'd']), (0, ['a', 'c'])]:
+        monkeypatch.setitem(globals(), 'SETTINGS', make(part))
+        assert lines_of(mmext.SharedDataset(options, tmp_path / 'i')) == lines
 
 
 def if_there(dataset, lines):
