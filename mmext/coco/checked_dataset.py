@@ -1,7 +1,7 @@
 """Has mmdet's ``CocoDataset`` number its classes by name, mend its labels, and count them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -27,6 +27,11 @@ _KEY = 'label_census'
 
 def census_of(dataset: object) -> Census | None:
     return getattr(dataset, _KEY, None)
+
+
+def census_lines(datasets: Iterable[object]) -> list[str]:
+    """Datasets that have read one file alike share a line."""
+    return list(dict.fromkeys(str(own) for own in map(census_of, datasets) if own))
 
 
 @contextmanager

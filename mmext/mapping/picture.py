@@ -67,11 +67,10 @@ def draw_map(
 def _adjoining(scenes: Sequence[Scene]) -> list[list[Scene]]:
     borders = Borders([scene.grid for scene in scenes])
     grids, pairs = borders.grids, []
-    scene_in = {place: number for number, place in enumerate(borders.place_of)}
     for number, place in enumerate(borders.place_of):
         frame = whole(grids[place]).buffer(8)
         near = (o for o in borders.near[place] if not moved(frame, grids[place], grids[o]).is_empty)
-        pairs += [(number, number), *((number, scene_in[other]) for other in near)]
+        pairs += [(number, number), *((number, borders.scenes_in[other][-1]) for other in near)]
     meetings = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))))
     count, numbers = connected_components(meetings, directed=False)
     groups: list[list[Scene]] = [[] for _ in range(count)]

@@ -12,7 +12,7 @@ from mmengine.registry import DATASETS, init_default_scope
 from mmengine.utils.dl_utils import set_multi_processing
 from torch.utils.data import DataLoader
 
-from mmext.coco.checked_dataset import census_of, checking_labels
+from mmext.coco.checked_dataset import census_lines, census_of, checking_labels
 from mmext.coco.label_checks import fit_metrics, label_problems
 from mmext.coco.shared_dataset import unshared
 from mmext.core.errors import error_line
@@ -52,7 +52,7 @@ class DataCheck:
         distinct = {id(dataset): dataset for dataset in datasets.values()}.values()
         self._leaves = [leaf for dataset in distinct for leaf in leaves(dataset)]
         self._samples = [(n, i) for n, leaf in enumerate(self._leaves) for i in range(len(leaf))]
-        self.counts = list(dict.fromkeys(map(str, filter(None, map(census_of, self._leaves)))))
+        self.counts = census_lines(self._leaves)
         refusals = dict.fromkeys(_refusals(config, datasets))
         self._found += [Problem('labels', config.filename or 'the config', r) for r in refusals]
 

@@ -32,9 +32,7 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
 
     Where a scene meets several dates of its neighbour, it joins the one whose path is most like its own.
     """
-    borders, in_place = Borders([scene.grid for scene in scenes]), defaultdict(list)
-    for number, place in enumerate(borders.place_of):
-        in_place[place].append(number)
+    borders = Borders([scene.grid for scene in scenes])
 
     @cache
     def valid(number: int) -> shapely.Geometry:
@@ -48,8 +46,8 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
     dates, meetings = defaultdict[int, set[int]](set), []
     for place, near in enumerate(borders.near):
         for other in near:
-            pairs = [(a, b) for a, b in product(in_place[place], in_place[other]) if a < b]
-            for a, b in pairs:
+            pairs = product(borders.scenes_in[place], borders.scenes_in[other])
+            for a, b in ((a, b) for a, b in pairs if a < b):
                 grids = scenes[a].grid, scenes[b].grid
                 coincide = frames_coincide(place, other) and _is_mostly(valid(a), valid(b), *grids)
                 if coincide and not _are_one_picture(scenes[a], scenes[b]):

@@ -53,7 +53,7 @@ class TrainedGround:
                 (placed,) = apply_affine(np.array([area]), scene.grid.transform)
                 self.areas[f'crs:{scene.grid.crs or ""}'].add(placed.wkb)
                 continue
-            self.areas[f'file:{scene.sample.hex() or scene.name}'].add(area.wkb)
+            self.areas[_file_key(scene)].add(area.wkb)
             self.areas[f'{"copy" if _is_copy(scene) else "name"}:{source_name(scene.path)}'] = set()
 
     def share_of(self, datasets: Sequence[ReadsScenes]) -> tuple[float, str]:
@@ -71,11 +71,15 @@ class TrainedGround:
         return sum(area for area, _ in seen) / max(total, 1), max(seen)[1]
 
     def _in_photo(self, scene: Scene, area: shapely.Geometry) -> list[shapely.Geometry]:
-        if own := self.areas.get(f'file:{scene.sample.hex() or scene.name}'):
+        if own := self.areas.get(_file_key(scene)):
             return list(shapely.from_wkb(list(own)))
         # Two photographs with one plain name, such as 1.jpg, need have nothing in common.
         kinds = ('copy', 'name') if _is_copy(scene) else ('copy',)
         return [area] if any(f'{k}:{source_name(scene.path)}' in self.areas for k in kinds) else []
+
+
+def _file_key(scene: Scene) -> str:
+    return f'file:{scene.sample.hex() or scene.name}'
 
 
 def _is_copy(scene: Scene) -> bool:

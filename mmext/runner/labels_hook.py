@@ -8,7 +8,7 @@ from mmengine import fileio
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.coco.checked_dataset import census_of
+from mmext.coco.checked_dataset import census_lines, census_of
 from mmext.coco.label_checks import fit_metrics, label_problems
 from mmext.coco.labels.mending import in_file_order
 from mmext.core.protocols import Samples
@@ -42,8 +42,7 @@ class LabelsHook(Hook):
         """Every rank calls it, and every rank gets the error."""
         datasets = _datasets(runner)
         new = {mode: own for mode, own in datasets.items() if mode not in self._checked}
-        counted = (census_of(leaf) for own in new.values() for leaf in leaves(own))
-        for line in dict.fromkeys(map(str, filter(None, counted))):
+        for line in census_lines(leaf for own in new.values() for leaf in leaves(own)):
             runner.logger.info(line)
         size = sum(map(len, leaves(datasets['train']))) if 'train' in datasets else 0
         problems = list(

@@ -51,11 +51,8 @@ def _moved(boxes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
 class _Seams:
     def __init__(self, borders: Borders) -> None:
         self.grids = [borders.grids[place] for place in borders.place_of]
-        in_place = defaultdict(list)
-        for number, place in enumerate(borders.place_of):
-            in_place[place].append(number)
         self.near = [
-            [other for near in borders.near[place] for other in in_place[near] if other != number]
+            [n for near in borders.near[place] for n in borders.scenes_in[near] if n != number]
             for number, place in enumerate(borders.place_of)
         ]
         self._borders = borders

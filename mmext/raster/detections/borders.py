@@ -1,6 +1,6 @@
 """Where scenes overlap or meet."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 
 import shapely
@@ -23,6 +23,9 @@ class Borders:
         keys = zip(grids, mosaics or [0] * len(grids), strict=True)
         self.place_of = [numbers.setdefault(key, len(numbers)) for key in keys]
         self.grids, self.near = [grid for grid, _ in numbers], [list[int]() for _ in numbers]
+        self.scenes_in = [list[int]() for _ in numbers]  # By place.
+        for scene, place in enumerate(self.place_of):
+            self.scenes_in[place].append(scene)
         by_mosaic = defaultdict(list)
         for (_, mosaic), place in numbers.items():
             by_mosaic[mosaic].append(place)
@@ -31,8 +34,8 @@ class Borders:
                 places, neighbours([self.grids[p] for p in places]), strict=True
             ):
                 self.near[place] = [places[other] for other in near]
-        for place, count in Counter(self.place_of).items():
-            if count > 1 and not self.grids[place].is_plain:
+        for place, scenes in enumerate(self.scenes_in):
+            if len(scenes) > 1 and not self.grids[place].is_plain:
                 self.near[place].append(place)
         self._shared: dict[int, shapely.Geometry] = {}
 
