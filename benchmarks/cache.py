@@ -31,7 +31,7 @@ from torchgeo.datasets import RasterDataset
 
 import mmext
 from mmext.core.sizes import MIB
-from mmext.raster.tiles.windows import tile_starts
+from mmext.geo.tiling.windows import tile_starts
 from tests.support.scenes import write_scene
 
 from .common import FOLDER, alternate, isolated, main, ratio, spread, table

@@ -24,8 +24,8 @@ from mmengine.registry import HOOKS
 from mmengine.runner import Runner
 
 from mmext.cli.launch import free_port
-from mmext.monitor.records.summary import RunRecords
-from mmext.upstream.steps import Layer
+from mmext.compat.steps import Layer
+from mmext.monitor.records.run_records import RunRecords
 from tests.support import faults
 from tests.support.ranks import ROOT, run_ranks, wait_until
 from tests.support.runs import On, build

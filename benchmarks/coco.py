@@ -16,9 +16,9 @@ from mmdet.datasets import CocoDataset
 from mmdet.evaluation import CocoMetric
 
 import mmext
-from mmext.coco import checked_dataset
+from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
-from mmext.upstream.patches import Patches
+from mmext.data.coco import checked_dataset
 from tests.support.ranks import run_ranks
 from tests.support.scored import class_names, coco_set, results
 

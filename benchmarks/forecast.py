@@ -12,9 +12,9 @@ import torch
 import yaml
 from mmengine.runner import Runner
 
+from mmext.check.dry_run import Rehearsal
+from mmext.check.verdict import check_job
 from mmext.core.sizes import GIB, MIB
-from mmext.preflight.rehearsal import Rehearsal
-from mmext.preflight.verdict import check_job
 from tests.support.coco import stock_config, stock_job, write_coco, write_likeness
 from tests.support.mask_rcnn import STOCK_CONFIGS
 

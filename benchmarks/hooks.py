@@ -11,8 +11,8 @@ import torch
 
 from mmext.cli.report import write_report
 from mmext.core.sizes import MIB
-from mmext.memory import device
-from mmext.monitor.records import files
+from mmext.monitor.probes import device
+from mmext.monitor.records import record_files
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
 from tests.support.ranks import ROOT, run_ranks
@@ -98,9 +98,9 @@ def write_long_run(folder: Path, ranks: int, steps: int) -> None:
     (real,) = ROOT.glob('tests/monitor/format_1/*/mmext')
     rng = np.random.default_rng(0)
     for channel, interval in (('gpu_memory', 50), ('host_memory', 50), ('phases', 5000)):
-        record = files.read(real, channel)[0][0]
+        record = record_files.read(real, channel)[0][0]
         for rank in range(ranks):
-            path = files.record_file(folder / 'run/mmext', channel, rank)
+            path = record_files.record_file(folder / 'run/mmext', channel, rank)
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open('w') as file:
                 for step in range(interval, steps + 1, interval):

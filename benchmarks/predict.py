@@ -21,9 +21,9 @@ from rasterio import Affine
 import mmext
 from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
 from mmext.core.sizes import MIB
-from mmext.raster.detections.average_precision import Truth
-from mmext.raster.detections.f1 import Counts, outcomes_of, pairs_by_distance
-from mmext.raster.detections.merge import Detections
+from mmext.evaluation.average_precision import Truth
+from mmext.evaluation.f1 import Counts, outcomes_of, pairs_by_distance
+from mmext.geo.stitching.merge import Detections
 
 HERE = FOLDER / 'predict'
 CONFIG, CHECKPOINT = HERE / 'trees.py', HERE / 'trees.pth'

@@ -15,7 +15,7 @@ from obstore.store import HTTPStore
 from rasterio.windows import Window
 
 import mmext
-from mmext.raster.tiles.windows import tile_starts
+from mmext.geo.tiling.windows import tile_starts
 from tests.support.scenes import write_scene
 from tests.support.servers import Server
 

@@ -10,13 +10,13 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
+from mmext.compat.collectives import CollectiveRecord
+from mmext.compat.patches import Patches
+from mmext.compat.steps import Layer, add_layer
 from mmext.core.sizes import MIB
-from mmext.runner.guards.buffers import BufferBackup
-from mmext.runner.retry.recoveries import Recoveries
-from mmext.runner.retry.training import TrainingRetry
-from mmext.upstream.collectives import CollectiveRecord
-from mmext.upstream.patches import Patches
-from mmext.upstream.steps import Layer, add_layer
+from mmext.engine.oom.recoveries import Recoveries
+from mmext.engine.oom.training_retry import TrainingRetry
+from mmext.engine.recovery.buffers import BufferBackup
 from tests.support.families import family_job, in_order, pictures
 from tests.support.gpu import Allocations
 from tests.support.mask_rcnn import STOCK_CONFIGS

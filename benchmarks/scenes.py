@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import mmext
 from mmext.core.sizes import MIB
-from mmext.raster.detections.merge import Detections, merge_tiles
+from mmext.geo.stitching.merge import Detections, merge_tiles
 from tests.support.scenes import CRS, write_scene
 
 from .common import FOLDER, alternate, isolated, main, peak_rss, ratio, spread, table

@@ -12,7 +12,7 @@ from mmengine.config import Config
 from sahi import AutoDetectionModel
 from sahi.predict import get_sliced_prediction
 
-from mmext.core.threshold import Threshold
+from mmext.evaluation.threshold import Threshold
 
 if __name__ == '__main__':
     config_path, checkpoint, scene, output = sys.argv[1:]

@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
             test, marker = item.nodeid.partition('[')[0], item.get_closest_marker('stack')
             # The cases of a test that trains differ in mmext's own logic, and not in what they ask
             # of torch and MMEngine. Those of a test that reads files ask other things of GDAL.
-            trains = item.path.parent.name in ('cli', 'monitor', 'preflight', 'runner', 'sampling')
+            trains = item.path.parent.name in ('check', 'cli', 'engine', 'monitor', 'samplers')
             is_repeat = trains and test in seen and not (marker and marker.kwargs.get('every_case'))
             is_wanted = not is_repeat and (marker or not item.get_closest_marker('slow'))
             (kept if is_wanted else dropped).append(item)
@@ -89,8 +89,7 @@ def log(request):
 @pytest.fixture
 def fresh_cache():
     """Makes the test a job of its own, whatever earlier tests' datasets are still alive."""
-    from mmext.raster.cache import blocks
-    from mmext.raster.cache import file as cache_file
+    from mmext.geo.cache import blocks, cache_file
 
     blocks.attached.clear()
     cache_file._TOKEN = os.urandom(12).hex()

@@ -61,9 +61,9 @@ def test_imports_point_one_way():
     ('module', 'line'),
     [
         ('mmext.core.sizes', 'from ..upstream import store'),
-        ('mmext.sampling.plan', 'import mmext.raster.dataset'),
-        ('mmext.preflight.verdict', 'from mmext import runner'),
-        ('mmext.raster.scenes.scene', 'from ..dataset import MAX_TILES'),
+        ('mmext.data.samplers.batch_plan', 'import mmext.det.dataset'),
+        ('mmext.check.verdict', 'from mmext import runner'),
+        ('mmext.geo.io.scene', 'from ..dataset import MAX_TILES'),
     ],
 )
 def test_the_rule_would_notice(module, line):
@@ -96,7 +96,7 @@ def private_names(module, tree):
 
 def test_private_names_of_other_packages_are_used_only_in_upstream():
     found = {m: private_names(m, tree) for m, tree in SOURCES.items()}
-    assert '_train_loop' in found['mmext.upstream.runners']
+    assert '_train_loop' in found['mmext.compat.runners']
     assert {m: names for m, names in found.items() if names and '.upstream.' not in m} == {}
 
 
@@ -109,7 +109,7 @@ def test_report_needs_neither_torch_nor_mmdet():
     code = """
 import sys
 sys.modules.update(dict.fromkeys(['torch', 'mmengine', 'mmdet', 'mmcv']))
-from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.records.run_records import RunRecords
 from mmext.monitor.report import render
 from pathlib import Path
 print(render(RunRecords.load(Path('tests/release/0.1.0/run')))[:15])

@@ -10,8 +10,8 @@ from mmengine.config import Config
 import mmext
 from mmext.cli import main
 from mmext.cli.launch import build_runner
-from mmext.core import devices
-from mmext.runner.slurm_gpus import building_for_own_gpus
+from mmext.dist import devices
+from mmext.dist.slurm_gpus import building_for_own_gpus
 from tests.support.ranks import output_of
 from tests.support.runs import build, plain_config
 

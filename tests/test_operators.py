@@ -8,8 +8,8 @@ import torch
 
 pytest.importorskip('torchvision')
 
+from mmext.compat import mmcv_ops
 from mmext.core.errors import MissingOperator
-from mmext.upstream import mmcv_ops
 from tests.support.gpu import IS_SIMULATED
 from tests.support.operators import (
     CASES,

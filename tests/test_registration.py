@@ -23,7 +23,7 @@ real = dict(vars(torch.cuda))
 import mmext
 vars(torch.cuda).update(real)
 from mmdet.registry import DATA_SAMPLERS
-print([DATA_SAMPLERS.get(n) is getattr(mmext, n) for n in mmext.registration.REPLACED])
+print([DATA_SAMPLERS.get(n) is getattr(mmext, n) for n in mmext.registry.REPLACED])
 """
     )
     assert '[True, True, True]' in output
@@ -43,14 +43,14 @@ import mmext
 print(before.__module__, DATA_SAMPLERS.get('MultiDataAspectRatioBatchSampler').__module__)
 """
     )
-    assert 'mmdet.datasets.samplers.batch_sampler mmext.sampling.batch_samplers' in output
+    assert 'mmdet.datasets.samplers.batch_sampler mmext.data.samplers.batch_samplers' in output
 
 
-@pytest.mark.parametrize('name', [n for n in mmext.registration.EXPORTS if n[0].isupper()])
+@pytest.mark.parametrize('name', [n for n in mmext.registry.EXPORTS if n[0].isupper()])
 def test_mmdets_registries_give_the_classes(name):
     import mmdet.registry
 
-    registry = getattr(mmdet.registry, mmext.registration.EXPORTS[name][1] or 'DATA_SAMPLERS')
+    registry = getattr(mmdet.registry, mmext.registry.EXPORTS[name][1] or 'DATA_SAMPLERS')
     assert registry.get(name) is getattr(mmext, name)
 
 
@@ -66,7 +66,7 @@ import sys
 sys.modules.update(dict.fromkeys(['mmdet', 'mmcv', 'rasterio', 'shapely', 'pyogrio', 'pyproj']))
 import mmext
 from tests.support.runs import build, plain_config
-hooks = [dict(type=name) for name in mmext.registration.EXPORTS if name.endswith('Hook')]
+hooks = [dict(type=name) for name in mmext.registry.EXPORTS if name.endswith('Hook')]
 build({str(tmp_path)!r}, plain_config(hooks)).train()
 mmext.CachedRasterDataset
 """,

@@ -2,7 +2,7 @@
 
 import argparse
 
-from .config import add_config_arguments, load_config, positive_int
+from .arguments import add_config_arguments, load_config, positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +22,8 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
-    from mmext.raster.pictures import draw_samples, keep_out_of_scenes
-    from mmext.upstream.records import explain_empty_datasets
+    from mmext.data.shared.full_init import explain_empty_datasets
+    from mmext.det.visualization.pictures import draw_samples, keep_out_of_scenes
 
     explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from mmext.core.sizes import MIB, format_size, parse_size
 
 from . import check_data
-from .config import add_config_arguments, load_config, positive_int
+from .arguments import add_config_arguments, load_config, positive_int
 
 if TYPE_CHECKING:
-    from mmext.preflight.verdict import Verdict
+    from mmext.check.verdict import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
         config = load_config(args)
         import torch
 
-        from mmext.memory import device
-        from mmext.preflight.verdict import check_job
+        from mmext.check.verdict import check_job
+        from mmext.monitor.probes import device
 
         # On a busy login node, threads that spin for one another are many times slower than one.
         if 'OMP_NUM_THREADS' not in os.environ:

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from contextlib import redirect_stdout
 
-from .config import load_config
+from .arguments import load_config
 
 _LISTED = 50  # Of each kind.
 _HEADINGS = dict(
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     with redirect_stdout(sys.stderr):  # Datasets and loggers print as they load.
         config = load_config(args)
-        from mmext.preflight.data import DataCheck
+        from mmext.check.data_check import DataCheck
 
         check = DataCheck(config)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .config import positive_int
+from .arguments import positive_int
 from .imports import importing
 from .report import write_report
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         return status
 
     with importing(args):
-        from mmext.mapping.predict import predict_scenes
+        from mmext.inference.api import predict_scenes
 
     checkpoint = (work_dir / 'last_checkpoint').read_text().strip()
     scene, output = work_dir / 'data/val/val_0.tif', work_dir / 'detections.gpkg'

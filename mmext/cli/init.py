@@ -6,8 +6,8 @@ import shlex
 import textwrap
 from pathlib import Path
 
+from mmext.core.atomic_write import whole_or_absent
 from mmext.core.options import positive_number
-from mmext.core.whole_files import whole_or_absent
 
 _FLAGS = {
     name: f'--{name.replace("_", "-")}' for name in ('label_field', 'label_crs', 'label_layer')
@@ -66,11 +66,11 @@ def run(args: argparse.Namespace) -> int:
         size = int(size) if positive_number(size, '--point-size').is_integer() else size
     if args.resolution is not None:
         positive_number(args.resolution, '--resolution')
-    from mmext.raster.labels.label_file import checked_label_crs
-    from mmext.starter.config_text import config_text
-    from mmext.starter.project import Project, Request
-    from mmext.starter.summary import advice, findings
-    from mmext.starter.trial import try_out
+    from mmext.autoconfig.config_text import config_text
+    from mmext.autoconfig.project import Project, Request
+    from mmext.autoconfig.summary import advice, findings
+    from mmext.autoconfig.trial import try_out
+    from mmext.geo.labels.label_file import checked_label_crs
 
     checked_label_crs(args.label_crs, '--label-crs')
     given = {

@@ -9,16 +9,16 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmext.core.attempts import JOB_VARIABLE, restart_count, under_torchrun
-from mmext.core.devices import refuse_unusable_gpus
 from mmext.core.errors import JobStopped
-from mmext.core.siblings import ending_with_siblings
-from mmext.core.signals import ignore_stop_signals, stop_request
-from mmext.runner.cpu_ranks import building_for_cpu_ranks
-from mmext.runner.slurm_gpus import building_for_own_gpus
+from mmext.dist.devices import refuse_unusable_gpus
+from mmext.dist.env import JOB_VARIABLE, restart_count, under_torchrun
+from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.dist.siblings import ending_with_siblings
+from mmext.dist.signals import ignore_stop_signals, stop_request
+from mmext.dist.slurm_gpus import building_for_own_gpus
 
 from . import launcher
-from .config import add_config_arguments, load_config, positive_int
+from .arguments import add_config_arguments, load_config, positive_int
 from .imports import importing
 
 if TYPE_CHECKING:
@@ -130,9 +130,9 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
         from mmengine.registry import RUNNERS
         from mmengine.runner import Runner
 
-        from mmext.runner.resilient_runner import ResilientRunner
-        from mmext.upstream.openmp import use_whole_teams
-        from mmext.upstream.records import explain_empty_datasets
+        from mmext.compat.openmp import use_whole_teams
+        from mmext.data.shared.full_init import explain_empty_datasets
+        from mmext.engine.runner import ResilientRunner
 
         if config.get('default_scope') == 'mmdet':
             with suppress(ImportError):  # The Runner says so, if it does need mmdet.

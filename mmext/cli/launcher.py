@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from mmext.core.attempts import JOB_VARIABLE, new_job_name, torchrun_restarts
 from mmext.core.errors import DeliberateError, error_line, is_lost_contact
 from mmext.core.processes import die_with_parent
-from mmext.core.signals import stop_request
-from mmext.runner.options import HasResilience
+from mmext.dist.env import JOB_VARIABLE, new_job_name, torchrun_restarts
+from mmext.dist.signals import stop_request
+from mmext.engine.resilience import HasResilience
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -52,8 +52,8 @@ def launch(torchrun_arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from mmext.upstream.patches import Patches
-    from mmext.upstream.torchrun import run_torchrun
+    from mmext.compat.patches import Patches
+    from mmext.compat.torchrun import run_torchrun
 
     supervisor = _Supervisor()
     with Patches() as patches:
@@ -92,7 +92,7 @@ def reporting_to_launcher(args: argparse.Namespace) -> Iterator[None]:
 
 
 def _report_error(error: Exception, args: argparse.Namespace) -> None:
-    from mmext.upstream.torchrun import launchers_store
+    from mmext.compat.torchrun import launchers_store
 
     store, runner = launchers_store(), args.runner
     step = runner.iter if runner else 0
@@ -119,7 +119,7 @@ def status_after_stop(signal: int) -> int:
     """A rank's exit status. Under the launcher it is 0, or torchrun would take it for a crash."""
     if not _has_launcher():
         return 128 + signal
-    from mmext.upstream.torchrun import launchers_store
+    from mmext.compat.torchrun import launchers_store
 
     launchers_store().set(_STOPPED, str(int(signal)))
     return 0

@@ -6,18 +6,18 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mmext.core.devices import refuse_unusable_gpus
 from mmext.core.options import share
-from mmext.core.threshold import DEFAULT_SCORE_THR
+from mmext.dist.devices import refuse_unusable_gpus
+from mmext.evaluation.threshold import DEFAULT_SCORE_THR
 
-from .config import add_config_arguments, existing_checkpoint, load_config, positive_int
+from .arguments import add_config_arguments, existing_checkpoint, load_config, positive_int
 from .imports import importing
-from .seats import Seat, seated
+from .predict_processes import Seat, seated
 
 if TYPE_CHECKING:
     from mmengine.config import Config
 
-    from mmext.mapping.request import Outcome, Request
+    from mmext.inference.request import Outcome, Request
 
 SOME_WERE_SKIPPED = 3
 _FORMATS = ('gpkg', 'geojson', 'fgb', 'parquet', 'csv', 'coco')
@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
-    from mmext.mapping.request import Request
+    from mmext.inference.request import Request
 
     return Request(
         config=config,
@@ -112,15 +112,15 @@ def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
 
 
 def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
-    from mmext.mapping.work.crew import Leader
+    from mmext.inference.task_queue import Leader
 
-    from .progress import shown_progress
+    from .progress_bar import shown_progress
 
     with seat.board() as board, shown_progress() as progress:
         leader = Leader(board) if board else None
         try:
             with importing(args):
-                from mmext.mapping.run import Run
+                from mmext.inference.predictor import Run
 
             return Run(_request(args, config), progress).complete(leader, seat.sharers)
         finally:
@@ -134,8 +134,8 @@ def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
 
 def _help(args: argparse.Namespace, config: 'Config', seat: Seat) -> None:
     with importing(args):
-        from mmext.mapping.run import assist
-        from mmext.mapping.work.crew import Helper
+        from mmext.inference.predictor import assist
+        from mmext.inference.task_queue import Helper
 
     try:
         with seat.board() as board:

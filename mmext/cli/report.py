@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def write_report(work_dir: Path, output: Path | None = None) -> Path:
-    from mmext.monitor.records.summary import RunRecords
+    from mmext.monitor.records.run_records import RunRecords
     from mmext.monitor.report.page import render
 
     run = RunRecords.load(work_dir)
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.json:
         print(write_report(args.work_dir, args.output))
         return 0
-    from mmext.monitor.records.summary import RunRecords
+    from mmext.monitor.records.run_records import RunRecords
 
     text = json.dumps(RunRecords.load(args.work_dir).as_json(), indent=2)
     print(_write(args.output, text) if args.output else text)

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .config import existing_checkpoint
+from .arguments import existing_checkpoint
 from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
 
-_SCENE_METRIC = 'mmext.raster.scene_metric.SceneMetric'
+_SCENE_METRIC = 'mmext.evaluation.scene_metric.SceneMetric'
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +57,8 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
 
 @contextmanager
 def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None]:
-    from mmext.upstream.classes import loaded_classes
-    from mmext.upstream.runners import metrics_of
+    from mmext.compat.classes import loaded_classes
+    from mmext.compat.runners import metrics_of
 
     metrics = metrics_of(runner.test_loop)
     if not any(isinstance(m, loaded_classes(_SCENE_METRIC)) for m in metrics):
@@ -67,10 +67,10 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
         yield
         return
 
-    from mmext.raster.f1_metric import SceneF1Metric
-    from mmext.raster.pictures import check_picture, keep_out_of_scenes
-    from mmext.raster.scene_metric import SceneMetric
-    from mmext.raster.worst_tiles import draw_worst_tiles
+    from mmext.det.visualization.pictures import check_picture, keep_out_of_scenes
+    from mmext.det.visualization.worst_tiles import draw_worst_tiles
+    from mmext.evaluation.scene_f1_metric import SceneF1Metric
+    from mmext.evaluation.scene_metric import SceneMetric
 
     check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
     if picture:
@@ -87,10 +87,10 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
 
 def _test_if_fitting(runner: 'Runner', checkpoint: str) -> None:
     """MMEngine would warn of weights that do not fit, and score what is left of the model."""
-    from mmext.core.weights import check_class_names, load_fitting
-    from mmext.upstream.datasets import leaves
-    from mmext.upstream.heads import class_count_problem
-    from mmext.upstream.patches import Patches
+    from mmext.compat.datasets import leaves
+    from mmext.compat.heads import class_count_problem
+    from mmext.compat.patches import Patches
+    from mmext.engine.checkpoint.weights import check_class_names, load_fitting
 
     def load(load_checkpoint: Callable[..., dict], *args: object, **kwargs: object) -> dict:
         stored = load_fitting(runner.model, checkpoint, partial(load_checkpoint, *args, **kwargs))
@@ -120,7 +120,7 @@ def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:
 
 def _augment(config: 'Config') -> None:
     """Use the config's ``tta_model`` and ``tta_pipeline``, or else add a horizontal flip."""
-    from mmext.upstream.datasets import leaf_configs
+    from mmext.compat.datasets import leaf_configs
 
     flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
     pack = dict(type='PackDetInputs')

@@ -4,10 +4,10 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mmext.runner.options import HasResilience
-from mmext.runner.request import Request
+from mmext.engine.resilience import HasResilience
+from mmext.engine.start_request import Request
 
-from .config import existing_checkpoint, whole_int
+from .arguments import existing_checkpoint, whole_int
 from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -> None:
-    from mmext.core.amp import drop_amp_on_cpu
+    from mmext.engine.amp import drop_amp_on_cpu
 
     if not config.get('optim_wrapper'):
         raise ValueError(f'{args.config} has no optim_wrapper: it is not a config for training')

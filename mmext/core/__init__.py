@@ -1,1 +1,1 @@
-"""Small things that every folder uses. Imports nothing else of mmext."""
+"""Small things that every package uses."""

@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from .position import Position
+from mmext.data.position import Position
 
 Batch = list[int]  # Indices into a dataset.
 BatchSize = int | Sequence[int]  # One for all sources, or one for each.
@@ -52,7 +52,7 @@ class NamesSources(Protocol):
 @runtime_checkable
 class HasTiles(Protocol):
     def tile_layout(self) -> np.ndarray:
-        """A row for each sample, with the columns that ``sampling/sweep.py`` names."""
+        """A row for each sample, with the columns that ``data/samplers/sweep.py`` names."""
 
 
 @runtime_checkable

@@ -1,1 +1,1 @@
-"""Hooks that watch a job and explain it. May import memory, upstream and core."""
+"""Watches a job, and explains it."""

@@ -8,17 +8,17 @@ from textwrap import indent
 from mmengine.runner import Runner
 from mmengine.visualization import TensorboardVisBackend
 
-from mmext.upstream.patches import Patches
-from mmext.upstream.runners import visualizer_backends
+from mmext.compat.patches import Patches
+from mmext.compat.runners import visualizer_backends
 
-from .records import files
+from .records import record_files
 
 
 class FindingPublisher:
     """Every backend gets the count of each kind as a scalar. TensorBoard also gets the text."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._folder = runner, Path(runner.log_dir) / files.FOLDER
+        self._runner, self._folder = runner, Path(runner.log_dir) / record_files.FOLDER
         self._published: Counter = Counter()  # By rank.
         self._kinds: Counter = Counter()
         self._bytes_seen = 0
@@ -43,7 +43,7 @@ class FindingPublisher:
         if size == self._bytes_seen:
             return []
         self._bytes_seen, new = size, []
-        for rank, findings in files.read(self._folder, 'findings').items():
+        for rank, findings in record_files.read(self._folder, 'findings').items():
             new += findings[self._published[rank] :]
             self._published[rank] = len(findings)
         return sorted(new, key=lambda finding: finding['time'])

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from mmengine.runner import Runner
 
-from mmext.core.attempts import restart_count
+from mmext.compat.patches import Patches
+from mmext.compat.reducer import unused_parameters
+from mmext.compat.runners import Mode
 from mmext.core.errors import JobStopped, error_line, is_lost_contact
-from mmext.upstream.ddp import unused_parameters
-from mmext.upstream.patches import Patches
-from mmext.upstream.runners import Mode
+from mmext.dist.env import restart_count
 
 from .findings.unused_parameters import explain_unused
 from .publisher import FindingPublisher
 from .records import liveness
-from .records.files import FOLDER, append, record_file, stamp
-from .records.journal import Journal
+from .records.record_files import FOLDER, append, record_file, stamp
+from .records.recorder import Journal
 
 
 class RunStatus:

@@ -4,7 +4,7 @@ import pytest
 from mmengine.config import Config
 
 from mmext.cli.launch import free_port
-from tests.runner.jobs import EPOCHS, report
+from tests.engine.jobs import EPOCHS, report
 from tests.support.faults import fault
 from tests.support.ranks import output_of
 

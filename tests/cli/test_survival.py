@@ -15,7 +15,7 @@ from mmext.cli import main
 from mmext.cli.launch import free_port
 from mmext.cli.launcher import why_not_restart
 from mmext.core.errors import DeliberateError
-from tests.runner.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
+from tests.engine.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
 from tests.support.faults import fault, with_faults
 from tests.support.forked import forked, forked_output
 from tests.support.ranks import command, run_ranks, wait_until

@@ -10,7 +10,7 @@ from mmdet.evaluation import CocoMetric
 from mmdet.structures.mask import encode_mask_results
 
 import mmext
-from mmext.coco.scoring.masks import encode_masks
+from mmext.evaluation.coco.mask_encoding import encode_masks
 from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.ranks import python, run_ranks
 from tests.support.runs import build

@@ -21,8 +21,8 @@ from mmengine.registry import DATASETS, init_default_scope
 from torch.utils.data import DataLoader
 
 import mmext
-from mmext.coco.index import stored
-from mmext.coco.shared_dataset import unshared
+from mmext.data.shared import stored_index
+from mmext.data.shared.shared_dataset import unshared
 from tests.support.coco import write_album
 from tests.support.ranks import run_ranks, started, wait_until
 from tests.support.runs import build, plain_config
@@ -325,7 +325,7 @@ def test_damaged_or_other_index_is_rebuilt(listing, tmp_path, monkeypatch, log):
         path.write_bytes(content)
         assert lines_of(shared(listing, folder)) == ['a', 'bb', 'c', 'd']
     path.with_name(f'{path.name}.0.part').touch()  # As a kill during the save leaves it.
-    monkeypatch.setattr(stored, 'FORMAT', 2)
+    monkeypatch.setattr(stored_index, 'FORMAT', 2)
     shared(listing, folder)
     assert 'it was in format 1' in log() and list(folder.iterdir()) == [path]
     monkeypatch.setattr(np, '__version__', '9.0')
@@ -362,7 +362,7 @@ def test_bad_options_are_named(listing, log):
 def test_check_sees_the_boxes_that_a_shared_dataset_drops(tmp_path):
     from mmengine.config import Config
 
-    from mmext.preflight.data import DataCheck
+    from mmext.check.data_check import DataCheck
 
     album = write_album(tmp_path, 2)
     content = json.loads((tmp_path / 'labels.json').read_text())

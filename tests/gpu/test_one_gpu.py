@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 from mmengine.config import Config
 
+from mmext.check.forecast import Forecast, Load
+from mmext.check.tensor_counter import count_step
+from mmext.compat.collectives import CollectiveRecord, group_timeout, issued_collectives
+from mmext.compat.gpu_kernels import imitate_cuda_kernels
+from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
-from mmext.memory.device import find_probe
-from mmext.preflight.counter import count_step
-from mmext.preflight.forecast import Forecast, Load
-from mmext.upstream.collectives import CollectiveRecord, group_timeout, issued_collectives
-from mmext.upstream.gpu_kernels import imitate_cuda_kernels
-from mmext.upstream.patches import Patches
+from mmext.monitor.probes.device import find_probe
 from tests.support.gpu import SHRINK, at_most, nccl_alone
 from tests.support.ranks import output_of, python
 from tests.support.runs import On, PlainNet, build, findings, plain_config, read_records
@@ -71,8 +71,8 @@ def test_real_out_of_memory_is_recovered(tmp_path, wrapper, without_cudnn):
 def test_the_allocators_own_error_is_read(allocator):
     code = """
 import torch
-from mmext.memory.device import find_probe
-from mmext.memory.oom_errors import is_out_of_memory
+from mmext.monitor.probes.device import find_probe
+from mmext.monitor.probes.oom_errors import is_out_of_memory
 try:
     torch.empty(2**40, dtype=torch.uint8, device='cuda')
 except RuntimeError as error:
@@ -157,7 +157,7 @@ def test_marks_measure_the_device():
 def test_stray_contexts():
     code = """
 import torch
-from mmext.memory.device import find_probe
+from mmext.monitor.probes.device import find_probe
 torch.ones(1, device='cuda')
 before = find_probe().other_contexts()
 torch.ones(1, device='cuda:1')
@@ -190,10 +190,10 @@ def test_device_selection():
     output = python(
         f"""
 import mmext, torch
-assert not mmext.core.devices.driver_started()
+assert not mmext.dist.devices.driver_started()
 mmext.select_devices([{last}])
 import mmengine.runner
-assert mmext.core.devices.driver_started()
+assert mmext.dist.devices.driver_started()
 torch.ones(1, device='cuda')
 print('count', torch.cuda.device_count())
 """,

@@ -9,7 +9,7 @@ import torch
 from mmengine.config import Config
 
 import mmext
-from tests.runner.jobs import STEPS, job, saving, state_of
+from tests.engine.jobs import STEPS, job, saving, state_of
 from tests.support.families import family_job, in_order, pictures
 from tests.support.faults import fault, with_faults
 from tests.support.gpu import SHRINK, at_most, repeatable_kernels

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mmext.core.sizes import GIB
-from tests.runner.jobs import report, saving, state_of
+from tests.engine.jobs import report, saving, state_of
 from tests.support import runs
 from tests.support.families import family_job, in_order, pictures
 from tests.support.gpu import SHRINK, at_most

@@ -1,6 +1,6 @@
 import pytest
 
-from mmext.memory import device
+from mmext.monitor.probes import device
 from tests.support.gpu import FakeProbe
 
 

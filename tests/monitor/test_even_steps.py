@@ -3,9 +3,9 @@
 import time
 from types import SimpleNamespace
 
+from mmext.dist import store
 from mmext.monitor.probes import even_steps
-from mmext.monitor.records.summary import RunRecords
-from mmext.upstream import store
+from mmext.monitor.records.run_records import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.ranks import started
 from tests.support.runs import On, build, findings, plain_config

@@ -1,7 +1,7 @@
 import pytest
 
 from mmext.core.sizes import GIB, MIB
-from mmext.memory import device
+from mmext.monitor.probes import device
 from tests.support.detectors import detector_config
 from tests.support.gpu import FakeProbe
 from tests.support.ranks import run_ranks

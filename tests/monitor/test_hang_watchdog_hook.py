@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from mmext.monitor.findings.hang import RankState, diagnose
-from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.records.run_records import RunRecords
 from tests.monitor.test_phase_timer_hook import SlowNoise, slow_down
 from tests.support.gpu import on_a_late_device
 from tests.support.ranks import run_ranks, started, wait_until

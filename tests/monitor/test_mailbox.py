@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import HashStore, PrefixStore
 
-from mmext.upstream.store import Mailbox
+from mmext.dist.store import Mailbox
 
 
 @pytest.mark.parametrize('requests', range(4))

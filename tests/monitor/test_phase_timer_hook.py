@@ -11,7 +11,7 @@ from mmengine.registry import DATASETS
 
 from mmext.monitor.findings.phase_times import TimeJudge
 from mmext.monitor.probes.timeline import PHASES
-from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.records.run_records import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.gpu import on_a_late_device
 from tests.support.ranks import run_ranks

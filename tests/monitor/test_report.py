@@ -9,7 +9,7 @@ from mmext.cli import main
 from mmext.cli.report import write_report
 from mmext.core.sizes import GIB
 from mmext.demo import add_faults, write_demo
-from mmext.monitor.records import files
+from mmext.monitor.records import record_files
 from mmext.monitor.report.plots import PLOTS
 from tests.support.detectors import detector_config
 from tests.support.runs import On, build
@@ -69,16 +69,18 @@ def test_crashed_run_shows_file_names_as_text(tmp_path, capsys, probe):
 
 def test_thinning_keeps_the_peak(tmp_path):
     for step in range(3000):
-        record = files.stamp(dict(mode='train', step=step, peak=9 if step == 1234 else 1), 0)
-        files.append(files.record_file(tmp_path, 'gpu_memory', 0), record)
-    kept = files.read(tmp_path, 'gpu_memory', most=50)[0]
+        record = record_files.stamp(dict(mode='train', step=step, peak=9 if step == 1234 else 1), 0)
+        record_files.append(record_files.record_file(tmp_path, 'gpu_memory', 0), record)
+    kept = record_files.read(tmp_path, 'gpu_memory', most=50)[0]
     assert len(kept) <= 51 and 1234 in [r['step'] for r in kept] and kept[-1]['step'] == 2999
 
 
 def test_no_records_and_records_from_the_future(tmp_path, capsys):
     assert main(['report', str(tmp_path)]) == 2
     assert 'has no records of a run' in capsys.readouterr().err
-    files.append(files.record_file(tmp_path / 'run/mmext', 'phases', 0), dict(format=2))
+    record_files.append(
+        record_files.record_file(tmp_path / 'run/mmext', 'phases', 0), dict(format=2)
+    )
     assert main(['report', str(tmp_path)]) == 2
     assert 'is in format 2' in capsys.readouterr().err
 

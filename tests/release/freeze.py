@@ -24,10 +24,10 @@ from shapely import box
 import mmext
 from mmext.cli import main
 from mmext.core.errors import JobStopped
-from mmext.mapping.work import tasks
+from mmext.engine.resilience import Resilience
+from mmext.inference import tasks
 from mmext.monitor.records import liveness
-from mmext.runner.options import Resilience
-from tests.runner.jobs import EPOCHS, job, saving, train
+from tests.engine.jobs import EPOCHS, job, saving, train
 from tests.support.detectors import mix
 from tests.support.faults import FragileNet, fault, with_faults
 from tests.support.ranks import as_rank, run_ranks
@@ -84,7 +84,7 @@ def names():
     """The public names, all of which the user docs show."""
     return {
         name: dict(
-            registry=mmext.registration.EXPORTS.get(name, (None, None))[1],
+            registry=mmext.registry.EXPORTS.get(name, (None, None))[1],
             arguments=arguments(getattr(mmext, name)),
         )
         for name in dir(mmext)

@@ -12,9 +12,9 @@ from mmengine.config import Config
 
 import mmext
 from mmext.cli import main
-from mmext.core.threshold import Threshold
-from mmext.raster.trained_imagery import TrainedImagery
-from tests.runner.jobs import edited
+from mmext.det.trained_imagery import TrainedImagery
+from mmext.evaluation.threshold import Threshold
+from tests.engine.jobs import edited
 from tests.support.ranks import run_ranks
 from tests.support.runs import findings
 
@@ -37,7 +37,7 @@ def entries(name):
 @pytest.mark.parametrize(('release', 'name', 'was'), entries('names'))
 def test_name_keeps_its_registry_and_arguments(release, name, was):
     thing = getattr(mmext, name)
-    if was['registry'] or name in mmext.registration.REPLACED:
+    if was['registry'] or name in mmext.registry.REPLACED:
         registries = mmengine.registry if was['registry'] == 'FUNCTIONS' else mmdet.registry
         assert getattr(registries, was['registry'] or 'DATA_SAMPLERS').get(name) is thing
     now = freeze.arguments(thing)

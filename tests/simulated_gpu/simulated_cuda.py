@@ -222,7 +222,7 @@ class _SuppliedOperators:
 
     @staticmethod
     def find_spec(name, path, target=None):
-        file = Path(__file__).parents[2] / 'mmext/upstream/mmcv_ops.py'
+        file = Path(__file__).parents[2] / 'mmext/compat/mmcv_ops.py'
         return spec_from_file_location(name, file) if name == 'mmcv._ext' else None
 
 

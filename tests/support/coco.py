@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from mmengine.config import Config
 
-from mmext.upstream.datasets import leaf_configs
+from mmext.compat.datasets import leaf_configs
 
 from .mask_rcnn import STOCK_CONFIGS
 

@@ -12,7 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS, MODELS
 
-from mmext.core.attempts import restart_count
+from mmext.dist.env import restart_count
 
 from .toy import ToyNet
 

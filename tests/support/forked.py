@@ -67,7 +67,7 @@ class _Rank(_Process):
     def __init__(self, args, env):
         import torch
 
-        from mmext.core.signals import STOP_SIGNALS, stop_request
+        from mmext.dist.signals import STOP_SIGNALS, stop_request
 
         # A new interpreter would have none of the launcher's handlers, but would have its mask.
         handlers, stop_request._handlers = stop_request._handlers, {}

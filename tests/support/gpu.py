@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from mmext.compat.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
 from mmext.core.sizes import GIB, MIB
-from mmext.memory import device
-from mmext.memory.device import DeviceMemory
-from mmext.upstream.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
+from mmext.monitor.probes import device
+from mmext.monitor.probes.device import DeviceMemory
 
 IS_SIMULATED = 'SIMULATED_GPUS' in os.environ
 # For the sides of images. A real allocator takes large blocks, and the simulated GPU is slow.

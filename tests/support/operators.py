@@ -24,7 +24,7 @@ _USERS = 'nms roi_align focal_loss deform_conv modulated_deform_conv multi_scale
 def supplied():
     """Within this block mmcv calls mmext's operators, even if it has its own."""
     pytest.importorskip('torchvision')
-    stack, mmcv_ops = ExitStack(), import_module('mmext.upstream.mmcv_ops')
+    stack, mmcv_ops = ExitStack(), import_module('mmext.compat.mmcv_ops')
     for name in _USERS.split():
         stack.enter_context(
             mock.patch.object(import_module(f'mmcv.ops.{name}'), 'ext_module', mmcv_ops)

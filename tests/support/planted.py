@@ -3,7 +3,7 @@
 import copy
 from functools import partial
 
-from tests.runner.jobs import state_of
+from tests.engine.jobs import state_of
 
 from .gpu import Allocations
 from .runs import On, build, findings

@@ -3,7 +3,7 @@
 import gc
 from importlib import import_module
 
-from mmext.registration import EXPORTS
+from mmext.registry import EXPORTS
 
 from .runs import skip_mmengines_waits
 

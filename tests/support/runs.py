@@ -16,8 +16,8 @@ from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
 from mmengine.runner import Runner, loops
 from mmengine.visualization import Visualizer
 
-from mmext.monitor.records import files
-from mmext.runner.cpu_ranks import building_for_cpu_ranks
+from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.monitor.records import record_files
 
 
 def build(work_dir, config, hooks=()):
@@ -71,7 +71,7 @@ def log_text(work_dir):
 def read_records(work_dir, channel):
     folders = sorted(Path(work_dir).glob('*/mmext'))
     assert folders, f'no run has kept records in {work_dir}'
-    return files.read(folders[-1], channel)
+    return record_files.read(folders[-1], channel)
 
 
 def findings(work_dir):

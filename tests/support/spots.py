@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData
 from rasterio import Affine
 
 import mmext
-from mmext.raster.scenes.geometry import apply_affine
+from mmext.geo.io.geometry import apply_affine
 
 from .scenes import PIPELINE, TRANSFORM, write_scene
 

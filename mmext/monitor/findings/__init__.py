@@ -1,1 +1,1 @@
-"""Diagnoses, as pure functions of records. May import no other room of monitor."""
+"""Diagnoses, as pure functions of what was measured."""

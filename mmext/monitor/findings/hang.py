@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from mmext.core.tables import text_table
+from mmext.core.log import text_table
 
 from .finding import Finding
 

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from mmext.core.sizes import GIB, MIB, format_size
-from mmext.memory.trend import Trend
 
 from .finding import Finding
+from .trend import Trend
 
 
 class HostJudge:

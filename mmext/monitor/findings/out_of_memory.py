@@ -3,9 +3,9 @@
 from typing import NamedTuple
 
 from mmext.core.sizes import format_size
-from mmext.memory.oom_causes import Evidence, find_cause
 
 from .finding import Finding
+from .oom_causes import Evidence, find_cause
 
 _MOST_FILES = 8
 _OFTEN = 3  # From this many recoveries on, a finding says what to change.

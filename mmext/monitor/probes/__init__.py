@@ -1,1 +1,1 @@
-"""What a running rank can measure or ask of the others. May import the room findings."""
+"""What a running rank can measure, or ask of the others."""

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from torch.distributed import Store
 
-from mmext.core.signals import stop_request
-from mmext.upstream.store import meet
+from mmext.dist.signals import stop_request
+from mmext.dist.store import meet
 
 # Seconds that a rank waits for the others. One that comes later still finds any difference.
 PATIENCE = 30.0

@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 
 import torch.distributed as dist
 
+from mmext.dist.store import second_connection
 from mmext.monitor.findings.hang import RankState
-from mmext.upstream.store import second_connection
 
 
 class Heartbeat:

@@ -15,13 +15,14 @@ from mmengine.runner import Runner
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from mmext.compat.collectives import issued_collectives
+from mmext.compat.patches import Patches
+from mmext.compat.runners import built_loops, compiles, reloads_batches_to_resume
 from mmext.core.protocols import Evaluates
-from mmext.memory.device import CudaProbe
-from mmext.memory.model import optim_wrappers
 from mmext.monitor.findings.hang import MOST_CALLS
-from mmext.upstream.collectives import issued_collectives
-from mmext.upstream.patches import Patches
-from mmext.upstream.runners import built_loops, compiles, reloads_batches_to_resume
+
+from .device import CudaProbe
+from .model_memory import optim_wrappers
 
 T = TypeVar('T')
 

@@ -1,1 +1,1 @@
-"""A run's records, from a rank to its files and back. May import the room findings."""
+"""A run's records, from a rank to its files and back."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import files, liveness
+from . import liveness, record_files
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Attempt:
     @classmethod
     def read(cls, folder: Path) -> 'Attempt | None':
         """None for a run that kept no status."""
-        ranks = [_latest_run(records) for records in files.read(folder, 'status').values()]
+        ranks = [_latest_run(records) for records in record_files.read(folder, 'status').values()]
         if not (ranks := [records for records in ranks if records]):
             return None
         first = ranks[0]
@@ -72,7 +72,7 @@ def attempts_up_to(folder: Path) -> list[Attempt]:
     if not (latest := Attempt.read(folder)):
         return []
     chain = [latest]
-    others = reversed(files.run_folders(folder.parents[1]))
+    others = reversed(record_files.run_folders(folder.parents[1]))
     for earlier in (Attempt.read(other) for other in others if other < folder):
         start, loop = chain[0].start, chain[0].loop
         if start['mode'] != 'train' or not (start['resumes'] or start['restart']):

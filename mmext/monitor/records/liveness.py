@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from .files import stamp
+from .record_files import stamp
 
 BEAT = 1.0  # Seconds.
 # A network file system may show a write this late, and two machines' clocks may differ.

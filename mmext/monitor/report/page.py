@@ -11,9 +11,9 @@ from html import escape
 from matplotlib.figure import Figure
 
 from mmext.core.sizes import format_size
-from mmext.memory.batch import BatchInfo
+from mmext.monitor.probes.batch import BatchInfo
 from mmext.monitor.records.history import Attempt
-from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.records.run_records import RunRecords
 
 from .plots import PLOTS, finish
 

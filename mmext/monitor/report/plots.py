@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from mmext.core.sizes import GIB, MIB
-from mmext.monitor.records.summary import RunRecords
+from mmext.monitor.records.run_records import RunRecords
 
 # With more ranks than this, only the highest gets a colour and a name.
 _NAMED_RANKS = 8

@@ -1,0 +1,180 @@
+"""What a project's scenes are like, and how a model should get their pixels."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from statistics import median_low
+
+import numpy as np
+
+from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.band_files import Band
+from mmext.geo.io.band_stack import describe_scene
+from mmext.geo.io.decode import has_alpha_mask
+from mmext.geo.io.describe_all import describe_all
+from mmext.geo.io.encoding import UNSTATED, Encoding, as_option, common_encoding
+from mmext.geo.io.find_scenes import find_scenes
+from mmext.geo.io.ground import pixel_metres
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import BAND, public_name
+from mmext.geo.io.view import View
+from mmext.geo.stretch import scene_range
+
+_SAMPLED_SCENES = 16
+_PERCENTILES = (0.5, 99.5)
+_FILLS = (-9999, -32767, -32768)
+_SAME_SIZE = 1.1  # Pixels that differ by less make objects of much the same size.
+_MOST_SPAN = 4  # Times the usual scene's.
+_RED_GREEN_BLUE = ('red', 'green', 'blue')
+# As Sentinel-2 and Landsat 8 number them, or in words.
+_NAMED_RED_GREEN_BLUE = re.compile(r'\D*0?4 \D*0?3 \D*0?2|r(ed)? g(reen)? b(lue)?', re.IGNORECASE)
+
+
+@dataclass
+class Imagery:
+    scenes: list[Scene]
+    bands: list[Band]
+    view: View
+    is_colour: bool  # The first three bands are blue, green and red.
+    stretch: dict | None  # The options of RescaleBands, unless the pixels are uint8.
+    notes: list[str]
+
+    @classmethod
+    def survey(
+        cls, entries: Sequence[str], bands: list[Band] | None, gsd: float | None
+    ) -> 'Imagery':
+        if not bands and any(BAND in entry for entry in entries):
+            raise ValueError(f'{BAND} needs the names of the bands, as in --bands B04,B03,B02')
+        paths = find_scenes(entries, bands=bands)
+        spread = np.unique(np.linspace(0, len(paths) - 1, _SAMPLED_SCENES).round()).astype(int)
+        notes: list[str] = []
+        if BAND in paths[0]:
+            bands = list(bands or ())
+            is_red_first = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3]))))
+            is_colour = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3][::-1]))))
+        else:
+            colours = [s.colours for s in describe_all(paths, partial(describe_scene, bands=bands))]
+            bands = bands or _data_bands(paths, colours, notes)
+            tags = _common_tags(paths, colours, bands[:3])
+            is_red_first, is_colour = tags == _RED_GREEN_BLUE, tags == _RED_GREEN_BLUE[::-1]
+        if is_red_first:  # mmdet's transforms and pictures take the first channel for blue.
+            bands = [*bands[:3][::-1], *bands[3:]]
+        scenes = list(describe_all(paths, partial(describe_scene, bands=bands)))
+        view = View(bands, gsd=gsd or _one_resolution(scenes, notes))
+        if (view := view._replace(scale_offset=_one_encoding(scenes, notes))) != View(bands):
+            scenes = list(describe_all(paths, lambda path: describe_scene(path, *view)))
+        stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
+        return cls(scenes, bands, view, is_colour or is_red_first, stretch, notes)
+
+    @property
+    def channels(self) -> int:
+        return self.scenes[0].channels
+
+    @cached_property
+    def metres(self) -> list[float]:
+        """The side of each scene's pixels. Empty unless all have a CRS."""
+        placed = all(scene.grid.crs for scene in self.scenes)
+        return [pixel_metres(scene.grid) for scene in self.scenes] if placed else []
+
+
+def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> tuple:
+    """The colours of these bands, in the scenes that say so."""
+    stated = {
+        tags: path
+        for path, own in zip(paths, colours, strict=True)
+        if set(tags := tuple(own[int(band) - 1] for band in bands)) <= set(_RED_GREEN_BLUE)
+    }
+    if len(stated) > 1:
+        one, other, *_ = (
+            f'{public_name(path)} has {", ".join(tags)}' for tags, path in stated.items()
+        )
+        raise ValueError(f'{one}, but {other}: give them one order, as with gdal_translate -b')
+    return next(iter(stated), ())
+
+
+def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> list[Band]:
+    """All but a true alpha band. Near-infrared is often tagged as alpha, so the pixels decide."""
+    if len(counts := Counter(map(len, colours))) > 1 and not all(
+        'alpha' in own[min(counts) :] for own in colours if len(own) > min(counts)
+    ):
+        raise ValueError(
+            f'{public_name(paths[list(map(len, colours)).index(min(counts))])} has {min(counts)} '
+            f'bands, and another scene {max(counts)}: leave it out, or choose those that all have '
+            'with --bands'
+        )
+    bands: list[Band] = []
+    for band in range(1, min(counts) + 1):
+        tagged = [
+            path for path, own in zip(paths, colours, strict=True) if own[band - 1] == 'alpha'
+        ]
+        if tagged and all(
+            has_alpha_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]
+        ):
+            notes.append(f'Band {band} only marks which pixels are empty, and is left out.')
+            continue
+        if tagged:
+            notes.append(f'Band {band} is tagged as alpha, but holds an image, so it is used.')
+        bands.append(band)
+    return bands
+
+
+def _one_resolution(scenes: list[Scene], notes: list[str]) -> float | None:
+    """That of the usual scene, in metres, if they differ."""
+    metres = sorted(pixel_metres(scene.grid) for scene in scenes if scene.grid.crs)
+    if len(metres) < len(scenes) or metres[-1] <= _SAME_SIZE * metres[0]:
+        return None
+    notes.append(
+        f'The scenes have pixels of {metres[0]:g} to {metres[-1]:g} m, and are all resampled to '
+        f'{(usual := median_low(metres)):g} m. For another size, give --resolution METRES.'
+    )
+    return usual
+
+
+def _one_encoding(scenes: list[Scene], notes: list[str]) -> Encoding | None:
+    common = common_encoding({scene.encoding: scene.name for scene in scenes})
+    unstated = [scene for scene in scenes if scene.encoding == UNSTATED]
+    if any(scene.dtype.kind == 'f' for scene in unstated) and len(unstated) < len(scenes):
+        common = UNSTATED  # Floats without a scale hold the values themselves.
+    if common:
+        notes.append(
+            'The scenes store their values with unlike scales or offsets, and are all brought to '
+            f'{as_option(common)}.'
+            + ' Those that state none are taken to have that.'
+            * bool(unstated)
+        )
+    return common
+
+
+def _stretch(scenes: list[Scene], sampled: list[Scene], notes: list[str]) -> dict | None:
+    types = {scene.dtype for scene in scenes}
+    if types == {np.dtype(np.uint8)}:
+        return None
+    if len(types) > 1 and all(
+        scene.conversion is None for scene in scenes
+    ):  # No one range suits them all.
+        return dict(percentiles=_PERCENTILES)
+    ranges = np.array([scene_range(SceneReader(scene), _PERCENTILES) for scene in sampled])
+    for scene, (low, high) in zip(sampled, ranges, strict=True):
+        if fill := [end for end in (low.min(), high.max()) if end in _FILLS or abs(end) > 1e30]:
+            raise ValueError(
+                f'{scene.name} has many pixels of {fill[0]:g}, which looks like nodata, but is not '
+                f'tagged so. Tag it, as with gdal_edit -a_nodata {fill[0]:.9g}.'
+            )
+    spans = (ranges[:, 1] - ranges[:, 0]).max(axis=1)
+    if spans.any():  # A blank scene has no range, and an odd one would flatten all others.
+        is_odd = spans > _MOST_SPAN * np.median(spans[spans > 0])
+        ranges = ranges[(spans > 0) & ~is_odd]
+        notes += [
+            f'{sampled[number].name} has a far wider range than the other scenes, and will be clipped.'
+            for number in np.flatnonzero(is_odd)
+        ]
+    pairs = []
+    for low, high in zip(ranges[:, 0].min(axis=0), ranges[:, 1].max(axis=0), strict=True):
+        high = high if high > low else low + 1
+        digits = 2 - int(np.floor(np.log10(high - low)))
+        pairs.append(
+            tuple(round(float(end), digits) if digits > 0 else round(end) for end in (low, high))
+        )
+    return dict(in_range=pairs)

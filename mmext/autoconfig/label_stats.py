@@ -1,0 +1,106 @@
+"""What a project's labels are like: their classes, and the size and spacing of their objects."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+from scipy.spatial import KDTree
+
+from mmext.geo.io.patterns import FilePattern
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import public_name
+from mmext.geo.io.vsi_files import exists
+from mmext.geo.labels.class_names import spelling
+from mmext.geo.labels.formats import read_labels
+from mmext.geo.labels.label_file import LabelOptions
+from mmext.geo.labels.label_paths import label_files, label_patterns
+from mmext.geo.labels.label_source import LabelSource, Objects
+from mmext.geo.labels.yolo import name_files
+
+ONE_CLASS = 'object'  # For labels that name none.
+_MOST_CLASSES = 200
+_POINT_SIZES = 12, 32  # Within these, a point's box is as wide as the usual distance to the next.
+
+
+@dataclass
+class Targets:
+    classes: list[str]
+    objects: list[Objects]  # For each scene.
+    point_size: float | None
+    account: str  # Of the labels that did not become objects.
+    notes: list[str]
+
+    @classmethod
+    def survey(
+        cls, labels: list[str], scenes: list[Scene], options: LabelOptions, point_size: float | None
+    ) -> 'Targets':
+        patterns = label_patterns('', labels)
+        classes = _classes(patterns, scenes, options)
+        source = LabelSource(patterns, scenes, classes, options, point_size or 1)
+        objects = list(map(source.objects, scenes))
+        account, notes = source.conclude()
+        if all(own.crowd.all() for own in objects):
+            raise ValueError(
+                f'every label of {public_name(labels[0])} is a crowd or difficult: add others'
+            )
+        is_point = [~shapely.is_geometry(own.outlines) for own in objects]
+        if not any(map(np.any, is_point)):
+            point_size = None
+        elif point_size is None:
+            point_size = _point_size(
+                [own.boxes[points, :2] for own, points in zip(objects, is_point, strict=True)]
+            )
+            growth = np.array([-1, -1, 1, 1]) * (point_size - 1) / 2
+            objects = [
+                replace(own, boxes=own.boxes + points[:, None] * growth)
+                for own, points in zip(objects, is_point, strict=True)
+            ]
+            notes.append(
+                f'Each point gets a box of {point_size} px, going by how far apart they are. If '
+                'your objects have another size, give it as --point-size.'
+            )
+        return cls(classes, objects, point_size, account, notes)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The longer side of each object's box."""
+        boxes = np.concatenate([own.boxes[~own.crowd] for own in self.objects])
+        return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
+
+
+def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions) -> list[str]:
+    labelled = label_files(patterns, [scene.path for scene in scenes], options)
+    labelled = {path: own for path, own in labelled.items() if own}
+    names, pattern = Counter[str](), patterns[0]
+    for path in filter(exists, labelled):
+        file = read_labels(path, options._replace(scenes=labelled[path]))
+        if (own := file.labels.names) is not None:
+            names.update(own.tolist())
+    # Of several spellings, the most common stands for the class.
+    spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
+    classes = sorted(name for key, name in spelt.items() if key)
+    if classes and all(map(str.isdecimal, classes)):
+        classes.sort(key=int)
+        first = next(iter(labelled))
+        # YOLO's numbers, where no file names them, are places in the list of classes.
+        if first.lower().endswith('.txt') and not any(map(os.path.isfile, name_files(first))):
+            classes = list(map(str, range(min(int(classes[-1]), _MOST_CLASSES) + 1)))
+    if len(classes) > _MOST_CLASSES:
+        raise ValueError(
+            f'{public_name(pattern.path)} has more than {_MOST_CLASSES} classes, such as '
+            f'{classes[:3]}: choose another --label-field, or leave it out for one class'
+        )
+    if names and not classes:
+        raise ValueError(
+            f'the class of every label in {public_name(pattern.path)} is blank: choose another '
+            '--label-field, or remove that field'
+        )
+    return classes or [ONE_CLASS]
+
+
+def _point_size(points: list[np.ndarray]) -> int:
+    gaps = [KDTree(own).query(own, 2)[0][:, 1] for own in points if len(own) > 1]
+    spacing = np.median(np.concatenate(gaps)) if gaps else np.inf
+    return 4 * round(np.clip(spacing, *_POINT_SIZES) / 4)

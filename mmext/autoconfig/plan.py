@@ -1,0 +1,166 @@
+"""Chooses tiles, a split, caps and a schedule that suit the objects."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import shapely
+
+from mmext.evaluation.whole_scenes import same_labels
+from mmext.geo.io.ground import whole
+from mmext.geo.io.scene import Scene
+from mmext.geo.labels.label_source import Objects
+from mmext.geo.stitching.borders import Borders
+from mmext.geo.stitching.mosaics import mosaics
+from mmext.geo.stitching.seams import Sightings
+from mmext.geo.stitching.tile_edges import on_ground
+from mmext.geo.targets.boxes import centres, iou, touching
+from mmext.geo.tiling.jitter import Plot
+from mmext.geo.tiling.layout import Layout
+from mmext.geo.tiling.split import Ground, GroundSplit
+
+from .choose_split import Division, best_division, by_class, per_tile, splits
+from .label_stats import Targets
+
+EMPTY_RATIO = 0.2
+_TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
+_OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
+# Epochs are chosen so that training sees about this many pixels.
+_PIXELS, _EPOCHS = 300_000_000, (12, 100)
+_KEPT_BY_NMS, _NMS_ROOM = 99.5, 0.05  # The first is a percentile.
+_TWICE = 0.9  # Labels with this IoU are one object, labelled twice.
+
+
+@dataclass
+class Plan:
+    train_tile: int  # Small ones can move about even in small scenes.
+    tile_size: int  # For validation and for predicting, where large ones waste less on overlap.
+    sizes: tuple[float, float, float]  # Of a small, a usual and a large object.
+    counts: np.ndarray  # The objects of each class on surveyed ground.
+    per_tile: np.ndarray  # The objects of each tile, before any is left out.
+    division: Division
+    tile_pixels: float  # Of a usual training tile, which a small scene does not fill.
+    nms: float  # The least IoU at which NMS keeps neighbours.
+
+    @classmethod
+    def make(
+        cls,
+        scenes: list[Scene],
+        targets: Targets,
+        surveyed: list[shapely.Geometry] | None,
+        least_tile: int,
+        earlier: GroundSplit | None = None,
+    ) -> 'Plan':
+        small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
+        wanted = max(least_tile, _OBJECTS_A_SIDE * large)
+        train_tile = next((size for size in _TILE_SIZES if size >= wanted), _TILE_SIZES[-1])
+        tile_size, classes = min(2 * train_tile, _TILE_SIZES[-1]), len(targets.classes)
+
+        ground = Ground(scenes, surveyed)
+
+        def plots(split: GroundSplit | None, objects: list[Objects]) -> list[Plot]:
+            layout = Layout(scenes, surveyed, split, ground)
+            size = train_tile if split and split.part == 'train' else tile_size
+            return [layout.plot(n, own, size, 0, 0, False) for n, own in enumerate(objects)]
+
+        once = _each_once(scenes, targets.objects)
+        sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in scenes], train_tile)
+        division = best_division(
+            lambda split: plots(split, once), splits(ground, scenes, earlier), classes
+        )
+        division = division._replace(per_tile=per_tile(plots(division.split, targets.objects)))
+        plan = cls(
+            train_tile,
+            tile_size,
+            (small, usual, large),
+            by_class(plots(None, once), classes),
+            per_tile(plots(None, targets.objects)),
+            division,
+            float(np.median(sides.prod(axis=1))),
+            _least_nms(targets.objects),
+        )
+        if plan.division.miss == math.inf:
+            remedy = 'label more ground'
+            if surveyed is None and plan.empty_share:
+                remedy = (
+                    f'{plan.empty_share:.0%} of the tiles have no label. If only part of the ground '
+                    f'was surveyed, outline that part and give it as --aoi; if not, {remedy}'
+                )
+            raise ValueError(
+                f'the labels lie in too few places to be divided between training and validation: {remedy}'
+            )
+        return plan
+
+    @property
+    def empty_share(self) -> float:
+        return float((self.per_tile == 0).mean())
+
+    @property
+    def crowd(self) -> int:
+        """The most objects in a tile."""
+        return int(self.per_tile.max())
+
+    @property
+    def overlap(self) -> int:
+        return min(self.tile_size // 2, 16 * math.ceil(1.5 * self.sizes[2] / 16))
+
+    @property
+    def batch_size(self) -> int:
+        return 8 if self.train_tile < 256 else 4
+
+    @property
+    def _tiles(self) -> int:
+        objects = self.division.per_tile
+        return min(len(objects), int(np.count_nonzero(objects) / (1 - EMPTY_RATIO)))
+
+    @property
+    def steps(self) -> int:
+        """In an epoch."""
+        return math.ceil(self._tiles / self.batch_size)
+
+    @property
+    def epochs(self) -> int:
+        return int(np.clip(round(_PIXELS / (self._tiles * self.tile_pixels)), *_EPOCHS))
+
+    @property
+    def max_per_img(self) -> int:
+        """With room for a more crowded tile elsewhere, and for weak detections."""
+        return max(300, 100 * math.ceil(3 * self.crowd / 100))
+
+    @property
+    def nms_pre(self) -> int:
+        """An object has several candidates before NMS."""
+        return 10 * self.max_per_img
+
+
+def _each_once(scenes: list[Scene], objects: list[Objects]) -> list[Objects]:
+    """Of the labels that are one object, the one whose scene has its centre."""
+    borders = Borders([scene.grid for scene in scenes], mosaics(scenes))
+    clipped = [np.zeros_like(own.crowd) if own.clipped is None else own.clipped for own in objects]
+    labels = [
+        Sightings(own.boxes, own.labels, cut) for own, cut in zip(objects, clipped, strict=True)
+    ]
+    kept = [np.ones(len(own.labels), bool) for own in objects]
+
+    def is_elsewhere(number: int, row: int) -> bool:
+        return not on_ground(centres(objects[number].boxes[[row]]), whole(scenes[number].grid))[0]
+
+    for group in same_labels(borders, labels):
+        for number, row in sorted(group, key=lambda one: is_elsewhere(*one))[1:]:
+            kept[number][row] = False
+    return [own.take(rows) for own, rows in zip(objects, kept, strict=True)]
+
+
+def _least_nms(objects: list[Objects]) -> float:
+    """An IoU that all but a few objects stay below with their neighbours, with room for error."""
+    nearest = []
+    for own in objects:
+        # A point's box is made up, and a detection beside it is more often its double.
+        own = own.take(~own.crowd & shapely.is_geometry(own.outlines))
+        one, other = pairs = touching(own.boxes, own.boxes)
+        one, other = pairs[:, own.labels[one] == own.labels[other]]
+        overlaps = iou(own.boxes[one], own.boxes[other])
+        nearest.append(np.zeros(len(own.labels)))
+        np.maximum.at(nearest[-1], one, np.where(overlaps < _TWICE, overlaps, 0))
+    worst = np.percentile(np.concatenate([*nearest, [0]]), _KEPT_BY_NMS, method='higher')
+    return min(_TWICE, round(math.ceil((worst + _NMS_ROOM) * 20) / 20, 2))

@@ -1,0 +1,134 @@
+"""Looks at a project's data, and decides on all that its config will say."""
+
+import glob
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+
+import mmdet
+from mmengine.config import Config
+from mmengine.hub import get_config
+
+from mmext.configs import base_config
+from mmext.geo.io.band_files import Band
+from mmext.geo.io.find_scenes import find_scenes
+from mmext.geo.io.patterns import FilePattern
+from mmext.geo.labels.aoi import surveyed_areas
+from mmext.geo.labels.label_file import LabelOptions
+from mmext.geo.tiling.split import GroundSplit
+
+from .fit_model import fitted, parts_of
+from .imagery import Imagery
+from .label_stats import Targets
+from .plan import Plan
+from .pretrained import choose_weights
+from .source_text import Code
+
+_LEAST_TILE = 256  # For another model, whose coarsest level may have a stride of 128.
+_LARGEST_SMALL = 40, 150  # The usual and the large objects that the base for small ones takes.
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of ``mmext init``. Paths start from the working folder."""
+
+    scenes: list[str]
+    labels: list[str]
+    model: str | None = None
+    label_field: str | None = None
+    label_crs: str | None = None
+    label_layer: str | None = None
+    point_size: float | None = None
+    bands: list[Band] | None = None
+    aoi: str | None = None
+    resolution: float | None = None
+    pretrained: bool = True
+    replaces: str | None = None  # The config whose split is to be kept.
+
+
+@dataclass
+class Project:
+    request: Request
+    imagery: Imagery
+    targets: Targets
+    plan: Plan
+    base_name: str  # For ``_base_``.
+    base: dict
+    model: dict
+    weights: str  # In words.
+
+    @classmethod
+    def survey(cls, request: Request) -> 'Project':
+        given = _given_base(request.model) if request.model else None  # First, as it is quick.
+        imagery = Imagery.survey(request.scenes, request.bands, request.resolution)
+        options = LabelOptions(request.label_field, False, request.label_crs, request.label_layer)
+        targets = Targets.survey(request.labels, imagery.scenes, options, request.point_size)
+        surveyed = None
+        if request.aoi:
+            aoi = FilePattern.under('', request.aoi)
+            surveyed, doubts = surveyed_areas(aoi, imagery.scenes, request.label_crs)
+            targets.notes += doubts
+        least_tile, earlier = _LEAST_TILE if given else 0, _split_in(request.replaces)
+        plan = Plan.make(imagery.scenes, targets, surveyed, least_tile, earlier)
+
+        base_name, base = given or _own_base(plan)
+        model = fitted(base['model'], imagery.channels, len(targets.classes), plan)
+        is_scaled = set((base['model'].get('data_preprocessor') or {}).get('std') or ()) != {1}
+        weights = choose_weights(model['backbone'], request.pretrained, is_scaled)
+        return cls(request, imagery, targets, plan, base_name, base, model, weights)
+
+    @property
+    def scenes(self) -> str | list[str]:
+        """As they were given, but with a wildcard again where the shell has expanded one."""
+        entries = self.request.scenes
+        if len(entries) > 1 and [scene.path for scene in self.imagery.scenes] == entries:
+            for pattern in _patterns(entries):
+                if glob.glob(pattern) and sorted(find_scenes(pattern)) == sorted(entries):
+                    return pattern
+        return entries if len(entries) > 1 else entries[0]
+
+
+def _split_in(config: str | None) -> GroundSplit | None:
+    if config:
+        with suppress(Exception):  # It may be any Python file.
+            return GroundSplit.checked(Config.fromfile(config).train_dataloader.dataset.split)
+    return None
+
+
+def _patterns(paths: list[str]) -> list[str]:
+    """With a wildcard for each name or folder in which the paths differ."""
+    parts = [path.split('/') for path in paths]
+    if len(set(map(len, parts))) > 1:
+        return []
+    *folders, _ = (own[0] if len(set(own)) == 1 else '*' for own in zip(*parts, strict=True))
+    ending = os.path.commonprefix([path[::-1] for path in paths])[::-1].rpartition('/')[2]
+    suffix = os.path.splitext(ending)[1] or ending
+    return ['/'.join([*folders, '*' + end]) for end in (suffix, ending) if suffix[:1] == '.']
+
+
+def _own_base(plan: Plan) -> tuple[str, dict]:
+    is_small = all(size <= most for size, most in zip(plan.sizes[1:], _LARGEST_SMALL, strict=True))
+    name = 'small_objects' if is_small else 'large_objects'
+    base = Config.fromfile(base_config(name)).to_dict()
+    return Code(f"__import__('mmext').base_config({name!r})"), base
+
+
+def _given_base(name: str) -> tuple[str, dict]:
+    try:
+        config = get_config(name) if '::' in name else Config.fromfile(name)
+    except (OSError, ValueError, AssertionError, KeyError) as error:
+        folder = os.path.join(os.path.dirname(mmdet.__file__), '.mim', 'configs')
+        raise ValueError(
+            f'--model {name} is no config ({error}): give a file, or one of those in {folder}, as '
+            'in mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py'
+        ) from None
+    base = config.to_dict()
+    model = base.get('model') or {}
+    needs_more = ('semantic_head', 'panoptic_head', 'language_model')
+    if 'backbone' not in model or any(
+        part.get(key) for part in parts_of(model) for key in needs_more
+    ):
+        raise ValueError(
+            f'--model {name} is not a detector that learns from boxes or outlines alone: choose another'
+        )
+    return name if '::' in name else os.path.abspath(name), base

@@ -1,0 +1,151 @@
+"""Runs real steps of a config's model at small sizes."""
+
+import copy
+from functools import partial
+
+import torch
+from mmengine.config import Config
+from mmengine.device import get_device
+from mmengine.logging import MessageHub
+from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
+from mmengine.optim import build_optim_wrapper
+from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
+
+from mmext.compat.gpu_kernels import imitate_assigners_on_the_host, imitate_cuda_kernels
+from mmext.compat.patches import Patches
+from mmext.core.protocols import MeasuresBands
+from mmext.engine.amp import drop_amp_on_cpu
+from mmext.engine.models import build_model, model_options
+from mmext.monitor.probes.model_memory import optim_wrappers
+
+from .forecast import Forecast, is_small
+from .tensor_counter import count_step
+from .worst_batch import WorstBatch
+
+
+class Rehearsal:
+    """A config's model and optimizer, ready for steps that change no weight."""
+
+    def __init__(self, config: Config) -> None:
+        model = model_options(config)
+        _keep_all_detections(model.get('detector', model).get('test_cfg'))
+        self.batch_side = _take_random_batch_resize(model.get('data_preprocessor') or {})
+        # Some heads ask how far training has come.
+        MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            self.model = build_model(model).to(get_device())
+        for module in self.model.modules():
+            if isinstance(module, MeasuresBands):
+                module.set_normalisation(128, 64)  # Memory does not depend on it.
+
+        options = copy.deepcopy(config.optim_wrapper)
+        self.accumulates = options.pop('accumulative_counts', 1) > 1
+        self.skips_amp = drop_amp_on_cpu(options)
+        self.shards_optimizer = _take_zero(options.get('optimizer') or {})
+        self.wrapper = build_optim_wrapper(self.model, options)
+        self._optimizers = [wrapper.optimizer for wrapper in optim_wrappers(self.wrapper)]
+        for optimizer in self._optimizers:
+            for group in optimizer.param_groups:
+                group['lr'] = 0.0
+                for parameter in filter(lambda p: p.requires_grad, group['params']):
+                    parameter.grad = torch.zeros_like(parameter)
+            optimizer.step()  # Creates its state.
+            optimizer.zero_grad()
+
+        if modules := config.get('activation_checkpointing'):
+            turn_on_activation_checkpointing(self.model, modules)
+        if modules := config.get('efficient_conv_bn_eval'):
+            turn_on_efficient_conv_bn_eval(self.model, modules)
+
+    def measure(self, batch: dict, training: bool) -> dict[str, int]:
+        def step() -> None:
+            data = dict(batch, inputs=_as_moved_to_a_gpu(batch['inputs']))
+            if training:
+                self.model.train_step(data, self.wrapper)
+            else:
+                self.model.val_step(data)
+
+        self.model.train(training)
+        with torch.set_grad_enabled(training), torch.random.fork_rng([]), Patches() as patches:
+            torch.default_generator.manual_seed(0)
+            imitate_assigners_on_the_host(patches, self.model)
+            for module in self.model.modules():
+                if hasattr(module, 'map_roi_levels'):
+                    patches.set(module, 'map_roi_levels', _crowd_the_finest_level)
+            if get_device() == 'cpu':
+                imitate_cuda_kernels(patches)
+            return count_step(self.model, self._optimizers, step)
+
+    def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
+        fit = partial(
+            Forecast,
+            lambda load: self.measure(worst.stand_in(load), training),
+            worst.load,
+            attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
+            pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
+            least_batch=worst.least_batch,
+        )
+        while True:
+            try:
+                return fit()
+            except (AssertionError, RuntimeError, ValueError) as error:
+                # Batch norm on a 1 x 1 map, as in SSDLite.
+                if (
+                    'more than 1 value per channel' in str(error)
+                    and fit.keywords['least_batch'] < 2
+                ):
+                    fit = partial(fit, least_batch=2)
+                # Some models, such as SSD300, take only one size of image.
+                elif is_small(worst.load.shape) and 'fixed_size' not in fit.keywords:
+                    fit = partial(fit, fixed_size=True)
+                else:
+                    raise
+
+
+def _as_moved_to_a_gpu(inputs: dict | list) -> dict | list:
+    """Copies of the images, for the counter to see."""
+    if isinstance(inputs, dict):
+        return {branch: _as_moved_to_a_gpu(images) for branch, images in inputs.items()}
+    return [None if image is None else image.clone() for image in inputs]
+
+
+def _crowd_the_finest_level(rois: torch.Tensor, num_levels: int) -> torch.Tensor:
+    """One RoI for each coarser level of the pyramid, which is the split that takes most memory.
+
+    An untrained model's own split differs by chance between sizes, and a forecast would magnify that.
+    """
+    return torch.arange(num_levels - len(rois), num_levels, device=rois.device).clamp(min=0)
+
+
+def _take_zero(optimizer: dict) -> bool:
+    """Put the optimizer that ZeRO shards in its place, since ZeRO needs a process group."""
+    if 'ZeroRedundancyOptimizer' not in str(optimizer.get('type')):
+        return False
+    optimizer['type'] = getattr(torch.optim, optimizer.pop('optimizer_type'))
+    for key in ('process_group', 'parameters_as_bucket_view', 'overlap_with_ddp'):
+        optimizer.pop(key, None)
+    return True
+
+
+def _take_random_batch_resize(preprocessor: dict) -> int | None:
+    """Remove YOLOX's random resize of whole batches, and return the largest side that it may choose.
+
+    It would change the image sizes that the forecast is trying out.
+    """
+    for augment in preprocessor.get('batch_augments') or ():
+        if 'random_size_range' in augment:
+            preprocessor['batch_augments'] = [
+                a for a in preprocessor['batch_augments'] if a is not augment
+            ]
+            return max(augment['random_size_range'])
+    return None
+
+
+def _keep_all_detections(test_cfg: object) -> None:
+    """An untrained model detects nothing, where a trained one fills max_per_img."""
+    if isinstance(test_cfg, dict):
+        if 'score_thr' in test_cfg:
+            test_cfg['score_thr'] = 0.0
+        for child in test_cfg.values():
+            _keep_all_detections(child)

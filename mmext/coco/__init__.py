@@ -1,1 +1,0 @@
-"""Annotations and scores at COCO's size. May import upstream and core."""

@@ -1,1 +1,0 @@
-"""Mends and counts the labels of a COCO file. May import no other room of coco."""

@@ -1,1 +1,0 @@
-"""COCO's figures, through hotcoco. May import no other room of coco."""

@@ -1,0 +1,85 @@
+"""Makes an error of an image that loads, but is not the one that was labelled."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from mmengine.dataset import BaseDataset
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from mmext.compat.classes import loaded_classes
+from mmext.compat.patches import Patches
+
+_LOADER = 'mmcv.transforms.LoadImageFromFile'
+_JPEG_START, _JPEG_END = b'\xff\xd8', b'\xff\xd9'
+_ORIENTATION = 0x0112  # In EXIF. From 5 on, it swaps the width and the height.
+
+
+class WrongSize(ValueError):
+    """The labels of such an image lie elsewhere."""
+
+    def __str__(self) -> str:
+        (rows, columns), width, height = self.args
+        return f'it has {columns} x {rows} pixels, and its labels give {width} x {height}'
+
+
+@contextmanager
+def refusing_bad_images() -> Iterator[None]:
+    """For mmcv's ``LoadImageFromFile``, from whichever storage it reads."""
+    with Patches() as patches:
+        for loader in loaded_classes(_LOADER):
+            patches.wrap(loader, 'transform', _load)
+            patches.wrap(sys.modules['mmcv'], 'imfrombytes', _decode)
+        yield
+
+
+def _load(load: Callable, step: object, results: dict) -> dict | None:
+    width, height = results.get('width'), results.get('height')
+    loaded = load(step, results)
+    if loaded and width and height:
+        rows, columns = loaded['ori_shape']
+        if max(abs(columns - float(width)), abs(rows - float(height))) >= 1:
+            raise WrongSize((rows, columns), width, height)
+    return loaded
+
+
+def _decode(decode: Callable, content: bytes, *args: object, **kwargs: object) -> object:
+    """OpenCV makes up the rest of a JPEG that is cut short, without an error."""
+    # Some cameras add data after the end, so only a decoder can tell.
+    if bytes(content[:2]) == _JPEG_START and bytes(content[-2:]) != _JPEG_END:
+        with suppress(SyntaxError), JpegImageFile(io.BytesIO(content)) as image:
+            image.draft(None, (1, 1))  # An eighth of the size is the quickest way to the end.
+            image.load()
+    return decode(content, *args, **kwargs)
+
+
+def suspect_images(leaf: object) -> list[int]:
+    """The samples whose file on a disk is absent, or has a header or an end that gives doubt."""
+    steps = leaf.pipeline.transforms if isinstance(leaf, BaseDataset) else []
+    if not (steps and type(steps[0]) in loaded_classes(_LOADER)) or steps[0].backend_args:
+        return []
+    assert isinstance(leaf, BaseDataset)
+    with ThreadPoolExecutor(16, 'mmext-images') as threads:
+        doubts = threads.map(
+            lambda index: _gives_doubt(leaf.get_data_info(index)), range(len(leaf))
+        )
+        return [index for index, doubt in enumerate(doubts) if doubt]
+
+
+def _gives_doubt(record: dict) -> bool:
+    if not isinstance(path := record.get('img_path'), str) or '://' in path:
+        return False
+    try:
+        with open(path, 'rb') as file, Image.open(file) as image:
+            is_jpeg = isinstance(image, JpegImageFile)
+            is_turned = is_jpeg and image.getexif().get(_ORIENTATION, 1) >= 5
+            size = image.size[:: -1 if is_turned else 1]
+            file.seek(-2, os.SEEK_END)
+            stated = record.get('width') or size[0], record.get('height') or size[1]
+            return size != stated or (is_jpeg and file.read() != _JPEG_END)
+    except Exception:  # The pipeline's own decoder decides.
+        return True

@@ -1,0 +1,176 @@
+"""Finds, before the first step, labels from which a job would learn nothing, or that would end it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
+
+from torch import nn
+from torch.utils.data import ConcatDataset
+
+from mmext.compat.classes import loaded_classes
+from mmext.compat.coco_metric import read_truth, score_by_name
+from mmext.compat.datasets import leaves
+from mmext.compat.heads import class_count_problem, class_counts
+from mmext.compat.pipelines import all_steps
+from mmext.core.protocols import HasRecords, Samples
+
+from .census import Census
+from .checked_dataset import census_of
+from .mending import list_by_name, mend_for_scoring
+
+_SAMPLED_IMAGES = 200
+
+
+def label_problems(
+    model: nn.Module | None, datasets: Mapping[str, Samples], most_bad_samples: int = 0
+) -> Iterator[str]:
+    """``datasets`` are by mode: 'train', 'val' or 'test'."""
+    parts = {mode: list(leaves(dataset)) for mode, dataset in datasets.items()}
+    for mode, own in parts.items():
+        counted = [census for leaf in own if (census := census_of(leaf))]
+        yield from (text for census in counted for text in _misspelt(census))
+        if sum(census.is_counted for census in counted) == len(own):
+            yield from _nothing_to_go_by(counted, mode)
+        for leaf in own:
+            yield from _without_outlines(leaf, most_bad_samples if mode == 'train' else 0)
+        problem = class_count_problem(model, own) if model and counted else None
+        # Spare outputs do training no harm, but a metric has no category for them.
+        if problem and (problem.too_few or mode != 'train'):
+            yield problem.message
+    yield from _numbered_in_two_ways([leaf for own in parts.values() for leaf in own])
+    if model is None or class_counts(model):  # A model that takes text gets each sample's names.
+        yield from _in_two_orders(parts)
+
+
+def _plain(name: object) -> str:
+    return re.sub(r'[\W_]|s$', '', str(name).casefold().strip())
+
+
+def _misspelt(census: Census) -> Iterator[str]:
+    others = {_plain(name): name for name in census.others}
+    for name in census.absent:
+        if (meant := others.get(_plain(name))) is not None:
+            yield (
+                f'{census.file} has no category {name!r}, and its {census.others[meant]:,} labels of '
+                f"{meant!r} would be background: spell it alike in the file and in the metainfo's classes"
+            )
+
+
+def _nothing_to_go_by(counted: Sequence[Census], mode: str) -> Iterator[str]:
+    counts = sum((census.counts for census in counted), Counter())
+    crowds = sum((census.crowds for census in counted), Counter())
+    fullest = max(counted, key=lambda census: census.total)
+    only_crowds = [name for name in crowds if not counts[name]] if mode == 'train' else []
+    if only_crowds or crowds.total() > counts.total():
+        file = max(counted, key=lambda census: census.crowds.total()).file
+        which = f'all labels of {only_crowds[:5]}' if only_crowds else 'most labels'
+        yield (
+            f'{which} in {file} are crowds, which are neither learned nor scored. CVAT exports brush '
+            'masks so. If they are single objects, replace "iscrowd": 1 with "iscrowd": 0 in that file'
+        )
+    elif not counts and (mode == 'train' or fullest.total):  # A test set may have no labels.
+        remedy = 'correct the file, or give another as ann_file'
+        if fullest.others:
+            names = tuple(name for name, _ in fullest.others.most_common(20))
+            remedy = f'write metainfo=dict(classes={names}) in the dataset'
+        yield f"{mode}_dataloader's dataset has no usable label: {remedy}. {fullest}"
+
+
+def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
+    steps = all_steps(getattr(leaf, 'pipeline', None))
+    needs_them = any(getattr(step, 'with_mask', False) for step in steps)
+    if needs_them and (census := census_of(leaf)) and census.without_outline > allowed:
+        yield (
+            f'{census.without_outline:,} labels of {census.file} have no segmentation, and the '
+            'pipeline has with_mask=True: add their outlines, or train a model of boxes'
+        )
+
+
+def _numbered_in_two_ways(parts: Sequence[Samples]) -> Iterator[str]:
+    """A subclass that reads its file by itself numbers the classes in that file's order."""
+    others = [leaf for leaf in parts if getattr(leaf, 'cat_ids', None) and not census_of(leaf)]
+    for census in filter(None, map(census_of, parts)) if others else ():
+        yield from _needs_file_order(others[0], census)
+
+
+def _needs_file_order(reader: object, census: Census) -> Iterator[str]:
+    if census.file_order != census.classes:
+        yield (
+            f'{type(reader).__name__} numbers the classes as its file lists them, and {census.file} '
+            f"has another order than the metainfo's: write "
+            f'metainfo=dict(classes={tuple(census.file_order)}) in each dataset'
+        )
+
+
+def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
+    named = [
+        (mode, tuple(metainfo['classes']))
+        for mode, own in parts.items()
+        for leaf in own
+        if isinstance(metainfo := getattr(leaf, 'metainfo', None), Mapping)
+        and isinstance(metainfo.get('classes'), list | tuple)
+    ]
+    for mode, classes in named[1:]:
+        first_mode, first = named[0]
+        if classes != first and Counter(map(str, classes)) == Counter(map(str, first)):
+            yield (
+                f'a dataset of {mode}_dataloader has the classes {classes}, and one of '
+                f'{first_mode}_dataloader has them in another order: write '
+                f'metainfo=dict(classes={first}) in both'
+            )
+
+
+def fit_metrics(
+    metrics: Sequence[object], dataset: Samples, mode: str, one_for_each: bool
+) -> Iterator[str]:
+    """Have each ``CocoMetric`` read its file as the dataset has. Gives what would still end it.
+
+    Args:
+        one_for_each: Each part of a concat has its own metric, as in ``MultiDatasetsEvaluator``.
+    """
+    scored = (
+        dataset.datasets if one_for_each and isinstance(dataset, ConcatDataset) else repeat(dataset)
+    )
+    for metric, own in zip(metrics, scored, strict=False):
+        parts = list(leaves(own))
+        is_coco = isinstance(metric, loaded_classes('mmdet.evaluation.CocoMetric'))
+        if not (all(map(census_of, parts)) and (census := census_of(parts[0]))):
+            continue
+        if is_coco:
+            yield from _fit(metric, parts, census, f'{mode}_evaluator')
+        elif hasattr(metric, 'cat_ids'):
+            yield from _needs_file_order(metric, census)
+
+
+def _fit(metric: object, parts: Sequence[Samples], census: Census, name: str) -> Iterator[str]:
+    if (content := read_truth(metric)) is None:
+        return
+    if (image := _unlisted_image(parts, content)) is not None:
+        yield (
+            f"{name}'s ann_file does not list the image {image!r}: write ann_file={census.file!r} there"
+        )
+    content.setdefault('categories', [])
+    list_by_name(content, census.classes)
+    mend_for_scoring(content)
+    classes = set(census.classes)
+    wanted = [one['id'] for one in content['categories'] if one['name'] in classes]
+    score_by_name(metric, wanted)
+    if 'segm' in vars(metric)['metrics'] and not vars(metric)['format_only']:
+        without = (one for one in content['annotations'] if not one.get('segmentation'))
+        if bare := next((one for one in without if one['category_id'] in wanted), None):
+            yield (
+                f'a label of the image {bare["image_id"]!r} has no segmentation in {census.file}: '
+                f"add it, or take 'segm' out of {name}'s metric"
+            )
+
+
+def _unlisted_image(parts: Sequence[Samples], content: dict) -> object:
+    listed = {image['id'] for image in content.get('images', ())}
+    ids = (
+        leaf.get_data_info(index).get('img_id')
+        for leaf in parts
+        if isinstance(leaf, HasRecords)
+        for index in range(0, len(leaf), len(leaf) // _SAMPLED_IMAGES + 1)
+    )
+    return next((image for image in ids if image not in listed), None)

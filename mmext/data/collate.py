@@ -1,0 +1,92 @@
+"""Brings a batch from a worker to its rank in one piece.
+
+torch gives every tensor, even an empty list of boxes, new shared memory and a connection of its own.
+Here the images go through memory that is used again, and all else as one pickle.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
+from multiprocessing.reduction import DupFd
+
+import numpy as np
+import torch
+from mmengine.dataset import pseudo_collate
+from torch.utils.data import get_worker_info
+
+from mmext.core.memory_file import MemoryFile, PassedDescriptor
+from mmext.core.processes import keep_freed_memory
+
+from .shm_pool import Place, depot, unpack
+
+
+def _as_array(value: object) -> np.ndarray | None:
+    if not isinstance(value, torch.Tensor) or type(value) is not torch.Tensor:  # Not a subclass.
+        return None
+    try:
+        return value.numpy()
+    except (TypeError, RuntimeError):  # Such as bfloat16, a sparse tensor, or one with a gradient.
+        return None
+
+
+class _Packer(pickle.Pickler):
+    def __init__(self, stream: io.BytesIO, images: list[torch.Tensor]) -> None:
+        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        self._numbers = {id(image): number for number, image in enumerate(images)}
+
+    def persistent_id(self, value: object) -> int | None:
+        return self._numbers.get(id(value))
+
+    def reducer_override(self, value: object) -> tuple:
+        # Pickling a tensor as it is takes ten times as long.
+        return NotImplemented if (array := _as_array(value)) is None else (_tensor, (array,))
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    return torch.tensor(array) if array.size else torch.from_numpy(array).new_empty(array.shape)
+
+
+class _Unpacker(pickle.Unpickler):
+    images: list[torch.Tensor]
+
+    def persistent_load(self, number: int) -> torch.Tensor:
+        return self.images[number]
+
+
+class _Parcel:
+    """Unpickles as the batch that it was made from."""
+
+    def __init__(self, batch: object) -> None:
+        inputs = batch.get('inputs') if isinstance(batch, dict) else None
+        images = [image for image in _flat(inputs) if _as_array(image) is not None]
+        stream = io.BytesIO()
+        _Packer(stream, images).dump(batch)
+        crate, places = depot.pack([image.numpy() for image in images])
+        self._contents = DupFd(crate.file.fd), crate.used, places, stream.getvalue()
+
+    def __reduce__(self) -> tuple:
+        return _unpack, self._contents
+
+
+def _flat(inputs: object) -> list[torch.Tensor]:
+    """Augmentation at test time nests the images in lists, and semi-supervised training in a dict."""
+    if isinstance(inputs, dict | list | tuple):
+        parts = inputs.values() if isinstance(inputs, dict) else inputs
+        return [image for part in parts for image in _flat(part)]
+    return [inputs] if isinstance(inputs, torch.Tensor) else []
+
+
+def _unpack(descriptor: PassedDescriptor, size: int, places: list[Place], rest: bytes) -> object:
+    images = unpack(MemoryFile(descriptor.detach()), size, places)
+    unpacker = _Unpacker(io.BytesIO(rest))
+    unpacker.images = list(map(torch.from_numpy, images))
+    return unpacker.load()
+
+
+def compact_collate(data_batch: Sequence) -> object:
+    """MMEngine's ``pseudo_collate``, whose batches the loader then gives, but sooner."""
+    batch = pseudo_collate(data_batch)
+    if get_worker_info() is None:
+        return batch
+    keep_freed_memory()
+    return _Parcel(batch)

@@ -1,0 +1,200 @@
+"""Samplers: the order in which a job draws samples. The contract is in docs/samplers.md."""
+
+import math
+from collections.abc import Iterator, Sequence
+from numbers import Real
+
+import numpy as np
+from mmengine.dist import get_dist_info, sync_random_seed
+from mmengine.logging import MMLogger
+from torch.utils.data import ConcatDataset, Sampler
+
+from mmext.core.options import whole_number
+from mmext.core.protocols import Samples, SplitsByMachine
+from mmext.core.sizes import format_size
+
+from .announce_order import foretell
+from .batch_plan import apportion, index_type
+from .locality import plan_sweeps, sweep_basis
+from .mix import interleave, stream
+from .replacement_notice import announce_replacement
+from .stored_seed import serve_stock_loops
+
+
+class GlobalOrderSampler(Sampler):
+    """Every rank computes the job's whole order, and takes each ``world_size``-th draw of it.
+
+    A subclass defines ``global_order()`` and leaves ``__iter__`` alone, so that a resumed run can jump
+    straight to its epoch.
+    """
+
+    # Draw p is for machine p % machines.
+    machines = 1
+    sweep_basis: dict | None = None
+
+    def __init__(self, dataset: Samples, seed: int | None = None, round_up: bool = True) -> None:
+        if len(dataset) == 0:
+            raise ValueError(
+                f'{type(dataset).__name__} has no samples: check its ann_file and filter_cfg'
+            )
+        self.dataset = dataset
+        self.rank, self.world_size = get_dist_info()
+        self.seed = whole_number(sync_random_seed() if seed is None else seed, 'seed', least=0)
+        self.epoch = 0
+        self.round_up = round_up
+        self.total_size = len(dataset) + (-len(dataset) % self.world_size if round_up else 0)
+        serve_stock_loops()
+
+    def global_order(self) -> np.ndarray:
+        """This epoch's ``len(dataset)`` draws for all ranks.
+
+        They must follow from ``self.seed`` and ``self.epoch`` as these are now: a resume sets both.
+        """
+        raise NotImplementedError
+
+    def _plan_sweeps(
+        self, sources: Sequence[Samples], weights: Sequence[float], basis: dict | None = None
+    ) -> None:
+        self._swept, self.sweep_basis = (sources, weights), basis or sweep_basis(sources)
+        budget = self.sweep_basis['budget'] if self.sweep_basis else 0
+        self._sweeps, self.machines = plan_sweeps(sources, weights, self.world_size, budget)
+
+    def keep_sweep(self, basis: dict) -> None:
+        """By default the cache is a share of the RAM, which the next machine need not have."""
+        own = self.sweep_basis
+        # Where the user has edited cache.size, the config wins.
+        if own and own['sizes'] == basis['sizes'] and own != basis:
+            MMLogger.get_current_instance().info(
+                f'The order of tiles stays that for a cache of {format_size(basis["budget"])}, as '
+                f'in the checkpoint. This machine has {format_size(own["budget"])}.'
+            )
+            self._plan_sweeps(*self._swept, basis)
+
+    def _positions(self) -> range:
+        machine, local_rank = divmod(self.rank, self.world_size // self.machines)
+        return range(machine + self.machines * local_rank, self.total_size, self.world_size)
+
+    @property
+    def num_samples(self) -> int:
+        return len(self._positions())
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        order = np.resize(self.global_order(), self.total_size)
+        draws = order[self._positions().start :: self.world_size].copy()
+        foretell(self.dataset, lambda: draws)
+        return map(int, draws)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+
+class TileSampler(GlobalOrderSampler):
+    """Shuffles tiles if they fit in the cache, and otherwise sweeps a few regions at a time.
+
+    Args:
+        shuffle: False gives the dataset's own order, as validation needs.
+        round_up: Repeat the first draws so that every rank has as many.
+    """
+
+    def __init__(
+        self, dataset: Samples, shuffle: bool = True, seed: int | None = None, round_up: bool = True
+    ) -> None:
+        super().__init__(dataset, seed, round_up)
+        self.shuffle = shuffle
+        if shuffle:
+            self._plan_sweeps([dataset], [1])
+
+    def global_order(self) -> np.ndarray:
+        if not self.shuffle:
+            return np.arange(len(self.dataset))
+        rng = np.random.default_rng([self.seed, self.epoch])
+        (sweep,) = self._sweeps
+        return sweep(rng) if sweep else rng.permutation(len(self.dataset))
+
+
+class MultiDataSampler(GlobalOrderSampler):
+    """Draws from the sources of a ``ConcatDataset`` in exactly ``dataset_ratio``.
+
+    Each source is gone through without replacement, carrying on from epoch to epoch.
+
+    Args:
+        round_up: Round the epoch's draws up so that every rank has as many.
+        replacement: Draw each sample independently instead, as mmdet does.
+    """
+
+    def __init__(
+        self,
+        dataset: ConcatDataset,
+        dataset_ratio: Sequence[float],
+        seed: int | None = None,
+        round_up: bool = True,
+        replacement: bool = False,
+    ) -> None:
+        if not hasattr(dataset, 'datasets'):
+            raise TypeError(
+                f'MultiDataSampler needs a ConcatDataset, not {type(dataset).__name__}: '
+                "use dict(type='ConcatDataset', datasets=[...]) as the outermost dataset"
+            )
+        self.sizes = [len(source) for source in dataset.datasets]
+        check_sources(self.sizes)
+        _check_ratio(dataset_ratio, len(self.sizes))
+        super().__init__(dataset, seed, round_up)
+        self.dataset_ratio = dataset_ratio
+        self.replacement = replacement
+        self.source_counts = apportion(self.total_size, dataset_ratio)
+        if not replacement:
+            for source in np.flatnonzero((self.source_counts == 0) & np.greater(dataset_ratio, 0)):
+                MMLogger.get_current_instance().warning(
+                    f'dataset_ratio={dataset_ratio} gives source {source} none of the '
+                    f'{self.total_size} draws of an epoch: raise its share'
+                )
+            self._plan_sweeps(dataset.datasets, dataset_ratio)
+        announce_replacement()
+
+    def global_order(self) -> np.ndarray:
+        rng = np.random.default_rng([self.seed, self.epoch])
+        counts = self.source_counts
+        if self.replacement:
+            shares = np.divide(self.dataset_ratio, sum(self.dataset_ratio))
+            counts = rng.multinomial(self.total_size, shares)
+        sources = interleave(counts, self.machines, rng)
+        order = np.empty(self.total_size, index_type(self.total_size))
+        offset = 0
+        for source, (size, count) in enumerate(zip(self.sizes, counts.tolist(), strict=True)):
+            if self.replacement:
+                draws = rng.integers(size, size=count)
+            else:
+                # The 1 keeps this apart from [seed, epoch] above: numpy ignores trailing 0s.
+                seed = (self.seed, source, 1)
+                draws = stream(size, self.epoch * count, count, seed, self._sweeps[source])
+            order[sources == source] = draws.astype(order.dtype, copy=False) + offset
+            offset += size
+        return order
+
+
+def machines_of(sampler: object) -> int:
+    """The number of machines among which a sampler divides its draws."""
+    return sampler.machines if isinstance(sampler, SplitsByMachine) else 1
+
+
+def check_sources(sizes: Sequence[int]) -> None:
+    for source, size in enumerate(sizes):
+        if size == 0:
+            raise ValueError(
+                f'source {source} is empty (the sizes are {list(sizes)}): '
+                'check its ann_file, classes and filter_cfg, or remove it from datasets'
+            )
+
+
+def _check_ratio(ratio: Sequence[float], sources: int) -> None:
+    if np.ndim(ratio) != 1 or len(ratio) != sources:
+        raise ValueError(
+            f'dataset_ratio={ratio!r} must list one number for each of {sources} sources'
+        )
+    if not all(isinstance(r, Real) and 0 <= float(r) < math.inf for r in ratio) or not any(ratio):
+        raise ValueError(
+            f'dataset_ratio={ratio!r} must hold no negative number, and at least one above 0'
+        )

@@ -1,0 +1,104 @@
+"""The training sampler's seed in a checkpoint: the "sample order" of docs/records.md.
+
+The Runner builds the sampler before it reads the checkpoint, so with ``seed=None`` a resumed job
+would draw another order. The resumable loops tell the sampler its seed themselves. For any other
+loop, this module does so when training starts.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+from mmengine.dist import get_world_size
+from mmengine.hooks import RuntimeInfoHook
+from mmengine.logging import MessageHub, MMLogger
+from mmengine.runner import Runner
+from torch.utils.data import DataLoader
+
+from mmext.compat.endless_epochs import refuse_endless_epochs
+from mmext.compat.patches import Patches, process_patches
+from mmext.core.errors import check_format
+from mmext.core.protocols import (
+    GroupsDraws,
+    HasGlobalOrder,
+    OwnsPosition,
+    Seeded,
+    Sweeps,
+    WrapsSampler,
+)
+
+# The record is kept in the message hub, because every Runner saves that with each checkpoint.
+KEY = 'mmext/sample_order'
+FORMAT = 1
+
+
+class SampleOrder(NamedTuple):
+    seed: int
+    world_size: int
+    sweep: dict | None
+
+
+def stored_order(hub: MessageHub) -> SampleOrder | None:
+    record = hub.get_info(KEY)
+    if record is None:
+        return None
+    check_format(record['format'], FORMAT, "the checkpoint's sample order")
+    return SampleOrder(record['seed'], record['world_size'], record.get('sweep'))
+
+
+def resumed_seed(hub: MessageHub) -> int | None:
+    """The stored seed, with a warning if it alone cannot bring the stored order back."""
+    order = stored_order(hub)
+    if order and order.world_size != get_world_size():
+        MMLogger.get_current_instance().warning(
+            f'The world size was {order.world_size} in the checkpoint and is now '
+            f'{get_world_size()}. Training goes on, but samples may be repeated or skipped: '
+            "runner_type='ResilientRunner' would go on with those that the epoch has not used."
+        )
+    return order.seed if order else None
+
+
+def save_order(hub: MessageHub, seed: int, sampler: object) -> None:
+    record = dict(format=FORMAT, seed=int(seed), world_size=get_world_size())
+    basis = sampler.sweep_basis if isinstance(sampler, Sweeps) else None
+    hub.update_info(KEY, dict(record, sweep=basis) if basis else record)
+
+
+def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
+    """Give the training sampler the stored seed, if there is one, and store the sampler's."""
+    hub = hub or MessageHub.get_current_instance()
+    if (seed := resumed_seed(hub)) is not None:
+        sampler.seed = seed
+    if (order := stored_order(hub)) and order.sweep and isinstance(sampler, Sweeps):
+        sampler.keep_sweep(order.sweep)
+    save_order(hub, sampler.seed, sampler)
+
+
+@cache
+def serve_stock_loops() -> None:
+    """Make every Runner store and restore its training sampler's seed.
+
+    mmext's samplers call this when they are built. They are given no Runner, and the user's config
+    need not have any of mmext's hooks, so this patches a hook that every Runner has.
+    """
+    process_patches.wrap(RuntimeInfoHook, 'before_train', _before_train)
+
+
+def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
+    before_train(hook, runner)
+    loop = runner.train_loop
+    if isinstance(loop, OwnsPosition) or not isinstance(loop.dataloader, DataLoader):
+        return
+    samplers = [loop.dataloader.batch_sampler]
+    while isinstance(samplers[-1], WrapsSampler):
+        samplers.append(samplers[-1].sampler)
+    if not any(isinstance(sampler, GroupsDraws | HasGlobalOrder) for sampler in samplers):
+        return  # Training uses no sampler of mmext's.
+    refuse_endless_epochs(Patches(), loop)
+    if isinstance(sampler := samplers[-1], Seeded) and sampler.seed is not None:
+        # A new run must not take up a seed that is in the hub already: Runners that start within
+        # one second share their message hub.
+        if runner.iter == 0:
+            save_order(runner.message_hub, sampler.seed, sampler)
+        else:
+            follow_checkpoint(sampler, runner.message_hub)

@@ -1,0 +1,1 @@
+"""Builds a dataset's index once a machine, and stores it."""

@@ -1,0 +1,126 @@
+"""Moves what ``full_init`` does to one of MMEngine's datasets from one process to another."""
+
+import os
+import pickle
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+
+import numpy as np
+import torch.distributed as dist
+from mmengine.dataset import BaseDataset
+
+from mmext.compat.patches import Patches, process_patches
+from mmext.core.errors import CannotShare
+from mmext.core.index import DependsOn, Index
+
+from .user_globals import user_globals
+
+_RECORDS = ('data_bytes', 'data_address')
+_PLAIN = Mapping | list | tuple | set | str | int | float | None
+
+
+def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
+    """Call ``meet(dataset)`` as each dataset gets its first attribute.
+
+    Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
+    """
+
+    def set_attribute(set_stock: Callable, dataset: BaseDataset, name: str, value: object) -> None:
+        is_new = not vars(dataset)
+        set_stock(dataset, name, value)
+        if is_new:
+            meet(dataset)
+
+    patches.wrap(BaseDataset, '__setattr__', set_attribute)
+
+
+@cache
+def explain_empty_datasets() -> None:
+    """MMEngine would end with numpy's "need at least one array to concatenate"."""
+
+    def serialize(own: Callable, dataset: BaseDataset) -> object:
+        if not dataset.data_list:
+            raise ValueError(
+                f'{type(dataset).__name__} has no samples: {dataset.ann_file or "its ann_file"} lists '
+                f'no image, or filter_cfg={dataset.filter_cfg} leaves none, as when no label has one '
+                "of the metainfo's classes"
+            )
+        return own(dataset)
+
+    process_patches.wrap(BaseDataset, '_serialize_data', serialize)
+
+
+def is_initialized(dataset: BaseDataset) -> bool:
+    return dataset._fully_initialized
+
+
+def options_of(dataset: BaseDataset) -> dict[str, object]:
+    """All that a dataset's records can follow from, before its ``full_init``."""
+    # A config or a script may have set these on the class, where no source file shows them.
+    inherited = {name: value for name, value in _class_attributes(dataset) if name.isupper()}
+    own = {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
+    return user_globals(type(dataset)) | inherited | own
+
+
+def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
+    """Run ``full_init``, and return the attributes that it has set or changed."""
+    for path in _named_paths(dataset):
+        depends_on(path)
+    before = {name: _likeness(value) for name, value in vars(dataset).items()}
+    on_class = [_likeness(value) for _, value in _class_attributes(dataset)]
+    in_modules = _globals_likeness(dataset)
+    type(dataset).full_init(dataset)
+
+    state = {
+        name: value
+        for name, value in vars(dataset).items()
+        if name not in before or _likeness(value) != before[name]
+    }
+    if 'pipeline' in state or on_class != [_likeness(v) for _, v in _class_attributes(dataset)]:
+        raise CannotShare('reading them changes the pipeline or the class')
+    if in_modules != _globals_likeness(dataset):
+        raise CannotShare('reading them changes a global variable')
+    if not before.keys() <= vars(dataset).keys():
+        raise CannotShare('reading them deletes an attribute')
+    bulk = [name for name in _RECORDS if isinstance(state.get(name), np.ndarray)]
+    return Index({name: state.pop(name) for name in bulk}, state)
+
+
+def adopt_records(dataset: BaseDataset, index: Index) -> None:
+    vars(dataset).update(index.state, **index.arrays)
+
+
+def _class_attributes(dataset: BaseDataset) -> Iterator[tuple[str, object]]:
+    for owner in reversed(type(dataset).__mro__):
+        for name, value in vars(owner).items():
+            if isinstance(value, _PLAIN) and not name.startswith('__'):
+                yield name, value
+
+
+def _likeness(value: object) -> bytes | int:
+    try:
+        return pickle.dumps(value)
+    except Exception:  # Such as a lambda in a pipeline.
+        return id(value)
+
+
+def _globals_likeness(dataset: BaseDataset) -> dict[str, bytes | int]:
+    return {name: _likeness(value) for name, value in user_globals(type(dataset)).items()}
+
+
+def _named_paths(dataset: BaseDataset) -> Iterator[str]:
+    """A dataset may read these through a C library, or only look at which files a folder has."""
+    for name, value in vars(dataset).items():
+        if name == 'data_prefix' and isinstance(value, Mapping):
+            yield from (path for path in value.values() if path and os.path.isdir(path))
+        elif isinstance(value, str | os.PathLike) and name != 'data_root' and value:
+            path = os.fspath(value)
+            if os.path.exists(path) or (name == 'ann_file' and '://' in path):
+                yield path
+
+
+def on_asking_for_ranks(react: Callable[[], object]) -> None:
+    """For the rest of this process, every collective and question about ranks calls ``react``."""
+    if dist.is_available():
+        process_patches.set(dist, 'is_initialized', react)
+        process_patches.set(dist.distributed_c10d, '_get_default_group', react)

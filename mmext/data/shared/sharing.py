@@ -1,0 +1,90 @@
+"""Gets a dataset's index: from another rank, from ``index_dir``, or by building it."""
+
+import os
+from logging import INFO, WARNING
+from pathlib import Path
+
+from mmengine.logging import MMLogger
+
+from mmext.core.errors import CannotShare
+from mmext.core.index import BuildIndex, Index
+from mmext.core.memory_file import MemoryFile
+
+from .builder import BuilderDied, build_apart
+from .dependencies import Sources
+from .election import once_a_machine
+from .identity import code_digest, options_digest
+from .packing import LogLine, Outcome, conclude, unpack
+from .stored_index import Outdated, StoredIndex
+
+
+def shared_index(
+    kind: type, options: dict[str, object], build: BuildIndex, index_dir: Path | None
+) -> Index | None:
+    """None if this rank has to read the annotations for itself."""
+    logger = MMLogger.get_current_instance()
+    try:
+        key = f'{kind.__name__}-{options_digest(kind, options)}'
+    except CannotShare as reason:
+        logger.log(*_unshared(kind, reason))
+        return None
+
+    def fill(file: MemoryFile) -> None:
+        stored = StoredIndex(index_dir / f'{key}.index', code_digest(kind)) if index_dir else None
+        conclude(file, _load_or_build(kind, build, stored, file))
+
+    outcome, index = unpack(once_a_machine(key, fill))
+    if outcome.status == 'fatal':
+        raise BuilderDied(outcome.log[-1][1])
+    if outcome.variables and (name := outcome.variables.changed()):
+        logger.log(*_unshared(kind, CannotShare(f'they depend on {name}, in which ranks differ')))
+        return None
+    for level, text in outcome.log:
+        logger.log(level, text)
+    return index
+
+
+def _load_or_build(
+    kind: type, build: BuildIndex, stored: StoredIndex | None, file: MemoryFile
+) -> Outcome:
+    log: list[LogLine] = []
+    why = ''
+    if stored:
+        try:
+            line = INFO, f'{kind.__name__} starts from {stored.path}'
+            return Outcome('ready', [line], stored.load(file).variables())
+        except Outdated as reason:
+            why = str(reason)
+        except OSError as error:
+            log.append((WARNING, f'index_dir is not used: {error}'))
+            stored = None
+        os.ftruncate(file.fd, 0)
+    try:
+        sources = build_apart(build, file)
+    except CannotShare as reason:
+        os.ftruncate(file.fd, 0)
+        return Outcome('private', [*log, _unshared(kind, reason)])
+    except BuilderDied as death:
+        text = (
+            f'the process that was reading the annotations of {kind.__name__} {death}. If RAM ran '
+            'out, free some or split the annotations. Otherwise try without SharedDataset, and with '
+            'resilience=dict(share_datasets=False)'
+        )
+        return Outcome('fatal', [(WARNING, text)])
+    if stored:
+        log.append(_save(stored, file, sources, why))
+    return Outcome('ready', log, sources.variables())
+
+
+def _save(stored: StoredIndex, file: MemoryFile, sources: Sources, why: str) -> LogLine:
+    if sources.remote:
+        return WARNING, 'index_dir is not used: a change to the remote files would go unnoticed'
+    try:
+        stored.save(file, sources)
+    except OSError as error:
+        return WARNING, f'The index cannot be stored in {stored.path.parent}: {error}'
+    return INFO, f'Stored a new index, since {why}: {stored.path}'
+
+
+def _unshared(kind: type, reason: CannotShare) -> LogLine:
+    return INFO, f'Each rank reads the annotations of {kind.__name__} for itself, since {reason}'

@@ -1,0 +1,1 @@
+"""The hooks that a run on tiles gets without asking."""

@@ -1,0 +1,97 @@
+"""Keeps what the training scenes are like in each checkpoint, and holds a test's scenes to that."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+from mmext.det.input_check import Doubt, Unlike, bands_like, doubt_of_values, size_like
+from mmext.det.reads_scenes import ReadsScenes
+from mmext.det.trained_imagery import TrainedImagery, levels_of, sampled
+from mmext.det.transforms import stretch_in
+from mmext.geo.io.encoding import UNSTATED, refuse_mixed
+from mmext.geo.io.ground import pixel_metres
+from mmext.geo.io.resample import with_size
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.view import View
+
+
+class ImageryHook(Hook):
+    """A run that trains or tests on tiles gets it."""
+
+    def __init__(self) -> None:
+        self.trained_on: Sequence[ReadsScenes] = ()
+        self.validated_on: Sequence[ReadsScenes] = ()
+        self.tested_on: Sequence[ReadsScenes] = ()
+        self._imagery: TrainedImagery | None = None
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
+
+    def _restore(self, *datasets: ReadsScenes) -> None:
+        if self._imagery:
+            for dataset in datasets:
+                self._imagery.restore(stretch_in(dataset.pipeline))
+
+    def before_val(self, runner: Runner) -> None:
+        self._restore(*self.validated_on)
+
+    def before_train(self, runner: Runner) -> None:
+        if not runner.iter:  # The weights that this run starts from will learn its own pixels.
+            self._imagery = None
+        self._restore(*self.trained_on)
+        # Now, since the first save may be the one that a pre-emption leaves only seconds for.
+        if runner.rank == 0:
+            self._imagery = TrainedImagery.measure(self.trained_on)
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        if self._imagery:
+            self._imagery.put_into(checkpoint['meta'])
+
+    def before_test(self, runner: Runner) -> None:
+        if not (trained := self._imagery):
+            return
+        self._restore(*self.tested_on)
+        for dataset in self.tested_on if trained.encoding != UNSTATED else ():
+            encodings = {trained.encoding: 'the training imagery', **dataset.encodings}
+            refuse_mixed(encodings, wanted=trained.encoding)
+        for dataset in self.tested_on:
+            for scene in sampled(dataset):
+                _refuse_unconverted(scene, dataset.view, trained)
+        for dataset in () if runner.rank else self.tested_on:
+            found = (text for s in sampled(dataset) for text in _differences(s, dataset, trained))
+            if text := next(found, None):
+                runner.logger.warning(f'{text}. The score may be low for that reason.')
+
+
+def _refuse_unconverted(scene: Scene, view: View, trained: TrainedImagery) -> None:
+    """``predict`` would convert such a scene, so a score without that would not be its map's."""
+    with suppress(Unlike):  # No conversion is certain, and a warning says so.
+        bands, doubt = bands_like(scene, trained, bool(view.bands))
+        if bands and doubt and bands != list(scene.bands):
+            raise ValueError(
+                f'{scene.name} is read as bands {list(scene.bands)}, but the model was trained on its '
+                f'{bands}: set test_dataloader.dataset.bands={bands}'
+            )
+        size, doubt = size_like(scene, trained)
+        if size and doubt and not (view.gsd or view.resolution):
+            gsd = pixel_metres(with_size(scene.grid, *size))
+            raise ValueError(
+                f'{scene.name} {doubt.text}: set test_dataloader.dataset.gsd={gsd:.2g}, or '
+                f'{pixel_metres(scene.grid):g} to score it as it is'
+            )
+
+
+def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) -> Iterator[str]:
+    def worded(doubt: Doubt | None) -> list[str]:
+        return [f'{scene.name} {doubt.text}'] if doubt else []
+
+    try:
+        bands_like(scene, trained, bool(dataset.view.bands))
+        yield from worded(size_like(scene, trained)[1])
+        with suppress(OSError):  # The test reports it when it comes to it.
+            stretch = stretch_in(dataset.pipeline)
+            yield from worded(doubt_of_values(scene, levels_of(scene), trained, stretch))
+    except Unlike as error:
+        yield str(error)

@@ -1,0 +1,115 @@
+"""Fits a run's model and hooks to its tiles before the first step, under any Runner."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import islice, product
+
+from mmcv.transforms import Compose
+from mmengine.hooks import RuntimeInfoHook
+from mmengine.runner import BaseLoop, Runner
+
+from mmext.compat.classes import loaded_classes
+from mmext.compat.datasets import leaves, wrappers_and_leaves
+from mmext.compat.heads import class_count_problem, heeds_ignored_boxes
+from mmext.compat.patches import process_patches
+from mmext.compat.runners import add_hook, built_loops, metrics_of
+from mmext.core.protocols import MeasuresBands, Samples
+from mmext.det.pipeline_checks import check_pipeline
+from mmext.det.reads_scenes import ReadsScenes
+from mmext.geo.io.encoding import refuse_mixed
+from mmext.geo.stitching.mosaics import mosaic_ids
+from mmext.geo.tiling.layout import shared_ground
+
+from .caps_hook import CapsHook
+from .ground_hook import GroundHook
+from .imagery_hook import ImageryHook
+from .threshold_hook import ThresholdHook, f1_metrics
+from .tile_drawing import draw_tiles
+
+_TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
+
+
+@cache
+def check_every_run() -> None:
+    """A dataset is given no Runner, so this patches a hook that every Runner has."""
+    process_patches.wrap(RuntimeInfoHook, 'before_run', _before_run)
+
+
+def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
+    before_run(hook, runner)
+    trained: list[ReadsScenes] = []
+    for mode, loop in built_loops(runner).items():
+        dataset = getattr(loop.dataloader, 'dataset', None)
+        if not isinstance(dataset, Samples):
+            continue
+        parts = list(leaves(dataset))
+        if not (tiled := [part for part in parts if isinstance(part, ReadsScenes)]):
+            continue
+        if problem := class_count_problem(runner.model, parts):
+            raise ValueError(problem.message)
+        if len(tiled) == len(parts):
+            for wrapper in wrappers_and_leaves(dataset):
+                check_pipeline(vars(wrapper).get('pipeline'))
+        refuse_mixed(
+            {own: name for one in (*trained, *tiled) for own, name in one.encodings.items()}
+        )
+        add_hook(runner, GroundHook()).datasets[mode] = tiled
+        if mode == 'train':
+            trained = list(tiled)
+            _prepare_training(runner, dataset)
+            for part in trained:
+                part.erases_ignored = not heeds_ignored_boxes(runner.model)
+            add_hook(runner, ImageryHook()).trained_on = trained
+        else:
+            _refuse_leaks(trained if mode == 'val' else (), tiled)
+            _prepare_scoring(runner, loop, mode, tiled)
+
+
+def _prepare_training(runner: Runner, dataset: Samples) -> None:
+    for hook in runner.hooks:
+        if isinstance(hook, loaded_classes('mmdet.engine.hooks.PipelineSwitchHook')):
+            steps = Compose(vars(hook)['switch_pipeline'])
+            check_pipeline(steps, "PipelineSwitchHook's switch_pipeline")
+    # A checkpoint is loaded after this, so the normalisation that its weights know prevails.
+    for module in runner.model.modules():
+        if isinstance(module, MeasuresBands):
+            module.measure_once(dataset)
+
+
+def _prepare_scoring(
+    runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[ReadsScenes]
+) -> None:
+    mosaics = iter(mosaic_ids([reader.scene for part in tiled for reader in part.readers]))
+    for place, part in enumerate(tiled):
+        part.will_be_scored(place, list(islice(mosaics, len(part.readers))))
+    for metric in metrics_of(loop):
+        by_tile = isinstance(metric, loaded_classes(*_TILE_METRICS))
+        if by_tile and any(part.shows_unsurveyed_ground() for part in tiled):
+            raise ValueError(
+                f'{type(metric).__name__} would count detections outside the aoi as false: use '
+                f'SceneCocoMetric in {mode}_evaluator'
+            )
+    for hook in runner.hooks:
+        draw_tiles(hook, f'after_{mode}_iter', tiled)
+    add_hook(runner, CapsHook())
+    if mode == 'test':
+        add_hook(runner, ImageryHook()).tested_on = tiled
+    else:
+        add_hook(runner, ImageryHook()).validated_on = tiled
+    if f1_metrics(runner, mode):
+        add_hook(runner, ThresholdHook())
+
+
+def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes]) -> None:
+    """Two datasets whose splits differ, or of which only one has a split, may overlap."""
+    for one, other in product(trained, scored):
+        if not (one.split or other.split):
+            continue
+        parts = {part.split.part for part in (one, other) if part.split}
+        are_halves = one.division == other.division and len(parts) == 2
+        if not are_halves and (pair := shared_ground([*one.covered()], [*other.covered()])):
+            raise ValueError(
+                f'training on {pair[0].name} would see ground that is scored in '
+                f'{pair[1].name}: give the datasets of train_dataloader and '
+                'val_dataloader the same scenes, aoi and split, but for its part'
+            )

@@ -1,0 +1,175 @@
+"""Pipeline steps for rasters."""
+
+import logging
+import os
+from collections.abc import Sequence
+from numbers import Real
+from typing import Literal
+
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmengine.dist import get_rank
+from mmengine.logging import MMLogger
+
+from mmext.compat.datasets import leaf_configs
+from mmext.compat.pipelines import all_steps, config_of_inference
+from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.band_files import Band
+from mmext.geo.io.band_stack import describe_scene
+from mmext.geo.io.view import View
+from mmext.geo.stretch import scene_range
+
+from .channels import watch_preprocessors, watch_transforms
+
+
+class LoadRasterTile(BaseTransform):
+    """Puts the tile's pixels in ``results['img']``: H x W x C, in the file's type.
+
+    Given only an ``img_path``, as by mmdet's ``inference_detector``, it loads the whole scene.
+
+    Args:
+        nan_value: Replaces NaN and infinities, with a warning. None keeps them, with a warning.
+        bands, crs, resolution, resampling, gsd, scale_offset: The dataset's, for a pipeline that is
+            used without its dataset and its config.
+    """
+
+    def __init__(
+        self,
+        nan_value: float | None = 0.0,
+        bands: Sequence[Band] | None = None,
+        crs: str | int | None = None,
+        resolution: float | None = None,
+        resampling: str = 'nearest',
+        gsd: float | None = None,
+        scale_offset: Sequence | Literal[False] | None = None,
+    ) -> None:
+        if not isinstance(nan_value, Real | None):
+            raise ValueError(f'nan_value={nan_value!r} must be a number, or None to keep NaN')
+        self.nan_value, self._warned = nan_value, False
+        view = View.checked(bands, crs, resolution, resampling, gsd, scale_offset)
+        self._is_own_view = view != View()
+        self._view = view if self._is_own_view else None
+        watch_preprocessors()
+
+    def serve(self, view: View) -> None:
+        """A dataset tells its pipeline how it reads scenes."""
+        if self._is_own_view and self._view != view:
+            raise ValueError(
+                f"LoadRasterTile has {self._view}, but its dataset's tiles have {view}: give these "
+                'options to the dataset'
+            )
+        self._view = view
+
+    def _reader_for(self, path: str) -> SceneReader:
+        if self._view is None and (config := config_of_inference()):
+            self._view = View.among(leaf_configs(config.test_dataloader.dataset)[0])
+        if self._view is None:
+            self._view = View()
+            MMLogger.get_current_instance().warning(
+                'LoadRasterTile has neither a dataset nor a config, so it reads the default bands '
+                'without a warp. If the model was trained with bands, crs or resolution, give them '
+                'to LoadRasterTile too.'
+            )
+        return SceneReader(describe_scene(os.fspath(path), *self._view))
+
+    def transform(self, results: dict) -> dict:
+        if 'reader' not in results:
+            results['reader'] = self._reader_for(results['img_path'])
+            results['img_path'] = results['reader'].scene.name
+        reader = results['reader']
+        grid = reader.scene.grid
+        tile = reader.read(results.get('window', (0, 0, grid.width, grid.height)))
+        if tile.dtype.kind == 'f' and not (finite := np.isfinite(tile)).all():
+            if self.nan_value is not None:
+                tile[~finite] = self.nan_value
+            if not self._warned:
+                fate = 'are kept' if self.nan_value is None else f'become {self.nan_value}'
+                # Only errors are shown from other ranks, and rank 0 may never meet this scene.
+                MMLogger.get_current_instance().log(
+                    logging.ERROR if get_rank() else logging.WARNING,
+                    f'{reader.scene.name} has NaN or infinite pixels. There and in other scenes '
+                    f'they {fate}; see nan_value of LoadRasterTile.',
+                )
+            self._warned = True
+        for blank in results.pop('blanks', ()):
+            if blank is not None:
+                tile[blank] = 0  # An object there would be taught as background.
+        if tile.shape[2] != 3:
+            watch_transforms()
+        results['img'] = tile
+        results['img_shape'] = results['ori_shape'] = tile.shape[:2]
+        # Detectors divide their boxes by it, and a pipeline of tiles often has no Resize to set it.
+        results['scale_factor'] = (1.0, 1.0)
+        return results
+
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}(nan_value={self.nan_value})'
+
+
+class RescaleBands(BaseTransform):
+    """Stretches each channel linearly to uint8.
+
+    Args:
+        in_range: ``(low, high)``, or one such pair for each channel. They become 0 and 255.
+        percentiles: Instead take the range from each scene's valid pixels; ``(2, 98)`` by default.
+    """
+
+    heeds_all_masks = True  # A checkpoint's record of its imagery may turn it off.
+
+    def __init__(
+        self, in_range: Sequence | None = None, percentiles: Sequence[float] | None = None
+    ) -> None:
+        if in_range is not None and percentiles is not None:
+            raise ValueError(f'give in_range={in_range} or percentiles={percentiles}, not both')
+        if in_range is not None:
+            pairs = np.atleast_2d(_numbers(in_range))
+            if pairs.shape[1:] != (2,) or not (pairs[:, 0] < pairs[:, 1]).all():
+                raise ValueError(
+                    f'in_range={in_range!r} must be (low, high) with low < high, or one pair a channel'
+                )
+        else:
+            percentiles = (2, 98) if percentiles is None else percentiles
+            pair = _numbers(percentiles)
+            if pair.shape != (2,) or not 0 <= pair[0] < pair[1] <= 100:
+                raise ValueError(
+                    f'percentiles={percentiles!r} must be a rising pair within 0 to 100'
+                )
+        self.in_range, self.percentiles = in_range, percentiles
+
+    def transform(self, results: dict) -> dict:
+        image = results['img']
+        if self.percentiles is None:
+            low, high = np.array(self.in_range, float, ndmin=2).T
+        elif 'reader' in results:
+            shares = tuple(map(float, self.percentiles))
+            low, high = scene_range(results['reader'], shares, self.heeds_all_masks)
+        else:
+            raise ValueError('RescaleBands with percentiles must follow LoadRasterTile')
+        if len(low) not in (1, image.shape[-1]):
+            raise ValueError(
+                f'in_range has {len(low)} pairs, but {results.get("img_path")} loads '
+                f'{image.shape[-1]} channels: give one pair, or one for each'
+            )
+        exact = np.result_type(image.dtype, np.float32)
+        # Clipping first keeps a nodata value such as -3.4e38 from overflowing.
+        scaled = np.clip(image, low.astype(exact), high.astype(exact))
+        scaled -= low.astype(exact)
+        scaled *= (255 / np.where(high > low, high - low, np.inf)).astype(exact)
+        results['img'] = np.nan_to_num(np.rint(scaled, out=scaled), copy=False).astype(np.uint8)
+        return results
+
+    def __repr__(self) -> str:
+        return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'
+
+
+def stretch_in(pipeline: object) -> RescaleBands | None:
+    return next((step for step in all_steps(pipeline) if isinstance(step, RescaleBands)), None)
+
+
+def _numbers(option: Sequence) -> np.ndarray:
+    """Empty for an option that is not made of finite numbers."""
+    try:
+        numbers = np.array(option, float)
+    except (TypeError, ValueError):
+        return np.empty(0)
+    return numbers if np.isfinite(numbers).all() else np.empty(0)

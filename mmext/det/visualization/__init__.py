@@ -1,0 +1,1 @@
+"""Pictures of tiles and detections."""

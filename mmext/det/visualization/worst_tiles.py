@@ -1,0 +1,90 @@
+"""A picture of the tiles in which a test has made the most mistakes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from mmext.compat.datasets import leaves
+from mmext.core.protocols import Samples
+from mmext.det.hooks.tile_drawing import as_picture
+from mmext.det.reads_scenes import ReadsScenes
+from mmext.evaluation.average_precision import FALSE, TRUE
+from mmext.evaluation.f1 import outcomes_and_misses
+from mmext.evaluation.scene_f1_metric import SceneF1Metric
+from mmext.evaluation.whole_scenes import WholeScene
+from mmext.geo.io.grid import Window
+from mmext.geo.io.scene_names import file_name
+from mmext.geo.targets.boxes import centres, touching
+
+from .pictures import outline, save, show
+
+_MOST_TILES = 6
+# These stay apart for most people who see colours otherwise.
+_KEY = {'hit': '#56b4e9', 'miss': '#ffe600', 'false alarm': '#ff3d00'}
+
+
+class _Tile(NamedTuple):
+    scene: WholeScene
+    window: Window
+    boxes: list[np.ndarray]  # The scene's hits, misses and false alarms.
+    counts: list[int]  # Of those, the ones whose centre is in the tile.
+
+
+def draw_worst_tiles(
+    scenes: Sequence[WholeScene], metric: SceneF1Metric, dataset: Samples, path: Path
+) -> None:
+    """``metric`` says what a hit is. Without a threshold of its own, it takes the best."""
+    score_thr = metric.used_score_thr
+    score_thr = metric.best_score_thr(scenes) if score_thr is None else score_thr
+    tiles = [tile for scene in scenes for tile in _judged(scene, metric, score_thr)]
+    tiles.sort(key=lambda tile: (-sum(tile.counts[1:]), -tile.counts[0]))
+    chosen: list[_Tile] = []
+    for tile in tiles:
+        if len(chosen) < _MOST_TILES and not any(_show_the_same(tile, one) for one in chosen):
+            chosen.append(tile)
+
+    datasets = [part for part in leaves(dataset) if isinstance(part, ReadsScenes)]
+    readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
+    columns = min(3, len(chosen))
+    rows = math.ceil(len(chosen) / columns)
+    figure = Figure((max(7, 5 * columns), 5.5 * rows + 0.9))
+    for place, (scene, window, boxes, (hits, misses, false_alarms)) in enumerate(chosen, 1):
+        reader = readers[scene.id]
+        title = (
+            f'{file_name(scene.path).name} at {window[0]}, {window[1]}\n'
+            f'hits: {hits}, misses: {misses}, false alarms: {false_alarms}'
+        )
+        axes = figure.add_subplot(rows, columns, place)
+        show(axes, as_picture(reader.read(window), reader), title)
+        for own, colour in zip(boxes, _KEY.values(), strict=True):
+            frame = np.array([[*window[:2], *np.add(window[:2], window[2:])]])
+            shown = own[touching(own, frame)[0]] - np.tile(window[:2], 2)
+            outline(axes, shown, [colour] * len(shown))
+    title = f'The tiles with the most mistakes, {metric.rule} and from a score of {score_thr:g}'
+    save(figure, _KEY, path, title)
+
+
+def _judged(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Iterator[_Tile]:
+    found = scene.found.take(scene.found.scores >= np.float32(score_thr))
+    truth, found = replace(scene.truth, masks=None), replace(found, masks=None)
+    pairs = metric.pairs(scene._replace(truth=truth, found=found))
+    outcomes, missed = outcomes_and_misses(truth, found, pairs)
+    boxes = [found.boxes[outcomes == TRUE], truth.boxes[missed], found.boxes[outcomes == FALSE]]
+    frames = np.hstack([scene.windows[:, :2], scene.windows[:, :2] + scene.windows[:, 2:]])
+    counts = [
+        np.bincount(touching(np.tile(centres(own), 2), frames)[1], minlength=len(frames))
+        for own in boxes
+    ]
+    for window, own in zip(scene.windows.tolist(), np.transpose(counts).tolist(), strict=True):
+        yield _Tile(scene, tuple(window), boxes, own)
+
+
+def _show_the_same(one: _Tile, other: _Tile) -> bool:
+    """As the last tile of a row may, which is moved back to the scene's edge."""
+    apart = abs(np.subtract(one.window[:2], other.window[:2]))
+    return one.scene is other.scene and bool((2 * apart < one.window[2:]).all())

@@ -1,0 +1,65 @@
+"""Ends a rank once another on its machine has died.
+
+Under NCCL the rank would wait for the dead one, where no handler of torchrun's SIGTERM can run,
+until torchrun killed it 30 s later.
+"""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+from .env import under_torchrun
+from mmext.core.processes import end_process_tree
+
+_INTERVAL = 0.5
+_GRACE = 2.0  # Seconds, in which the rank may end by an error of its own.
+# Whatever is in here is on its way to becoming a checkpoint, and is worth waiting for.
+unfinished_saves: set[object] = set()
+
+
+@contextmanager
+def saving() -> Iterator[None]:
+    unfinished_saves.add(save := object())
+    try:
+        yield
+    finally:
+        unfinished_saves.discard(save)
+
+
+@contextmanager
+def ending_with_siblings(is_one_job: bool = True) -> Iterator[None]:
+    """For a block that no rank outlives by more than a moment, unless one has crashed."""
+    is_over, ranks = threading.Event(), int(os.environ.get('LOCAL_WORLD_SIZE', 0))
+    siblings = psutil.Process().parent().children() if is_one_job and under_torchrun() else []
+    # Otherwise the parent is not torchrun, but a script around this rank.
+    if len(siblings) == ranks > 1 and all(map(_is_python, siblings)):
+        threading.Thread(target=_watch, args=(siblings, is_over), daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def _watch(siblings: list[psutil.Process], is_over: threading.Event) -> None:
+    while all(map(_is_alive, siblings)):
+        if is_over.wait(_INTERVAL):
+            return
+    while not is_over.wait(_GRACE):
+        if not unfinished_saves:
+            end_process_tree(128 + signal.SIGTERM)
+
+
+def _is_python(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.exe() == psutil.Process().exe()
+    return True  # It has died already.
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,1 @@
+"""ResilientRunner and its loops. They need mmengine alone."""

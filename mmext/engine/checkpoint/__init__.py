@@ -1,0 +1,1 @@
+"""Writes checkpoints, keeps them, and finds the newest."""

@@ -1,0 +1,246 @@
+"""A job's folders of checkpoints: locked while it trains, and cleared of other runs' files."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from mmengine.hooks import CheckpointHook
+from mmengine.runner import Runner
+
+from mmext.compat.object_stores import remote_backend
+from mmext.compat.runners import done_on_rank_0
+from mmext.compat.safe_loading import read_checkpoint
+from mmext.dist.siblings import saving
+
+from .checkpoint_hook import checkpoint_hooks
+from .checkpoint_names import Names
+from .choosing import Choice, choose
+from .folder import POINTER, Folder
+from .remote import SCRATCH, RemoteFolder
+from .setting_aside import Source, set_aside
+
+_FETCHED_OF_A_SERIES = 3  # To be looked into, a remote checkpoint has to be downloaded.
+
+
+class Checkpoints:
+    """The runner's ``checkpoints``. Unless a method says otherwise, only rank 0 calls it."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self.work = runner, Folder(runner.work_dir)
+        self._locations: dict[CheckpointHook, str] = {}  # The hooks later change their out_dir.
+        self._folders: dict[str, Folder] = {}
+        self._is_open = False
+        self._newest: str | None = None  # That this run has saved or goes on from.
+        self._unclaimed: tuple[str | None, dict | None] | None = None
+        self.on_complete_save: Callable[[str], None] | None = None
+
+    # Folders, on any rank
+
+    def folder_of(self, hook: CheckpointHook) -> Folder:
+        if hook not in self._locations:
+            work_dir, given = self._runner.work_dir, str(hook.out_dir or self._runner.work_dir)
+            own = os.path.join(given, os.path.basename(work_dir))  # As MMEngine names it.
+            self._locations[hook] = work_dir if given == work_dir else own
+        return self.folder_at(self._locations[hook], hook.backend_args, hook.file_client_args)
+
+    def folder_at(
+        self,
+        location: str,
+        backend_args: Mapping | None = None,
+        file_client_args: Mapping | None = None,
+    ) -> Folder:
+        if location not in self._folders:
+            if backend := remote_backend(location, backend_args, file_client_args):
+                self._folders[location] = RemoteFolder(location, backend, self._runner.work_dir)
+            else:
+                local = os.path.abspath(os.path.expanduser(location))
+                is_work = os.path.realpath(local) == os.path.realpath(self.work.location)
+                self._folders[location] = self.work if is_work else Folder(local)
+        return self._folders.setdefault(self._folders[location].location, self._folders[location])
+
+    @property
+    def saving(self) -> list[Folder]:
+        """Where the hooks save. The first also gets the runner's own checkpoints."""
+        folders = dict.fromkeys(map(self.folder_of, checkpoint_hooks(self._runner)))
+        return sorted(folders, key=lambda folder: folder is self.work) or [self.work]
+
+    @property
+    def _own(self) -> list[Folder]:
+        return list(dict.fromkeys([self.work, *self.saving]))
+
+    def folder_with(self, path: str) -> Folder | None:
+        """That of the job's folders in which the file lies."""
+        place = os.path.realpath(os.path.expanduser(os.path.dirname(path)))
+        return next((f for f in self._own if os.path.realpath(f.location) == place), None)
+
+    def fetch(self, path: str) -> Path:
+        """Through the job's own folders if it lies below one, since those have the store's options."""
+        holders = (folder for folder in self._own if path.startswith(folder.path('')))
+        if folder := next(holders, None):
+            return folder.fetch(path.removeprefix(folder.path('')))
+        return self.folder_at(os.path.dirname(path)).fetch(os.path.basename(path))
+
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """On every rank, around training. When it ends, all checkpoints have reached their stores."""
+        with ExitStack() as stack:
+            stack.callback(self.close)
+            done_on_rank_0(self._lock)
+            self._is_open = True
+            yield
+
+    def _lock(self) -> None:
+        self.work.lock()
+        for leftover in Path(self.work.location).glob(SCRATCH.format('*')):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for folder in self._own[1:]:
+            folder.lock()
+
+    def close(self) -> None:
+        self._is_open = False
+        for folder in {self.work, *self._folders.values()}:
+            folder.close()
+        self._folders.clear()
+
+    def drop_downloads(self) -> None:
+        for folder in self._folders.values():
+            if isinstance(folder, RemoteFolder):
+                folder.drop_copies()
+        if not self._is_open:
+            self.close()
+
+    # Saving
+
+    @contextmanager
+    def writing(self, folder: Folder, name: str) -> Iterator[Path]:
+        self.claim()
+        with saving(), folder.writing(name) as file:
+            yield file
+        if not (self._is_open and folder in self.saving):  # A user's script may read it next.
+            folder.wait()
+            self.drop_downloads()
+
+    def mark_newest(self, folder: Folder, path: str, is_complete: bool = True) -> None:
+        """On every rank. ``is_complete`` if it has the optimizer and the schedules."""
+        self._newest = path
+        for each in dict.fromkeys([folder, self.work]) if self._runner.rank == 0 else ():
+            each.point_to(path)
+        if is_complete and self.on_complete_save:
+            self.on_complete_save(path)
+
+    def amend_newest(self, change: Callable[[dict], bool]) -> None:
+        """Write the newest checkpoint again, if ``change`` says that it has changed the content."""
+        if self._newest and (folder := self.folder_with(self._newest)):
+            name = os.path.basename(self._newest)
+            content = read_checkpoint(folder.fetch(name), is_own=True)
+            if change(content):
+                with self.writing(folder, name) as path, path.open('wb') as file:
+                    torch.save(content, file)
+
+    def wait(self) -> None:
+        for folder in self.saving:
+            folder.wait()
+
+    @property
+    def has_failed(self) -> bool:
+        return any(folder.has_failed for folder in self._folders.values())
+
+    # What earlier runs have left
+
+    def find_newest(self, job: str | None = None, weights: str | None = None) -> Choice:
+        """The newest that is whole, in all folders.
+
+        Args:
+            job: If given, only checkpoints of this job count.
+            weights: The config's ``load_from``, which lying here does not make one of this job's.
+        """
+        choices = [self._newest_in(folder, job, weights) for folder in self.saving]
+        newest = max(choices, key=lambda c: (c.meta.get('iter', -1), bool(c.damaged)))
+        # The job may have had this out_dir before, and another in between.
+        last = self._saved_last()
+        if not (newest.path and last) or self.folder_with(last) in self.saving:
+            return newest
+        if os.path.basename(last) == os.path.basename(newest.path):  # The files have been copied.
+            return newest
+        other = choose(last, [], self.fetch, job)
+        is_newer = other.path and _saved_at(other) > _saved_at(newest)
+        return replace(other, has_rival=True) if is_newer else newest
+
+    def _newest_in(self, folder: Folder, job: str | None, weights: str | None = None) -> Choice:
+        names = Names(checkpoint_hooks(self._runner))
+        skipped = weights and self.folder_with(weights) is folder and os.path.basename(weights)
+        series: dict[str, list[str]] = {}
+        for parsed, name in sorted((p, n) for n in folder.names() if (p := names.parse(n))):
+            if name != skipped:
+                series.setdefault(parsed.series, []).append(folder.path(name))
+        first = -_FETCHED_OF_A_SERIES if isinstance(folder, RemoteFolder) else 0
+        paths = [path for paths in series.values() for path in paths[first:]]
+        return choose(self._named_by_pointer(folder), paths, self.fetch, job)
+
+    def _named_by_pointer(self, folder: Folder) -> str | None:
+        """The path in it may be an old one: folders are moved and copied, and out_dir is edited."""
+        own = folder.pointer()
+        if not (path := own or self.work.pointer()):
+            return None
+        name = os.path.basename(path)
+        if name in folder.names() or (own and folder is not self.work):
+            return folder.path(name)
+        if '://' in path and path == folder.path(name):  # Its upload never ended.
+            return None
+        return self._saved_last() or folder.path(name)
+
+    def _saved_last(self) -> str | None:
+        """The checkpoint that this work folder's job saved last, under whichever out_dir."""
+        path = self.work.pointer()
+        if not path:
+            return None
+        if (name := os.path.basename(path)) in self.work.names():
+            return self.work.path(name)
+        # The work folder from which this one was copied may have changed since.
+        is_of_other_job = any(Path(path).parent.glob('*/*.log'))
+        return path if '://' in path or (os.path.exists(path) and not is_of_other_job) else None
+
+    def had_any(self) -> bool:
+        """Whether a checkpoint has ever been complete here."""
+        is_local = not isinstance(self.saving[0], RemoteFolder)
+        return any(POINTER in f.names() for f in (self._own if is_local else self.saving))
+
+    def are_anothers(self) -> bool:
+        """On any rank, but only rank 0 knows: whether ``claim`` has yet to set some aside."""
+        return bool(self._unclaimed) and self.had_any()
+
+    def expect_run(self, source: str | None, resumed: dict | None, is_newest: bool) -> None:
+        """On every rank.
+
+        Args:
+            source: The file from which the run has its weights.
+            resumed: That file's meta, if the run goes on from its step.
+            is_newest: Whether it is this job's newest, so that all checkpoints are the run's own.
+        """
+        self._newest = source if resumed else None
+        self._unclaimed = None if is_newest or self._runner.rank else (source, resumed)
+
+    def claim(self) -> None:
+        """On any rank, before the run trains or saves: set other runs' checkpoints aside."""
+        if not (self._is_open and self._unclaimed):
+            return
+        (source, resumed), self._unclaimed = self._unclaimed, None
+        holder, name = source and self.folder_with(source), os.path.basename(source or '')
+        for folder in self._own:
+            own_source = Source(name, resumed) if folder is holder else None
+            find_newest = partial(self._newest_in, folder, job=None)
+            set_aside(self._runner, folder, own_source, find_newest)
+        for folder in self._own:
+            if not (resumed and folder.pointer() == source):
+                folder.remove(POINTER)
+        if resumed and holder:
+            self.mark_newest(holder, holder.path(name), is_complete=False)
+
+
+def _saved_at(choice: Choice) -> tuple[str, int]:
+    return choice.meta['time'], choice.meta['iter']

@@ -1,0 +1,152 @@
+"""What a resumed run needs beyond MMEngine's checkpoint, which holds only rank 0's model.
+
+Ranks share their weights. They do not share BatchNorm's statistics, or the gradients of an
+accumulation that is under way.
+"""
+
+from collections import Counter
+from typing import TypedDict
+
+import torch
+from mmengine import dist
+from mmengine.hooks import EMAHook
+from mmengine.runner import Runner
+
+from mmext.compat.hidden_state import read_hidden_state, write_hidden_state
+from mmext.compat.loop_counters import is_accumulating
+from mmext.compat.runners import as_on_rank_0, bare_model
+from mmext.dist.store import agree, job_store, meet
+from mmext.monitor.probes.model_memory import optim_wrappers
+
+from .own_state import read_own_state, write_own_state
+
+# Seconds that rank 0 waits for the others to save too. A hook may be saving on rank 0 alone.
+PATIENCE = 30.0
+# The others can wait for longer, since rank 0 first writes logs and removes old checkpoints.
+_PATIENCE_WITH_RANK_0 = 600.0
+
+Tensors = dict[str, torch.Tensor]
+_saves: Counter = Counter()  # By run and step. It gives each save the same name on all ranks.
+
+
+class SavedRank(TypedDict):
+    buffers: Tensors  # Only those that differ from rank 0's.
+    gradients: Tensors
+    hidden: dict[str, object]
+
+
+def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
+    """On rank 0 every rank's state, and elsewhere none. None if not all ranks have made this call."""
+    if not _all_ranks_are_saving(runner):
+        runner.logger.warning(
+            f'Only some ranks called save_checkpoint within {PATIENCE:.0f} s, so this checkpoint '
+            "lacks the other ranks' buffers and gradients: call it on every rank."
+        )
+        return None
+    buffers = {name: buffer.cpu() for name, buffer in _buffers(runner).items()}
+    first = as_on_rank_0(buffers)
+    state = SavedRank(
+        buffers={
+            name: buffer.clone()
+            for name, buffer in buffers.items()
+            if name in first and not torch.equal(buffer, first[name])
+        },
+        gradients=_pending_gradients(runner),
+        hidden=hidden_state_only(runner)['hidden'],
+    )
+    # In turns, since for a gather NCCL connects rank 0 to every rank, with memory that torch's
+    # allocator may have taken by now. A broadcast goes round the connections that it has.
+    states = [state] if runner.rank == 0 else []
+    for rank in range(1, runner.world_size):
+        shared = [state]
+        dist.broadcast_object_list(shared, src=rank)
+        states += shared if runner.rank == 0 else ()
+    return states
+
+
+def hidden_state_only(runner: Runner) -> SavedRank:
+    """The little that a rank can save without the others."""
+    objects = _stateful_objects(runner)
+    hidden = read_hidden_state(objects) | read_own_state([*runner.hooks, bare_model(runner)])
+    return SavedRank(buffers={}, gradients={}, hidden=hidden)
+
+
+def _all_ranks_are_saving(runner: Runner) -> bool:
+    """Asked through the store, since a collective that one rank misses would hang the job."""
+    if (store := job_store()) is None or runner.world_size == 1:
+        return True
+    _saves[runner.timestamp, runner.iter] += 1
+    key = f'save/{runner.timestamp}/{runner.iter}/{_saves[runner.timestamp, runner.iter]}'
+    patience = _PATIENCE_WITH_RANK_0 if runner.rank else PATIENCE
+    all_came = meet(store, f'mmext/{key}/came', runner.world_size, patience)
+    return agree(key, str(all_came)) == 'True'
+
+
+def _pending_gradients(runner: Runner) -> Tensors:
+    if not any(map(is_accumulating, optim_wrappers(runner.optim_wrapper))):
+        return {}
+    trained = {name: p for name, p in bare_model(runner).named_parameters() if p.requires_grad}
+    if runner.world_size == 1 or keeps_each_ranks_gradients(next(iter(trained.values())).device):
+        return {name: p.grad.cpu().clone() for name, p in trained.items() if p.grad is not None}
+    totals = {}
+    for name, parameter in trained.items():
+        total = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+        dist.all_reduce(total)
+        if runner.rank == 0 and total.any():
+            totals[name] = total.cpu()
+    return totals
+
+
+def keeps_each_ranks_gradients(device: torch.device) -> bool:
+    """Otherwise rank 0 keeps their sum, which gives the same update but for rounding.
+
+    A job on GPUs may have hundreds of ranks, whose gradients would not fit in one checkpoint.
+    """
+    return device.type == 'cpu'
+
+
+def restore_rank_state(runner: Runner, states: list[SavedRank]) -> None:
+    same_ranks = len(states) == runner.world_size
+    own = states[runner.rank if same_ranks else 0]
+    write_hidden_state(_stateful_objects(runner), own['hidden'])
+    for name, buffer in _buffers(runner).items():
+        if name in own['buffers'] and own['buffers'][name].shape == buffer.shape:
+            buffer.copy_(own['buffers'][name])
+
+    each_has_its_own = same_ranks and all(state['gradients'] for state in states)
+    gradients = own['gradients'] if each_has_its_own else _mean_gradients(states)
+    parameters = dict(bare_model(runner).named_parameters())
+    names = [name for name in gradients if name in parameters and parameters[name].requires_grad]
+    if names:
+        # Through autograd, or DDP's find_unused_parameters would not count these as used.
+        torch.autograd.backward(
+            [parameters[name] for name in names],
+            [gradients[name].to(parameters[name].device) for name in names],
+        )
+
+
+def restore_own_state(runner: Runner, states: list[SavedRank]) -> None:
+    """Call this after ``before_train``, in which a user's hook may set up its state from nothing."""
+    own = states[runner.rank if len(states) == runner.world_size else 0]
+    write_own_state([*runner.hooks, bare_model(runner)], own['hidden'])
+
+
+def _mean_gradients(states: list[SavedRank]) -> Tensors:
+    means: Tensors = {}
+    for state in states:
+        for name, gradient in state['gradients'].items():
+            means[name] = means.get(name, 0) + gradient / len(states)
+    return means
+
+
+def _buffers(runner: Runner) -> Tensors:
+    averages = [hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)]
+    return {
+        f'{number}/{name}': buffer.detach()
+        for number, model in enumerate([bare_model(runner), *averages])
+        for name, buffer in model.named_buffers()
+    }
+
+
+def _stateful_objects(runner: Runner) -> list[object]:
+    return [*runner.hooks, *optim_wrappers(runner.optim_wrapper), *bare_model(runner).modules()]

@@ -1,0 +1,194 @@
+"""MMEngine's two training loops, made to stop after any step and go on from there.
+
+Both inherit ``run_iter``, the step. Whatever mmext adds to a step is a layer: see compat/steps.py.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
+
+from mmext.compat.hidden_state import count_before_saving, stateful_transforms
+from mmext.compat.loop_counters import set_epoch_count, set_last_step, validation_is_due
+from mmext.compat.patches import Patches
+from mmext.compat.runners import add_hook, build_train_loader, seed_for_samplers
+from mmext.compat.steps import Layer, Step, add_layer
+from mmext.core.random_state import seed_generators
+from mmext.data.position import Position
+from mmext.monitor.run_status import RunStatus
+
+from .checkpoint.rank_state import restore_own_state
+from .dataloader import IdleLoader, draw_workers_seed, loads_by_index
+from .ordered_sum import average_in_rank_order
+from .recovery.stopping import Stopper
+from .resilience import HasResilience
+from .resume.pacing import Pace, pace_schedules
+from .resume.progress_hook import ProgressHook
+from .resume.sampler_recipe import SamplerRecipe
+from .resume.tracker import Tracker
+from .step import guard_loop
+
+
+class LoaderWithoutIndices(TypeError):
+    def __init__(self, loader: DataLoader) -> None:
+        super().__init__(
+            'a resumable loop needs a DataLoader with batches of indices, which this '
+            f'{type(loader).__name__} of {type(loader.dataset).__name__} is not: '
+            'use IterBasedTrainLoop or EpochBasedTrainLoop'
+        )
+        self.loader = loader
+
+
+class ResumableLoop(BaseLoop):
+    """What the two loops share."""
+
+    def _track(self, runner: Runner, dataloader: DataLoader | dict, by_epoch: bool) -> DataLoader:
+        """Build the loader and its tracker."""
+        loader = build_train_loader(runner, dataloader)
+        if not loads_by_index(loader):
+            raise LoaderWithoutIndices(loader)
+        config = dataloader if isinstance(dataloader, dict) else {}
+        recipe = SamplerRecipe(loader, config, seed_for_samplers(runner))
+        # None under the stock Runner, where only the order of samples is resumed.
+        self._resilience = runner.resilience if isinstance(runner, HasResilience) else None
+        seed_steps = self._resilience is not None and self._resilience.seed_steps
+        self.tracker = Tracker(runner, loader, recipe, by_epoch, seed_steps)
+        self.progress_hook = add_hook(runner, ProgressHook(self.tracker))
+        # The runner may have had the hook of an earlier loop.
+        self.progress_hook.tracker = self.tracker
+        self._stopper: Stopper | None = None
+        return loader
+
+    @property
+    def position(self) -> Position:
+        return self.tracker.progress.position
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        """Everything before the first epoch, and after the last."""
+        runner = self.runner
+        with Patches() as self._patches:
+            loaded = self.tracker.start()
+            if options := self._resilience:
+                count_before_saving(runner)
+                earlier = loaded.bad_samples
+                self._stopper = guard_loop(self._patches, self, self.tracker, options, earlier)
+            if status := RunStatus.of(runner):
+                status.loop_begins()
+            runner.call_hook('before_train')
+            if options and loaded.ranks:
+                restore_own_state(runner, loaded.ranks)
+            if self.tracker.seed_steps:
+                add_layer(self._patches, self, Layer.SEED, self._seed_step)
+                average_in_rank_order(runner.model)
+                if names := stateful_transforms(self.dataloader.dataset):
+                    runner.logger.info(
+                        f'{", ".join(names)} in the pipeline keep state that no checkpoint holds: '
+                        'a resumed run will see the same images, but augmented in other ways.'
+                    )
+            if self._stopper:
+                self._stopper.stop_if_asked()
+                runner.checkpoints.claim()
+            yield
+            runner.call_hook('after_train')
+
+    def _seed_step(self, step: Step) -> object:
+        seed_generators('step', self.runner.seed, self.iter, self.runner.rank)
+        return step()
+
+    def _call_epoch_hooks(self, name: str) -> None:
+        if self.tracker.seed_steps:
+            seed_generators(name, self.runner.seed, self.epoch)
+        self.runner.call_hook(name)
+
+    def _validate_if_due(self) -> None:
+        if validation_is_due(self):
+            if self.tracker.seed_steps:
+                seed_generators('validation', self.runner.seed, self.iter, self.runner.rank)
+            if self._stopper:
+                self._stopper.validate()
+            else:
+                self.runner.val_loop.run()
+
+    def _validate_if_missed(self) -> None:
+        """A checkpoint is saved before the validation that is due, on which a schedule may depend."""
+        if self._resilience and self.iter and not self.tracker.progress.validated:
+            self._validate_if_due()
+
+
+class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
+    """``EpochBasedTrainLoop``, with the same arguments, that also resumes within an epoch."""
+
+    def __init__(
+        self, runner: Runner, dataloader: DataLoader | dict, *args: object, **kwargs: object
+    ) -> None:
+        super().__init__(runner, self._track(runner, dataloader, by_epoch=True), *args, **kwargs)
+
+    def run(self) -> torch.nn.Module:
+        self._has_fitted = False
+        with self._training():
+            if self.tracker.progress.epoch_ended:
+                self._validate_if_missed()
+            while self.epoch < self.max_epochs and not self.stop_training:
+                self.run_epoch()
+                self._validate_if_due()
+        return self.runner.model
+
+    def run_epoch(self) -> None:
+        self._call_epoch_hooks('before_train_epoch')
+        self.runner.model.train()
+        batches, left = self.tracker.load_epoch()
+        if self.iter and not self._has_fitted:
+            self._fit_schedules(left)
+        self._has_fitted = True
+        # Hooks find the end of an epoch by comparing the index with the loader's length.
+        for index, batch in enumerate(batches, max(0, len(self.dataloader) - left)):
+            self.run_iter(index, batch)
+        self.tracker.progress.epochs = self.epoch + 1
+        self._call_epoch_hooks('after_train_epoch')
+        set_epoch_count(self, self.epoch + 1)
+
+    def _fit_schedules(self, left: int) -> None:
+        """If the epochs' length has changed, let the schedules still end where training ends."""
+        progress, length = self.tracker.progress, len(self.dataloader)
+        if progress.epoch_steps != length or self.position.steps + left != length:
+            progress.pace = progress.pace or Pace(progress.epoch_steps, taken=self.iter)
+            progress.epoch_steps = length
+        if progress.pace:
+            pace_schedules(self._patches, self.runner, progress.pace)
+            later = (self.max_epochs - self.epoch - 1) * length
+            set_last_step(self, self.iter + max(0, left) + later)
+
+
+class ResumableIterBasedTrainLoop(ResumableLoop, IterBasedTrainLoop):
+    """``IterBasedTrainLoop``, with the same arguments, that resumes at once and in the same order.
+
+    Its workers also run on from one epoch into the next, without a pause or a restart.
+    """
+
+    def __init__(
+        self, runner: Runner, dataloader: DataLoader | dict, *args: object, **kwargs: object
+    ) -> None:
+        loader = self._track(runner, dataloader, by_epoch=False)
+        idle = IdleLoader(loader)
+        super().__init__(runner, idle, *args, **kwargs)
+        self.dataloader = loader
+        # seed_steps=False promises the stock loop's weights. So the workers must start when that
+        # loop starts them: each start takes a number from the generator that the model uses too.
+        self._as_stock = self._resilience is not None and not self._resilience.seed_steps
+        starts_now = self._as_stock and idle.was_started and loader.generator is None
+        self._start_state = draw_workers_seed() if starts_now else None
+
+    def run(self) -> torch.nn.Module:
+        with self._training():
+            self._call_epoch_hooks('before_train_epoch')
+            self._validate_if_missed()
+            batches = self.tracker.load_all_epochs(self._as_stock, self._start_state)
+            while self.iter < self.max_iters and not self.stop_training:
+                self.runner.model.train()
+                self.run_iter(next(batches))
+                self._validate_if_due()
+            self._call_epoch_hooks('after_train_epoch')
+        return self.runner.model

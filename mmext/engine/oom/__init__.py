@@ -1,0 +1,1 @@
+"""Repeats a step that has run out of memory."""

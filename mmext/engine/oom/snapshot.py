@@ -1,0 +1,131 @@
+"""What a forward pass may change besides the buffers: plain attributes, the batch, and generators.
+
+YOLOX's preprocessor, for one, scales the boxes in place and then picks the next batch's size.
+"""
+
+import random
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import attrgetter
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from mmext.compat.torch_internals import norms, versions
+
+from .holdings import Holdings
+
+_MOST_THINGS = 2000  # In a model. A tracker's history grows past what each step could copy.
+_MOST_COPIED = 2**14  # Numbers. A larger tensor is only watched, and a larger array not even that.
+_GENERATORS = torch.Generator, np.random.RandomState, np.random.Generator, random.Random
+_LEAVES = torch.Tensor, np.ndarray, *_GENERATORS
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+class ModelParts:
+    """What to look at in a model. Finding that takes longer than a snapshot, so it is kept."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.parameters: list[torch.Tensor] = list(model.parameters())
+        self.modules = list(model.modules())
+        self.has_too_much_state = False
+        # torch's own layers keep their state in buffers.
+        own = [m for m in self.modules if not type(m).__module__.startswith('torch.')]
+        self._outermost, self._inner = own[:1], own[1:]
+        self._of_inner: Holdings | None = None
+
+    def holdings(self) -> tuple[Holdings, Holdings]:
+        """The modules' plain attributes as they are now. Most inner modules never change them."""
+        if self._of_inner is None or not self._of_inner.are_unchanged():
+            self._of_inner = _attributes_of(self._inner)
+        both = _attributes_of(self._outermost), self._of_inner
+        self.has_too_much_state = sum(map(len, both)) > _MOST_THINGS
+        return both
+
+
+def _attributes_of(modules: list[torch.nn.Module]) -> Holdings:
+    holdings = Holdings(_LEAVES)
+    for module in modules:
+        holdings.keep(attributes := vars(module))
+        if not isinstance(module, DistributedDataParallel):  # DDP lists every buffer again.
+            holdings.explore([attributes[name] for name in attributes.keys() - _OF_EVERY_MODULE])
+    return holdings
+
+
+class Snapshot:
+    def __init__(self, model: ModelParts, batch: object) -> None:
+        self._model = model
+        self._undo: list[Callable[[], object]] = [
+            partial(random.setstate, random.getstate()),
+            partial(np.random.set_state, np.random.get_state()),
+            partial(torch.set_rng_state, torch.get_rng_state()),
+        ]
+        if torch.cuda.is_initialized():
+            self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
+        self._watched = list(model.parameters)
+        if not model.has_too_much_state:
+            self._keep_flags(model.modules, 'training')
+            self._keep_flags(model.parameters, 'requires_grad')
+            of_batch = Holdings(_LEAVES)
+            of_batch.explore([batch])
+            for holdings in (*model.holdings(), of_batch):
+                self._keep(holdings)
+        self._versions = versions(self._watched)
+        # A momentum teacher is updated through .data, which leaves the versions as they are.
+        updated = model.parameters if model.modules[0].training else ()
+        self._frozen = [p.data for p in updated if not p.requires_grad and p.is_floating_point()]
+        self._norms = self._frozen_norms()
+
+    def obstacle(self) -> str | None:
+        """Why ``restore`` would not put everything back."""
+        if self._model.has_too_much_state:
+            return 'the model keeps more state than each step could copy'
+        is_same = all(map(torch.equal, self._frozen_norms(), self._norms))
+        if not is_same or versions(self._watched) != self._versions:
+            return 'the step had changed a parameter or an image in place'
+        return None
+
+    def restore(self) -> None:
+        for undo in self._undo:
+            undo()
+
+    def _frozen_norms(self) -> list[torch.Tensor]:
+        return norms(self._frozen, 2) if self._frozen else []
+
+    def _keep_flags(self, owners: Iterable[object], flag: str) -> None:
+        self._undo.append(partial(_set_all, owners, flag, list(map(attrgetter(flag), owners))))
+
+    def _keep(self, holdings: Holdings) -> None:
+        self._undo.append(holdings.restore)
+        for leaf in holdings.leaves:
+            if isinstance(leaf, torch.Tensor):
+                self._keep_tensor(leaf)
+            elif isinstance(leaf, np.ndarray):
+                if leaf.size <= _MOST_COPIED and leaf.flags.writeable:
+                    self._undo.append(partial(np.copyto, leaf, leaf.copy()))
+            elif isinstance(leaf, torch.Generator | np.random.RandomState):
+                self._undo.append(partial(leaf.set_state, leaf.get_state()))
+            elif isinstance(leaf, np.random.Generator):
+                bits = leaf.bit_generator
+                self._undo.append(partial(setattr, bits, 'state', bits.state))
+            elif isinstance(leaf, random.Random):
+                self._undo.append(partial(leaf.setstate, leaf.getstate()))
+
+    def _keep_tensor(self, tensor: torch.Tensor) -> None:
+        if tensor.is_inference():  # Training cannot change it in place.
+            return
+        if tensor.numel() > _MOST_COPIED or tensor.is_sparse:
+            self._watched.append(tensor)
+        else:
+            self._undo.append(partial(_write_back, tensor.data, tensor.data.clone()))
+
+
+def _set_all(owners: Iterable[object], name: str, values: list[object]) -> None:
+    for owner, value in zip(owners, values, strict=True):
+        setattr(owner, name, value)
+
+
+def _write_back(tensor: torch.Tensor, copy: torch.Tensor) -> None:
+    if not torch.equal(tensor, copy):  # An expanded tensor would refuse any write.
+        tensor.copy_(copy)

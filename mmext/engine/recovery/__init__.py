@@ -1,0 +1,1 @@
+"""What a job does about a bad step, a bad sample or a signal."""

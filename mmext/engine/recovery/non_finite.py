@@ -1,0 +1,181 @@
+"""Skips a step on all ranks if its loss or gradient is not finite on any."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from mmengine.hooks import EMAHook, RuntimeInfoHook
+from mmengine.model import BaseModel
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
+
+from mmext.compat.classes import loaded_classes
+from mmext.compat.patches import Patches
+from mmext.compat.reducer import (
+    averages_gradients,
+    before_averaging,
+    check_all_averaged,
+    will_average,
+)
+from mmext.compat.runners import compiles
+from mmext.compat.steps import Step
+from mmext.core.errors import DeliberateError
+from mmext.monitor.findings.bad_steps import Checked, explain_non_finite
+from mmext.monitor.probes.batch import describe_batch
+from mmext.monitor.probes.model_memory import optim_wrappers
+from mmext.monitor.records.recorder import Journal
+
+from .buffers import BufferBackup
+from .step_check import StepCheck, gradients_of, scales_loss
+from .step_sync import Poll, Tally
+
+# GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
+_SCALER_SKIPS = 30
+_OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInvalidLossHook')
+
+
+class NonFiniteGuard:
+    """Judges a step after its backward pass, and before its update.
+
+    Args:
+        most_skips: The job ends at this many skipped steps in a row. None ends it at the first.
+        batch: Gives the batch of the step under way.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        patches: Patches,
+        poll: Poll,
+        journal: Journal,
+        backup: BufferBackup,
+        most_skips: int | None,
+        batch: Callable[[], object],
+    ) -> None:
+        self._runner, self._poll, self._journal = runner, poll, journal
+        self._most_skips, self._batch = most_skips, batch
+        self._wrappers = optim_wrappers(runner.optim_wrapper)
+        self._backup = backup
+        self._terms: dict = {}  # The model's log_vars.
+        self._began: float | None = None  # None between steps.
+        self._skipping: Patches | None = None
+        self._skips = self._scaler_skips = 0
+        # torch.compile must not trace the guard. Without it, leave out its slow import.
+        untraced = torch.compiler.disable if compiles(runner) else lambda method: method
+        # On the class, since a deep copy or a pickle of the model would take an own patch along.
+        patches.wrap(BaseModel, 'parse_losses', untraced(self._note_terms))
+        for wrapper in self._wrappers:
+            patches.wrap(wrapper, 'backward', partial(untraced(self._around_backward), wrapper))
+            patches.wrap(wrapper, 'step', untraced(self._update_unless_skipping))
+
+    def around_step(self, step: Step) -> object:
+        self._began = time.perf_counter()
+        self._backup.keep_before_hooks()
+        try:
+            return step()
+        finally:
+            if self._skipping:
+                self._skipping.close()
+            self._began, self._skipping, self._terms = None, None, {}
+
+    def forget_terms(self) -> None:
+        """They hold the graph of their forward pass."""
+        self._terms = {}
+
+    def _note_terms(
+        self, parse: Callable, model: BaseModel, *args: object, **kwargs: object
+    ) -> tuple:
+        parsed = parse(model, *args, **kwargs)
+        if self._began is not None:
+            self._terms = parsed[1]
+        return parsed
+
+    def _around_backward(
+        self,
+        wrapper: OptimWrapper,
+        backward: Callable,
+        loss: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> None:
+        if self._began is None:
+            return backward(loss, *args, **kwargs)
+        model = self._runner.model
+        check = StepCheck(wrapper, loss, self._backup, self._terms, self._poll)
+        is_ddp = averages_gradients(model)
+        if is_ddp and will_average(model) and loss.requires_grad:
+            before_averaging(loss, partial(check.measure, beside_ddp=True))
+        backward(loss, *args, **kwargs)
+        if is_ddp:  # Or this rank would wait for the poll, and the others for its gradients.
+            check_all_averaged(model)
+        tally, own, terms = check.result()
+        self._terms.update(terms)  # MMEngine's logging then has nothing to wait for.
+        if self._is_bad(wrapper, tally) and not self._skipping:
+            # Each rank speaks of its own batch. SyncBN spreads one rank's bad loss to all gradients.
+            if not all(map(math.isfinite, own if tally.finite[0] else own[:1])):
+                self._report(own)
+            self._skip()
+        if self._skipping:
+            self._undo()
+        elif wrapper.should_update() and all(tally.finite):
+            self._skips = self._scaler_skips = 0
+        return None
+
+    def _update_unless_skipping(self, update: Callable, *args: object, **kwargs: object) -> None:
+        if not self._skipping:
+            update(*args, **kwargs)
+
+    def _is_bad(self, wrapper: OptimWrapper, tally: Tally) -> bool:
+        loss, gradient, variances = tally.finite
+        if loss and variances and not gradient and scales_loss(wrapper):
+            self._scaler_skips += wrapper.should_update()
+            return self._scaler_skips > _SCALER_SKIPS
+        return not all(tally.finite)
+
+    def _report(self, own: Checked) -> None:
+        rank, step = self._runner.rank, self._runner.iter + 1
+        terms = {name: float(term) for name, term in self._terms.items() if _is_number(term)}
+        files = describe_batch(self._batch()).files
+        words = explain_non_finite(rank, step, own, terms, files, self._most_skips is not None)
+        seconds = time.perf_counter() - (self._began or 0)
+        self._journal.alarm(*words, files=files, seconds=seconds, step=step)
+
+    def _skip(self) -> None:
+        """Until the step ends, nothing is updated, averaged or logged."""
+        self._skipping = patches = Patches()
+        self._skips += 1
+        for hook in self._runner.hooks:
+            if isinstance(hook, (EMAHook, *loaded_classes(*_OTHER_HOOKS_TO_MUTE))):
+                patches.wrap(hook, 'after_train_iter', lambda *_, **__: None)
+            elif isinstance(hook, RuntimeInfoHook):  # One NaN would spoil the log's running means.
+                patches.wrap(hook, 'after_train_iter', _without_outputs)
+
+    def _undo(self) -> None:
+        self._backup.restore()
+        # Zeros and not None, which DDP refuses for a parameter that an accumulation has used.
+        for wrapper in self._wrappers:
+            for gradient in gradients_of(wrapper):
+                gradient.zero_()
+        step = self._runner.iter + 1
+        if self._most_skips is None:
+            raise DeliberateError(
+                f"Step {step} is not finite, and resilience.on_non_finite='raise'. The finding "
+                'non_finite names the rank, the loss term and the files.'
+            )
+        if self._skips >= self._most_skips:
+            raise DeliberateError(
+                f'{self._skips} steps in a row, up to step {step}, were not finite, which is '
+                'resilience.max_skipped_steps. None has changed the weights. Lower the learning '
+                'rate or set clip_grad, or repair the files that the findings name, and go on from '
+                'a checkpoint.'
+            )
+
+
+def _is_number(term: object) -> bool:
+    return isinstance(term, int | float) or (isinstance(term, torch.Tensor) and term.numel() == 1)
+
+
+def _without_outputs(read: Callable, runner: Runner, **kwargs: object) -> None:
+    read(runner, **{**kwargs, 'outputs': None})

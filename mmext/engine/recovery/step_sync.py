@@ -1,0 +1,74 @@
+"""The one collective that the runner adds to a step, in which ranks agree on what happens next."""
+
+import math
+from collections.abc import Callable
+from itertools import compress
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from mmengine.runner import Runner
+
+from mmext.compat.collectives import unrecorded_all_reduce
+from mmext.dist.signals import STOP_SIGNALS, stop_request
+
+
+class Tally(NamedTuple):
+    """The same on every rank."""
+
+    finite: list[bool]  # For each of the checked numbers, whether it is finite on all ranks.
+    signal: int  # 0 unless some rank has been asked to stop.
+    save: bool
+
+
+class Ballot(NamedTuple):
+    """A rank's part in one poll."""
+
+    numbers: torch.Tensor  # This rank's own.
+    sums: torch.Tensor  # Over all ranks, once the poll is done.
+    early: dist.Work | None = None
+
+
+class Poll:
+    """Every rank must make the same calls of it."""
+
+    def __init__(self, runner: Runner, save_is_due: Callable[[], bool]) -> None:
+        self._alone, self._save_is_due = runner.world_size == 1, save_is_due
+        self._device = next(runner.model.parameters()).device
+        self.latest: Tally | None = None
+        # A round trip over gloo is slow, so it gets a group in which it can run beside DDP's.
+        # Over NCCL it is quick, and a second group would cost GPU memory.
+        self._side_group = None
+        if not self._alone and self._device.type == 'cpu':
+            # It lasts as long as the default group. Freeing it sooner can deadlock on the GIL,
+            # and crashes a forked worker whose garbage collector gets to it first.
+            self._side_group = dist.new_group(backend='gloo')
+
+    def take(self) -> Tally:
+        return self.count(self.fill_in(torch.empty(0, device=self._device), checked=0))[0]
+
+    def fill_in(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> Ballot:
+        """The first ``checked`` of the numbers go into the tally."""
+        wishes = [self._save_is_due(), *(stop_request.signal == number for number in STOP_SIGNALS)]
+        # A blocking copy to a GPU would wait for it.
+        own = torch.tensor(wishes, dtype=torch.float32).to(self._device, non_blocking=True)
+        # A sum is finite only if every rank's number is.
+        sums = torch.cat([numbers[:checked].float(), own])
+        if beside_ddp and self._side_group:
+            return Ballot(numbers, sums, unrecorded_all_reduce(self._side_group, [sums]))
+        return Ballot(numbers, sums)
+
+    def count(self, ballot: Ballot) -> tuple[Tally, torch.Tensor]:
+        """Waits for the device once. Returns the tally, and the ballot's numbers on the host."""
+        numbers, sums, early = ballot
+        if early:
+            early.wait()
+        elif not self._alone:
+            dist.all_reduce(sums, group=self._side_group)
+        if self._device.type != 'cpu':
+            sums, numbers = torch.cat([sums, numbers]).cpu().split([len(sums), len(numbers)])
+        totals = sums.tolist()
+        *checked, save = totals[: -len(STOP_SIGNALS)]
+        asked = compress(STOP_SIGNALS, totals[-len(STOP_SIGNALS) :])
+        self.latest = Tally(list(map(math.isfinite, checked)), next(asked, 0), bool(save))
+        return self.latest, numbers

@@ -1,0 +1,92 @@
+"""Finds the batches that follow a position, without loading a sample."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from mmengine.dist import get_rank
+from torch.utils.data import DataLoader
+
+from mmext.core.protocols import Batch, Batches, FollowsEpochs, PlansEpochs, base_sampler
+from mmext.core.random_state import seed_generators
+from mmext.data.position import Leg, Position, Split
+from mmext.data.samplers.epochs import Epochs
+from mmext.data.samplers.reshard import in_step_order, redeal, skip_steps
+
+from .sampler_recipe import SamplerRecipe
+
+
+class Rest(NamedTuple):
+    """What an epoch has left for this rank."""
+
+    batches: Iterator[Batch | None]  # In an endless epoch, None follows each pass over the data.
+    last_used: Batch  # On rank 0, its batch in the step before these. Empty if there is none.
+
+
+class Finder:
+    """Knows this rank's epochs, and can work out those of any other job's ranks.
+
+    Args:
+        sets_epoch: Call the sampler's ``set_epoch`` before each pass.
+        seed_of_rank: If given, the global generators are seeded from this before each batch is
+            drawn, for the sake of samplers that use them.
+    """
+
+    def __init__(
+        self,
+        loader: DataLoader,
+        recipe: SamplerRecipe,
+        by_epoch: bool,
+        sets_epoch: bool,
+        seed_of_rank: Callable[[int], int] | None,
+    ) -> None:
+        self._recipe, self._by_epoch, self._sets_epoch = recipe, by_epoch, sets_epoch
+        self._seed_of_rank = seed_of_rank
+        self.epochs = self._epochs_of(loader.batch_sampler, get_rank())
+
+    def _epochs_of(self, batch_sampler: Batches, rank: int) -> Epochs:
+        seeds = self._seed_of_rank
+        seed_batch = partial(seed_generators, 'draw', seeds(rank)) if seeds else None
+        return Epochs(batch_sampler, self._by_epoch, self._sets_epoch, seed_batch)
+
+    def rest(self, position: Position) -> Rest:
+        if not position.needs_redeal(self._recipe.split):
+            batches = self.epochs.batches(position.epoch)
+            used = deque(islice(filter(None, batches), position.steps), maxlen=1)
+            return Rest(batches, used[0] if used else [])
+
+        recipe, split = self._recipe, position.legs[0].split
+        job = in_step_order(self._all_ranks(split, position.epoch))
+        last_used: Batch = []
+        for leg in (*position.legs, Leg(recipe.split, 0)):
+            if leg.split != split:
+                job = redeal(job, split, leg.split, recipe.group, recipe.allows_short_batches)
+            split = leg.split
+            if leg.steps:
+                last_used = skip_steps(job, leg.steps, split.world_size) or []
+        # As plain lists, since a checkpoint stores the last batch.
+        return Rest(map(list, islice(job, get_rank(), None, split.world_size)), last_used)
+
+    def _all_ranks(self, split: Split, epoch: int) -> list[Iterator[Batch]]:
+        """The batches that each rank of a job with that split has in that epoch."""
+        ranks, first = range(split.world_size), self._recipe.build(split, 0)
+        if isinstance(first, PlansEpochs):
+            if self._sets_epoch and isinstance(sampler := base_sampler(first), FollowsEpochs):
+                sampler.set_epoch(epoch)
+            return list(map(first.plan().batches, ranks))
+        samplers: list[Batches] = [first, *(self._recipe.build(split, r) for r in ranks[1:])]
+        return [filter(None, self._epochs_of(samplers[r], r).batches(epoch)) for r in ranks]
+
+
+def rescaled(position: Position, split: Split) -> Position:
+    """About as many draws into the epoch, as if all had been drawn under ``split``."""
+
+    def draws(leg: Leg) -> float:
+        return leg.steps * leg.split.world_size * float(np.mean(leg.split.batch_size))
+
+    steps = int(sum(map(draws, position.legs)) / draws(Leg(split, 1)))
+    return replace(position, legs=(Leg(split, steps),))

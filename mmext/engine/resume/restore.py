@@ -1,0 +1,111 @@
+"""Takes a loop's progress, and each rank's state, out of the checkpoint that MMEngine has resumed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from mmengine.runner import Runner
+
+from mmext.compat.loop_counters import set_epoch_count, set_step_count
+from mmext.compat.stock_samplers import is_endless
+from mmext.data.samplers.stored_seed import stored_order
+from mmext.engine.checkpoint.rank_state import SavedRank, restore_rank_state
+from mmext.engine.resilience import HasResilience
+
+from . import counters
+from .fast_forward import Finder, rescaled
+from .progress import KEY, Progress
+from .resume_note import ResumeNote
+from .sampler_recipe import SamplerRecipe
+
+_PARTS = dict(
+    state_dict='weights', optimizer='optimizer', param_schedulers='schedules', ema_state_dict='EMA'
+)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """The little that is kept of a checkpoint between MMEngine's loading it and the loop's start."""
+
+    record: dict | None = None  # checkpoint['mmext']
+    parts: tuple[str, ...] = ()  # What MMEngine itself restores, in the log's words.
+
+    @classmethod
+    def of(cls, checkpoint: dict) -> 'Loaded':
+        return cls(checkpoint.get(KEY), tuple(_PARTS[key] for key in _PARTS if key in checkpoint))
+
+    def fits(self, by_epoch: bool, step: int) -> bool:
+        """Whether the record is from this kind of loop, and from the step that MMEngine resumes."""
+        if not self.record or self.record.get('by_epoch') != by_epoch:
+            return False
+        # MMEngine's counter is one off in a checkpoint that a hook saves before a step. If it is
+        # further off, somebody has set it on purpose.
+        return abs(self.record['steps'] - step) <= 1
+
+    @property
+    def ranks(self) -> list[SavedRank]:
+        return (self.record or {}).get('ranks') or []
+
+    @property
+    def bad_samples(self) -> list[dict]:
+        return (self.record or {}).get('bad_samples', [])
+
+    @property
+    def has_gradients(self) -> bool:
+        return any(rank['gradients'] for rank in self.ranks)
+
+
+def resume(
+    runner: Runner,
+    loaded: Loaded,
+    recipe: SamplerRecipe,
+    by_epoch: bool,
+    new_finder: Callable[[], Finder],
+) -> tuple[Progress, ResumeNote]:
+    """Set the sampler's seed, the loop's counters and this rank's state as the checkpoint has them."""
+    parts = list(loaded.parts)
+    doubts: list[str] = []
+    if (order := stored_order(runner.message_hub)) and order.sweep:
+        recipe.keep_sweep(order.sweep)
+    saved = Progress.from_record(loaded.record) if loaded.record else None
+    if saved and loaded.fits(by_epoch, runner.iter):
+        recipe.reseed(saved.position.seed, runner.rank)
+        set_step_count(runner.train_loop, saved.steps)
+        if by_epoch:
+            set_epoch_count(runner.train_loop, saved.epochs)
+        if isinstance(runner, HasResilience) and loaded.ranks:
+            restore_rank_state(runner, loaded.ranks)
+            if 'optimizer' in parts:
+                parts.append("each rank's buffers")
+            if loaded.has_gradients:
+                parts.append('accumulated gradients')
+    else:
+        ranks = _reseed_without_position(runner, recipe, doubts)
+        if by_epoch:
+            saved = counters.progress_in_epoch_loop(runner, recipe, ranks)
+        else:
+            has_epochs = new_finder().epochs.jumps
+            saved = counters.progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
+
+    progress = replace(saved)  # A copy, since the note describes the checkpoint.
+    if saved.position.needs_redeal(recipe.split):
+        if not recipe.can_build and not saved.epoch_ended:
+            progress.position = rescaled(saved.position, recipe.split)
+            saved.last_batch = None  # The old job's batch cannot be drawn again to compare.
+            doubts.append('the sampler was not given as a config, so it cannot be built again')
+        elif by_epoch and is_endless(runner.train_dataloader.batch_sampler):
+            doubts.append('the sampler is endless, and its epochs now end at other draws')
+    return progress, ResumeNote([*parts, 'the place in the data'], saved, doubts)
+
+
+def _reseed_without_position(
+    runner: Runner, recipe: SamplerRecipe, doubts: list[str]
+) -> int | None:
+    """Find the sampler's seed elsewhere. Returns the checkpoint's world size, if that is stored."""
+    if order := stored_order(runner.message_hub):
+        recipe.reseed(order.seed, runner.rank)
+        return order.world_size
+    if recipe.uses_runner_seed:  # MMEngine has restored runner.seed by now.
+        recipe.reseed(runner.seed, runner.rank)
+    elif recipe.seed_was_drawn:
+        doubts.append("the checkpoint does not have the sampler's seed")
+    return None

@@ -1,0 +1,363 @@
+"""The Runner behind ``runner_type = 'ResilientRunner'``."""
+
+import copy
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+from mmengine.config import Config
+from mmengine.registry import LOOPS
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+
+from mmext.compat.object_stores import is_on_store
+from mmext.compat.openmp import use_whole_teams
+from mmext.compat.patches import Patches
+from mmext.compat.restarts import forget_earlier_attempts
+from mmext.compat.runners import add_hook, as_on_rank_0, built_loops, done_on_rank_0
+from mmext.compat.safe_loading import trusting
+from mmext.core.errors import JobStopped, naming_unlisted_classes
+from mmext.data.coco.checked_dataset import checking_labels
+from mmext.data.shared.full_init import explain_empty_datasets
+from mmext.data.shared.shared_dataset import sharing_datasets
+from mmext.dist.devices import refuse_unusable_gpus
+from mmext.dist.env import job_name, restart_count, torchrun_restarts
+from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.dist.siblings import ending_with_siblings
+from mmext.dist.signals import stop_request
+from mmext.dist.slurm_gpus import building_for_own_gpus
+from mmext.monitor.hooks.gpu_memory_hook import GPUMemoryHook
+from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
+from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
+from mmext.monitor.hooks.oom_report_hook import OOMReportHook
+from mmext.monitor.hooks.phase_timer_hook import PhaseTimerHook
+from mmext.monitor.run_status import RunStatus
+
+from .checkpoint.checkpoint_hook import checkpoint_hooks, make_safe
+from .checkpoint.choosing import JOB_KEY
+from .checkpoint.loaded_weights import LoadedWeights
+from .checkpoint.manager import Checkpoints
+from .checkpoint.portable_config import PortableConfigHook
+from .checkpoint.rank_state import gather_rank_states, hidden_state_only
+from .checkpoint.saver import refuse_spoilt_weights
+from .dataloader import loads_by_index
+from .labels_hook import LabelsHook
+from .loops import (
+    LoaderWithoutIndices,
+    ResumableEpochBasedTrainLoop,
+    ResumableIterBasedTrainLoop,
+    ResumableLoop,
+)
+from .resilience import Resilience
+from .resume.edits_hook import EditsHook
+from .resume.settings import settings_of
+from .resume.starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
+from .start_request import Request
+from .step import guard_evaluation
+
+_TIMESTAMP = '%Y%m%d_%H%M%S'  # MMEngine names a run's folder so.
+_HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
+_RESUMABLE = {
+    EpochBasedTrainLoop: ResumableEpochBasedTrainLoop,
+    IterBasedTrainLoop: ResumableIterBasedTrainLoop,
+}
+
+
+class ResilientRunner(Runner):
+    """MMEngine's ``Runner``, whose job finishes. See docs/resuming.md and docs/surviving.md.
+
+    Args:
+        resilience: The options, which by default are the config's ``resilience``.
+    """
+
+    _resume: bool
+    _load_from: str | None
+    _has_loaded: bool
+
+    def __init__(self, *args: object, resilience: Mapping | None = None, **kwargs: object) -> None:
+        if resilience is None and isinstance(config := kwargs.get('cfg'), Config | dict):
+            resilience = config.get('resilience')
+        self.resilience = Resilience.parse(resilience)
+        self.first_step = 0  # The steps that were already trained when this run began.
+        self.request: Request | None = None  # A command line that knows it can set it.
+        self._is_training = self._has_only_scored = False
+        self._origins: list[str] = []
+        self._stamp = ''  # Of the file that was loaded last.
+        self._loaded = LoadedWeights()
+        explain_empty_datasets()
+        super().__init__(*args, **kwargs)
+        self._asked = self._resume, self._load_from
+
+    @classmethod
+    def from_cfg(cls, cfg: Config | dict) -> 'ResilientRunner':
+        if strategy := cfg.get('strategy'):
+            kind = strategy.get('type') if isinstance(strategy, Mapping) else strategy
+            raise ValueError(
+                f'ResilientRunner trains with DDP, and would ignore strategy={kind!r}: remove '
+                "`strategy`, or set runner_type = 'FlexibleRunner', which has none of mmext's guards"
+            )
+        refuse_unusable_gpus()
+        cfg = copy.deepcopy(cfg)
+        with Patches() as patches:
+            if torchrun_restarts():
+                forget_earlier_attempts(patches)
+            with building_for_cpu_ranks(cfg), building_for_own_gpus(cfg):
+                return super().from_cfg(cfg)
+
+    def setup_env(self, env_cfg: dict) -> None:
+        super().setup_env(env_cfg)
+        use_whole_teams()
+        # It is in local time, so machines in two time zones would log to two folders.
+        self._timestamp = as_on_rank_0(_free_timestamp(self.work_dir, self.timestamp))
+
+    def register_hooks(self, *args: object, **kwargs: object) -> None:
+        super().register_hooks(*args, **kwargs)
+        self.checkpoints = Checkpoints(self)
+        # A Runner that was made without a config has these only as its attributes.
+        given = dict(
+            optim_wrapper=self.optim_wrapper,
+            param_scheduler=self.param_schedulers,
+            auto_scale_lr=self.auto_scale_lr,
+            train_cfg=self._train_loop,
+        )
+        labels = LabelsHook(self.resilience, lambda: self._is_training and not self._resume)
+        self._labels = add_hook(self, labels)
+        self._edits = add_hook(self, EditsHook(settings_of(given | self.cfg.to_dict())))
+        self._portable = add_hook(self, PortableConfigHook())
+        for hook_class in _HOOKS if self.resilience.hooks else ():
+            add_hook(self, hook_class())
+
+    def register_hook(self, *args: object, **kwargs: object) -> None:
+        super().register_hook(*args, **kwargs)
+        for hook in checkpoint_hooks(self):
+            make_safe(hook)
+
+    def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._reading_labels():
+            return self._build_resumable(loop)
+
+    def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._reading_labels():
+            return super().build_val_loop(loop)
+
+    def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
+        with self._reading_labels():
+            return super().build_test_loop(loop)
+
+    @contextmanager
+    def _reading_labels(self) -> Iterator[None]:
+        with (
+            checking_labels(),
+            sharing_datasets() if self.resilience.share_datasets else nullcontext(),
+        ):
+            yield
+
+    def call_hook(self, fn_name: str, **kwargs: object) -> None:
+        if fn_name == 'before_run':  # The loops are built by now.
+            self._labels.check(self)
+        super().call_hook(fn_name, **kwargs)
+
+    def _build_resumable(self, loop: BaseLoop | dict) -> BaseLoop:
+        """Build a stock loop's config as the resumable loop, and any other as it is."""
+        stock = _loop_class(loop) if isinstance(loop, dict) else None
+        if stock is None or stock not in _RESUMABLE:
+            return super().build_train_loop(loop)
+        options = {key: loop[key] for key in loop if key not in ('type', 'by_epoch')}
+        try:
+            return super().build_train_loop(dict(options, type=_RESUMABLE[stock]))
+        except LoaderWithoutIndices as error:
+            options.pop('_scope_', None)
+            return stock(self, error.loader, **options)
+
+    def train(self) -> torch.nn.Module:
+        """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""
+        if self._has_only_scored:
+            self._has_loaded = self._has_only_scored = False
+        else:
+            self._loaded.copy_out()
+        with (
+            stop_request.listening(pass_on=True),
+            self.checkpoints.open(),  # First, since a job that is refused must leave no records.
+            RunStatus.kept(self, 'train', self._asked[0]),
+        ):
+            loop = self.train_loop
+            if loop is not None and not isinstance(loop, ResumableLoop):
+                self._warn_of_plain_loop(loop)
+                stop_request.stop_listening()
+            self._is_training = True
+            try:
+                with ending_with_siblings(self.world_size > 1):
+                    model = super().train()
+            except JobStopped:
+                self.visualizer.close()  # As after_run would, which no hook gets after a stop.
+                raise
+            finally:
+                self._is_training = False
+            done_on_rank_0(self.checkpoints.wait)
+            return model
+
+    def val(self) -> dict:
+        with RunStatus.kept(self, 'val'), Patches() as patches:
+            if self.val_loop:
+                guard_evaluation(patches, self.val_loop, 'val', self.resilience)
+            return super().val()
+
+    def test(self) -> dict:
+        with RunStatus.kept(self, 'test'), Patches() as patches:
+            if self.test_loop:
+                guard_evaluation(patches, self.test_loop, 'test', self.resilience)
+            return super().test()
+
+    def _warn_of_plain_loop(self, loop: BaseLoop) -> None:
+        is_stock = type(loop) in _RESUMABLE and not loads_by_index(loop.dataloader)
+        remedy = (
+            'its dataloader has no batches of indices'
+            if is_stock
+            else 'derive it from ResumableEpochBasedTrainLoop or ResumableIterBasedTrainLoop'
+        )
+        self.logger.warning(
+            f'{type(loop).__name__} runs as it is, without seeded steps, an exact resume, or the '
+            f'guards against signals, bad steps and bad samples: {remedy}.'
+        )
+
+    def load_or_resume(self) -> None:
+        if self._is_training:
+            self._loaded.put_back()
+            if not self._has_loaded:
+                self._start()
+            self.dump_config()
+        if self._has_loaded:
+            return
+        # A validation or a test scores the weights that it is given, whatever `resume` says.
+        self._resume = False
+        if self._load_from is None and self._asked[0]:
+            self._load_from = done_on_rank_0(self.checkpoints.find_newest).path
+        super().load_or_resume()
+        self._has_only_scored = self._has_loaded
+
+    def _start(self) -> None:
+        request = self.request or Request.recovered(*self._asked, self.cfg.filename, sys.argv[1:])
+        is_restart = restart_count() > 0
+        start = done_on_rank_0(
+            partial(decide_start, self, request, self._edits.settings, is_restart)
+        )
+        self._resume, self._load_from = start.resumes, start.path
+        with trusting(start.is_newest):
+            super().load_or_resume()
+        self._has_loaded = True
+        self.checkpoints.drop_downloads()
+        resumed = self._edits.meta if start.resumes else None
+        self.checkpoints.expect_run(start.path, resumed, start.is_newest)
+        if not isinstance(self.train_loop, ResumableLoop):  # That one waits for its first step.
+            self.checkpoints.claim()
+        if start.path and not start.is_newest:
+            self._origins = [*self._origins, origin_name(self, start.path), self._stamp]
+        if is_restart:
+            report_restart(self, start.path if start.resumes else None)
+
+    def load_checkpoint(self, filename: str, *args: object, **kwargs: object) -> dict:
+        source = str(filename)
+        if is_on_store(source):
+            self.logger.info(f'Downloading {source}')
+            filename = str(self.checkpoints.fetch(source))
+        with (
+            nullcontext() if self._is_training else self._loaded.loading(self.model),
+            naming_unlisted_classes(source),
+        ):
+            checkpoint = super().load_checkpoint(filename, *args, **kwargs)
+        self.checkpoints.drop_downloads()
+        self._stamp = origin_stamp(checkpoint.get('meta', {}))
+        if not self._is_training:  # The user's script may go on to train.
+            self._has_only_scored = False
+            self.checkpoints.expect_run(source, None, is_newest=False)
+        return checkpoint
+
+    def resume(
+        self,
+        filename: str,
+        resume_optimizer: bool = True,
+        resume_param_scheduler: bool = True,
+        map_location: str | Callable = 'default',
+    ) -> None:
+        # This also builds the loop, whose hook must be there to see the checkpoint.
+        if isinstance(loop := self.train_loop, ResumableLoop):
+            loop.tracker.source = str(filename)
+        # While this is set, EMAHook takes a checkpoint's trained weights and not their averages.
+        self._resume = True
+        try:
+            with self._edits.resuming(str(filename), resume_param_scheduler):
+                super().resume(filename, resume_optimizer, resume_param_scheduler, map_location)
+        finally:
+            self._resume = False
+        if not self._is_training:
+            self.checkpoints.expect_run(str(filename), self._edits.meta, is_newest=False)
+        self.first_step, self._origins = self.iter, self._edits.meta.get(ORIGINS_KEY, [])
+
+    def save_checkpoint(
+        self,
+        out_dir: str,
+        filename: str,
+        file_client_args: dict | None = None,
+        save_optimizer: bool = True,
+        save_param_scheduler: bool = True,
+        meta: dict | None = None,
+        by_epoch: bool = True,
+        backend_args: dict | None = None,
+    ) -> None:
+        """Call this on every rank, as ``CheckpointHook`` does. Only rank 0 writes."""
+        refuse_spoilt_weights(self.model, self.iter)
+        meta = {**(meta or {}), JOB_KEY: job_name(), ORIGINS_KEY: self._origins}
+        with ExitStack() as stack:
+            if isinstance(loop := built_loops(self).get('train'), ResumableLoop):
+                # Without the optimizer no resume could be exact, so the other ranks are not asked.
+                ranks = gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
+                stack.enter_context(loop.progress_hook.saving(ranks))
+            if self.rank != 0:
+                return
+            place, name = os.path.split(os.path.join(out_dir, filename))
+            folder = self.checkpoints.folder_at(place, backend_args, file_client_args)
+            file = stack.enter_context(self.checkpoints.writing(folder, name))
+            options = save_optimizer, save_param_scheduler, meta, by_epoch
+            super().save_checkpoint(str(file.parent), file.name, None, *options)
+        if save_optimizer and (status := RunStatus.of(self)):
+            status.note('save', step=meta['iter'])  # MMEngine has filled it in.
+
+    def dump_config(self) -> None:
+        """Never over the user's own file, and over a training's copy only once this run trains."""
+        if self.rank != 0:
+            return
+        source = Path(self.cfg.filename or f'{self.timestamp}.py')
+        dump, work = Path(self.work_dir, source.name), self.checkpoints.work
+        is_source = dump.is_file() and source.is_file() and dump.samefile(source)
+        is_taken = not self._is_training and (
+            work.is_locked() or (dump.exists() and work.pointer())
+        )
+        if not (is_source or is_taken or dump in self._portable.copies):
+            super().dump_config()
+            self._portable.add_copy(dump)
+        if not self._is_training:
+            self._portable.add_copy(Path(self.log_dir, 'vis_data/config.py'))
+            self._portable.complete_copies(self.cfg)
+
+
+def _free_timestamp(work_dir: str, timestamp: str) -> str:
+    """Two runs that start within a second would write their logs and records into one folder."""
+    while os.path.exists(os.path.join(work_dir, timestamp)):
+        later = datetime.strptime(timestamp, _TIMESTAMP) + timedelta(seconds=1)
+        timestamp = later.strftime(_TIMESTAMP)
+    return timestamp
+
+
+def _loop_class(options: dict) -> type[BaseLoop] | None:
+    if ('type' in options) == ('by_epoch' in options):  # The Runner refuses these.
+        return None
+    if 'by_epoch' in options:
+        return EpochBasedTrainLoop if options['by_epoch'] else IterBasedTrainLoop
+    if not isinstance(options['type'], str):
+        return options['type']
+    with LOOPS.switch_scope_and_registry(options.get('_scope_')) as loops:
+        return loops.get(options['type'])

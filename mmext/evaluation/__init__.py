@@ -1,0 +1,1 @@
+"""Matching detections with labels, and the metrics."""

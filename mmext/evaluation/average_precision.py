@@ -1,0 +1,117 @@
+"""COCO's AP, for scenes with thousands of objects.
+
+pycocotools compares every detection with every object in Python. This looks only at boxes that
+meet, and gives the same figures.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmext.geo.stitching.merge import Detections
+from mmext.geo.targets.boxes import area, intersection, touching
+
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
+# All, small, medium, large.
+_AREA_RANGES = np.array([(0, 1e10), (0, 32**2), (32**2, 96**2), (96**2, 1e10)])
+_RECALLS = np.linspace(0, 1, 101)
+FALSE, TRUE, IGNORED = 0, 1, 2
+
+
+@dataclass
+class Truth:
+    boxes: np.ndarray
+    labels: np.ndarray
+    crowd: np.ndarray
+    areas: np.ndarray | None = None  # By default those of the boxes.
+    masks: np.ndarray | None = None  # If the detections have them too, they are compared instead.
+
+    def take(self, rows: np.ndarray) -> 'Truth':
+        return replace(
+            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
+        )
+
+
+def average_precision(
+    scenes: list[tuple[Truth, Detections]], classes: int, most: int | None = None
+) -> np.ndarray:
+    """AP by class, area range and IoU threshold; NaN where there is no object.
+
+    ``most`` caps the detections of each class in a scene.
+    """
+    ranked = [_best(found, most) for _, found in scenes]
+    pairs = zip(scenes, ranked, strict=True)
+    outcomes = np.concatenate([_match(truth, found) for (truth, _), found in pairs], axis=-1)
+    order = np.argsort(-np.concatenate([found.scores for found in ranked]), kind='stable')
+    labels = np.concatenate([found.labels for found in ranked])[order]
+    true_labels = np.concatenate([truth.labels for truth, _ in scenes])
+    counted = ~np.concatenate([_left_aside(truth) for truth, _ in scenes], axis=-1)
+
+    result = np.full((classes, len(_AREA_RANGES), len(IOU_THRESHOLDS)), np.nan)
+    for label in range(classes):
+        own = outcomes[..., order[labels == label]]
+        for size, objects in enumerate(counted[:, true_labels == label].sum(axis=1)):
+            if objects:
+                result[label, size] = [_area_under_curve(row, objects) for row in own[size]]
+    return result
+
+
+def _best(found: Detections, most: int | None) -> Detections:
+    order = np.lexsort((-found.scores, found.labels))
+    if most is not None:
+        labels = found.labels[order]
+        order = order[np.arange(len(order)) - np.searchsorted(labels, labels) < most]
+    return found.take(order)
+
+
+def _out_of_range(areas: np.ndarray) -> np.ndarray:
+    return (areas < _AREA_RANGES[:, :1]) | (areas > _AREA_RANGES[:, 1:])
+
+
+def _left_aside(truth: Truth) -> np.ndarray:
+    return truth.crowd | _out_of_range(area(truth.boxes) if truth.areas is None else truth.areas)
+
+
+def _areas(shapes: Truth | Detections) -> np.ndarray:
+    return area(shapes.boxes) if shapes.masks is None else np.array([m.area for m in shapes.masks])
+
+
+def overlaps(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+    """Two rows, the detections and the objects of one class that meet, and the IoU of each pair."""
+    pairs = touching(found.boxes, truth.boxes)
+    guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
+    if found.masks is None or truth.masks is None:
+        shared = area(intersection(found.boxes[guess], truth.boxes[real]))
+    else:
+        both = zip(found.masks[guess], truth.masks[real], strict=True)
+        shared = np.array([one.shared_area(other) for one, other in both])
+    # A crowd is matched by anything that lies within it.
+    rest = np.where(truth.crowd[real], 0, _areas(truth)[real] - shared)
+    return pairs, shared / np.maximum(_areas(found)[guess] + rest, 1e-12)
+
+
+def _match(truth: Truth, found: Detections) -> np.ndarray:
+    """The outcome of each detection, best first within its class, by area range and threshold."""
+    (guess, real), iou = overlaps(truth, found)
+    outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)
+    outcomes[...] = np.where(_out_of_range(_areas(found)), IGNORED, FALSE)[:, None]
+    crowd = truth.crowd.tolist()
+    for size, aside in enumerate(_left_aside(truth)):
+        preferred = np.lexsort((-real, -iou, aside[real], guess))
+        for level, threshold in enumerate(IOU_THRESHOLDS):
+            close = preferred[iou[preferred] >= threshold]
+            matches, taken = {}, set()
+            for one, other in zip(guess[close].tolist(), real[close].tolist(), strict=True):
+                if one not in matches and (other not in taken or crowd[other]):
+                    matches[one] = other
+                    taken.add(other)
+            matched_aside = aside[list(matches.values())]
+            outcomes[size, level, list(matches)] = np.where(matched_aside, IGNORED, TRUE)
+    return outcomes
+
+
+def _area_under_curve(outcomes: np.ndarray, objects: int) -> float:
+    true = np.cumsum(outcomes[outcomes != IGNORED] == TRUE)
+    precision = np.append(true / np.arange(1, len(true) + 1), 0)
+    best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
+    return float(best_from_here[np.searchsorted(true / objects, _RECALLS)].mean())

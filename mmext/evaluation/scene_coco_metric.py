@@ -1,0 +1,88 @@
+"""COCO's AP over whole scenes instead of tiles."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from mmext.core.options import true_or_false, whole_number
+from mmext.geo.targets.masks import boxes_of
+
+from .average_precision import average_precision
+from .scene_metric import SceneMetric, tell_if_nothing_learned
+from .whole_scenes import WholeScene, joined
+
+_KINDS = ('bbox', 'segm')
+
+
+class SceneCocoMetric(SceneMetric):
+    """COCO's AP over whole scenes, in which each object counts once. The keys are CocoMetric's.
+
+    Args:
+        max_per_scene: Score at most this many detections of each class in a scene.
+        classwise: Also give each class's AP, as ``<class>_precision``.
+        metric: 'bbox', 'segm' or both. By default boxes, and masks if the model gives any.
+    """
+
+    default_prefix = 'coco'
+
+    def __init__(
+        self,
+        max_per_scene: int | None = None,
+        classwise: bool = False,
+        metric: str | Sequence[str] | None = None,
+        **kwargs: object,
+    ) -> None:
+        super().__init__(**kwargs)
+        if max_per_scene is not None:
+            whole_number(max_per_scene, 'max_per_scene')
+        self.max_per_scene, self.classwise = max_per_scene, true_or_false(classwise, 'classwise')
+        self.metrics = [metric] if isinstance(metric, str) else list(metric or ())
+        if set(self.metrics) - set(_KINDS):
+            raise ValueError(f'metric={metric!r} must be one or both of {_KINDS}')
+        self.scores_masks = 'segm' in self.metrics or not self.metrics
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        scenes = self.kept(joined(self.scenes_of(results)))
+        has_masks = all(scene.found.masks is not None for scene in scenes)
+        if 'segm' in self.metrics and not has_masks:
+            raise ValueError("metric has 'segm', but the model gives no masks: leave it out")
+        figures: dict[str, float] = {}
+        for kind in self.metrics or _KINDS[: 1 + has_masks]:
+            pairs = [_compared(scene, kind) for scene in scenes]
+            precision = average_precision(
+                pairs, len(self.dataset_meta['classes']), self.max_per_scene
+            )
+            # A class's figure is that of the first kind, so that masks do not change what it means.
+            figures |= {
+                key: value
+                for key, value in self._named(kind, precision).items()
+                if key not in figures
+            }
+        if (best := max(figures[key] for key in figures if key.endswith('_mAP_50'))) >= 0:
+            tell_if_nothing_learned('AP50', best)
+        return figures
+
+    def _named(self, kind: str, precision: np.ndarray) -> dict[str, float]:
+        parts = {
+            f'{kind}_mAP': precision[:, 0],
+            f'{kind}_mAP_50': precision[:, 0, 0],
+            f'{kind}_mAP_75': precision[:, 0, 5],
+            f'{kind}_mAP_s': precision[:, 1],
+            f'{kind}_mAP_m': precision[:, 2],
+            f'{kind}_mAP_l': precision[:, 3],
+        }
+        if self.classwise:
+            classes = self.dataset_meta['classes']
+            parts |= {f'{name}_precision': precision[n, 0] for n, name in enumerate(classes)}
+        return {
+            key: -1.0 if np.isnan(values).all() else round(float(np.nanmean(values)), 3)
+            for key, values in parts.items()
+        }
+
+
+def _compared(scene: WholeScene, kind: str) -> tuple:
+    truth, found = scene.truth, scene.found
+    if kind == 'bbox' or truth.masks is None or found.masks is None:
+        return replace(truth, masks=None), replace(found, masks=None)
+    return replace(truth, boxes=boxes_of(truth.masks)), replace(found, boxes=boxes_of(found.masks))

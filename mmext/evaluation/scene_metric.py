@@ -1,0 +1,191 @@
+"""What the metrics of whole scenes share: putting each scene together from its tiles."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+from mmengine.evaluator import BaseMetric
+from mmengine.logging import MMLogger
+from rasterio import Affine
+
+from mmext.geo.io.grid import Grid, Window
+from mmext.geo.io.scene import fingerprint
+from mmext.geo.io.scene_names import file_name
+from mmext.geo.stitching.links import EDGE
+from mmext.geo.stitching.merge import Detections, merge_tiles
+from mmext.geo.stitching.tile_edges import as_detections, cut_by_scene, on_valid_pixels
+from mmext.geo.targets.boxes import centres
+from mmext.geo.targets.masks import Mask, predicted_masks, union
+
+from .average_precision import Truth
+from .threshold import LEAST_LEARNED
+from .whole_scenes import WholeScene
+
+
+@dataclass(frozen=True, order=True)
+class _Scene:
+    id: int
+    size: tuple[int, int]
+    tile_count: int
+    path: str
+    mosaic: int
+
+
+@dataclass
+class _Tile:
+    scene: _Scene
+    window: Window
+    objects: np.ndarray  # As ``TileIndex.whole_objects`` gives them.
+    found: Detections
+    georeference: tuple | None
+    ground: bytes | None  # What is scored of it, as WKB, under an aoi or a split.
+    true_masks: list[Mask] | None
+    extents: np.ndarray
+    cut: np.ndarray  # Which detections another scene may show more of.
+
+
+def tell_if_nothing_learned(name: str, figure: float) -> None:
+    if figure < LEAST_LEARNED:
+        MMLogger.get_current_instance().warning(
+            f'The model has learned next to nothing that holds on these scenes: {name} is {figure:.3f}. '
+            'If training is over, check with `mmext browse` that the labels lie on their objects, '
+            'and then add labels or epochs.'
+        )
+
+
+class SceneMetric(BaseMetric):
+    scores_masks = False  # If the model gives any.
+    kept_scenes: list[WholeScene] | None = None  # Set it to a list, and rank 0 fills that.
+
+    def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            if 'scene_objects' not in sample:
+                raise ValueError(
+                    f'{type(self).__name__} got {sample.get("img_path")}, which is not a tile packed '
+                    "by a CachedRasterDataset's own pipeline: use CocoMetric for it"
+                )
+            predicted, window = sample['pred_instances'], sample['window']
+            found, true_masks = as_detections(predicted), None
+            if self.scores_masks and 'masks' in predicted and 'instances' in sample:
+                found.masks = predicted_masks(predicted['masks'], *window[:2])
+                true_masks = [
+                    Mask.of_rings(one['mask'], *window[:2]) for one in sample['instances']
+                ]
+            found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
+            scene_id, *size = sample['scene']
+            facts = sample.get('scene_tiles', 0), sample.get('img_path', '')
+            scene = _Scene(scene_id, tuple(size), *facts, sample.get('mosaic', scene_id))
+            place = sample.get('georeference'), sample.get('scored_ground')
+            objects = sample['scene_objects']
+            extents = sample.get('object_extents', np.zeros((len(objects), 7)))
+            cut = cut_by_scene(found.boxes, window, size, sample.get('valid_bits'))
+            self.results.append(
+                _Tile(scene, window, objects, found, *place, true_masks, extents, cut)
+            )
+
+    def kept(self, scenes: list[WholeScene]) -> list[WholeScene]:
+        if self.kept_scenes is not None:
+            self.kept_scenes[:] = scenes
+        return scenes
+
+    def scenes_of(self, results: list[_Tile]) -> list[WholeScene]:
+        """Each by itself: an object that several show is still in each. ``joined`` comes next."""
+        if not results:
+            raise ValueError(
+                f"{type(self).__name__} has no sample to score: check the dataset's files"
+            )
+        by_scene = _by_scene(results)
+        _refuse_split_scenes(by_scene)
+        # Sorted, so that the figure does not depend on which rank had which tile.
+        scenes = [
+            _put_together(scene, [tiles[window] for window in sorted(tiles)])
+            for scene, tiles in sorted(by_scene.items())
+        ]
+        count = len(self.dataset_meta['classes'])
+        if (largest := max(scene.found.labels.max(initial=0) for scene in scenes)) >= count:
+            raise ValueError(
+                f'the model has predicted class number {largest}, but the dataset has only '
+                f"{count} classes: correct num_classes, or the dataset's metainfo"
+            )
+        return scenes
+
+
+def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
+    parts = np.concatenate([tile.objects for tile in tiles])
+    windows = np.array([tile.window for tile in tiles])
+    _, firsts, owners = np.unique(parts[:, 0], return_index=True, return_inverse=True)
+    objects = parts[firsts]
+    areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
+    points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
+    truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
+    found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
+    extents = np.concatenate([tile.extents for tile in tiles])[firsts].astype(float)
+    parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
+    cut = np.array([any(map(parts_cut.__getitem__, own)) for own in members], bool)
+
+    if all(tile.true_masks is not None for tile in tiles):
+        seen = np.concatenate([tile.found.masks for tile in tiles])
+        found.masks = np.array([union(list(seen[own])) for own in members], object)
+        pieces = defaultdict(list)
+        for owner, mask in zip(
+            owners, (m for tile in tiles for m in tile.true_masks or ()), strict=True
+        ):
+            pieces[owner].append(mask)
+        truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
+    ground = None
+    if tiles[0].ground is not None:
+        ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
+        truth = replace(truth, boxes=_as_shown(tiles, parts, owners))
+        # Where its tiles end, as at the border of a split, another scene's may show more.
+        shown = shapely.union_all([shapely.box(x, y, x + w, y + h) for x, y, w, h in windows])
+        shapely.prepare(shown)
+        cut |= ~shapely.covers(
+            shown, shapely.box(*(found.boxes + np.array([-1, -1, 1, 1]) * EDGE).T)
+        )
+    transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
+    placed = Grid(*scene.size, Affine(*transform), crs), truth, points, found
+    return WholeScene(scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut)
+
+
+def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """Each object's box within the tiles. No detection can reach into the other part of a split."""
+    windows = np.repeat([tile.window for tile in tiles], [len(t.objects) for t in tiles], axis=0)
+    boxes = np.tile([np.inf, np.inf, -np.inf, -np.inf], (owners.max(initial=-1) + 1, 1))
+    np.minimum.at(boxes[:, :2], owners, np.maximum(parts[:, 1:3], windows[:, :2]))
+    np.maximum.at(boxes[:, 2:], owners, np.minimum(parts[:, 3:5], windows[:, :2] + windows[:, 2:]))
+    return boxes
+
+
+def _by_scene(results: list[_Tile]) -> dict[_Scene, dict[Window, _Tile]]:
+    """Paths with one id are machines' copies of one scene, unless a tile has come from two of them."""
+    paths = defaultdict(set)
+    for tile in results:
+        paths[tile.scene.id, tile.window].add(tile.scene.path)
+    lookalikes = {scene_id for (scene_id, _), seen in paths.items() if len(seen) > 1}
+    first_copies: dict[int, _Scene] = {}
+    by_scene: dict[_Scene, dict[Window, _Tile]] = defaultdict(dict)
+    for tile in results:
+        scene = tile.scene
+        if scene.id in lookalikes:
+            key = replace(scene, mosaic=fingerprint(scene.path))
+        else:
+            key = first_copies.setdefault(scene.id, scene)
+        by_scene[key][tile.window] = tile
+    return by_scene
+
+
+def _refuse_split_scenes(by_scene: dict[_Scene, dict[Window, _Tile]]) -> None:
+    """Each half of a scene would be scored against the objects that reach into it."""
+    partial = Counter(
+        (file_name(scene.path).name, scene.size)
+        for scene, tiles in by_scene.items()
+        if len(tiles) < scene.tile_count
+    )
+    for (name, _), parts in partial.items():
+        if parts > 1:
+            raise ValueError(
+                f'the ranks have seen different files or labels for the scene {name}: make the '
+                'copies of the data the same on all machines'
+            )

@@ -1,0 +1,220 @@
+"""Has a metric count each object once, however many scenes of a mosaic show it.
+
+Each label and each detection ends up in one scene. A detection goes to that of the label beside it.
+"""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+
+from mmext.geo.io.grid import Grid
+from mmext.geo.io.ground import between_grids
+from mmext.geo.stitching.borders import Borders
+from mmext.geo.stitching.merge import Detections
+from mmext.geo.stitching.object_store import Ledger, SceneObjects
+from mmext.geo.stitching.seams import Sightings, groups, likeness_of
+from mmext.geo.stitching.tile_edges import on_ground
+from mmext.geo.targets.boxes import area, centres, iou, touching
+from mmext.geo.targets.masks import union
+
+from .average_precision import Truth
+
+Row = tuple[int, int]  # A scene's number, and a row of its arrays.
+
+
+class WholeScene(NamedTuple):
+    path: str
+    grid: Grid
+    truth: Truth
+    centres: np.ndarray  # Of the labels.
+    found: Detections
+    id: int
+    windows: np.ndarray  # Of its tiles.
+    mosaic: int
+    ground: shapely.Geometry | None  # What is scored of it, under an aoi or a split.
+    # Until the scenes are joined: the labels' ``TileIndex.object_extents``, and the cut detections.
+    extents: np.ndarray
+    cut: np.ndarray
+
+
+def _moved(boxes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    shapes = between_grids(shapely.box(*boxes.reshape(-1, 4).T), source, target)
+    return shapely.bounds(shapes).reshape(boxes.shape)
+
+
+class _Seams:
+    def __init__(self, borders: Borders) -> None:
+        self.grids = [borders.grids[place] for place in borders.place_of]
+        self.near = [
+            [n for near in borders.near[place] for n in borders.scenes_in[near] if n != number]
+            for number, place in enumerate(borders.place_of)
+        ]
+        self._borders = borders
+
+    def rows_near(self, scene: int, boxes: np.ndarray) -> np.ndarray:
+        shared = self._borders.shared(self._borders.place_of[scene])
+        return np.flatnonzero(shapely.intersects(shared, shapely.box(*boxes.T)))
+
+
+def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]]:
+    """The groups of labels that are one object. Their boxes may reach beyond their scene."""
+    seams, pairs = _Seams(borders), []
+    rows = [seams.rows_near(number, own.boxes) for number, own in enumerate(labels)]
+    near = [Sightings(*(part[rows[n]] for part in own)) for n, own in enumerate(labels)]
+    for one, others in enumerate(seams.near):
+        for other in (other for other in others if other > one):
+            boxes = _moved(near[other].boxes, seams.grids[other], seams.grids[one])
+            found = likeness_of(near[one], near[other]._replace(boxes=boxes))
+            for ours, theirs, likeness in zip(*(part.tolist() for part in found), strict=True):
+                pairs.append((-likeness, (one, rows[one][ours]), (other, rows[other][theirs])))
+    things = sorted({thing for pair in pairs for thing in pair[1:]})
+    numbers = {thing: number for number, thing in enumerate(things)}
+    links = np.array([(numbers[a], numbers[b]) for _, a, b in sorted(pairs)], int)
+    marks = {number: {thing[0]} for number, thing in enumerate(things)}
+    return [sorted(things[number] for number in group) for group in groups(links, marks)]
+
+
+def joined(scenes: Sequence[WholeScene], score_thr: float = 0) -> list[WholeScene]:
+    """With what lies on their ground. At a ``score_thr``, ``predict`` would write those detections."""
+    borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
+    if any(borders.near):
+        scenes = _join_found(_join_labels(scenes, borders), borders, score_thr)
+    seams = _Seams(borders)
+    scenes = [_on_its_ground(scenes, number, seams.near[number]) for number in range(len(scenes))]
+    return _by_their_labels(scenes, borders) if any(borders.near) else scenes
+
+
+def _on_its_ground(scenes: Sequence[WholeScene], number: int, near: list[int]) -> WholeScene:
+    """An object counts by its centre, which may lie in the next scene."""
+    scene = scenes[number]
+    if scene.ground is None:
+        return scene
+    grounds = [(scenes[n].ground, scenes[n].grid) for n in near if scenes[n].ground is not None]
+
+    def is_scored(points: np.ndarray) -> np.ndarray:
+        inside = on_ground(points, scene.ground)
+        for ground, grid in grounds:
+            places = between_grids(shapely.points(points[~inside]), scene.grid, grid)
+            inside[~inside] = on_ground(shapely.get_coordinates(places), ground)
+        return inside
+
+    truth = replace(scene.truth, crowd=scene.truth.crowd | ~is_scored(scene.centres))
+    found = scene.found.take(is_scored(np.nan_to_num(centres(scene.found.boxes))))
+    return scene._replace(truth=truth, found=found)
+
+
+def _join_labels(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeScene]:
+    sightings = [Sightings(s.extents[:, :4], s.truth.labels, s.extents[:, 6] > 0) for s in scenes]
+    new = [
+        s._replace(truth=s.truth.take(np.arange(len(s.centres))), centres=s.centres.copy())
+        for s in scenes
+    ]
+    kept = [np.ones(len(scene.centres), bool) for scene in scenes]
+    for group in same_labels(borders, sightings):
+        shown, crowd, clipped = np.array([scenes[n].extents[row, 4:] for n, row in group]).T
+        home, own = group[np.lexsort((-shown, clipped, crowd))[0]]
+        truth, grid = new[home].truth, scenes[home].grid
+        for number, row in group:
+            kept[number][row] = (number, row) == (home, own)
+        extent = scenes[home].extents[own]
+        if not extent[6] and np.allclose(extent[:4], truth.boxes[own], 0, 0.1):
+            continue  # That scene shows all of it.
+        boxes = np.array([_moved(scenes[n].truth.boxes[r], scenes[n].grid, grid) for n, r in group])
+        whole = _around(boxes)
+        if np.allclose(new[home].centres[own], centres(truth.boxes[[own]])):  # It is no point.
+            new[home].centres[own] = centres(whole[None])
+        if truth.areas is not None:
+            truth.areas[own] *= area(whole[None])[0] / max(area(truth.boxes[[own]])[0], 1e-9)
+        # Parts that are each too small to count may together be enough.
+        enough = shown.sum() * min(1, area(whole[None])[0] / max(area(boxes).sum(), 1e-9)) >= 1
+        truth.boxes[own], truth.crowd[own] = whole, crowd.all() or not enough
+        if truth.masks is not None:
+            parts = [(scenes[n].truth.masks[r], scenes[n].grid) for n, r in group]  # type: ignore[index]
+            truth.masks[own] = union([mask.moved(source, grid) for mask, source in parts])
+    return [
+        scene._replace(truth=scene.truth.take(rows), centres=scene.centres[rows])
+        for scene, rows in zip(new, kept, strict=True)
+    ]
+
+
+def _around(boxes: np.ndarray) -> np.ndarray:
+    return np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)]
+
+
+def _join_found(scenes: list[WholeScene], borders: Borders, score_thr: float) -> list[WholeScene]:
+    seams, given = _Seams(borders), list[Row]()
+    new = [scene.found.take(np.arange(len(scene.cut))) for scene in scenes]
+    kept = [np.ones(len(scene.cut), bool) for scene in scenes]
+    with closing(sqlite3.connect(':memory:')) as file:
+        ledger = Ledger(file, borders, score_thr)
+        for number, (found, cut) in enumerate((scene.found, scene.cut) for scene in scenes):
+            rows = seams.rows_near(number, found.boxes)
+            kept[number][rows] = False
+            rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
+            ledger.add(
+                number, [SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))]
+            )
+            given += [(number, row) for row in rows.tolist()]
+        objects = [[given[part.id] for part in parts] for parts in ledger.objects()]
+    for group in objects:
+        (home, own), grid = group[0], scenes[group[0][0]].grid
+        kept[home][own] = True
+        if len(group) > 1:
+            parts = [_found_on(grid, scenes[n], np.array([row])) for n, row in group]
+            new[home].boxes[own] = _around(np.vstack([part.boxes for part in parts]))
+            if (masks := new[home].masks) is not None:
+                masks[own] = union([part.masks[0] for part in parts if part.masks is not None])
+    return [s._replace(found=f.take(rows)) for s, f, rows in zip(scenes, new, kept, strict=True)]
+
+
+def _found_on(grid: Grid, scene: WholeScene, rows: np.ndarray) -> Detections:
+    found = scene.found.take(rows)
+    if found.masks is not None:
+        found.masks = np.array([mask.moved(scene.grid, grid) for mask in found.masks], object)
+    return replace(found, boxes=_moved(found.boxes, scene.grid, grid))
+
+
+def _by_their_labels(scenes: list[WholeScene], borders: Borders) -> list[WholeScene]:
+    seams, parts = _Seams(borders), defaultdict(list)
+    at_seams = [
+        scene.truth.take(seams.rows_near(number, _reach(scene.truth.boxes)))
+        for number, scene in enumerate(scenes)
+    ]
+    for number, scene in enumerate(scenes):
+        found, homes = scene.found, np.full(len(scene.found.scores), number)
+        if others := seams.near[number]:
+            truths = [scene.truth, *(at_seams[other] for other in others)]
+            owners = np.repeat([number, *others], [len(truth.labels) for truth in truths])
+            grids = (scenes[owner].grid for owner in (number, *others))
+            boxes = [
+                _moved(t.boxes, grid, scene.grid) for t, grid in zip(truths, grids, strict=True)
+            ]
+            labels = np.concatenate([truth.labels for truth in truths])
+            guess, real = _nearest(found, np.vstack(boxes), labels)
+            homes[guess] = owners[real]
+        for home in {number, *homes.tolist()}:
+            rows = np.flatnonzero(homes == home)
+            own = found.take(rows) if home == number else _found_on(scenes[home].grid, scene, rows)
+            parts[home].append(own)
+    return [scene._replace(found=Detections.joined(parts[n])) for n, scene in enumerate(scenes)]
+
+
+def _reach(boxes: np.ndarray) -> np.ndarray:
+    """Three times as wide: a detection that is near enough to a point need not touch its box."""
+    return 2 * boxes - boxes[:, [2, 3, 0, 1]]
+
+
+def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Two rows: detections, and the label of its class that each overlaps most, or is nearest to."""
+    pairs = touching(found.boxes, _reach(boxes))
+    guess, real = pairs = pairs[:, found.labels[pairs[0]] == labels[pairs[1]]]
+    first, second = found.boxes[guess], boxes[real]
+    distances = np.linalg.norm(centres(first) - centres(second), axis=1)
+    order = np.lexsort((real, distances, -iou(first, second), guess))
+    return pairs[:, order[np.diff(guess[order], prepend=-1) > 0]]

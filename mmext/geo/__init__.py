@@ -1,0 +1,1 @@
+"""Scenes, tiles and shapes. Nothing here imports an mm* package."""

@@ -1,0 +1,230 @@
+"""Reads a dataset's scenes and labels into its index. Of a machine's ranks, only one need do so."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mmext.core.index import DependsOn, Index
+
+from .cache.blocks import BlockCache
+from .cache.reader import SceneReader, check_tile_bytes
+from .cache.readers import scene_arrays
+from .io.band_files import band_file
+from .io.band_stack import describe_scene
+from .io.describe_all import WithSidecars, describe_all
+from .io.find_scenes import SceneSpec, find_scenes
+from .io.ground import unit_metres
+from .io.patterns import FilePattern
+from .io.scene import Scene, fingerprint
+from .io.scene_names import BAND, file_name, public_name
+from .io.view import View
+from .labels.aoi import surveyed_areas
+from .labels.label_file import LabelOptions
+from .labels.label_source import LabelSource, Objects
+from .labels.yolo import name_files
+from .tiling.jitter import surrounding_arrays
+from .tiling.layout import Layout
+from .tiling.limits import check_limits
+from .tiling.split import GroundSplit
+from .tiling.tile_index import TileIndex, index_scene, joined
+from .tiling.windows import tile_count
+
+MAX_TILES = 20_000_000
+
+
+def count_tiles(scene: Scene, size: int, overlap: int) -> int:
+    """Also refuses a scene whose tiles would be too large."""
+    width, height = scene.grid.width, scene.grid.height
+    check_tile_bytes(scene, min(width, size), min(height, size))
+    return tile_count(width, size, overlap) * tile_count(height, size, overlap)
+
+
+class Survey(NamedTuple):
+    """What the log says of the data at every start."""
+
+    labels: str
+    warnings: list[str]
+    kinds: Counter[tuple[int, str]]  # Scenes, by their channels and type.
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """Its fields are the options of ``CachedRasterDataset`` on which the index depends."""
+
+    scenes: SceneSpec | Scene
+    root: str
+    prefix: str
+    view: View
+    labels: Sequence[FilePattern]
+    classes: Sequence[object]
+    label_field: str | None
+    point_size: float | None
+    label_crs: str | None
+    label_layer: str | None
+    tile_size: int
+    overlap: int
+    min_visible: float
+    filter_cfg: Mapping
+    test_mode: bool
+    class_map: Mapping | None
+    aoi: FilePattern | None
+    split: GroundSplit | None
+    reach: int  # How far a tile may move.
+
+    def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
+        """The arrays are those of ``TileIndex``, ``Surroundings`` and ``Readers``, and kept 'tiles'."""
+        will_open = WithSidecars(depends_on)
+        scenes = self._describe_scenes(will_open)
+        source = None
+        if self.labels:
+            options = LabelOptions(self.label_field, False, self.label_crs, self.label_layer)
+            source = LabelSource(
+                self.labels, scenes, self.classes, options, self.point_size, self.class_map
+            )
+            for path in source.files:
+                will_open(path)
+            for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
+                depends_on(str(file))
+        surveyed, doubts = None, list[str]()
+        if self.aoi:
+            for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in scenes):
+                will_open(path)
+            surveyed, doubts = surveyed_areas(self.aoi, scenes, self.label_crs)
+        layout = Layout(scenes, surveyed, self.split)
+        arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
+        if self.point_size is None:  # Without points, the boxes give the centres.
+            arrays['object_centres'] = np.empty((0, 2))
+        index = TileIndex.among(arrays)
+        labels, warnings = source.conclude() if source else ('no labels', [])
+        if self.aoi or self.split:
+            labels += self._account_for_ground(index)
+
+        scenes = [self._identified(scene, number, index) for number, scene in enumerate(scenes)]
+        for scene in scenes:  # A VRT has its pixels elsewhere.
+            for path in scene.parts.paths if scene.parts else ():
+                depends_on(path)
+        tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
+        kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
+        state: dict = dict(
+            survey=Survey(labels, warnings + doubts + layout.doubts, kinds),
+            division=layout.division,
+        )
+        state['encodings'] = {scene.encoding: scene.name for scene in reversed(scenes)}
+        return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
+
+    def _cut(
+        self, number: int, scene: Scene, source: LabelSource | None, layout: Layout
+    ) -> dict[str, np.ndarray]:
+        objects = source.objects(scene) if source else Objects.none()
+        if source:
+            label_file = ', '.join(map(public_name, source.paths[scene.path][:3]))
+            check_limits(scene, objects, label_file, self.tile_size, self.overlap)
+        cutting = self.tile_size, self.overlap, self.min_visible
+        if not (self.aoi or self.split or self.reach):
+            return index_scene(scene.grid, objects, *cutting)
+        plot = layout.plot(number, objects, *cutting, cut=not self.test_mode)
+        arrays = index_scene(scene.grid, plot.objects, *cutting, plot.windows)
+        return arrays | surrounding_arrays(plot, self.reach)
+
+    def _account_for_ground(self, index: TileIndex) -> str:
+        """For the log. Raises if the dataset's ground has no tile, or none of the objects."""
+        limits = ['the aoi'] * bool(self.aoi)
+        remedy = 'check the aoi'
+        if self.split:
+            limits.append(f'the {self.split.part} part of the split')
+            remedy = f'try another split.seed than {self.split.seed}, or another split.val'
+        ground = ' and '.join(limits)
+        if not len(index.windows):
+            raise ValueError(f'no tile fits in {ground}: {remedy}')
+        scene_of = index.scene_of(
+            np.repeat(np.arange(len(index.windows)), np.diff(index.instance_ends))
+        )
+        count = len(np.unique((index.objects + index.object_ends[scene_of])[~index.ignored]))
+        if self.labels and not count:
+            raise ValueError(
+                f'no label of {public_name(self.labels[0].path)} lies in {ground}: {remedy}'
+            )
+        return f'; {count} objects are in {ground}' if self.labels else ''
+
+    def _identified(self, scene: Scene, number: int, index: TileIndex) -> Scene:
+        """Two datasets of a concat may cut or label one file in two ways, and those are two scenes.
+
+        Nothing here may differ between machines, as a folder or a computed coordinate could.
+        """
+        labels = index.object_labels[slice(*index.object_ends[number : number + 2])]
+        labelling = (
+            ' '.join(file_name(pattern.path).name for pattern in self.labels),
+            self.label_layer,
+            self.point_size,
+            labels.tobytes(),
+        )
+        cutting: tuple = self.tile_size, self.overlap, self.min_visible
+        if self.aoi or self.split:
+            cutting += (self.aoi and file_name(self.aoi.path).name, self.split)
+        return replace(scene, id=fingerprint(scene.id, number, labelling, cutting))
+
+    def _described(self, will_open: DependsOn) -> Iterable[Scene]:
+        if isinstance(self.scenes, Scene):
+            return [self.scenes]
+        bands = self.view.bands
+        paths = find_scenes(self.scenes, self.root, self.prefix, bands)
+        for path in paths:
+            for file in (band_file(path, band) for band in bands or ()) if BAND in path else [path]:
+                will_open(file)
+        return describe_all(paths, lambda path: describe_scene(path, *self.view))
+
+    def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
+        scenes, tiles = [], 0
+        for scene in self._described(will_open):
+            scenes.append(scene)
+            tiles += count_tiles(scene, self.tile_size, self.overlap)
+            if tiles > MAX_TILES:
+                width, height = scene.grid.width, scene.grid.height
+                raise ValueError(
+                    f'{scene.name} ({width:,} x {height:,} pixels) brings the dataset to {tiles:,} '
+                    f'tiles, past the limit of {MAX_TILES:,}: check tile_size={self.tile_size}, '
+                    f'overlap={self.overlap} and resolution={self.view.resolution} (in the unit of '
+                    'the CRS), or split the scenes over a ConcatDataset'
+                )
+        if self.view.resolution:
+            _refuse_mixed_units(scenes, self.view.resolution)
+        return scenes
+
+    def _kept(self, index: TileIndex, readers: list[SceneReader]) -> np.ndarray:
+        options = self.filter_cfg
+        keep = np.ones(len(index.windows), bool)
+        targets_before = np.concatenate([[0], np.cumsum(~index.ignored)])
+        is_empty = np.diff(targets_before[index.instance_ends]) == 0
+        if not self.test_mode:
+            keep &= index.windows[:, 2:].min(axis=1) >= options.get('min_size', 0)
+            if options.get('filter_empty_gt'):
+                keep &= ~is_empty
+        if options.get('filter_nodata'):
+            for tile in np.flatnonzero(keep):
+                reader = readers[index.scene_of(tile)]
+                keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
+        if not self.test_mode and (ratio := options.get('empty_ratio')) is not None and ratio < 1:
+            allowed = int((keep & ~is_empty).sum() * ratio / (1 - ratio) + 1e-9)
+            # numpy keeps the stream of RandomState the same in all its versions.
+            empty = np.random.RandomState(0).permutation(np.flatnonzero(keep & is_empty))
+            keep[empty[allowed:]] = False
+        if not keep.any():
+            raise ValueError(
+                f'filter_cfg={options} leaves none of the {len(keep)} tiles of '
+                f'{readers[0].scene.name}{" and the other scenes" * (len(readers) > 1)}: loosen it, '
+                'or check ann_file and tile_size'
+            )
+        return np.flatnonzero(keep)
+
+
+def _refuse_mixed_units(scenes: list[Scene], resolution: float) -> None:
+    units = {unit_metres(scene.grid.crs): scene for scene in scenes}
+    if max(units) > 1.01 * min(units):
+        one, other = units[min(units)], units[max(units)]
+        raise ValueError(
+            f'resolution={resolution:g} is in the unit of the CRS, in which {one.name} and '
+            f'{other.name} differ: give gsd=METRES instead'
+        )

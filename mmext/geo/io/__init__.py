@@ -1,0 +1,1 @@
+"""Finds scenes, describes them, and decodes their pixels through GDAL."""

@@ -1,0 +1,155 @@
+"""Describes a scene as a dataset views it, also one that has a file for each band."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import shapely
+
+from .band_files import Band, band_file
+from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
+from .ground import moved, pixel_metres, pixel_sides, whole
+from .resample import resampled, with_size
+from .scene import Scene, describe, fingerprint
+from .scene_names import BAND, public_name
+from .source_files import Parts
+
+_LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
+_SAME_SIZE = 0.03  # Pixels that are this close to a gsd would only be blurred.
+_MOST_ENLARGING = 64
+
+
+def describe_scene(
+    path: str,
+    bands: Sequence[Band] | None = None,
+    crs: str | None = None,
+    resolution: float | None = None,
+    resampling: str = 'nearest',
+    gsd: float | None = None,
+    scale_offset: Encoding | Literal[False] | None = None,
+) -> Scene:
+    """The options are those of a ``View``."""
+    scene = _whole(path, bands, crs, resolution, resampling)
+    scene = _at_gsd(scene, gsd) if gsd else scene
+    return _encoded(scene, scale_offset) if scale_offset else scene
+
+
+def _at_gsd(scene: Scene, gsd: float) -> Scene:
+    if scene.grid.crs is None:
+        problem = scene.unplaced or 'has no CRS: assign it one, or leave gsd out'
+        raise ValueError(f'gsd={gsd:g} is in metres, but {scene.name} {problem}')
+    factors = pixel_sides(scene.grid) / gsd
+    if np.allclose(factors, 1, 0, _SAME_SIZE):
+        return scene
+    width, height = np.round(factors * (scene.grid.width, scene.grid.height)).astype(int).tolist()
+    if min(width, height) < 2 or factors.max() > _MOST_ENLARGING:
+        raise ValueError(
+            f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
+            f'gsd={gsd:g}: check its georeference, or leave it out'
+        )
+    # It fills its grid, so no value need stand for the outside.
+    return replace(resampled(scene, with_size(scene.grid, width, height)), nodata=scene.nodata)
+
+
+def _encoded(scene: Scene, target: Encoding) -> Scene:
+    """A file that states no scale or offset is taken to have those of ``target``."""
+    if len(target) not in (1, scene.channels):
+        raise ValueError(
+            f'scale_offset has {len(target)} pairs, but {scene.name} gives {scene.channels} '
+            'channels: give one pair, or one for each'
+        )
+    is_unstated = np.equal(scene.encoding, UNSTATED).all(axis=1, keepdims=True)
+    source = encoding_of(np.where(is_unstated, target, scene.encoding))
+    if source == target:
+        return replace(scene, encoding=target)
+    line = conversion(source, target)
+    return replace(
+        scene,
+        layers=scene.layers or (scene,),
+        encoding=target,
+        conversion=line,
+        dtype=scene.dtype if keeps_type(scene.dtype, line) else np.dtype(np.float32),
+        id=fingerprint(scene.id, source, target),
+        version=fingerprint(scene.version, source, target),
+    )
+
+
+def _whole(
+    path: str,
+    bands: Sequence[Band] | None,
+    crs: str | None,
+    resolution: float | None,
+    resampling: str,
+) -> Scene:
+    if BAND not in path:
+        numbers = [band for band in bands or () if isinstance(band, int)]
+        if len(numbers) < len(bands or ()):
+            raise ValueError(
+                f'bands={bands} has names, but {public_name(path)} is one file: put {BAND} where '
+                "the name stands in the scenes' paths, or give the numbers of the file's bands"
+            )
+        return describe(path, numbers or None, crs, resolution, resampling)
+    if not bands:
+        raise ValueError(f"{public_name(path)} needs the bands' names, as in bands=('B02', 'B03')")
+
+    layers = []
+    for file in (band_file(path, band) for band in bands):
+        layer = describe(file, None, crs, resolution, resampling)
+        is_coloured_in = layer.palette is not None  # As a map of land cover is, for the eye.
+        layers.append(describe(file, [1], crs, resolution, resampling) if is_coloured_in else layer)
+    return _stacked(path, layers, resampling)
+
+
+def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
+    finest = min(layers, key=lambda one: (pixel_metres(one.native), -one.native.width))
+    for layer in layers:
+        _check_same_place(layer, finest)
+    nodata = [
+        np.full(layer.channels, np.nan) if layer.band_nodata is None else layer.band_nodata
+        for layer in layers
+    ]
+    parts = [layer.parts for layer in layers if layer.parts]
+    channels = sum(layer.channels for layer in layers)
+    on_finest = (
+        layer
+        if layer.grid == finest.grid
+        else replace(layer, grid=finest.grid, nodata=layer.nodata or 0, resampling=resampling)
+        for layer in layers
+    )
+    return replace(
+        finest,
+        path=path,
+        layers=tuple(on_finest),
+        colours=(),
+        encoding=encoding_of(
+            np.vstack([np.broadcast_to(one.encoding, (one.channels, 2)) for one in layers])
+        ),
+        bands=tuple(range(1, channels + 1)),
+        dtype=np.result_type(*(layer.dtype for layer in layers)),
+        nodata=layers[0].nodata,
+        band_nodata=None if np.isnan(np.hstack(nodata)).all() else np.hstack(nodata),
+        parts=Parts(
+            [file for part in parts for file in part.paths],
+            [stamp for part in parts for stamp in part.stamps],
+            np.vstack([part.areas for part in parts]),
+        ),
+        id=fingerprint(*(layer.id for layer in layers)),
+        version=fingerprint(*(layer.version for layer in layers)),
+    )
+
+
+def _check_same_place(layer: Scene, finest: Scene) -> None:
+    own, target = layer.native, finest.native
+    if own == target:
+        return
+    if own.crs is None or target.crs is None:
+        problem = 'differ in their pixels, and one has no CRS by which to align them'
+    elif shapely.area(moved(whole(own), own, target)) < _LEAST_OVERLAP * whole(target).area:
+        problem = 'do not show the same ground'
+    else:
+        return
+    raise ValueError(
+        f'{layer.name} and {finest.name} are bands of one scene, but {problem}: check their '
+        'georeference, and the pattern of scenes'
+    )

@@ -1,0 +1,73 @@
+"""Hears what GDAL says while it reads. Of many kinds of damage it only warns, and makes pixels up."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from rasterio.errors import RasterioIOError
+
+from mmext.compat.patches import process_patches
+from mmext.core.tokens import without_queries
+
+from .scene_names import is_web
+
+_DAMAGE = re.compile(
+    r'Corrupt JPEG|Premature (end|EO[LF])|Bad code word|Line length mismatch|Discarding \d+ bytes|'
+    r'IO error during reading|Can ?not read TIFF directory|Cannot read offset/size|'
+    r'VSIFReadL.* failed|^missing (, or )?\]|disk image is malformed'
+)
+
+
+class _Listener(threading.local):
+    heard: list[str] | None = None
+    path = ''
+
+
+_listener = _Listener()
+
+
+def _harmless(message: str) -> str:
+    # GDAL names a file by what follows its last slash, which may lie within the token.
+    query = _listener.path.replace(' ', '%20').partition('?')[2] if is_web(_listener.path) else ''
+    tail = query.rpartition('/')[2]
+    message = message.replace(f'?{query}', '') if query else message
+    return without_queries(message.replace(tail, '') if len(tail) > 3 else message)
+
+
+def _overhear(log: Callable[..., None], *args: object, **kwargs: object) -> None:
+    """rasterio passes GDAL's message as the last argument."""
+    if _listener.heard is not None and isinstance(args[-1], str):
+        _listener.heard.append(message := _harmless(args[-1]))
+        args = (*args[:-1], message)
+    log(*args, **kwargs)
+
+
+@cache
+def _tap_loggers() -> None:
+    # A handler would hear nothing in a program that has turned rasterio's logging down.
+    for name in ('rasterio._env', 'rasterio._err'):
+        for method in ('log', 'info'):
+            process_patches.wrap(logging.getLogger(name), method, _overhear)
+
+
+@contextmanager
+def heeding_gdal(path: str) -> Iterator[None]:
+    """Turn a warning of damage into an error, and give any error of GDAL's its cause and no token."""
+    _tap_loggers()
+    outer = _listener.heard, _listener.path
+    heard: list[str] = []
+    _listener.heard, _listener.path = heard, path
+    try:
+        yield
+    except Exception as error:
+        if not type(error).__module__.startswith('rasterio'):
+            raise
+        causes = dict.fromkeys([_harmless(str(error.__cause__ or error)), *heard[:1]])
+        raise RasterioIOError('; '.join(map(str.strip, causes))) from None
+    finally:
+        _listener.heard, _listener.path = outer
+    if damage := next(filter(_DAMAGE.search, heard), None):
+        raise RasterioIOError(f'it is damaged: {" ".join(damage.split())}')

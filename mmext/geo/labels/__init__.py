@@ -1,0 +1,1 @@
+"""Reads label files. A format is one module, which formats.py lists."""

@@ -1,0 +1,229 @@
+"""Finds each scene's objects, and accounts for every label that did not become one."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import shapely
+
+from mmext.geo.io.geometry import footprint, whereabouts
+from mmext.geo.io.patterns import FilePattern
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import absolute, file_name, is_url, public_name
+from mmext.geo.io.vsi_files import exists
+
+from .class_names import Classes, spelling
+from .formats import read_labels
+from .label_file import LabelFile, LabelOptions
+from .label_paths import label_files
+from .vector import VectorFile
+
+_EDGE = 2  # Pixels by which a hand may miss the edge of a scene.
+
+
+@dataclass
+class Objects:
+    """The objects of one scene, in its pixels."""
+
+    boxes: np.ndarray
+    outlines: np.ndarray  # None for the box around a point.
+    labels: np.ndarray
+    crowd: np.ndarray
+    areas: np.ndarray | None = None  # Those that the label file states, and otherwise NaN.
+    clipped: np.ndarray | None = None  # It may end at the scene's edge only since its file does.
+
+    @classmethod
+    def none(cls) -> 'Objects':
+        return cls(np.empty((0, 4)), np.empty(0, object), np.empty(0, np.int32), np.empty(0, bool))
+
+    @classmethod
+    def joined(cls, parts: Sequence['Objects']) -> 'Objects':
+        if len(parts) < 2:
+            return parts[0] if parts else cls.none()
+        return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
+
+    def take(self, rows: np.ndarray) -> 'Objects':
+        return replace(
+            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
+        )
+
+
+class LabelSource:
+    """Call ``objects`` for every scene, and then ``conclude``."""
+
+    def __init__(
+        self,
+        patterns: Sequence[FilePattern],
+        scenes: Sequence[Scene],
+        classes: Sequence[object],
+        options: LabelOptions,
+        point_size: float | None = None,
+        class_map: Mapping | None = None,
+    ) -> None:
+        self._name = ', '.join(public_name(pattern.path) for pattern in patterns)
+        if not classes or isinstance(classes, str):
+            raise ValueError(
+                f'ann_file={self._name!r} needs a tuple of class names, not {classes!r}: '
+                "give metainfo=dict(classes=('tree',))"
+            )
+        self._named, self._point_size = {pattern.path for pattern in patterns}, point_size
+        self._classes = Classes(classes, class_map)
+        self._options = options._replace(
+            need_field=len(classes) > 1 or bool(class_map),
+            classes=self._classes.names,
+            mapped=self._classes.mapped,
+        )
+        # The scenes of each label file, and the files of each scene.
+        self.files = label_files(patterns, [scene.path for scene in scenes], self._options)
+        self.paths: dict[str, list[str]] = defaultdict(list)
+        for path, own in self.files.items():
+            for scene_path in own:
+                self.paths[scene_path].append(path)
+        self._open_files: dict[str, LabelFile] = {}
+        # Which of a file's labels have met no scene yet.
+        self._unplaced: dict[str, np.ndarray] = {}
+        self._centred: dict[str, np.ndarray] = {}  # Which have their centre in one.
+        self._doubts: list[str] = []
+        self._missing: list[str] = []
+        self._counts: Counter = Counter()
+        self._other_names: Counter = Counter()
+        self._spelt: set[str] = set()  # The names that labels have.
+        self._misplaced: dict[str, str] = {}
+        self._placed: set[str] = set()
+
+    def objects(self, scene: Scene) -> Objects:
+        files = list(filter(None, map(self._open, self.paths[scene.path])))
+        self._counts['unlabelled'] += not files
+        for file in files:
+            if self.files[file.path][-1] == scene.path:
+                del self._open_files[file.path]
+        return Objects.joined([self._objects_of(file, scene) for file in files])
+
+    def _objects_of(self, file: LabelFile, scene: Scene) -> Objects:
+        near = file.near(scene, self._point_size or 0)
+        # Rounding keeps an edge that lies on a pixel's border from reaching into the next tile.
+        outlines = shapely.transform(near.geometries, lambda xy: xy.round(4))
+        boxes = shapely.bounds(outlines if near.boxes is None else near.boxes).round(4)
+        points = shapely.get_type_id(outlines) == shapely.GeometryType.POINT
+        labels = np.zeros(len(boxes), np.int32)
+        if near.names is not None:
+            labels[:] = [self._classes.number(name) for name in near.names]
+        if (points & (labels >= 0)).any():
+            if self._point_size is None:
+                raise ValueError(
+                    f'{public_name(file.path)} has point labels: set point_size to the side, in pixels, '
+                    'of the box to put around each'
+                )
+            boxes[points] += np.array([-0.5, -0.5, 0.5, 0.5]) * self._point_size
+            outlines[points] = None
+
+        grid = scene.grid
+        inside = ((boxes[:, :2] < (grid.width, grid.height)) & (boxes[:, 2:] > 0)).all(axis=1)
+        if inside.any():
+            self._placed.add(file.path)
+        elif len(file.labels.crowd) and file.path not in self._misplaced:
+            self._misplaced[file.path] = (
+                f'{public_name(file.path)}: none of its {len(file.labels.crowd)} labels falls in any scene '
+                f'(labels are {file.whereabouts()}; {file_name(scene.path).name} is '
+                f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
+            )
+        keep = inside & (labels >= 0)
+        if near.names is not None and '' not in self._classes.mapped:
+            self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)
+        assert near.rows is not None
+        self._unplaced[file.path][near.rows[keep]] = False
+        middles = (boxes[:, :2] + boxes[:, 2:]) / 2
+        is_centred = ((middles >= 0) & (middles <= (grid.width, grid.height))).all(axis=1)
+        self._centred[file.path][near.rows[keep & is_centred]] = True
+        self._counts['sightings'] += int(keep.sum())
+        areas = np.full(len(keep), np.nan) if near.areas is None else near.areas
+        is_shared = isinstance(file, VectorFile) and len(self.files[file.path]) > 1
+        at_edge = (abs(boxes - (0, 0, grid.width, grid.height)) <= _EDGE).any(axis=1)
+        clipped = at_edge & ~points & (not is_shared)
+        return Objects(boxes, outlines, labels, near.crowd, areas, clipped).take(keep)
+
+    def _refuse_blanks(self, file: LabelFile, boxes: np.ndarray, scene: Scene) -> None:
+        if len(boxes):
+            field = f' in {self._options.field!r}' if self._options.field else ''
+            raise ValueError(
+                f'{public_name(file.path)} has {len(boxes)} labels without a class{field}, such as at '
+                f'column {boxes[0, 0]:.0f}, row {boxes[0, 1]:.0f} of {scene.name}, which would be '
+                'background: fill that in, or give the dataset '
+                f"class_map={{'': {self._classes.names[0]!r}}}"
+            )
+
+    def _open(self, path: str) -> LabelFile | None:
+        if path in self._open_files:
+            return self._open_files[path]
+        # On a server the question costs a request, and one file for all scenes must be there anyway.
+        if (path not in self._named or not is_url(path)) and not exists(path):
+            self._missing.append(path)
+            return None
+        file = read_labels(path, self._options._replace(scenes=self.files[path]))
+        self._open_files[path] = file
+        if path not in self._unplaced:
+            self._counts.update(file.flaws, labels=len(file.labels.crowd))
+            self._doubts += file.doubts
+            self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
+            self._centred[path] = ~wanted
+            if file.labels.names is not None:
+                wanted[:] = [self._classes.number(name) >= 0 for name in file.labels.names]
+                self._spelt.update(map(spelling, set(file.labels.names)))
+                self._other_names.update(file.labels.names[~wanted].tolist())
+        return file
+
+    def conclude(self) -> tuple[str, list[str]]:
+        """A line for the log, and warnings. Raises if no object was found at all."""
+        counts, others = self._counts, sum(self._other_names.values())
+        other_names = [name for name, _ in self._other_names.most_common(20)]
+        misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
+        if not self._unplaced:
+            raise FileNotFoundError(
+                f'no label file matches ann_file={self._name!r} (looked for '
+                f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a '
+                "pattern such as 'labels/{stem}.json', or leave it out for no labels"
+            )
+        if not counts['sightings']:
+            if others and (others == counts['labels'] or not misplaced):
+                raise ValueError(
+                    f'{self._name}: the class names in the scenes, {other_names}, match none of '
+                    f'classes={self._classes.names}: correct metainfo or label_field, or give a class_map'
+                )
+            if misplaced:
+                raise ValueError(misplaced[0])
+            raise ValueError(
+                f'{self._name} holds no point or polygon ({counts["unusable"]} empty or other '
+                f'geometries, {counts["orphaned"]} labels of images that it does not list): give'
+                ' a file with labels, or leave ann_file out'
+            )
+        outside = sum(int(unplaced.sum()) for unplaced in self._unplaced.values())
+        unlabelled = f'{counts["unlabelled"]} scenes without a label file'
+        if counts['unlisted']:
+            unlabelled += f' and {counts["unlisted"]} that their label file does not list'
+        # A label that several scenes show is one object.
+        objects = sum(int(centred.sum()) for centred in self._centred.values())
+        rest = counts['labels'] - others - outside - objects
+        line = (
+            f'{objects} objects{f" and the edges of {rest} more" * bool(rest)}; {unlabelled}; '
+            f'left out {others} labels of other classes{f" {other_names}" if others else ""} and '
+            f'{counts["unusable"]} empty or unusable geometries; '
+            f'repaired {counts["repaired"]} invalid ones; {outside} labels lie outside every scene'
+        )
+        warning = f'{len(misplaced)} label files miss their scenes, such as '
+        warnings = [warning + text for text in misplaced[:1]] + self._doubts[:1]
+        if others and (
+            unused := [n for n in self._classes.mapped if spelling(n) not in self._spelt]
+        ):
+            warnings.append(
+                f'class_map has {unused}, which no label is called, and the labels of {other_names} '
+                'are left out: check the spelling'
+            )
+        if idle := [path for path, scenes in self.files.items() if not scenes]:
+            line += f'; {len(idle)} label files are for no scene, such as {public_name(idle[0])}'
+        if counts['orphaned']:
+            warnings.append(
+                f'{self._name}: left out {counts["orphaned"]} labels whose image_id is not among '
+                "the file's images"
+            )
+        return line, warnings

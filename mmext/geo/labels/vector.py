@@ -1,0 +1,218 @@
+"""Labels on a map: GeoJSON, GeoPackage, Shapefile, or whatever else OGR reads."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import pyogrio
+import shapely
+from pyogrio.errors import DataLayerError, DataSourceError
+from pyogrio.util import vsi_path
+
+from mmext.core.tokens import without_queries
+from mmext.geo.io.geometry import (
+    AS_A_GIS_SHOWS,
+    apply_affine,
+    footprint,
+    onto_grid,
+    passes_antimeridian,
+    polygonal,
+    whereabouts,
+)
+from mmext.geo.io.grid import is_in_degrees
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import file_name, for_gdal, is_url, public_name
+
+from .geojson import with_every_entry
+from .in_pixels import PixelFile
+from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, class_name
+from .truncated import refuse_cut_labels
+
+
+@dataclass
+class VectorFile:
+    path: str
+    labels: Labels
+    crs: str | None
+    flaws: Counter
+    doubts: Sequence[str] = ()
+    remedy: str = "if the labels' CRS is wrong, state the right one as label_crs"
+    _trees: dict[tuple, shapely.STRtree] = field(default_factory=dict)
+
+    def whereabouts(self) -> str:
+        return whereabouts(self.labels.geometries, self.crs)
+
+    @cached_property
+    def _seems_in_degrees(self) -> bool:
+        """The CRS alone does not tell: GeoJSON and a GIS give one to labels in pixels too."""
+        shapes = self.labels.geometries
+        places = shapely.get_coordinates(shapes)
+        if not (self.crs and is_in_degrees(self.crs) and len(places)):
+            return False
+        if (abs(places) > (360, 90)).any() or (places * 4 == (places * 4).round()).all():
+            return False
+        is_table = file_name(self.path).suffix.lower() in ('.csv', '.tsv')
+        areas = shapely.area(shapes)
+        return is_table or bool(0 < areas.max() < 1 or np.ptp(places, axis=0).max() < 1)
+
+    def near(self, scene: Scene, margin: float) -> Labels:
+        grid, name = scene.grid, public_name(self.path)
+        if self.crs is None and grid.crs is not None:
+            raise ValueError(
+                f'{name} has no CRS, but {scene.name} has one: restore the .prj file, or '
+                "state the labels' CRS as in label_crs='EPSG:4326'"
+            )
+        if self.crs and scene.unplaced:
+            raise ValueError(
+                f'{name} cannot be placed: {scene.name} {scene.unplaced}. If the labels are in its '
+                "pixels, set label_crs='pixels'"
+            )
+        if grid.is_plain and self._seems_in_degrees:
+            raise ValueError(
+                f'{name} has longitudes and latitudes, but {scene.name} has no CRS: georeference '
+                "it. If they are its pixels, set label_crs='pixels'"
+            )
+        key = (
+            grid.crs,
+            grid.is_plain,
+            passes_antimeridian(grid) and round(sum(grid.bounds[::2]) / 20),
+        )
+        if key not in self._trees:
+            try:
+                placed = onto_grid(self.labels.geometries, self.crs, grid)
+                placed = _as_pixels(placed) if grid.is_plain else placed
+            except ValueError as error:
+                raise ValueError(
+                    f'{name} cannot be placed on {scene.name}: {error}. If both have the same '
+                    "coordinates, give the scene's CRS as label_crs."
+                ) from None
+            self._trees[key] = shapely.STRtree(np.where(_finite(placed), placed, np.array(None)))
+        tree = self._trees[key]
+        found = np.sort(tree.query(footprint(grid, margin)[0]))
+        in_pixels = apply_affine(tree.geometries[found], ~grid.transform)
+        return replace(self.labels.take(found), geometries=in_pixels)
+
+
+def _as_pixels(shapes: np.ndarray) -> np.ndarray:
+    is_below = np.nanmedian([*shapely.bounds(shapes)[:, 1::2].sum(axis=1), 0]) < 0
+    return apply_affine(shapes, AS_A_GIS_SHOWS) if is_below else shapes
+
+
+def read_vector(path: str, options: LabelOptions) -> LabelFile:
+    refuse_cut_labels(path)
+    try:
+        with _warning_without_tokens():
+            return _read(path, options)
+    # pyogrio raises IndexError for a file with fewer features than it states.
+    except (DataSourceError, DataLayerError, UnicodeDecodeError, IndexError) as error:
+        raise OtherFormat(str(error).partition('; It might help')[0]) from None
+
+
+@contextmanager
+def _warning_without_tokens() -> Iterator[None]:
+    """pyogrio turns GDAL's warnings, which name whole URLs, into Python's."""
+    try:
+        with warnings.catch_warnings(record=True) as heard:
+            yield
+    finally:
+        for warning in heard:
+            warnings.warn(without_queries(str(warning.message)), warning.category, stacklevel=1)
+
+
+def _for_ogr(path: str) -> str:
+    """pyogrio takes a ! in any path for the end of an archive's name, and drops what follows a ;."""
+    path = for_gdal(path)
+    if is_url(path) or not set(path) & set('!;?'):
+        return path
+    is_archive = vsi_path('a' + ''.join(file_name(path).suffixes[-2:])).startswith('/vsizip')
+    return f'/vsizip/{path}' if is_archive else f'/vsisubfile/0,{path}'
+
+
+def _read(given: str, options: LabelOptions) -> LabelFile:
+    label_field, layer = options.field, options.layer
+    path, name = _for_ogr(given), public_name(given)
+    is_json = file_name(given).name.lower().endswith('json')  # Each look would parse it once more.
+    if layer is None and not is_json:
+        layers = [layer for layer, geometry_type in pyogrio.list_layers(path) if geometry_type]
+        if len(layers) > 1:
+            raise ValueError(f'{name} has the layers {layers}: choose one with label_layer')
+        layer = layers[0] if layers else None
+    columns = [] if label_field is None else [label_field]
+    meta, _, wkb, values = pyogrio.raw.read(path, layer=layer, columns=columns, force_2d=True)
+    if is_json and wkb is not None and (whole := with_every_entry(given, _count(wkb))):
+        meta, _, wkb, values = pyogrio.raw.read(whole, columns=columns, force_2d=True)
+    if wkb is None:
+        raise ValueError(f'{name} has no geometries: give a file of points or polygons')
+    if file_name(given).suffix.lower() == '.fgb':
+        stated = pyogrio.read_info(path, layer=layer)['features']
+        if len(wkb) < stated:
+            raise OSError(f'{name} is cut short, at {len(wkb)} of {stated} features: copy it again')
+    if len(wkb) and not len(values) and (label_field is not None or options.need_field):
+        check_field(name, pyogrio.read_info(path, layer=layer)['fields'].tolist(), options)
+    with np.errstate(invalid='ignore'):
+        geometries = shapely.from_wkb(wkb, on_invalid='ignore')
+    return of_shapes(given, geometries, values[0] if values else None, meta['crs'], options)
+
+
+def _count(wkb: np.ndarray) -> int:
+    return len(wkb) - wkb.tolist().count(None)
+
+
+def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
+    if options.field in fields or not (options.field or options.need_field):
+        return
+    problem = f'has no field {options.field!r}' if options.field else 'must tell classes apart'
+    remedy = f'set label_field to one of its fields, {fields}'
+    if not fields:
+        remedy = 'it has no fields at all, so add one, or give one class and no label_field'
+    raise ValueError(f'{name} {problem}: {remedy}')
+
+
+def of_shapes(
+    path: str, shapes: np.ndarray, names: Sequence | None, crs: str | None, options: LabelOptions
+) -> LabelFile:
+    """``shapes`` may be of any kind, or None. ``crs`` is the file's own."""
+    labels, _, flaws = usable_labels(shapes, names)
+    if options.crs != PIXELS:
+        return VectorFile(path, labels, options.crs or crs, flaws)
+    file = PixelFile(
+        path, replace(labels, geometries=_as_pixels(labels.geometries)), options.scenes
+    )
+    file.flaws.update(flaws)
+    return file
+
+
+def _finite(geometries: np.ndarray) -> np.ndarray:
+    """Bounds would not tell: they pass over a vertex that is NaN."""
+    vertices, owners = shapely.get_coordinates(geometries, return_index=True)
+    finite = shapely.get_num_coordinates(geometries) > 0
+    finite[owners[~np.isfinite(vertices).all(axis=1)]] = False
+    return finite
+
+
+def usable_labels(
+    geometries: np.ndarray, names: Sequence | None
+) -> tuple[Labels, np.ndarray, Counter]:
+    """Points and valid areas, the feature that each came from, and a count of the flaws."""
+    kind, types = shapely.GeometryType, shapely.get_type_id(geometries)
+    finite = _finite(geometries)
+    geometries[~finite] = None
+    is_point = finite & np.isin(types, (kind.POINT, kind.MULTIPOINT))
+    invalid = finite & ~is_point & ~shapely.is_valid(geometries)
+    mend = invalid | (finite & (types == kind.GEOMETRYCOLLECTION))
+    geometries[mend] = polygonal(geometries[mend])
+    is_area = finite & (shapely.area(geometries) > 0)
+
+    points, point_origins = shapely.get_parts(geometries[is_point], return_index=True)
+    origins = np.concatenate([np.flatnonzero(is_area), np.flatnonzero(is_point)[point_origins]])
+    order = np.argsort(origins, kind='stable')
+    flaws = Counter(
+        unusable=int((~is_point & ~is_area).sum()), repaired=int((invalid & is_area).sum())
+    )
+    shapes, origins = np.concatenate([geometries[is_area], points])[order], origins[order]
+    classes = None if names is None else np.array(list(map(class_name, names)), object)[origins]
+    return Labels(shapes, classes, np.zeros(len(origins), bool)), origins, flaws

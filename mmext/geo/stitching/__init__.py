@@ -1,0 +1,1 @@
+"""Joins the detections of overlapping tiles and scenes into objects."""

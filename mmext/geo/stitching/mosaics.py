@@ -1,0 +1,132 @@
+"""Tells scenes that together show one ground from those that show the same ground at other dates."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise, product
+
+import numpy as np
+import shapely
+
+from mmext.core.sizes import MIB
+from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.grid import Grid
+from mmext.geo.io.ground import between_grids, moved, whole
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import file_name
+from mmext.geo.targets.boxes import area, centres, intersection
+
+from .borders import Borders
+
+_MOSTLY = 0.7  # Of the smaller scene's valid pixels. Two that share as much are dates.
+_SAMPLES = 12  # Along each side, to find those pixels.
+_READ_WHOLE = 64 * MIB
+_SAME_FRAME = 0.97  # An IoU.
+_PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
+
+
+def mosaics(scenes: Sequence[Scene]) -> list[int]:
+    """For each scene, the first of its mosaic. Scenes that meet are of one, unless it would hold dates.
+
+    Where a scene meets several dates of its neighbour, it joins the one whose path is most like its own.
+    """
+    borders = Borders([scene.grid for scene in scenes])
+
+    @cache
+    def valid(number: int) -> shapely.Geometry:
+        return _valid_area(scenes[number])
+
+    @cache
+    def frames_coincide(place: int, other: int) -> bool:
+        grids = borders.grids[place], borders.grids[other]
+        return not _only_meet(*grids) and _is_mostly(whole(grids[0]), whole(grids[1]), *grids)
+
+    dates, meetings = defaultdict[int, set[int]](set), []
+    for place, near in enumerate(borders.near):
+        for other in near:
+            pairs = product(borders.scenes_in[place], borders.scenes_in[other])
+            for a, b in ((a, b) for a, b in pairs if a < b):
+                grids = scenes[a].grid, scenes[b].grid
+                coincide = frames_coincide(place, other) and _is_mostly(valid(a), valid(b), *grids)
+                if coincide and not _are_one_picture(scenes[a], scenes[b]):
+                    dates[a].add(b)
+                    dates[b].add(a)
+                else:
+                    meetings.append((a, b))
+    words = [set(re.findall(r'[^\W_]+', '/'.join(file_name(s.path).parts[-3:]))) for s in scenes]
+    meetings.sort(key=lambda pair: (-len(words[pair[0]] & words[pair[1]]), pair))
+    group_of = [{number} for number in range(len(scenes))]
+    for a, b in meetings:
+        small, large = sorted((group_of[a], group_of[b]), key=len)
+        if small is not large and all(dates[number].isdisjoint(large) for number in small):
+            large |= small
+            for number in small:
+                group_of[number] = large
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
+
+
+def mosaic_ids(scenes: Sequence[Scene]) -> list[int]:
+    """Like ``mosaics``, as numbers that are the same on every machine, and differ between datasets."""
+    return [scenes[first].id + first for first in mosaics(scenes)]
+
+
+def _only_meet(grid: Grid, other: Grid) -> bool:
+    """A quick look, which settles it for the scenes of an ordinary mosaic."""
+    bounds = np.array([grid.bounds, other.bounds])
+    return (
+        grid.crs == other.crs
+        and area(intersection(bounds[:1], bounds[1:]))[0] < area(bounds).min() / 4
+    )
+
+
+def _is_mostly(ours: shapely.Geometry, theirs: shapely.Geometry, grid: Grid, other: Grid) -> bool:
+    """Whether most of either area lies in the other. Each is in the pixels of its own grid."""
+    if grid == other and ours == theirs:
+        return not ours.is_empty
+    both = ((ours, moved(theirs, other, grid)), (theirs, moved(ours, grid, other)))
+    return any((own & seen).area > _MOSTLY * own.area for own, seen in both)
+
+
+def _are_one_picture(scene: Scene, other: Scene) -> bool:
+    """Whether both are cut from it, as is the last chip of a row, which ends at the picture's edge."""
+    if scene.grid == other.grid:
+        return False
+    frame = between_grids(np.array([whole(other.grid)]), other.grid, scene.grid)[0]
+    corner = np.round(frame.bounds[:2]).astype(int)
+    aligned = shapely.box(*corner, *np.add(corner, (other.grid.width, other.grid.height)))
+    common = aligned & whole(scene.grid)
+    is_same_frame = common.area > _SAME_FRAME * (aligned | whole(scene.grid)).area
+    if is_same_frame or frame.hausdorff_distance(aligned) > 0.1 or scene.channels != other.channels:
+        return False
+    low, high = np.reshape(common.bounds, (2, 2)).astype(int)
+    size = np.minimum(high - low, _PATCH)
+    start = (low + high - size) // 2
+    with suppress(OSError):
+        ours, theirs = (
+            np.nan_to_num(SceneReader(own).read(tuple(np.r_[at, size].tolist())).astype(float))
+            for own, at in ((scene, start), (other, start - corner))
+        )
+        errors, spread = ours - theirs, ours.std(axis=(0, 1)).mean()
+        is_noise = abs(errors.mean()) <= abs(errors).mean() / 4 and abs(errors).max() <= spread
+        return bool(is_noise and abs(errors).mean() <= _JPEG_NOISE * spread)
+    return False
+
+
+def _valid_area(scene: Scene) -> shapely.Geometry:
+    """Two swaths of one pass have the same frame, and each has nodata where the other has pixels."""
+    reader, grid = SceneReader(scene), scene.grid
+    xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
+    cells = np.array([(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)])
+    cols, rows = centres(cells).astype(int).T.tolist()
+    is_valid = np.ones(len(cells), bool)
+    with suppress(OSError):  # The damage is named when a tile meets it.
+        if scene.decoded_bytes <= _READ_WHOLE:
+            valid = reader.valid_pixels((0, 0, grid.width, grid.height))
+            is_valid = is_valid if valid is None else valid[rows, cols]
+        elif not scene.sequential:  # Each sample would decode such a scene anew.
+            places = zip(cols, rows, strict=True)
+            is_valid = np.array([reader.has_valid_pixel((*at, 1, 1)) for at in places])
+    return whole(grid) if is_valid.all() else shapely.union_all(shapely.box(*cells[is_valid].T))

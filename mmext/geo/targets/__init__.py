@@ -1,0 +1,1 @@
+"""The shapes of objects: boxes, masks and run lengths."""

@@ -1,0 +1,85 @@
+"""Checks of ``CachedRasterDataset``'s options, which would otherwise fail far from their cause."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from inspect import signature
+from numbers import Real
+
+import numpy as np
+from mmengine.config import Config
+
+from mmext.core.options import share, true_or_false
+from mmext.core.tokens import without_tokens
+
+from .io.patterns import FilePattern
+
+_FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
+_PATH = (str, os.PathLike), 'one path'
+# Option -> the types that it takes beside None, and those in words.
+_TYPES = dict(
+    ann_file=(
+        (str, os.PathLike),
+        "a path, a pattern such as 'labels/{stem}.json', or a list of those",
+    ),
+    aoi=((str, os.PathLike, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
+    split=((Mapping,), "a dict, as in dict(part='train', val=0.2, seed=0)"),
+    class_map=((Mapping,), "a dict, as in {'Oak': 'tree'}"),
+    data_root=_PATH,
+    data_prefix=((Mapping,), "a dict, as in dict(img='images')"),
+    label_field=((str,), "a field's name"),
+    label_layer=((str, int), "a layer's name"),
+    metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
+    filter_cfg=((Mapping,), 'a dict, as in dict(filter_empty_gt=True)'),
+    pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
+    indices=((int, list, tuple, range, np.ndarray), 'a number or a list of numbers'),
+    test_mode=((int,), 'True or False'),
+    lazy_init=((int,), 'True or False'),
+    max_refetch=((int,), 'a whole number'),
+)
+
+
+def check_names(options: Mapping, *owners: type) -> None:
+    """Refuse a misspelt option here: mmengine's base class would blame itself for it."""
+    known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
+    if unknown := sorted(set(options) - known):
+        raise ValueError(
+            f'{owners[0].__name__} has no option {unknown}: choose from {sorted(known)}'
+        )
+
+
+def check_types(options: Mapping) -> None:
+    for name, (types, words) in _TYPES.items():
+        value = options.get(name)
+        parts = value if name == 'ann_file' and isinstance(value, list | tuple) else [value]
+        if value is not None and not all(isinstance(part, types) for part in parts):
+            raise ValueError(without_tokens(f'{name}={value!r} must be {words}'))
+    prefix = options.get('data_prefix') or {}
+    if not isinstance(prefix.get('img', ''), _PATH[0]):
+        raise ValueError(f'data_prefix={prefix!r} must be {_TYPES["data_prefix"][1]}')
+
+
+def check_filters(filters: Mapping) -> None:
+    if unknown := set(filters) - set(_FILTERS):
+        raise ValueError(f'filter_cfg has {sorted(unknown)}, but its keys are {_FILTERS}')
+    for name in ('filter_empty_gt', 'filter_nodata'):
+        true_or_false(filters.get(name) or False, f'filter_cfg.{name}')
+    ratio = filters.get('empty_ratio') or 0
+    if share(ratio, 'filter_cfg.empty_ratio') and filters.get('filter_empty_gt'):
+        raise ValueError(
+            f'filter_cfg has empty_ratio={ratio}, but filter_empty_gt=True would leave no empty '
+            'tile: give only one of them'
+        )
+    if not isinstance(size := filters.get('min_size', 0), Real):
+        raise ValueError(f'filter_cfg.min_size={size!r} must be a number of pixels')
+
+
+def check_classes(classes: object) -> None:
+    if classes is None:
+        return
+    if isinstance(classes, str) or not isinstance(classes, Sequence | np.ndarray):
+        raise ValueError(
+            f"metainfo needs a tuple of class names, not {classes!r}: write classes=('tree',)"
+        )
+    if twice := [name for name, count in Counter(map(str, classes)).items() if count > 1]:
+        raise ValueError(f'classes={tuple(classes)} lists {twice} twice: name each class once')

@@ -1,0 +1,215 @@
+"""Divides the ground, and not the files, between training and validation.
+
+What a scene gives to validation follows from that scene and the split's options, and not from the
+other scenes, the tiles or the folder. So adding scenes moves no ground from one part to the other.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import shapely
+
+from mmext.core.options import positive_number, share, whole_number
+from mmext.geo.io.geometry import polygonal
+from mmext.geo.io.ground import NOWHERE, moved, neighbours, pixel_metres, whole
+from mmext.geo.io.scene import Scene
+
+from .cells import draw_at_centre, drawn_cells, draws
+from .copies import originals
+
+BY_SCENE = 'scene'
+_PARTS = ('train', 'val')
+_WHOLE_SCENE, _WHOLE_PHOTO = 2048, 8192  # Up to this many pixels a side, one goes whole to a part.
+_CELLS_A_SIDE = 4  # Of a larger one.
+_LEAST_CELL, _LARGEST_CELL = 32, 2048  # In pixels. The latter only bounds a search.
+_MARGIN = 15.9  # Pixels. Ground that is narrower than twice this holds no tile.
+_TOLERANCE, _WORST = (
+    0.3,
+    3,
+)  # A share may miss by this part to be good, and this factor to be usable.
+_SEEDS, _SEED_STEP, _FEW = 10, 100, 50
+
+
+class GroundSplit(NamedTuple):
+    part: str
+    val: float = 0.2
+    seed: int = 0
+    # In metres, and for photographs in pixels. BY_SCENE is like None, but is never given up.
+    cell: float | str | None = None
+
+    @classmethod
+    def checked(cls, options: Mapping) -> 'GroundSplit':
+        if set(options) - set(cls('')._asdict()) or options.get('part') not in _PARTS:
+            raise ValueError(
+                f'split={dict(options)} must have a part, one of {_PARTS}, and may have val, seed '
+                "and cell, as in dict(part='train', val=0.2, seed=0)"
+            )
+        part, val, seed, cell = cls(**options)
+        if share(val, 'split.val') in (0, 1):
+            raise ValueError(f'split.val={val} leaves one part empty: give a share such as 0.2')
+        cell = cell if cell in (None, BY_SCENE) else positive_number(cell, 'split.cell')
+        return cls(part, float(val), whole_number(seed, 'split.seed', least=0), cell)
+
+    @property
+    def options(self) -> dict[str, float | str]:
+        """As a config gives them, without the part."""
+        cell = {} if self.cell is None else dict(cell=self.cell)
+        return dict(val=self.val, seed=self.seed, **cell)
+
+
+class Parts(NamedTuple):
+    """An area for each scene, in its pixels. Ground on which two scenes disagree is in neither."""
+
+    train: list[shapely.Geometry]
+    val: list[shapely.Geometry]
+
+
+class Ground:
+    """``surveyed`` has the area of each scene by which shares are measured."""
+
+    def __init__(
+        self, scenes: Sequence[Scene], surveyed: Sequence[shapely.Geometry] | None
+    ) -> None:
+        self._scenes, self._grids = scenes, [scene.grid for scene in scenes]
+        self._wholes = list(map(whole, self._grids))
+        self._surveyed = surveyed or self._wholes
+        self._metres = list(map(pixel_metres, self._grids))
+        photos = [number for number, grid in enumerate(self._grids) if grid.is_plain]
+        self._names = dict(zip(photos, originals([scenes[n] for n in photos]), strict=True))
+        self._copies, self._known = Counter(self._names.values()), dict[tuple, Parts]()
+
+    @cached_property
+    def _near(self) -> list[list[int]]:
+        return neighbours(self._grids)
+
+    @cached_property
+    def _cell_of_chips(self) -> float | None:
+        """If most scenes are small and overlap in part, whole ones would leave the parts little."""
+
+        def is_chip(n: int) -> bool:
+            shared = (moved(self._wholes[m], self._grids[m], self._grids[n]) for m in self._near[n])
+            shares = (area.area / self._wholes[n].area for area in shared)
+            return not self.is_cut(self._scenes[n]) and any(0.03 < own < 0.9 for own in shares)
+
+        sampled = range(0, len(self._grids), len(self._grids) // _FEW + 1)
+        chips = [self._scenes[n] for n in sampled if is_chip(n)]
+        if 2 * len(chips) <= len(sampled):
+            return None
+        cell = _power_of_two(float(np.median(list(map(_extent, chips)))))
+        return cell if cell >= _LEAST_CELL * max(self._metres) else None
+
+    def parts(self, split: GroundSplit) -> Parts:
+        if split[1:] not in self._known:
+            self._known = {split[1:]: self._parts(split)}
+        return self._known[split[1:]]
+
+    def _parts(self, split: GroundSplit) -> Parts:
+        val = [self._drawn(number, split) for number in range(len(self._grids))]
+        train = [own - taken for own, taken in zip(self._wholes, val, strict=True)]
+
+        def undisputed(own: list, other: list) -> Iterator[shapely.Geometry]:
+            for n, area in enumerate(own):
+                rivals = (m for m in self._near[n] if not (area.is_empty or other[m].is_empty))
+                claims = [moved(other[m], self._grids[m], self._grids[n]) for m in rivals]
+                # Scenes that adjoin may overlap by a hair.
+                disputed = area & shapely.union_all(claims) if claims else NOWHERE
+                yield area if disputed.buffer(-0.01).is_empty else polygonal(area - disputed)
+
+        return Parts(list(undisputed(train, val)), list(undisputed(val, train)))
+
+    def _drawn(self, number: int, split: GroundSplit) -> shapely.Geometry:
+        scene, name = self._scenes[number], self._names.get(number)
+        native, extent = scene.native, _extent(scene)
+        key = split.seed if name is None else (split.seed, name)
+        cell = None if isinstance(split.cell, str) else split.cell
+        is_narrow = min(scene.grid.width, scene.grid.height) < _LEAST_CELL
+        is_whole = is_narrow or not (cell or self.is_cut(scene))
+        if name is not None:  # A flipped copy has other ground in each cell.
+            if is_whole or self._copies[name] > 1 or (cell and cell < _LEAST_CELL):
+                return self._wholes[number] if draws(key) < split.val else NOWHERE
+        elif is_whole:
+            draw = draw_at_centre(native, cell or _power_of_two(extent), key)
+            return self._wholes[number] if draw < split.val else NOWHERE
+        cell = cell or _power_of_two(extent / _CELLS_A_SIDE)
+        if cell < _LEAST_CELL * self._metres[number]:
+            raise ValueError(
+                f'split.cell={cell:g} is only {cell / self._metres[number]:.1f} pixels of '
+                f'{scene.name}: raise it, or leave that scene out'
+            )
+        # A strip along the scene's edge that would hold no tile goes with the cell beside it.
+        rest = self._wholes[number] - _wide(drawn_cells(scene.grid, cell, key, split.val))
+        return polygonal(self._wholes[number] - _wide(rest))
+
+    @staticmethod
+    def is_cut(scene: Scene) -> bool:
+        """Whether a split without a ``cell`` gives parts of it to either side."""
+        side = max(scene.native.width, scene.native.height)
+        return side > (_WHOLE_PHOTO if scene.grid.is_plain else _WHOLE_SCENE)
+
+    def shares(self, split: GroundSplit) -> np.ndarray:
+        """Of the surveyed ground, how much is of use to training and to validation."""
+        weights, shares = np.square(self._metres), []
+        for part in self.parts(split):
+            pairs = zip(part, self._wholes, strict=True)
+            usable = [own if own.area in (0, frame.area) else _wide(own) for own, frame in pairs]
+            shares.append(shapely.area(shapely.intersection(usable, self._surveyed)) @ weights)
+        return np.array(shares) / max(shapely.area(self._surveyed) @ weights, 1e-12)
+
+    def _miss(self, split: GroundSplit) -> float:
+        train, val = self.shares(split)
+        miss = max(abs(val - split.val), 2 * (1 - train - val)) / min(split.val, 1 - split.val)
+        return round(miss, 3) if train and val else math.inf
+
+    def is_usable(self, split: GroundSplit) -> bool:
+        train, val = self.shares(split)
+        is_fair = val > split.val / _WORST and train > (1 - split.val) / _WORST
+        return is_fair and val < _WORST * split.val
+
+    def is_good(self, split: GroundSplit) -> bool:
+        return self._miss(split) <= _TOLERANCE
+
+    def settled(self, split: GroundSplit) -> GroundSplit:
+        """The split itself, unless its draws leave a part with too little, as they may with few scenes."""
+        if split.cell:
+            return split
+        if self.is_usable(usual := split._replace(cell=self._cell_of_chips)):
+            return usual
+        seeds = [split._replace(seed=split.seed + _SEED_STEP * n) for n in range(_SEEDS)]
+        others = [own._replace(cell=cell) for cell in self.cells() for own in seeds]
+        if 2 < len(self._grids) <= _FEW:
+            others = [own._replace(cell=BY_SCENE) for own in seeds[1:]] + others
+        return self._best(others or [split])
+
+    def _best(self, splits: Sequence[GroundSplit]) -> GroundSplit:
+        """The first that is good, or else the nearest."""
+        misses = {}
+        for split in splits:
+            misses[split] = self._miss(split)
+            if misses[split] <= _TOLERANCE:
+                break
+        return min(misses, key=misses.__getitem__)
+
+    def cells(self) -> list[float]:
+        """The sides that may suit, from the largest down."""
+        metres = max(self._metres)
+        extent = math.sqrt(shapely.area(self._surveyed) @ np.square(self._metres))
+        largest = _power_of_two(min(_LARGEST_CELL * metres, max(extent / 2, metres)))
+        return [largest / 2**n for n in range(8) if largest / 2**n >= _LEAST_CELL * metres]
+
+
+def _extent(scene: Scene) -> float:
+    """The side of a square as large, in metres."""
+    return pixel_metres(scene.native) * math.sqrt(scene.native.width * scene.native.height)
+
+
+def _power_of_two(length: float) -> float:
+    return 2.0 ** round(math.log2(length))
+
+
+def _wide(area: shapely.Geometry) -> shapely.Geometry:
+    narrow = area.buffer(-_MARGIN, join_style='mitre')
+    return narrow.buffer(_MARGIN, join_style='mitre')

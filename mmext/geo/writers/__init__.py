@@ -1,0 +1,1 @@
+"""Writes a map. A format is one function, which output.py lists."""

@@ -1,0 +1,151 @@
+"""Chooses the format and the CRS of the output, and makes it appear whole or not at all."""
+
+import errno
+import os
+import sqlite3
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from mmengine.logging import MMLogger
+
+from mmext.core.atomic_write import NO_ROOM, put_in_place
+from mmext.core.errors import naming_missing_packages
+from mmext.geo.io.geometry import LON_LAT
+from mmext.geo.io.grid import transformer
+from mmext.geo.io.ground import is_on_earth
+from mmext.geo.io.patterns import FilePattern
+from mmext.geo.io.scene import Scene
+from mmext.geo.stitching.features import Features
+
+from .coco_results import CocoIds, write_coco
+from .gdal_formats import other_layers, write_flatgeobuf, write_geopackage
+from .table import Table
+from .text_formats import write_csv, write_geojson
+
+Writer = Callable[[Path, Table], None]
+_WRITERS: dict[str, Writer] = dict(
+    gpkg=write_geopackage, geojson=write_geojson, fgb=write_flatgeobuf, csv=write_csv
+)
+_BY_SUFFIX = {f'.{name}': name for name in (*_WRITERS, 'parquet')}
+_BY_SUFFIX |= {'.geoparquet': 'parquet', '.json': 'geojson'}
+_HAVE_A_CRS = ('gpkg', 'fgb', 'parquet')
+
+
+class Output:
+    def __init__(self, path: Path, format: str | None, points: bool) -> None:
+        self._path, self._points = path, points
+        self._format = format or _BY_SUFFIX.get(path.suffix.lower(), '')
+        if not self._format:
+            raise ValueError(f'{path} must end in one of {list(_BY_SUFFIX)}, or have a --format')
+        if self._format not in (formats := [*_WRITERS, 'parquet', 'coco']):
+            raise ValueError(f'the format {format!r} must be one of {formats}')
+        if path.is_dir():
+            raise IsADirectoryError(f'{path} is a folder: name a file to write')
+        self.is_by_scene = self._format == 'coco'  # Each image is scored by itself.
+        if self.is_by_scene and points:
+            raise ValueError("COCO's results are boxes: leave out --points")
+        if not format and path.suffix == '.json' and 'coco' in path.stem.lower():
+            MMLogger.get_current_instance().warning(f'{path} will be GeoJSON: see --format coco')
+        self._writer = _WRITERS.get(self._format, write_geopackage)
+        if self._format == 'parquet':
+            with naming_missing_packages('GeoParquet'):
+                from .parquet import write_parquet
+            self._writer = write_parquet
+
+    def _keeps_crs(self, scenes: Sequence[Scene]) -> bool:
+        """A format that states its CRS keeps that of the scenes, if they have only one."""
+        first, *others = dict.fromkeys(scene.grid.crs for scene in scenes)
+        is_one = all(_is_same(first, other) for other in others)
+        is_off_earth = self._format == 'csv' and not is_on_earth(first)
+        return self.is_by_scene or (is_one and (self._format in _HAVE_A_CRS or is_off_earth))
+
+    def misfits(self, scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
+        """Those whose detections have no place in this file."""
+        problems = {} if self._keeps_crs(scenes) else {s: _why_not_on_earth(s) for s in scenes}
+        misfits = {
+            scene: ValueError(
+                f'{scene.name} has {problem}, so its detections have no longitude and latitude: '
+                'write such scenes to a .gpkg of their own'
+            )
+            for scene, problem in problems.items()
+            if problem
+        }
+        unplaced = [] if self.is_by_scene else [scene for scene in scenes if scene.unplaced]
+        return misfits | {scene: ValueError(f'{scene.name} {scene.unplaced}') for scene in unplaced}
+
+    def expect(
+        self, scenes: Sequence[Scene], classes: Sequence[str], labels: FilePattern | None
+    ) -> None:
+        self._classes, self._to_degrees = classes, not self._keeps_crs(scenes)
+        self._crs = LON_LAT if self._to_degrees else scenes[0].grid.crs
+        if self._format == 'gpkg' and (others := other_layers(self._path)):
+            raise ValueError(
+                f'{self._path} has the layers {others}, which would be lost: write the detections '
+                'to a file of their own'
+            )
+        if self.is_by_scene:
+            ids = CocoIds.find(
+                scenes, classes, labels.for_scene(scenes[0].path) if labels else None
+            )
+            self._writer = partial(write_coco, ids=ids)
+        check_writable(self._path)
+
+    def write(
+        self, features: Callable[[], Iterator[Features]], has_outlines: bool, scratch: Path
+    ) -> int:
+        """Returns the number of detections. ``scratch`` is a folder on the output's disk."""
+        shapes = self._points, has_outlines, self._format in _HAVE_A_CRS
+        table = Table(features, self._classes, self._crs, self._to_degrees, *shapes)
+        self._writer(draft := scratch / f'map.{self._format}', table)
+        put_in_place(draft, self._path)
+        # SQLite would apply the journal of the older file, which a GIS may have left, to this one.
+        for ending in ('-wal', '-shm', '-journal') if self._format == 'gpkg' else ():
+            Path(f'{self._path}{ending}').unlink(missing_ok=True)
+        return table.count
+
+
+def check_writable(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise OSError(error.errno, f'{path} cannot be written: {error.strerror}') from None
+
+
+def spare(path: Path, inputs: Iterable[str]) -> None:
+    if path.exists() and any(os.path.exists(other) and path.samefile(other) for other in inputs):
+        raise ValueError(
+            f'{path} is a scene or a label file of the config, which the detections would '
+            'replace: write them to another file'
+        )
+
+
+@contextmanager
+def naming_a_full_disk(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, sqlite3.OperationalError) as error:
+        number = error.errno if isinstance(error, OSError) else errno.ENOSPC
+        if number not in NO_ROOM:
+            raise
+        raise OSError(
+            number,
+            f'{path} could not be written: {error.args[-1]}. An older file of that name is as it '
+            'was. Make room, and go on with --resume.',
+        ) from error
+
+
+def _is_same(first: str | None, second: str | None) -> bool:
+    """Two programs may word one CRS in two ways."""
+    return is_on_earth(first) and is_on_earth(second) and not transformer(first, second)
+
+
+def _why_not_on_earth(scene: Scene) -> str | None:
+    if scene.grid.crs is None:
+        return 'no CRS'
+    if not is_on_earth(scene.grid.crs):
+        return 'a CRS that is not tied to the Earth, such as a LOCAL_CS'
+    return None

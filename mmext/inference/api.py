@@ -1,0 +1,71 @@
+"""Whole scenes in, georeferenced detections out."""
+
+import copy
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
+
+from mmengine.config import Config
+
+from mmext.core.options import share
+from mmext.evaluation.threshold import DEFAULT_SCORE_THR
+from mmext.geo.io.find_scenes import SceneSpec
+
+from .predictor import Run
+from .request import Request, Stage
+
+
+def predict_scenes(
+    config: Config | str | os.PathLike,
+    checkpoint: str | os.PathLike,
+    scenes: SceneSpec,
+    output: str | os.PathLike,
+    score_thr: float = DEFAULT_SCORE_THR,
+    boxes_only: bool = False,
+    progress: Callable[[int, int], None] | None = None,
+    aoi: str | os.PathLike | Literal[False] | None = None,
+    *,
+    resume: bool = False,
+    skip_bad: bool = False,
+    points: bool = False,
+    format: str | None = None,
+    picture: str | os.PathLike | None = None,
+    separate: bool = False,
+    as_is: bool = False,
+    merge_dates: bool = False,
+) -> int:
+    """Detect objects in ``scenes``, write them to ``output``, and return how many there are.
+
+    It is ``mmext predict`` in this one process, and the options are that command's flags.
+    ``progress`` is called with the tiles done and the tiles in all.
+
+    Args:
+        score_thr: By default the one that validation has left in the checkpoint, or else 0.3.
+        aoi: The area to map. By default the config's, and with False all of the scenes.
+        skip_bad: If a scene was left out, ``OUTPUT.skipped.txt`` exists afterwards.
+    """
+
+    def of_tiles(stage: Stage, done: int, total: int | None) -> None:
+        if progress and total and stage == 'Tiles':
+            progress(done, total)
+
+    share(score_thr, 'score_thr')
+    request = Request(
+        config=copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config),
+        checkpoint=os.fspath(checkpoint),
+        scenes=scenes,
+        output=Path(output),
+        score_thr=score_thr,
+        boxes_only=boxes_only,
+        aoi=aoi,
+        resume=resume,
+        skip_bad=skip_bad,
+        points=points,
+        format=format,
+        picture=Path(picture) if picture else None,
+        separate=separate,
+        as_is=as_is,
+        merge_dates=merge_dates,
+    )
+    return Run(request, of_tiles).complete().detections

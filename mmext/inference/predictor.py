@@ -1,0 +1,211 @@
+"""One run of ``predict``: it surveys the scenes, has their tiles done, merges, and writes."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from functools import partial
+from itertools import compress
+
+from mmengine.logging import MMLogger
+
+from mmext.compat.datasets import leaf_configs
+from mmext.compat.runners import MODES
+from mmext.det.visualization.pictures import check_picture, keep_out_of
+from mmext.evaluation.threshold import LEAST_LEARNED
+from mmext.geo.io.find_scenes import find_scenes
+from mmext.geo.io.scene_names import is_url
+from mmext.geo.labels.label_paths import expanded, label_patterns
+from mmext.geo.stitching.borders import Borders
+from mmext.geo.stitching.features import Features, features
+from mmext.geo.stitching.mosaics import mosaics
+from mmext.geo.stitching.object_store import Ledger
+from mmext.geo.stitching.row_merge import sweep
+from mmext.geo.stitching.tile_results import Seen
+from mmext.geo.writers.output import Output, check_writable, naming_a_full_disk, spare
+
+from .detector import Detector
+from .helping import help_out
+from .journal import Journal, connect
+from .leading import lead
+from .map_picture import draw_map
+from .replicas import Lanes
+from .request import Outcome, Progress, Request
+from .skipped import Skipped
+from .survey import aoi_of, survey
+from .task_queue import Briefing, Helper, Leader
+from .tasks import PlannedScene, Task, digest, tasks_of
+
+
+def _prepared(request: Request) -> tuple[Detector, list[str]]:
+    detector = Detector(request.config, request.checkpoint, request.score_thr, request.boxes_only)
+    bands = detector.tiles.example.bands
+    return detector, find_scenes(request.scenes, bands=bands, keep_missing=request.skip_bad)
+
+
+def assist(request: Request, helper: Helper, sharers: int) -> None:
+    # The leader goes first, so that a mistake in the request is reported once.
+    if briefing := helper.briefing():
+        help_out(helper, briefing, *_prepared(request), sharers)
+
+
+class Run:
+    """Finds what is wrong with the request now, and not after hours of predicting."""
+
+    def __init__(self, request: Request, progress: Progress) -> None:
+        self._request, self._progress = request, progress
+        self._output = Output(request.output, request.format, request.points)
+        if request.picture:
+            check_picture(request.picture)
+            check_writable(request.picture)
+        self._detector, paths = _prepared(request)
+        self._scene_count, self._skipped = len(paths), Skipped(paths, request.skip_bad)
+        if request.picture:
+            bands = self._detector.tiles.example.bands
+            find = partial(find_scenes, request.scenes, bands=bands, keep_missing=True)
+            keep_out_of(find, request.picture)
+        self._planned = self._placeable(
+            survey(request, paths, self._detector, self._skipped, progress)
+        )
+        self._scenes = [planned.scene for planned in self._planned]
+        for path in filter(None, (request.output, request.picture)):
+            spare(path, self._inputs(paths))
+        self._output.expect(self._scenes, self._detector.classes, self._detector.tiles.ann_file)
+        if kept := self._detector.kept_threshold:
+            MMLogger.get_current_instance().info(
+                f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
+            )
+        if (own := self._detector.validated) and own.f1 is not None and own.f1 < LEAST_LEARNED:
+            MMLogger.get_current_instance().warning(
+                f'The model has learned next to nothing: its F1 in validation was {own.f1:.3f}. '
+                'Expect a map of that quality.'
+            )
+
+    def _placeable(self, surveyed: list[PlannedScene]) -> list[PlannedScene]:
+        misfits = self._output.misfits([planned.scene for planned in surveyed])
+        for planned in (planned for planned in surveyed if planned.scene in misfits):
+            self._skipped.add(planned.number, misfits[planned.scene])
+        if len(misfits) == len(surveyed):
+            raise self._skipped.all_of_them()
+        return [planned for planned in surveyed if planned.scene not in misfits]
+
+    def _inputs(self, paths: list[str]) -> Iterator[str]:
+        """The scenes' files, and the labels and areas that there are for them."""
+        yield from paths
+        yield from (path for scene in self._scenes if scene.parts for path in scene.parts.paths)
+        patterns = {aoi_of(self._request, self._detector.tiles)}
+        for loader in (self._request.config.get(f'{mode}_dataloader') or {} for mode in MODES):
+            for options in leaf_configs(loader.get('dataset', {})):
+                for key in ('ann_file', 'aoi'):
+                    patterns.update(label_patterns(options.get('data_root'), options.get(key)))
+        for name in {pattern.for_scene(path) for pattern in patterns if pattern for path in paths}:
+            yield from expanded(name)
+
+    def complete(self, leader: Leader | None = None, sharers: int = 1) -> Outcome:
+        output = self._request.output
+        listing = output.with_name(f'{output.name}.skipped.txt')
+        journal, is_complete = Journal(output), False
+        try:
+            objects = connect(journal.scratch / 'objects.sqlite')
+            with naming_a_full_disk(output), closing(objects):
+                journal.begin(self._detector.settings, self._request.resume)
+                tiles = self._detect(journal, leader, sharers)
+                count = self._write(self._merge(journal, objects, tiles), journal)
+            self._skipped.write(listing)
+            is_complete = not self._skipped.reasons
+        finally:
+            journal.close(is_needed=not is_complete)
+        return Outcome(count, len(self._skipped.reasons), listing)
+
+    def _tasks(self, *scenes: PlannedScene) -> Iterator[Task]:
+        tiles, run = self._detector.tiles, digest(self._detector.settings)
+        for planned in scenes:
+            yield from tasks_of(planned, tiles.tiling(planned.scene), tiles.batch_size, run)
+
+    def _detect(self, journal: Journal, leader: Leader | None, sharers: int) -> int:
+        """Brings all tasks' results into the journal, and returns the number of tiles."""
+        total, kept, to_do = 0, 0, bytearray()
+        for task in self._tasks(*self._planned):
+            is_kept = journal.has(task.key)
+            total, kept = total + len(task.tiles), kept + is_kept * len(task.tiles)
+            to_do.append(not (is_kept and self._request.resume))
+        self._tell_of_earlier_work(kept, total, journal)
+        done = kept if self._request.resume else 0
+        if done:
+            self._progress('Tiles', done, total)
+
+        detector, cache_size = self._detector, self._detector.tiles.cache_size(self._scenes)
+        detector.tiles.open_cache(cache_size)
+        channels = self._scenes[0].channels
+        if leader:
+            leader.brief(Briefing(detector.settings, self._scene_count, cache_size, channels))
+        tasks = compress(self._tasks(*self._planned), to_do)
+        scenes = {planned.number: planned.scene for planned in self._planned}
+        is_remote = any(is_url(scene.path) for scene in self._scenes)
+        with closing(Lanes(detector, sharers, channels, is_remote)) as lanes:
+            try:
+                for ended in lead(tasks, scenes, lanes, leader):
+                    for task, result in ended:
+                        journal.put(task.key, result)
+                        if result.faults:
+                            self._skipped.add(task.number, OSError(result.faults[0]))
+                        done += len(task.tiles)
+                        self._progress('Tiles', done, total)
+                    journal.commit()
+            except BaseException:
+                with suppress(sqlite3.Error):
+                    journal.commit(at_once=True)
+                raise
+            journal.commit(at_once=True)
+        return total
+
+    def _tell_of_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
+        logger = MMLogger.get_current_instance()
+        if kept and self._request.resume:
+            logger.info(f'Resuming with {kept:,} of {total:,} tiles done')
+        elif kept:
+            logger.warning(
+                f'{journal.folder} has {kept:,} of the {total:,} tiles from an earlier run, which '
+                'are now done again. To keep them, stop this and add --resume.'
+            )
+
+    def _borders(self) -> Borders | None:
+        if self._request.separate or self._output.is_by_scene:
+            return None
+        numbers = None if self._request.merge_dates else mosaics(self._scenes)
+        return Borders([scene.grid for scene in self._scenes], numbers)
+
+    def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> Ledger:
+        score_thr, done, read = self._detector.score_thr, 0, 0
+        ledger = Ledger(file, self._borders(), score_thr)
+
+        def seen_in(planned: PlannedScene) -> Iterator[Seen]:
+            nonlocal done, read
+            tiles, unread, fault = 0, 0, ''
+            for task in self._tasks(planned):
+                seen, faults = journal.get(task.key)
+                yield Seen.from_bytes(seen)
+                tiles, unread = tiles + len(task.tiles), unread + len(faults)
+                fault = fault or ''.join(faults[:1])
+                self._progress('Merging', done + tiles, total)
+            done, read = done + tiles, read + tiles - unread
+            if unread:
+                text = f'{unread:,} of its {tiles:,} tiles are left out. {fault}'
+                self._skipped.add(planned.number, OSError(text))
+
+        for number, planned in enumerate(self._planned):
+            tiling = self._detector.tiles.tiling(planned.scene)
+            ledger.add(number, sweep(seen_in(planned), tiling, score_thr))
+        if self._skipped.reasons and not read:
+            raise self._skipped.all_of_them()
+        return ledger
+
+    def _write(self, ledger: Ledger, journal: Journal) -> int:
+        def all_features() -> Iterator[Features]:
+            return features(ledger.objects(), self._scenes, [p.area for p in self._planned])
+
+        self._progress('Writing', 0, None)
+        count = self._output.write(all_features, ledger.has_outlines, journal.scratch)
+        if picture := self._request.picture:
+            self._progress('Drawing', 0, None)
+            draw_map(all_features, self._scenes, self._detector.classes, picture)
+        return count

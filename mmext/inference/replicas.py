@@ -1,0 +1,124 @@
+"""Does tasks on threads, so that some read their tiles while others have the model.
+
+A GPU has one lane, which is a copy of the model. On the CPU each core has one. That is faster than
+all cores on one tile, and sums come out the same whatever the number of cores.
+"""
+
+import copy
+import os
+import queue
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import torch
+from mmdet.structures import DetDataSample
+from mmengine.dataset import pseudo_collate
+from mmengine.model import BaseModel
+
+from mmext.core.processes import keep_freed_memory
+from mmext.core.tokens import without_tokens
+from mmext.det.caps import Caps
+from mmext.det.dataset import CachedRasterDataset
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import is_url
+from mmext.geo.stitching.tile_results import Seen
+
+from .channels_last import try_channels_last
+from .detector import Detector
+from .postprocess import seen_in
+from .tasks import Result, Task
+
+_MOST_LANES = 8  # They share one interpreter. More cores need more processes.
+_REMOTE_READERS = 6
+
+
+class Lanes:
+    """``sharers`` is the number of processes that have this machine's cores."""
+
+    def __init__(
+        self, detector: Detector, sharers: int, channels: int, reads_remotely: bool
+    ) -> None:
+        self._detector, self._threads_before = detector, torch.get_num_threads()
+        cores = min(self._threads_before, len(os.sched_getaffinity(0)) // sharers, _MOST_LANES)
+        self.count = max(1, cores) if detector.on_cpu else 1
+        readers = 1 if detector.on_cpu else max(2, detector.tiles.workers)
+        self.room = self.count + max(readers, _REMOTE_READERS * reads_remotely)  # For tasks.
+
+        torch.set_num_threads(1)
+        if detector.on_cpu:
+            try_channels_last(detector.model, channels)
+        models = [detector.model, *(_sharing_weights(detector.model) for _ in range(1, self.count))]
+        self._free = queue.SimpleQueue[tuple[BaseModel, Caps]]()
+        for model in models:
+            self._free.put((model, Caps(model, detector.score_thr, is_scored=False)))
+        self._closing = threading.Event()
+        self._last: tuple[Scene, CachedRasterDataset] | None = None
+        device = torch.cuda.current_device() if torch.cuda.is_available() else None
+        self._threads = ThreadPoolExecutor(self.room, 'mmext-lane', _start_thread, (device,))
+        keep_freed_memory()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._threads.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads_before)
+
+    def submit(self, task: Task, scene: Scene) -> Future[Result]:
+        # Not on a thread: building from a config switches MMEngine's scope for the whole process.
+        if self._last is None or self._last[0] is not scene:
+            self._last = scene, self._detector.tiles.dataset(scene, task.fit)
+        return self._threads.submit(self._do, task, *self._last)
+
+    def _do(self, task: Task, scene: Scene, dataset: CachedRasterDataset) -> Result:
+        packed, faults = {}, list[str]()
+        for tile in task.tiles:
+            self._stop_if_closing()
+            if faults and is_url(scene.path):  # Each request would be tried again for long.
+                faults.append(faults[0])
+                continue
+            try:
+                sample = dataset[tile]
+            except OSError as error:
+                faults.append(without_tokens(str(error)))
+                continue
+            if (valid := sample['data_samples'].get('valid_bits')) is None or valid.any():
+                packed[tile] = sample
+        detector, samples = self._detector, self._predict(list(packed.values()))
+        rules = detector.tiles.tiling(scene), detector.score_thr, not detector.boxes_only
+        seen = [seen_in(sample, tile, *rules) for tile, sample in zip(packed, samples, strict=True)]
+        return Result(Seen.joined(seen).to_bytes(), tuple(faults))
+
+    def _predict(self, packed: list[dict]) -> list[DetDataSample]:
+        # A batch only crowds a CPU's cache.
+        size = 1 if self._detector.on_cpu else self._detector.tiles.batch_size
+        samples: list[DetDataSample] = []
+        with self._lane() as (model, caps), torch.no_grad():
+            for start in range(0, len(packed), size):
+                self._stop_if_closing()
+                batch = pseudo_collate(packed[start : start + size])
+                samples += caps.run(model.test_step, batch)
+        return samples
+
+    @contextmanager
+    def _lane(self) -> Iterator[tuple[BaseModel, Caps]]:
+        lane = self._free.get()
+        try:
+            yield lane
+        finally:
+            self._free.put(lane)
+
+    def _stop_if_closing(self) -> None:
+        if self._closing.is_set():
+            raise CancelledError
+
+
+def _start_thread(device: int | None) -> None:
+    """torch keeps both settings for each thread."""
+    torch.set_num_threads(1)
+    if device is not None:
+        torch.cuda.set_device(device)
+
+
+def _sharing_weights(model: BaseModel) -> BaseModel:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})

@@ -1,1 +1,0 @@
-"""The files that a map is written as. May import objects."""

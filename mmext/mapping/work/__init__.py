@@ -1,1 +1,0 @@
-"""Running the model on tiles, in any number of processes, and keeping what it saw. May import objects."""

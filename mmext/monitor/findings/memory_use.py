@@ -1,0 +1,102 @@
+"""Findings from the device memory records of all ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from statistics import median
+
+from mmext.core.sizes import MIB, format_size
+from mmext.monitor.probes.batch import BatchInfo
+
+from .finding import Finding
+from .remedies import ALLOCATOR_REMEDY, LEAK_REMEDY
+from .trend import Trend
+
+
+class MemoryJudge:
+    def __init__(self) -> None:
+        self._trends: dict[int, Trend] = defaultdict(Trend)
+        self._train_peaks: dict[int, dict] = {}
+        self._train_rounds = 0
+
+    def judge(self, records: list[dict]) -> Iterator[Finding]:
+        """``records`` is one round: a record from each rank."""
+        records = [record for record in records if 'peak' in record]
+        for record in records:
+            yield from _fragmentation(record)
+            yield from _stray_contexts(record, len(records))
+            yield from self._growth(record) if record['mode'] == 'train' else self._val_peak(record)
+        if records and records[0]['mode'] == 'train':
+            self._train_rounds += 1
+            yield from self._imbalance()
+
+    def _growth(self, record: dict) -> Iterator[Finding]:
+        rank = record['rank']
+        if record['peak'] >= self._train_peaks.get(rank, record)['peak']:
+            self._train_peaks[rank] = record
+        self._trends[rank].add(record['step'], record['allocated'])
+        if growth := self._trends[rank].growth(least=32 * MIB):
+            yield Finding(
+                'memory_growth',
+                rank,
+                f'The memory that rank {rank} holds between steps has grown steadily, by '
+                f'{format_size(growth.amount)} in {growth.span:.0f} steps. {LEAK_REMEDY}',
+            )
+
+    def _val_peak(self, record: dict) -> Iterator[Finding]:
+        rank = record['rank']
+        training = self._train_peaks.get(rank)
+        if training and record['peak'] > 1.1 * training['peak'] + 32 * MIB:
+            yield Finding(
+                'val_peak',
+                rank,
+                f'On rank {rank} validation peaks at {format_size(record["peak"])}, above the '
+                f'{format_size(training["peak"])} of training, on a batch {_batch(record)}. Lower '
+                "val_dataloader.batch_size, its pipeline's scale, or max_per_img in test_cfg.",
+            )
+
+    def _imbalance(self) -> Iterator[Finding]:
+        # At first, one rank may simply have met a large batch before the others.
+        if len(self._train_peaks) < 2 or self._train_rounds < 3:
+            return
+        *others, highest = sorted(self._train_peaks.values(), key=lambda record: record['peak'])
+        usual = median(record['peak'] for record in others)
+        if highest['peak'] > 1.5 * usual + 128 * MIB:
+            yield Finding(
+                'rank_imbalance',
+                highest['rank'],
+                f'Rank {highest["rank"]} peaks at {format_size(highest["peak"])} and the others at '
+                f'about {format_size(usual)}. Its batch was {_batch(highest)}. Resize or crop such '
+                'images, or look for code that runs on this rank alone.',
+            )
+
+
+def _batch(record: dict) -> str:
+    batch = BatchInfo(**record['batch'])
+    return f'{batch} ({", ".join(batch.files[:3])})' if batch.files else str(batch)
+
+
+def _fragmentation(record: dict) -> Iterator[Finding]:
+    # Unused reserved memory is harmless until the allocator has to free it and retry.
+    idle = record['reserved'] - record['peak']
+    if record['new_retries'] and idle > 0.2 * record['reserved']:
+        yield Finding(
+            'fragmentation',
+            record['rank'],
+            f'The allocator of rank {record["rank"]} had to flush and retry '
+            f'{record["new_retries"]} times, although {format_size(idle)} of its reserved memory '
+            f'was unused even at the peak. {ALLOCATOR_REMEDY}',
+        )
+
+
+def _stray_contexts(record: dict, ranks: int) -> Iterator[Finding]:
+    if record['other_contexts'] and ranks > 1:
+        numbers = record['device'], record['other_contexts'][0]
+        buses = [f' (bus {bus} in nvidia-smi)' for bus in record.get('buses', ())] or ['', '']
+        own, other = (f'GPU {number}{bus}' for number, bus in zip(numbers, buses, strict=False))
+        yield Finding(
+            'stray_context',
+            record['rank'],
+            f'Rank {record["rank"]} runs on its {own} but also holds a CUDA context on {other}, '
+            "which takes that GPU's memory. Look for "
+            "torch.load without map_location='cpu', 'cuda:0' in code, or CUDA use at import.",
+        )

@@ -1,0 +1,75 @@
+"""Catches a job that would leave GPUs idle, hang, never finish an epoch, or lose classes."""
+
+import os
+from collections.abc import Sized
+
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+from mmext.compat.datasets import leaves
+from mmext.compat.endless_epochs import refuse_endless_epochs
+from mmext.compat.heads import class_count_problem
+from mmext.compat.stock_samplers import count_batches
+from mmext.core.errors import DeliberateError
+from mmext.core.protocols import Samples
+from mmext.dist.machines import machine_count
+from mmext.monitor.findings.finding import Finding
+from mmext.monitor.probes.even_steps import RollCall
+
+from .monitor_hook import TimelineHook
+
+
+class LaunchChecks(TimelineHook):
+    """``PhaseTimerHook`` adds this hook to its runner."""
+
+    # After DistSamplerSeedHook, which sets the epoch on which the count of batches may depend.
+    priority = 100
+    channel = 'launch'
+
+    def begin(self) -> None:
+        self._check_idle_gpus()
+        if self.run.training:
+            refuse_endless_epochs(self.run.patches, self.runner.train_loop)
+            self._check_classes()
+
+    def _check_classes(self) -> None:
+        """Spare classes do training no harm, and sources may each have only some of the model's."""
+        dataset = getattr(self.runner.train_dataloader, 'dataset', None)
+        parts = leaves(dataset) if isinstance(dataset, Samples) else ()
+        if problem := class_count_problem(self.runner.model, parts):
+            if problem.too_few:
+                raise DeliberateError(problem.message)
+            self.runner.logger.warning(problem.message)
+
+    def _check_idle_gpus(self) -> None:
+        runner, probe = self.runner, self.run.probe
+        ranks = runner.world_size // machine_count(runner.world_size)
+        ranks = int(os.environ.get('LOCAL_WORLD_SIZE', ranks)) if runner.distributed else 1
+        if probe and runner.rank == 0 and (gpus := probe.visible_count()) > ranks:
+            message = (
+                f'{gpus} GPUs are visible, but only {ranks} of them have a rank. Launch with '
+                f'`mmext train CONFIG --nproc {gpus}`, or set visible_devices to those you mean.'
+            )
+            self.journal.warn(Finding('idle_gpu', 0, message))
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        """Stop the job if its ranks have different numbers of batches."""
+        journal, loader = self.journal, runner.train_dataloader
+        by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
+        if journal.store is None or not by_epoch or not isinstance(loader.dataset, Sized):
+            return
+        prefix = f'{journal.prefix}/steps/{runner.epoch}'
+        roll_call = RollCall(journal.store, prefix, runner.rank, runner.world_size)
+        count = count_batches(loader)
+        ranks = self.timeline.waiting('the start of the epoch', roll_call.unequal_counts, count)
+        if ranks:
+            counts = '; '.join(f'{n} on ranks {ranks[n][:8]}' for n in sorted(ranks))
+            sampler = type(loader.batch_sampler)
+            message = (
+                f'Epoch {runner.epoch + 1} would hang: the ranks have different numbers of batches '
+                f'({counts}) from {sampler.__module__}.{sampler.__name__}. Use the samplers of mmext '
+                'with round_up=True, or the iteration loop.'
+            )
+            if roll_call.is_reporter(min(map(min, ranks.values()))):
+                journal.alarm(Finding('uneven_steps', ranks[min(ranks)][0], message))
+            roll_call.leave()
+            raise DeliberateError(message)

@@ -1,0 +1,100 @@
+"""Explains an out-of-memory error. The error is still raised."""
+
+from collections import defaultdict, deque
+from dataclasses import replace
+from functools import partial
+from statistics import median_low
+
+from mmengine.runner import Runner
+
+from mmext.compat.runners import built_loops
+from mmext.compat.steps import Layer, Step, add_layer
+from mmext.core.errors import error_line
+from mmext.core.sizes import MIB
+from mmext.monitor.findings.evidence import gather_evidence
+from mmext.monitor.findings.finding import Finding
+from mmext.monitor.findings.oom_causes import Evidence, likeliest_cause
+from mmext.monitor.findings.out_of_memory import describe_evidence
+from mmext.monitor.findings.trend import Trend
+from mmext.monitor.probes.batch import BatchInfo, describe_batch, size_divisor
+from mmext.monitor.probes.oom_errors import is_on_host, is_out_of_memory, is_unsure
+
+from .monitor_hook import MonitorHook
+
+
+class OOMReportHook(MonitorHook):
+    """When a step runs out of memory, its rank reports the batch, the memory and the likely cause.
+
+    Args:
+        snapshot: Record the allocator's history, which slows training, and save it with the report.
+    """
+
+    channel = 'oom'
+
+    def __init__(self, snapshot: bool = False) -> None:
+        self.snapshot = snapshot
+
+    def begin(self) -> None:
+        self._divisor = size_divisor(self.runner.model)
+        self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=101))
+        self._held, self._batch, self._step = Trend(), BatchInfo(), 0
+        for mode, loop in built_loops(self.runner).items():
+            add_layer(self.run.patches, loop, Layer.OOM_REPORT, partial(self._around_step, mode))
+        self.retry_outcome: str | None = None  # Why ResilientRunner could not recover the step.
+        probe, self._has_history = self.run.probe, False
+        if self.snapshot and probe and probe.keeps_history():
+            probe.start_history()
+            self.run.patches.callback(probe.stop_history)
+            self._has_history = True
+        elif self.snapshot and probe:
+            self.runner.logger.warning(
+                'OOMReportHook will report without a snapshot: for one, take '
+                'backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF.'
+            )
+
+    def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
+        self._batch = describe_batch(data_batch, self._divisor)
+        self._step = (runner.iter if mode == 'train' else batch_idx) + 1
+        if mode == 'train' and self.run.probe:
+            self._held.add(self._step, self.run.probe.allocated())
+
+    def _around_step(self, mode: str, step: Step) -> object:
+        try:
+            outputs = step()
+        except Exception as error:
+            if is_out_of_memory(error):
+                self.attempt(self._report, mode, error)
+            raise
+        self._recent[mode].append(self._batch)
+        return outputs
+
+    def evidence(self, mode: str, error: BaseException) -> Evidence:
+        """Of the step under way, beside the steps before it."""
+        usual = None
+        if recent := self._recent[mode]:
+            typical = sorted(recent, key=lambda batch: batch.pixels)[len(recent) // 2]
+            boxes = median_low(batch.boxes for batch in recent)
+            most_boxes = median_low(batch.most_boxes for batch in recent)
+            usual = BatchInfo(typical.shape, boxes, most_boxes)
+        evidence = gather_evidence(self.runner, mode, self._batch, error, self.run.probe)
+        return replace(evidence, usual=usual, growth=self._held.growth(least=32 * MIB))
+
+    def _report(self, mode: str, error: Exception) -> None:
+        rank, evidence = self.runner.rank, self.evidence(mode, error)
+        cause, explanation = likeliest_cause(evidence)
+        details = describe_evidence(evidence, evidence.batch.files)
+        if self.retry_outcome:
+            details += f'\n  retry: {self.retry_outcome}'
+        snapshot = self.journal.folder / f'oom.rank{rank}.pickle'
+        if self._has_history:
+            details += f'\n  snapshot: {snapshot} (open it at pytorch.org/memory_viz)'
+        kind = 'host memory' if is_on_host(error) else 'memory'
+        message = f'Rank {rank} ran out of {kind} in {mode} step {self._step}. {explanation}'
+        if is_unsure(error):
+            message += (
+                f' The error, "{error_line(error).splitlines()[0]}", usually means that. If much of '
+                "the device is free, check instead that CUDA's libraries match torch and the driver."
+            )
+        self.journal.alarm(Finding(f'oom_{cause}', rank, message), details)
+        if self._has_history and self.run.probe:
+            self.run.probe.dump_snapshot(str(snapshot))

@@ -1,0 +1,94 @@
+"""A run's records, gathered for the report."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import record_files
+from .history import Attempt, attempts_up_to, timeline
+
+# Enough points for a plot, however long the run.
+_POINTS = 200
+
+
+@dataclass(frozen=True)
+class RunRecords:
+    log_dir: Path
+    findings: list[dict]  # Also of the runs that this one goes on from.
+    device: dict[int, list[dict]]
+    host: dict[int, list[dict]]
+    periods: dict[int, list[dict]]
+    attempts: list[Attempt] = field(default_factory=list)  # This run is the last.
+
+    @classmethod
+    def load(cls, work_dir: Path) -> 'RunRecords':
+        """The latest run under ``work_dir``, which may also be one run's own folder."""
+        if not work_dir.is_dir():
+            raise FileNotFoundError(f'there is no folder at {work_dir.absolute()}')
+        own = work_dir / record_files.FOLDER
+        folders = record_files.run_folders(work_dir) + [own] * any(own.glob('*.jsonl'))
+        if not folders:
+            raise FileNotFoundError(
+                f'{work_dir.absolute()} has no records of a run: give the work directory of one '
+                "that had mmext's hooks, which runner_type='ResilientRunner' adds"
+            )
+        folder = max(folders)  # Runs are named by their start time.
+        attempts = attempts_up_to(folder.absolute())
+        earlier = [attempt.folder for attempt in attempts[:-1]]
+        return cls(
+            folder.parent,
+            _findings([*earlier, folder]),
+            record_files.read(folder, 'gpu_memory', _POINTS),
+            record_files.read(folder, 'host_memory', _POINTS),
+            record_files.read(folder, 'phases'),
+            attempts,
+        )
+
+    def timeline(self) -> list[dict]:
+        return timeline(self.attempts, self.findings)
+
+    def phases(self) -> dict[int, dict[str, float]]:
+        """Seconds by rank and phase, over the whole run."""
+        totals: dict[int, Counter] = {rank: Counter() for rank in self.periods}
+        for rank, periods in self.periods.items():
+            for period in periods:
+                totals[rank].update(period['seconds'])
+        return {rank: {p: round(s, 6) for p, s in sums.items()} for rank, sums in totals.items()}
+
+    def peaks(self) -> list[dict]:
+        """Each rank's highest record of each mode, highest first. Without a GPU, its largest batch."""
+
+        def height(record: dict) -> int:
+            return record.get('peak', math.prod(record['batch']['shape']))
+
+        best: dict[tuple, dict] = {}
+        for rank, own in self.device.items():
+            for record in own:
+                key = (rank, record['mode'])
+                best[key] = max(best.get(key, record), record, key=height)
+        return sorted(best.values(), key=height, reverse=True)
+
+    def as_json(self) -> dict:
+        run = self.attempts[-1] if self.attempts else None
+        return dict(
+            format=record_files.FORMAT,
+            log_dir=str(self.log_dir),
+            status=run and run.status,
+            error=run.error['error'] if run and run.error else None,
+            timeline=self.timeline(),
+            findings=self.findings,
+            phases=self.phases(),
+            peaks=self.peaks(),
+        )
+
+
+def _findings(folders: list[Path]) -> list[dict]:
+    """In order of time. A run that repeats lost steps finds their bad samples again."""
+    ranks = (own for folder in folders for own in record_files.read(folder, 'findings').values())
+    findings = sorted((f for own in ranks for f in own), key=lambda finding: finding['time'])
+    unique: dict[object, dict] = {}
+    for number, finding in enumerate(findings):
+        is_about_one_file = finding['kind'] == 'bad_sample' and len(finding['files']) == 1
+        unique.setdefault(finding['files'][0] if is_about_one_file else number, finding)
+    return list(unique.values())

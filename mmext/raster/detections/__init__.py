@@ -1,1 +1,0 @@
-"""The detector, and merging and scoring what it finds. May import the room scenes."""

@@ -1,1 +1,0 @@
-"""From label files to the objects of each scene. May import the room scenes."""

@@ -1,1 +1,0 @@
-"""Finding, describing and decoding scenes. May import no other room of raster."""

@@ -1,0 +1,70 @@
+"""mmext's public names, and their places in MMEngine's registries.
+
+Importing ``mmengine.hooks`` or ``mmdet.datasets`` starts the CUDA driver, so a class is imported
+only when a config asks for it.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+
+from .compat.mmcv_ext import supply_missing_operators
+from .compat.registries import import_after_own_modules, register_deferred
+from .core.errors import naming_missing_packages
+
+# Public name -> its module, and its registry unless it is a function or replaces mmdet's.
+EXPORTS: dict[str, tuple[str, str | None]] = {
+    'AspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
+    'MultiDataAspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
+    'MultiDataSampler': ('data.samplers.samplers', None),
+    'TileSampler': ('data.samplers.samplers', 'DATA_SAMPLERS'),
+    'ResilientRunner': ('engine.runner', 'RUNNERS'),
+    'ResumableEpochBasedTrainLoop': ('engine.loops', 'LOOPS'),
+    'ResumableIterBasedTrainLoop': ('engine.loops', 'LOOPS'),
+    'SharedDataset': ('data.shared.shared_dataset', 'DATASETS'),
+    'FastCocoMetric': ('evaluation.coco.fast_coco_metric', 'METRICS'),
+    'FastPhotoMetricDistortion': ('det.distortion', 'TRANSFORMS'),
+    'compact_collate': ('data.collate', 'FUNCTIONS'),
+    'CachedRasterDataset': ('det.dataset', 'DATASETS'),
+    'LoadRasterTile': ('det.transforms', 'TRANSFORMS'),
+    'RescaleBands': ('det.transforms', 'TRANSFORMS'),
+    'RandomTranspose': ('det.transpose', 'TRANSFORMS'),
+    'SceneCocoMetric': ('evaluation.scene_coco_metric', 'METRICS'),
+    'SceneF1Metric': ('evaluation.scene_f1_metric', 'METRICS'),
+    'BandPreprocessor': ('det.preprocessor', 'MODELS'),
+    'predict_scenes': ('inference.api', None),
+    'GPUMemoryHook': ('monitor.hooks.gpu_memory_hook', 'HOOKS'),
+    'OOMReportHook': ('monitor.hooks.oom_report_hook', 'HOOKS'),
+    'PhaseTimerHook': ('monitor.hooks.phase_timer_hook', 'HOOKS'),
+    'HangWatchdogHook': ('monitor.hooks.hang_watchdog_hook', 'HOOKS'),
+    'HostMemoryHook': ('monitor.hooks.host_memory_hook', 'HOOKS'),
+}
+REPLACED = ('AspectRatioBatchSampler', 'MultiDataAspectRatioBatchSampler', 'MultiDataSampler')
+
+
+def load(name: str) -> Callable:
+    with naming_missing_packages(name):
+        return getattr(import_module(f'mmext.{EXPORTS[name][0]}'), name)
+
+
+def install() -> None:
+    if find_spec('mmengine') is None:
+        return
+    supply_missing_operators()
+    import_module('mmext.compat.stock_runner').hide_tokens_from_runners()
+    if find_spec('torch'):  # MMEngine does not require it.
+        import_module('mmext.compat.safe_loading').allow_mmengines_classes()
+    roots = import_module('mmengine.registry')
+    for name, (_, registry) in EXPORTS.items():
+        if registry is not None:
+            register_deferred(getattr(roots, registry), name, partial(load, name))
+
+    try:
+        from mmdet.registry import DATA_SAMPLERS, MODELS
+    except (ImportError, AssertionError):  # mmdet is absent, or refuses mmcv's version.
+        return
+    # mmdet's own registration fails on a name that is taken, so mmext's must come after it.
+    import_after_own_modules(DATA_SAMPLERS, 'mmext.data.samplers.replace')
+    import_after_own_modules(MODELS, 'mmext.compat.hub')
+    import_after_own_modules(MODELS, 'mmext.compat.object_stores')

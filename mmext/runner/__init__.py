@@ -1,1 +1,0 @@
-"""ResilientRunner and the resumable loops. May import any folder but cli, demo and preflight."""

@@ -1,1 +1,0 @@
-"""What a resume does about a config that has been edited. May import no other room."""

@@ -1,1 +1,0 @@
-"""Does a step again after it has run out of memory. May import the room guards."""

@@ -1,1 +1,0 @@
-"""Behind ``mmext init``: from scenes and labels to a config. May import raster and all below it."""
