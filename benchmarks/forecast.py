@@ -12,7 +12,7 @@ import torch
 import yaml
 from mmengine.runner import Runner
 
-from mmext.check.dry_run import Rehearsal
+from mmext.check.dry_run import DryRun
 from mmext.check.verdict import check_job
 from mmext.core.sizes import GIB, MIB
 from tests.support.coco import stock_config, stock_job, write_coco, write_likeness
@@ -51,7 +51,7 @@ def _compare(name: str, root: Path) -> list[str]:
     start = time.perf_counter()
     verdict = check_job(config)
     seconds = time.perf_counter() - start
-    rehearsal = Rehearsal(config)
+    rehearsal = DryRun(config)
     states = [v for s in rehearsal.wrapper.optimizer.state.values() for v in s.values()]
     resident = sum(
         t.numel() * t.element_size() for t in (*rehearsal.model.state_dict().values(), *states)

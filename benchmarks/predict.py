@@ -21,7 +21,7 @@ from rasterio import Affine
 import mmext
 from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
 from mmext.core.sizes import MIB
-from mmext.evaluation.average_precision import Truth
+from mmext.evaluation.average_precision import GroundTruth
 from mmext.evaluation.f1 import Counts, outcomes_of, pairs_by_distance
 from mmext.geo.stitching.merge import Detections
 
@@ -75,7 +75,7 @@ def _scenes(name: str, side: int, corners: list[tuple[int, int]]) -> Path:
 def _f1(centres: np.ndarray, scores: np.ndarray, side: int) -> float:
     """Within 6 m, in the town's top left square."""
     trees = _town()[1][(_town()[1] < side).all(axis=1)]
-    truth = Truth(np.tile(trees, 2), np.zeros(len(trees), int), np.zeros(len(trees), bool))
+    truth = GroundTruth(np.tile(trees, 2), np.zeros(len(trees), int), np.zeros(len(trees), bool))
     found = Detections(np.tile(centres, 2), scores, np.zeros(len(scores), int))
     outcomes = outcomes_of(truth, found, pairs_by_distance(centres, trees, 6 / METRES))
     return Counts.of(outcomes, len(trees)).figures()['f1']

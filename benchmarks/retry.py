@@ -14,7 +14,7 @@ from mmext.compat.collectives import CollectiveRecord
 from mmext.compat.patches import Patches
 from mmext.compat.steps import Layer, add_layer
 from mmext.core.sizes import MIB
-from mmext.engine.oom.recoveries import Recoveries
+from mmext.engine.oom.recoveries import RecoveryReports
 from mmext.engine.oom.training_retry import TrainingRetry
 from mmext.engine.recovery.buffers import BufferBackup
 from tests.support.families import family_job, in_order, pictures
@@ -94,7 +94,7 @@ def peak() -> None:
 def _retry(runner: Runner, patches: Patches) -> TrainingRetry:
     # The guard against bad steps copies the buffers, with the retry or without.
     no_buffers = BufferBackup(torch.nn.Module())
-    parts = CollectiveRecord(patches), Recoveries(runner, patches, None)
+    parts = CollectiveRecord(patches), RecoveryReports(runner, patches, None)
     return TrainingRetry(runner, patches, *parts, no_buffers)
 
 

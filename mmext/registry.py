@@ -29,7 +29,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'CachedRasterDataset': ('det.dataset', 'DATASETS'),
     'LoadRasterTile': ('det.transforms', 'TRANSFORMS'),
     'RescaleBands': ('det.transforms', 'TRANSFORMS'),
-    'RandomTranspose': ('det.transpose', 'TRANSFORMS'),
+    'RandomTranspose': ('det.transforms', 'TRANSFORMS'),
     'SceneCocoMetric': ('evaluation.scene_coco_metric', 'METRICS'),
     'SceneF1Metric': ('evaluation.scene_f1_metric', 'METRICS'),
     'BandPreprocessor': ('det.preprocessor', 'MODELS'),
@@ -52,7 +52,7 @@ def install() -> None:
     if find_spec('mmengine') is None:
         return
     supply_missing_operators()
-    import_module('mmext.compat.stock_runner').hide_tokens_from_runners()
+    import_module('mmext.compat.config_copies').hide_tokens_from_runners()
     if find_spec('torch'):  # MMEngine does not require it.
         import_module('mmext.compat.safe_loading').allow_mmengines_classes()
     roots = import_module('mmengine.registry')

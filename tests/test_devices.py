@@ -11,7 +11,7 @@ import mmext
 from mmext.cli import main
 from mmext.cli.launch import build_runner
 from mmext.dist import devices
-from mmext.dist.slurm_gpus import building_for_own_gpus
+from mmext.dist.rank_setup import building_for_own_gpus
 from tests.support.ranks import output_of
 from tests.support.runs import build, plain_config
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from mmext.geo.io.scene import Scene
 from mmext.geo.targets.boxes import centres
-from mmext.geo.tiling.jitter import Plot
+from mmext.geo.tiling.jitter import SceneLayout
 from mmext.geo.tiling.split import BY_SCENE, Ground, GroundSplit
 from mmext.geo.tiling.windows import pairs_meeting
 
@@ -63,7 +63,9 @@ def _pinned(split: GroundSplit) -> GroundSplit:
 
 
 def best_division(
-    plots: Callable[[GroundSplit], list[Plot]], candidates: Iterable[GroundSplit], classes: int
+    plots: Callable[[GroundSplit], list[SceneLayout]],
+    candidates: Iterable[GroundSplit],
+    classes: int,
 ) -> Division:
     trials = []
     for split in islice(candidates, _TRIALS):
@@ -75,17 +77,17 @@ def best_division(
     return min(trials, key=lambda one: (one.miss == math.inf, len(one.untrained), one.miss))
 
 
-def _counted(plot: Plot) -> tuple[np.ndarray, np.ndarray]:
+def _counted(plot: SceneLayout) -> tuple[np.ndarray, np.ndarray]:
     """Pairs of a tile and an object whose centre it has. One on a border goes to one side."""
     tiles, rows = pairs_meeting(plot.windows, np.tile(centres(plot.objects.boxes) + 1e-5, 2))
     counts = ~plot.objects.crowd[rows]
     return tiles[counts], rows[counts]
 
 
-def per_tile(plots: list[Plot]) -> np.ndarray:
+def per_tile(plots: list[SceneLayout]) -> np.ndarray:
     return np.concatenate([np.bincount(_counted(p)[0], minlength=len(p.windows)) for p in plots])
 
 
-def by_class(plots: list[Plot], classes: int) -> np.ndarray:
+def by_class(plots: list[SceneLayout], classes: int) -> np.ndarray:
     labels = [plot.objects.labels[np.unique(_counted(plot)[1])] for plot in plots]
     return np.bincount(np.concatenate(labels), minlength=classes)

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator
 
-from .plan import Plan
+from .plan import TrainingPlan
 
 _LEAST_ANCHOR_SCALE = 2  # Smaller anchors would leave gaps between them.
 _CAN_IGNORE = ('ATSSAssigner', 'MaxIoUAssigner', 'ApproxMaxIoUAssigner')
@@ -22,7 +22,7 @@ def has_masks(model: dict) -> bool:
     return any(part.get('mask_head') or 'Ins' in str(part.get('type')) for part in parts_of(model))
 
 
-def fitted(base: dict, channels: int, classes: int, plan: Plan) -> dict:
+def fitted(base: dict, channels: int, classes: int, plan: TrainingPlan) -> dict:
     model = copy.deepcopy(base)
     was = model.get('data_preprocessor') or {}
     model['data_preprocessor'] = dict(
@@ -59,7 +59,7 @@ def _shrink_anchors(anchors: dict, small: float) -> None:
         anchors['scales'] = [own * scale / least for own in anchors['scales']]
 
 
-def _raise_caps(model: dict, plan: Plan) -> None:
+def _raise_caps(model: dict, plan: TrainingPlan) -> None:
     test_cfg = model.get('test_cfg') or {}
     proposals = [test_cfg.get('rpn'), (model.get('train_cfg') or {}).get('rpn_proposal')]
     for part in (*parts_of(test_cfg), *parts_of(proposals[1])):

@@ -10,16 +10,14 @@ from statistics import median_low
 import numpy as np
 
 from mmext.geo.cache.reader import SceneReader
-from mmext.geo.io.band_files import Band
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.decode import has_alpha_mask
-from mmext.geo.io.describe_all import describe_all
 from mmext.geo.io.encoding import UNSTATED, Encoding, as_option, common_encoding
-from mmext.geo.io.find_scenes import find_scenes
+from mmext.geo.io.find_scenes import describe_all, find_scenes
 from mmext.geo.io.ground import pixel_metres
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import BAND, public_name
-from mmext.geo.io.view import View
+from mmext.geo.io.view import Band, View
 from mmext.geo.stretch import scene_range
 
 _SAMPLED_SCENES = 16

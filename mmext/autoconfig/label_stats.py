@@ -8,15 +8,13 @@ import numpy as np
 import shapely
 from scipy.spatial import KDTree
 
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import public_name
+from mmext.geo.io.scene_names import FilePattern, public_name
 from mmext.geo.io.vsi_files import exists
-from mmext.geo.labels.class_names import spelling
 from mmext.geo.labels.formats import read_labels
 from mmext.geo.labels.label_file import LabelOptions
 from mmext.geo.labels.label_paths import label_files, label_patterns
-from mmext.geo.labels.label_source import LabelSource, Objects
+from mmext.geo.labels.label_source import LabelSource, Objects, spelling
 from mmext.geo.labels.yolo import name_files
 
 ONE_CLASS = 'object'  # For labels that name none.

@@ -10,12 +10,11 @@ from mmext.evaluation.whole_scenes import same_labels
 from mmext.geo.io.ground import whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.labels.label_source import Objects
-from mmext.geo.stitching.borders import Borders
 from mmext.geo.stitching.mosaics import mosaics
-from mmext.geo.stitching.seams import Sightings
+from mmext.geo.stitching.seams import Borders, Sightings
 from mmext.geo.stitching.tile_edges import on_ground
 from mmext.geo.targets.boxes import centres, iou, touching
-from mmext.geo.tiling.jitter import Plot
+from mmext.geo.tiling.jitter import SceneLayout
 from mmext.geo.tiling.layout import Layout
 from mmext.geo.tiling.split import Ground, GroundSplit
 
@@ -32,7 +31,7 @@ _TWICE = 0.9  # Labels with this IoU are one object, labelled twice.
 
 
 @dataclass
-class Plan:
+class TrainingPlan:
     train_tile: int  # Small ones can move about even in small scenes.
     tile_size: int  # For validation and for predicting, where large ones waste less on overlap.
     sizes: tuple[float, float, float]  # Of a small, a usual and a large object.
@@ -50,7 +49,7 @@ class Plan:
         surveyed: list[shapely.Geometry] | None,
         least_tile: int,
         earlier: GroundSplit | None = None,
-    ) -> 'Plan':
+    ) -> 'TrainingPlan':
         small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
         wanted = max(least_tile, _OBJECTS_A_SIDE * large)
         train_tile = next((size for size in _TILE_SIZES if size >= wanted), _TILE_SIZES[-1])
@@ -58,7 +57,7 @@ class Plan:
 
         ground = Ground(scenes, surveyed)
 
-        def plots(split: GroundSplit | None, objects: list[Objects]) -> list[Plot]:
+        def plots(split: GroundSplit | None, objects: list[Objects]) -> list[SceneLayout]:
             layout = Layout(scenes, surveyed, split, ground)
             size = train_tile if split and split.part == 'train' else tile_size
             return [layout.plot(n, own, size, 0, 0, False) for n, own in enumerate(objects)]

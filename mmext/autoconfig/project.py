@@ -6,13 +6,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 import mmdet
+import torch
 from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
+from mmengine.device import get_device
 from mmengine.hub import get_config
+from mmengine.logging import MessageHub
+from mmengine.registry import DATASETS, init_default_scope
 
 from mmext.configs import base_config
-from mmext.geo.io.band_files import Band
+from mmext.core.errors import error_line
+from mmext.engine.models import build_model, model_options
 from mmext.geo.io.find_scenes import find_scenes
-from mmext.geo.io.patterns import FilePattern
+from mmext.geo.io.scene_names import FilePattern
+from mmext.geo.io.view import Band
 from mmext.geo.labels.aoi import surveyed_areas
 from mmext.geo.labels.label_file import LabelOptions
 from mmext.geo.tiling.split import GroundSplit
@@ -20,7 +27,7 @@ from mmext.geo.tiling.split import GroundSplit
 from .fit_model import fitted, parts_of
 from .imagery import Imagery
 from .label_stats import Targets
-from .plan import Plan
+from .plan import TrainingPlan
 from .pretrained import choose_weights
 from .source_text import Code
 
@@ -29,7 +36,7 @@ _LARGEST_SMALL = 40, 150  # The usual and the large objects that the base for sm
 
 
 @dataclass(frozen=True)
-class Request:
+class InitOptions:
     """The arguments of ``mmext init``. Paths start from the working folder."""
 
     scenes: list[str]
@@ -48,17 +55,17 @@ class Request:
 
 @dataclass
 class Project:
-    request: Request
+    request: InitOptions
     imagery: Imagery
     targets: Targets
-    plan: Plan
+    plan: TrainingPlan
     base_name: str  # For ``_base_``.
     base: dict
     model: dict
     weights: str  # In words.
 
     @classmethod
-    def survey(cls, request: Request) -> 'Project':
+    def survey(cls, request: InitOptions) -> 'Project':
         given = _given_base(request.model) if request.model else None  # First, as it is quick.
         imagery = Imagery.survey(request.scenes, request.bands, request.resolution)
         options = LabelOptions(request.label_field, False, request.label_crs, request.label_layer)
@@ -69,7 +76,7 @@ class Project:
             surveyed, doubts = surveyed_areas(aoi, imagery.scenes, request.label_crs)
             targets.notes += doubts
         least_tile, earlier = _LEAST_TILE if given else 0, _split_in(request.replaces)
-        plan = Plan.make(imagery.scenes, targets, surveyed, least_tile, earlier)
+        plan = TrainingPlan.make(imagery.scenes, targets, surveyed, least_tile, earlier)
 
         base_name, base = given or _own_base(plan)
         model = fitted(base['model'], imagery.channels, len(targets.classes), plan)
@@ -106,7 +113,7 @@ def _patterns(paths: list[str]) -> list[str]:
     return ['/'.join([*folders, '*' + end]) for end in (suffix, ending) if suffix[:1] == '.']
 
 
-def _own_base(plan: Plan) -> tuple[str, dict]:
+def _own_base(plan: TrainingPlan) -> tuple[str, dict]:
     is_small = all(size <= most for size, most in zip(plan.sizes[1:], _LARGEST_SMALL, strict=True))
     name = 'small_objects' if is_small else 'large_objects'
     base = Config.fromfile(base_config(name)).to_dict()
@@ -132,3 +139,23 @@ def _given_base(name: str) -> tuple[str, dict]:
             f'--model {name} is not a detector that learns from boxes or outlines alone: choose another'
         )
     return name if '::' in name else os.path.abspath(name), base
+
+
+def try_out(text: str, name: str) -> None:
+    """A loss and a prediction, with the config whose ``text`` this is."""
+    config = Config.fromstring(text, '.py')
+    init_default_scope(config.get('default_scope') or 'mmdet')
+    train, val = (DATASETS.build(config[f'{mode}_dataloader'].dataset) for mode in ('train', 'val'))
+    MessageHub.get_current_instance().update_info_dict(dict(iter=0, epoch=0))  # Some heads ask.
+    try:
+        model = build_model(model_options(config)).to(get_device())
+        model.data_preprocessor.set_normalisation(128, 64)
+        with torch.no_grad():
+            batch = model.data_preprocessor(pseudo_collate([train[0], train[-1]]), True)
+            model(**batch, mode='loss')
+            model.eval().val_step(pseudo_collate([val[0]]))
+    except Exception as error:
+        raise ValueError(
+            f'--model {name} fails on these tiles ({error_line(error)[:200]}). It may need a '
+            'pipeline or an image size of its own: choose another, such as FCOS, RTMDet or an R-CNN.'
+        ) from error

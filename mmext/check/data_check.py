@@ -19,7 +19,7 @@ from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import WrongSize, refusing_bad_images
-from mmext.data.coco.checked_dataset import census_lines, census_of, checking_labels
+from mmext.data.coco.checked_dataset import checking_labels, label_count_lines, label_counts_of
 from mmext.data.coco.label_checks import fit_metrics, label_problems
 from mmext.data.shared.full_init import explain_empty_datasets
 from mmext.data.shared.shared_dataset import unshared
@@ -52,7 +52,7 @@ class DataCheck:
         distinct = {id(dataset): dataset for dataset in datasets.values()}.values()
         self._leaves = [leaf for dataset in distinct for leaf in leaves(dataset)]
         self._samples = [(n, i) for n, leaf in enumerate(self._leaves) for i in range(len(leaf))]
-        self.counts = census_lines(self._leaves)
+        self.counts = label_count_lines(self._leaves)
         refusals = dict.fromkeys(_refusals(config, datasets))
         self._found += [Problem('labels', config.filename or 'the config', r) for r in refusals]
 
@@ -112,7 +112,7 @@ def _refusals(config: Config, datasets: Mapping[str, Samples]) -> Iterator[str]:
         for mode, dataset in datasets.items():
             given = config.get(f'{mode}_evaluator') or []
             listed = given.get('metrics', [given]) if isinstance(given, Mapping) else given
-            if listed and all(map(census_of, leaves(dataset))):
+            if listed and all(map(label_counts_of, leaves(dataset))):
                 yield from fit_metrics(
                     Evaluator(listed).metrics, dataset, mode, 'dataset_prefixes' in given
                 )

@@ -14,8 +14,7 @@ from mmengine.runner.activation_checkpointing import turn_on_activation_checkpoi
 from mmext.compat.gpu_kernels import imitate_assigners_on_the_host, imitate_cuda_kernels
 from mmext.compat.patches import Patches
 from mmext.core.protocols import MeasuresBands
-from mmext.engine.amp import drop_amp_on_cpu
-from mmext.engine.models import build_model, model_options
+from mmext.engine.models import build_model, drop_amp_on_cpu, model_options
 from mmext.monitor.probes.model_memory import optim_wrappers
 
 from .forecast import Forecast, is_small
@@ -23,7 +22,7 @@ from .tensor_counter import count_step
 from .worst_batch import WorstBatch
 
 
-class Rehearsal:
+class DryRun:
     """A config's model and optimizer, ready for steps that change no weight."""
 
     def __init__(self, config: Config) -> None:

@@ -14,13 +14,13 @@ from mmext.compat.datasets import cached_leaves, leaves
 from mmext.compat.heads import class_count_problem
 from mmext.compat.stock_samplers import is_endless, pretending
 from mmext.core.sizes import GIB, format_size
-from mmext.data.job_split import describe_split
+from mmext.data.position import describe_sharding
 from mmext.data.shared.full_init import explain_empty_datasets
-from mmext.monitor.findings.remedies import MORE_GPUS
+from mmext.monitor.findings.memory_use import MORE_GPUS
 from mmext.monitor.probes.batch import size_divisor
 from mmext.monitor.probes.model_memory import model_memory, tensor_bytes
 
-from .dry_run import Rehearsal
+from .dry_run import DryRun
 from .forecast import Forecast, Load, largest
 from .worst_batch import WorstBatch, find_worst_batch
 
@@ -54,22 +54,22 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
     if not config.get('train_dataloader'):
         raise ValueError('the config has no train_dataloader: there is no job to check')
     loaders = _loaders(config, world_size)
-    rehearsal = Rehearsal(config)
-    problem = class_count_problem(rehearsal.model, leaves(loaders['train'].dataset))
+    dry_run = DryRun(config)
+    problem = class_count_problem(dry_run.model, leaves(loaders['train'].dataset))
     if problem and problem.too_few:
         raise ValueError(problem.message)
     np.random.seed(0)
-    divisor = size_divisor(rehearsal.model)
+    divisor = size_divisor(dry_run.model)
     worst = {mode: find_worst_batch(loader, divisor) for mode, loader in loaders.items()}
-    if side := rehearsal.batch_side:
+    if side := dry_run.batch_side:
         load = worst['train'].load._replace(shape=(side, side))
         worst['train'] = replace(worst['train'], load=load, usual_loads=(load,))
-    forecasts = {mode: rehearsal.forecast(worst[mode], mode == 'train') for mode in worst}
+    forecasts = {mode: dry_run.forecast(worst[mode], mode == 'train') for mode in worst}
     # Where sources differ in batch size, the one with the most pixels need not be the dearest.
     dearest = max(worst['train'].load, *worst['train'].usual_loads, key=forecasts['train'])
     worst['train'] = replace(worst['train'], load=dearest)
 
-    parts, resident = _model_bytes(config, rehearsal, world_size)
+    parts, resident = _model_bytes(config, dry_run, world_size)
     peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
     usual = resident + max(map(forecasts['train'], worst['train'].usual_loads))
     peak = max(peaks.values())
@@ -87,7 +87,7 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
 
     train = loaders['train']
     return Verdict(
-        split=describe_split(train, world_size),
+        split=describe_sharding(train, world_size),
         steps_per_epoch=_steps(train, world_size),
         cache_bytes=_cache_bytes(loaders),
         prefetch_bytes=worst['train'].input_bytes
@@ -103,7 +103,7 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         },
         peak_tensor_bytes=peak,
         parts=parts,
-        left_out=_left_out(config, rehearsal, outside),
+        left_out=_left_out(config, dry_run, outside),
         gpu_memory=gpu_memory,
         fits=None if gpu_memory is None else not too_large,
         max_batch_size=most,
@@ -113,14 +113,14 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
     )
 
 
-def _left_out(config: Config, rehearsal: Rehearsal, outside: int) -> str:
+def _left_out(config: Config, dry_run: DryRun, outside: int) -> str:
     text = (
         f'Only tensors are counted, so the size needed adds {_MARGIN - 1:.0%} for cuDNN and '
         f'fragmentation, and {format_size(outside)} for CUDA itself.'
     )
     if config.get('env_cfg', {}).get('cudnn_benchmark'):
         text += ' With cudnn_benchmark, the log also counts the workspaces that cuDNN tries out.'
-    if rehearsal.skips_amp:
+    if dry_run.skips_amp:
         text += ' Without a GPU, mixed precision is counted as full precision.'
     return text
 
@@ -134,22 +134,20 @@ def _loaders(config: Config, world_size: int) -> dict[str, DataLoader]:
         return {mode: Runner.build_dataloader(c, seed=0) for mode, c in configs.items() if c}
 
 
-def _model_bytes(
-    config: Config, rehearsal: Rehearsal, world_size: int
-) -> tuple[dict[str, int], int]:
+def _model_bytes(config: Config, dry_run: DryRun, world_size: int) -> tuple[dict[str, int], int]:
     """The model's parts at the peak, and what it holds between steps."""
-    parts = model_memory(rehearsal.model, rehearsal.wrapper, training=True)
-    buffers = tensor_bytes(rehearsal.model.buffers())
-    if rehearsal.shards_optimizer:
-        parts['optimizer'] = round(parts['optimizer'] * _largest_shard(rehearsal.model, world_size))
+    parts = model_memory(dry_run.model, dry_run.wrapper, training=True)
+    buffers = tensor_bytes(dry_run.model.buffers())
+    if dry_run.shards_optimizer:
+        parts['optimizer'] = round(parts['optimizer'] * _largest_shard(dry_run.model, world_size))
     if any(map(_keeps_averages_on_the_device, config.get('custom_hooks') or ())):
         parts['ema'] = parts['parameters'] + buffers
     if world_size > 1:
         are_views = (config.get('model_wrapper_cfg') or {}).get('gradient_as_bucket_view')
         parts['buckets'] = parts['gradients']
         parts['gradients'] *= not are_views
-    # Otherwise the gradients are freed between steps, and the rehearsal counts them.
-    kept = dict(parts, gradients=parts['gradients'] * rehearsal.accumulates)
+    # Otherwise the gradients are freed between steps, and the dry_run counts them.
+    kept = dict(parts, gradients=parts['gradients'] * dry_run.accumulates)
     return parts, sum(kept.values()) + buffers
 
 

@@ -1,13 +1,14 @@
 """Reads a config the way mmdet's tools do, choosing its GPUs before anything can start CUDA."""
 
 import argparse
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from mmext.dist.devices import Devices, select_devices
-
-from .imports import importing
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -100,3 +101,17 @@ def _check_that_devices_exist(devices: Devices) -> None:
             f'visible_devices={devices} gives {found} usable GPUs: choose among those that '
             'nvidia-smi lists'
         )
+
+
+@contextmanager
+def importing(args: argparse.Namespace) -> Iterator[None]:
+    """What an import makes lasts as long as the process, so the garbage collector need never see it."""
+    if not vars(args).get('is_program'):  # Another program's garbage would be kept for ever too.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -7,8 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .arguments import positive_int
-from .imports import importing
+from .arguments import importing, positive_int
 from .report import write_report
 
 

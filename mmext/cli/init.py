@@ -6,7 +6,7 @@ import shlex
 import textwrap
 from pathlib import Path
 
-from mmext.core.atomic_write import whole_or_absent
+from mmext.core.atomic_write import atomic_write
 from mmext.core.options import positive_number
 
 _FLAGS = {
@@ -67,9 +67,8 @@ def run(args: argparse.Namespace) -> int:
     if args.resolution is not None:
         positive_number(args.resolution, '--resolution')
     from mmext.autoconfig.config_text import config_text
-    from mmext.autoconfig.project import Project, Request
+    from mmext.autoconfig.project import InitOptions, Project, try_out
     from mmext.autoconfig.summary import advice, findings
-    from mmext.autoconfig.trial import try_out
     from mmext.geo.labels.label_file import checked_label_crs
 
     checked_label_crs(args.label_crs, '--label-crs')
@@ -81,7 +80,7 @@ def run(args: argparse.Namespace) -> int:
     own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)
     own['replaces'] = str(output) if output.exists() else None
     try:
-        project = Project.survey(Request(args.scenes, args.labels, **own))
+        project = Project.survey(InitOptions(args.scenes, args.labels, **own))
     except (ValueError, FileNotFoundError) as error:  # The dataset's errors name its own options.
         message = str(error).removesuffix(', or leave it out for no labels')
         raise ValueError(_OPTION.sub(lambda match: _FLAGS[match[1]], message)) from error
@@ -89,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model:
         try_out(text, args.model)
     output.parent.mkdir(parents=True, exist_ok=True)
-    with whole_or_absent(output, 'Make room, and try again.') as partial:
+    with atomic_write(output, 'Make room, and try again.') as partial:
         partial.write_text(text, encoding='utf-8')
 
     for name, fact in findings(project).items():

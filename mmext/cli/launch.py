@@ -12,14 +12,12 @@ from typing import TYPE_CHECKING
 from mmext.core.errors import JobStopped
 from mmext.dist.devices import refuse_unusable_gpus
 from mmext.dist.env import JOB_VARIABLE, restart_count, under_torchrun
-from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.dist.rank_setup import building_for_cpu_ranks, building_for_own_gpus
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import ignore_stop_signals, stop_request
-from mmext.dist.slurm_gpus import building_for_own_gpus
 
 from . import launcher
-from .arguments import add_config_arguments, load_config, positive_int
-from .imports import importing
+from .arguments import add_config_arguments, importing, load_config, positive_int
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -130,7 +128,7 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
         from mmengine.registry import RUNNERS
         from mmengine.runner import Runner
 
-        from mmext.compat.openmp import use_whole_teams
+        from mmext.compat.torch_internals import use_whole_teams
         from mmext.data.shared.full_init import explain_empty_datasets
         from mmext.engine.runner import ResilientRunner
 

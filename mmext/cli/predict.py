@@ -10,14 +10,19 @@ from mmext.core.options import share
 from mmext.dist.devices import refuse_unusable_gpus
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
 
-from .arguments import add_config_arguments, existing_checkpoint, load_config, positive_int
-from .imports import importing
-from .predict_processes import Seat, seated
+from .arguments import (
+    add_config_arguments,
+    existing_checkpoint,
+    importing,
+    load_config,
+    positive_int,
+)
+from .predict_processes import PredictProcess, own_process
 
 if TYPE_CHECKING:
     from mmengine.config import Config
 
-    from mmext.inference.request import Outcome, Request
+    from mmext.inference.request import PredictOutcome, PredictRequest
 
 SOME_WERE_SKIPPED = 3
 _FORMATS = ('gpkg', 'geojson', 'fgb', 'parquet', 'csv', 'coco')
@@ -69,11 +74,11 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args)
     refuse_unusable_gpus()
     try:
-        with seated(args) as seat:
-            if not seat.leads:
-                _help(args, config, seat)
+        with own_process(args) as process:
+            if not process.leads:
+                _help(args, config, process)
                 return 0
-            outcome = _lead(args, config, seat)
+            outcome = _lead(args, config, process)
     except KeyboardInterrupt:
         print('mmext predict: stopped. The same command with --resume goes on.', file=sys.stderr)
         return 128 + signal.SIGINT
@@ -89,10 +94,10 @@ def run(args: argparse.Namespace) -> int:
     return SOME_WERE_SKIPPED if outcome.skipped else 0
 
 
-def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
-    from mmext.inference.request import Request
+def _request(args: argparse.Namespace, config: 'Config') -> 'PredictRequest':
+    from mmext.inference.request import PredictRequest
 
-    return Request(
+    return PredictRequest(
         config=config,
         output=Path(args.output),
         boxes_only=args.boxes,
@@ -111,20 +116,20 @@ def _request(args: argparse.Namespace, config: 'Config') -> 'Request':
     )
 
 
-def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
+def _lead(args: argparse.Namespace, config: 'Config', process: PredictProcess) -> 'PredictOutcome':
     from mmext.inference.task_queue import Leader
 
     from .progress_bar import shown_progress
 
-    with seat.board() as board, shown_progress() as progress:
-        leader = Leader(board) if board else None
+    with process.store() as store, shown_progress() as progress:
+        leader = Leader(store) if store else None
         try:
             with importing(args):
-                from mmext.inference.predictor import Run
+                from mmext.inference.predictor import Predictor
 
-            return Run(_request(args, config), progress).complete(leader, seat.sharers)
+            return Predictor(_request(args, config), progress).complete(leader, process.sharers)
         finally:
-            if leader and not leader.dismiss(seat.launched):
+            if leader and not leader.dismiss(process.launched):
                 print(
                     'mmext predict: some of the other processes never joined, or have died. Their '
                     'own output says why.',
@@ -132,19 +137,19 @@ def _lead(args: argparse.Namespace, config: 'Config', seat: Seat) -> 'Outcome':
                 )
 
 
-def _help(args: argparse.Namespace, config: 'Config', seat: Seat) -> None:
+def _help(args: argparse.Namespace, config: 'Config', process: PredictProcess) -> None:
     with importing(args):
         from mmext.inference.predictor import assist
         from mmext.inference.task_queue import Helper
 
     try:
-        with seat.board() as board:
-            assert board is not None  # Only the first process can be alone.
-            helper = Helper(board)
+        with process.store() as store:
+            assert store is not None  # Only the first process can be alone.
+            helper = Helper(store)
             try:
-                assist(_request(args, config), helper, seat.sharers)
+                assist(_request(args, config), helper, process.sharers)
             finally:
-                if not seat.is_child:
+                if not process.is_child:
                     helper.leave()
     except (EOFError, ConnectionError) as error:
-        raise OSError(f'lost contact with the first process, at {seat.address}') from error
+        raise OSError(f'lost contact with the first process, at {process.address}') from error

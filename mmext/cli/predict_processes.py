@@ -14,7 +14,7 @@ from mmext.dist.env import torchrun_restarts, under_torchrun
 from mmext.inference.store_server import (
     LOOPBACK,
     SECRET_VARIABLE,
-    Board,
+    StoreClient,
     hosting,
     join,
     users_secret,
@@ -25,7 +25,7 @@ from .launch import check_gpu_count, meeting_place
 _CHILD = 'MMEXT_HELPER'  # Its parent's process id, its own number on the machine, and the port.
 
 
-class Seat(NamedTuple):
+class PredictProcess(NamedTuple):
     rank: int = 0
     launched: int = 1  # The processes of all machines, without those that --nproc has added.
     local_rank: int = 0
@@ -41,7 +41,7 @@ class Seat(NamedTuple):
         return self.rank == 0 and not self.is_child
 
     @contextmanager
-    def board(self) -> Iterator[Board | None]:
+    def store(self) -> Iterator[StoreClient | None]:
         """Also puts this process on its GPU. None for one that is alone."""
         import torch
 
@@ -50,17 +50,17 @@ class Seat(NamedTuple):
         if self.launched == self.sharers == 1:
             yield None
             return
-        with self._meeting() as board, as_job_store(board):  # There they find their one cache.
+        with self._meeting() as store, as_job_store(store):  # There they find their one cache.
             if gpus := torch.cuda.device_count():  # Slurm may show each task only its own.
                 torch.cuda.set_device(self.local_rank % gpus)
-            yield board
+            yield store
 
     @contextmanager
-    def _meeting(self) -> Iterator[Board]:
+    def _meeting(self) -> Iterator[StoreClient]:
         from mmext.compat.torchrun import launchers_store
 
         secret, key = self.secret or users_secret(), f'mmext/predict/{torchrun_restarts()}'
-        # If torchrun has the job's port, its store tells the others which one the board has.
+        # If torchrun has the job's port, its store tells the others which one the store has.
         is_taken = os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True'
         notices = launchers_store(timeout=600) if is_taken else None
         if self.leads:
@@ -74,7 +74,7 @@ class Seat(NamedTuple):
 
 
 @contextmanager
-def seated(args: argparse.Namespace) -> Iterator[Seat]:
+def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
     """With ``--nproc``, this process starts the others of its machine, and they end with it."""
     if launcher := args.launcher or (under_torchrun() and 'pytorch'):
         if args.nproc:
@@ -82,19 +82,21 @@ def seated(args: argparse.Namespace) -> Iterator[Seat]:
         yield _launched(launcher)
         return
     if not args.nproc:
-        yield Seat()
+        yield PredictProcess()
         return
     machines, machine, address, port = meeting_place()
-    seat = Seat(int(machine), int(machines), 0, args.nproc, address, int(port), machines == '1')
+    process = PredictProcess(
+        int(machine), int(machines), 0, args.nproc, address, int(port), machines == '1'
+    )
     if _CHILD in os.environ:
         parent, number, own_port = map(int, os.environ[_CHILD].split())
         die_with_parent()
         if os.getppid() != parent:
             sys.exit(1)
-        yield seat._replace(local_rank=number, port=own_port, is_child=True)
+        yield process._replace(local_rank=number, port=own_port, is_child=True)
         return
 
-    secret = secrets.token_hex() if seat.is_one_machine else users_secret()
+    secret = secrets.token_hex() if process.is_one_machine else users_secret()
     children = [
         subprocess.Popen(
             [sys.executable, '-m', 'mmext', *args.argv],
@@ -105,7 +107,7 @@ def seated(args: argparse.Namespace) -> Iterator[Seat]:
     ]
     try:
         check_gpu_count(args.nproc)
-        yield seat._replace(secret=secret)
+        yield process._replace(secret=secret)
         if ended := [child.returncode for child in children if child.poll()]:
             print(
                 f'mmext predict: {len(ended)} of the processes ended early, with status {ended[0]}. '
@@ -118,7 +120,7 @@ def seated(args: argparse.Namespace) -> Iterator[Seat]:
             child.wait()
 
 
-def _launched(launcher: str) -> Seat:
+def _launched(launcher: str) -> PredictProcess:
     env = os.environ
     port = int(env.get('MASTER_PORT', 29500))
     try:
@@ -135,7 +137,7 @@ def _launched(launcher: str) -> Seat:
         program = 'torchrun' if launcher == 'pytorch' else 'srun'
         raise ValueError(f'--launcher {launcher} needs {name}: start it with {program}') from None
     rank, ranks, local_rank, sharers = map(int, numbers)
-    return Seat(rank, ranks, local_rank, sharers, address, port, is_one_machine)
+    return PredictProcess(rank, ranks, local_rank, sharers, address, port, is_one_machine)
 
 
 def _first_host(nodes: str) -> str:

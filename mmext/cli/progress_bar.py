@@ -9,13 +9,13 @@ from rich import get_console
 from rich.progress import MofNCompleteColumn, TextColumn
 from rich.progress import Progress as Bar
 
-from mmext.inference.request import Progress, Stage
+from mmext.inference.request import OnProgress, Stage
 
 _LINE_SECONDS = 30
 
 
 @contextmanager
-def shown_progress() -> Iterator[Progress]:
+def shown_progress() -> Iterator[OnProgress]:
     columns = [*Bar.get_default_columns(), TextColumn('left'), MofNCompleteColumn()]
     with Bar(
         *columns, transient=True, disable=not get_console().is_terminal, speed_estimate_period=300

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mmext.engine.resilience import HasResilience
-from mmext.engine.start_request import Request
+from mmext.engine.start_request import StartRequest
 
 from .arguments import existing_checkpoint, whole_int
 from .launch import add_job_arguments, build_runner, run_job
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -> None:
-    from mmext.engine.amp import drop_amp_on_cpu
+    from mmext.engine.models import drop_amp_on_cpu
 
     if not config.get('optim_wrapper'):
         raise ValueError(f'{args.config} has no optim_wrapper: it is not a config for training')
@@ -62,7 +62,7 @@ def _train(args: argparse.Namespace, checkpoint: str | None, config: 'Config') -
                 'tuned for: add auto_scale_lr = dict(base_batch_size=16), with your number'
             )
         config.auto_scale_lr.enable = True
-    request = Request(bool(config.get('resume')), config.get('load_from'), args.resume)
+    request = StartRequest(bool(config.get('resume')), config.get('load_from'), args.resume)
     if args.resume is not None:
         config.resume, config.load_from = True, checkpoint
 

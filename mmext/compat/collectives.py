@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from typing import NoReturn
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.modules import _functions
 
 from mmext.core.errors import CannotRepeat
+from mmext.dist.env import torchrun_restarts
 
 from .patches import Patches
 from .torch_internals import versions
@@ -208,3 +210,15 @@ def _tensors(value: object) -> list[torch.Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for part in value for tensor in _tensors(part)]
     return [value.detach()] if isinstance(value, torch.Tensor) else []
+
+
+def forget_earlier_attempts(patches: Patches) -> None:
+    """Give the process group of this restart its own keys in torchrun's store.
+
+    Newer torch no longer does, so its ranks would try to reach the addresses of the dead ones.
+    """
+
+    def prefixed(create: Callable, *args: object, **kwargs: object) -> dist.Store:
+        return dist.PrefixStore(f'restart {torchrun_restarts()}', create(*args, **kwargs))
+
+    patches.wrap(import_module('torch.distributed.rendezvous'), '_create_c10d_store', prefixed)

@@ -1,54 +1,62 @@
-"""Keeps tokens out of the copies that any Runner makes of its config."""
+"""What the stock Runner needs to serve mmext's hooks, samplers and datasets."""
 
-import copy
-import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import cache
 
-from mmengine.config import Config
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
 
-from mmext.core.tokens import HIDDEN, hidden_url, hide_tokens_in_config
+from mmext.core.errors import DeliberateError
+from mmext.core.protocols import HasMeanBatchSize, base_sampler
 
 from .patches import Patches, process_patches
+from .steps import Layer, Step, add_layer
+from .stock_samplers import is_endless, most_batches
 
 
 @cache
-def hide_tokens_from_runners() -> None:
-    """A Runner logs its config before it makes any other copy, and before it builds a class of ours.
+def let_runner_scale_lr_by_mean_batch() -> None:
+    """Wrap ``Runner.scale_lr``, which multiplies the config's batch_size and fails on a list.
 
-    Importing the Runner to patch that would start CUDA. A user's own ``dump`` keeps its tokens.
+    No hook runs between building the sampler and scaling, so a hook cannot do this.
     """
-    lay_out = Config.pretty_text.fget
-
-    def pretty_text(config: Config) -> str:
-        if sys._getframe(1).f_globals.get('__name__', '').startswith('mmengine.runner.'):
-            hide_tokens_in_config(config)
-            _hide_in_other_copies()
-        return lay_out(config)
-
-    process_patches.set(Config, 'pretty_text', property(pretty_text))
+    process_patches.wrap(Runner, 'scale_lr', _scale_by_mean_batch)
 
 
-@cache
-def _hide_in_other_copies() -> None:
-    """YAML, JSON and services such as MLflow take a text's value, and not its ``repr``."""
-    from mmengine.runner import Runner
-    from mmengine.visualization import Visualizer
-
-    def add_config(add: Callable, visualizer: Visualizer, config: Config, **kwargs: object) -> None:
-        add(visualizer, _without_tokens(config), **kwargs)
-
-    def dump_config(dump: Callable, runner: Runner) -> None:
-        with Patches() as patches:
-            patches.set(runner, 'cfg', _without_tokens(runner.cfg))
-            dump(runner)
-
-    process_patches.wrap(Visualizer, 'add_config', add_config)
-    process_patches.wrap(Runner, 'dump_config', dump_config)
+def _scale_by_mean_batch(
+    scale_lr: Callable, runner: Runner, *args: object, **kwargs: object
+) -> None:
+    config = runner._train_dataloader
+    with Patches() as patches:
+        if isinstance(config, dict) and isinstance(config.get('batch_size'), list | tuple):
+            batches = runner.train_dataloader.batch_sampler
+            if isinstance(batches, HasMeanBatchSize):
+                with_mean = {**config, 'batch_size': batches.mean_batch_size}
+                patches.set(runner, '_train_dataloader', with_mean)
+        scale_lr(runner, *args, **kwargs)
 
 
-def _without_tokens(config: Config) -> Config:
-    if not isinstance(config, Config) or HIDDEN not in repr(config):
-        return config
-    hide_tokens_in_config(other := copy.deepcopy(config), hidden_url)
-    return other
+def refuse_endless_epochs(patches: Patches, loop: BaseLoop) -> None:
+    """Raise now for a sampler known to be endless, and for any other once it overruns an epoch."""
+    if not isinstance(loop, EpochBasedTrainLoop):
+        return
+    batches = loop.dataloader.batch_sampler
+    stock = type(loop).run_epoch is EpochBasedTrainLoop.run_epoch
+    if not stock or batches is None or not isinstance(loop.dataloader.dataset, Sized):
+        return
+    error = DeliberateError(
+        f'{type(base_sampler(batches)).__name__} draws without end, so EpochBasedTrainLoop would '
+        f"never finish an epoch of {len(batches)} steps: set runner_type='ResilientRunner', which "
+        'ends each epoch there, or use IterBasedTrainLoop'
+    )
+    if is_endless(batches):
+        raise error
+    limits: dict[int, int] = {}  # An epoch -> the last step that it may reach.
+
+    def count(step: Step) -> object:
+        if loop.epoch not in limits:  # len() of mmdet's multi-dataset batch sampler is slow.
+            limits[loop.epoch] = loop.iter + most_batches(len(batches))
+        if loop.iter > limits[loop.epoch]:
+            raise error
+        return step()
+
+    add_layer(patches, loop, Layer.EPOCH_LIMIT, count)

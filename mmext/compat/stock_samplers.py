@@ -21,7 +21,7 @@ from .patches import Patches
 _MMDET = 'mmdet.datasets.samplers'
 
 
-class Drawing(Enum):
+class SamplerKind(Enum):
     """How a sampler draws. In the first three, all ranks make one list and each takes its share."""
 
     PERMUTATION = auto()  # The list is torch.randperm, seeded with seed + epoch.
@@ -31,18 +31,18 @@ class Drawing(Enum):
     UNKNOWN = auto()
 
 
-def drawing_of(sampler: object) -> Drawing:
+def kind_of(sampler: object) -> SamplerKind:
     """A subclass counts as its parent only if it has no ``__iter__`` of its own."""
     lists = f'{_MMDET}.ClassAwareSampler', f'{_MMDET}.multi_data_sampler.MultiDataSampler'
     endless = f'{_MMDET}.MultiSourceSampler', f'{_MMDET}.GroupMultiSourceSampler'
     known = {
-        Drawing.PERMUTATION: (DefaultSampler, DistributedSampler),
-        Drawing.SHARED_LIST: loaded_classes(*lists),
-        Drawing.ENDLESS_PERMUTATIONS: (InfiniteSampler,),
-        Drawing.ENDLESS: loaded_classes(*endless),
+        SamplerKind.PERMUTATION: (DefaultSampler, DistributedSampler),
+        SamplerKind.SHARED_LIST: loaded_classes(*lists),
+        SamplerKind.ENDLESS_PERMUTATIONS: (InfiniteSampler,),
+        SamplerKind.ENDLESS: loaded_classes(*endless),
     }
     kinds = (kind for kind, classes in known.items() if iterates_like(sampler, *classes))
-    return next(kinds, Drawing.UNKNOWN)
+    return next(kinds, SamplerKind.UNKNOWN)
 
 
 def iterates_like(sampler: object, *classes: type[Sampler]) -> bool:
@@ -51,9 +51,9 @@ def iterates_like(sampler: object, *classes: type[Sampler]) -> bool:
 
 def is_endless(batch_sampler: Batches) -> bool:
     """Whether it is known to draw for ever, whatever its ``len()`` says."""
-    endless = Drawing.ENDLESS, Drawing.ENDLESS_PERMUTATIONS
+    endless = SamplerKind.ENDLESS, SamplerKind.ENDLESS_PERMUTATIONS
     plans = isinstance(batch_sampler, PlansEpochs)
-    return not plans and drawing_of(base_sampler(batch_sampler)) in endless
+    return not plans and kind_of(base_sampler(batch_sampler)) in endless
 
 
 def most_batches(length: int) -> int:

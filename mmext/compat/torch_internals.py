@@ -1,7 +1,10 @@
 """Functions of torch that have no public name."""
 
+import ctypes
 from collections.abc import Callable
+from contextlib import suppress
 
+import cv2  # noqa: F401  (Its import is what must be undone.)
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
@@ -64,3 +67,12 @@ def drop_failed_backward_pass() -> None:
 def before_loading_weights(module: torch.nn.Module, change: Callable[..., None]) -> None:
     """``change(weights, prefix, ...)`` may alter the stored weights before ``module`` takes its own."""
     module._register_load_state_dict_pre_hook(change)
+
+
+def use_whole_teams() -> None:
+    """OpenCV, where it is built on OpenMP, lets that use fewer threads when the cores are busy.
+
+    oneDNN's convolutions then wait for ever, in the backward pass, for a thread that never comes.
+    """
+    with suppress(AttributeError):  # A torch without OpenMP.
+        ctypes.CDLL(torch._C.__file__).omp_set_dynamic(0)

@@ -11,7 +11,7 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def whole_or_absent(path: Path, remedy: str) -> Iterator[Path]:
+def atomic_write(path: Path, remedy: str) -> Iterator[Path]:
     """Write to the path that this gives. It becomes ``path`` once it is on the disk.
 
     Args:

@@ -5,8 +5,6 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
-from mmext.data.position import Position
-
 Batch = list[int]  # Indices into a dataset.
 BatchSize = int | Sequence[int]  # One for all sources, or one for each.
 
@@ -192,11 +190,6 @@ class PlansEpochs(Protocol):
 
 
 # Loops
-
-
-@runtime_checkable
-class OwnsPosition(Protocol):
-    position: Position
 
 
 @runtime_checkable

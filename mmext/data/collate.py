@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 from mmext.core.memory_file import MemoryFile, PassedDescriptor
 from mmext.core.processes import keep_freed_memory
 
-from .shm_pool import Place, depot, unpack
+from .shm_pool import ArrayPlace, shm_pool, unpack
 
 
 def _as_array(value: object) -> np.ndarray | None:
@@ -53,7 +53,7 @@ class _Unpacker(pickle.Unpickler):
         return self.images[number]
 
 
-class _Parcel:
+class _PackedBatch:
     """Unpickles as the batch that it was made from."""
 
     def __init__(self, batch: object) -> None:
@@ -61,8 +61,8 @@ class _Parcel:
         images = [image for image in _flat(inputs) if _as_array(image) is not None]
         stream = io.BytesIO()
         _Packer(stream, images).dump(batch)
-        crate, places = depot.pack([image.numpy() for image in images])
-        self._contents = DupFd(crate.file.fd), crate.used, places, stream.getvalue()
+        buffer, places = shm_pool.pack([image.numpy() for image in images])
+        self._contents = DupFd(buffer.file.fd), buffer.used, places, stream.getvalue()
 
     def __reduce__(self) -> tuple:
         return _unpack, self._contents
@@ -76,7 +76,9 @@ def _flat(inputs: object) -> list[torch.Tensor]:
     return [inputs] if isinstance(inputs, torch.Tensor) else []
 
 
-def _unpack(descriptor: PassedDescriptor, size: int, places: list[Place], rest: bytes) -> object:
+def _unpack(
+    descriptor: PassedDescriptor, size: int, places: list[ArrayPlace], rest: bytes
+) -> object:
     images = unpack(MemoryFile(descriptor.detach()), size, places)
     unpacker = _Unpacker(io.BytesIO(rest))
     unpacker.images = list(map(torch.from_numpy, images))
@@ -89,4 +91,4 @@ def compact_collate(data_batch: Sequence) -> object:
     if get_worker_info() is None:
         return batch
     keep_freed_memory()
-    return _Parcel(batch)
+    return _PackedBatch(batch)

@@ -15,7 +15,7 @@ _ALIGNMENT = 64
 _KEPT = 6
 
 
-class Place(NamedTuple):
+class ArrayPlace(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
     offset: int
@@ -25,7 +25,7 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-class Crate:
+class ShmBuffer:
     """For one batch. Its first byte is 1 until the rank has dropped the batch."""
 
     def __init__(self, size: int) -> None:
@@ -37,7 +37,7 @@ class Crate:
     def open(self) -> None:
         self.memory[0], self.used = 1, _ALIGNMENT
         whole: np.ndarray = np.ndarray(len(self.memory), np.uint8, self.memory)
-        # Every array in the crate keeps `whole` alive, so a transform that holds on to one shows.
+        # Every array in the buffer keeps `whole` alive, so a transform that holds on to one shows.
         self._whole: np.ndarray | None = whole
         self._arrays, self._address = ref(whole), whole.ctypes.data
 
@@ -59,18 +59,18 @@ class Crate:
     def holds(self, array: np.ndarray) -> bool:
         return array.flags.c_contiguous and 0 < array.ctypes.data - self._address < self.used
 
-    def put(self, array: np.ndarray) -> Place:
+    def put(self, array: np.ndarray) -> ArrayPlace:
         if self.holds(array):
-            return Place(array.shape, array.dtype, array.ctypes.data - self._address)
-        place = Place(array.shape, array.dtype, self.used)
+            return ArrayPlace(array.shape, array.dtype, array.ctypes.data - self._address)
+        place = ArrayPlace(array.shape, array.dtype, self.used)
         self.take(array.shape, array.dtype)[...] = array
         return place
 
 
-class _Depot:
+class _ShmPool:
     def __init__(self) -> None:
-        self._crates: list[Crate] = []
-        self._next: Crate | None = None  # For the batch that is being made.
+        self._buffers: list[ShmBuffer] = []
+        self._next: ShmBuffer | None = None  # For the batch that is being made.
         self._size = 0  # What the last batch took. 0 in a process that sends none.
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -81,38 +81,38 @@ class _Depot:
             return self._next.take(shape, dtype)
         return np.empty(shape, dtype)
 
-    def pack(self, images: list[np.ndarray]) -> tuple[Crate, list[Place]]:
-        crate, self._next = self._next, None
+    def pack(self, images: list[np.ndarray]) -> tuple[ShmBuffer, list[ArrayPlace]]:
+        buffer, self._next = self._next, None
         sizes = [_aligned(image.nbytes) for image in images]
         self._size = _ALIGNMENT + sum(sizes)
-        if crate and not crate.has_room(
-            sum(size for size, image in zip(sizes, images, strict=True) if not crate.holds(image))
+        if buffer and not buffer.has_room(
+            sum(size for size, image in zip(sizes, images, strict=True) if not buffer.holds(image))
         ):
-            crate.memory[0] = 0  # The rank will never see it.
-            crate.close()
-            crate = None
-        crate = crate or self._open(self._size)
-        places = list(map(crate.put, images))
-        crate.close()
-        return crate, places
+            buffer.memory[0] = 0  # The rank will never see it.
+            buffer.close()
+            buffer = None
+        buffer = buffer or self._open(self._size)
+        places = list(map(buffer.put, images))
+        buffer.close()
+        return buffer, places
 
-    def _open(self, size: int) -> Crate:
-        crate = next((crate for crate in self._crates if crate.is_free()), None)
-        if crate:
-            self._crates.remove(crate)
-            crate.open()
-        if not crate or not crate.has_room(size):
-            crate = Crate(3 * size)  # Batches vary, and unused pages take no memory.
-        self._crates = [*self._crates, crate][-_KEPT:]
-        return crate
-
-
-depot = _Depot()
-os.register_at_fork(after_in_child=lambda: vars(depot).update(vars(_Depot())))
+    def _open(self, size: int) -> ShmBuffer:
+        buffer = next((buffer for buffer in self._buffers if buffer.is_free()), None)
+        if buffer:
+            self._buffers.remove(buffer)
+            buffer.open()
+        if not buffer or not buffer.has_room(size):
+            buffer = ShmBuffer(3 * size)  # Batches vary, and unused pages take no memory.
+        self._buffers = [*self._buffers, buffer][-_KEPT:]
+        return buffer
 
 
-def unpack(file: MemoryFile, size: int, places: list[Place]) -> list[np.ndarray]:
-    """In the rank. The crate goes back to its worker once these and all their views are gone."""
+shm_pool = _ShmPool()
+os.register_at_fork(after_in_child=lambda: vars(shm_pool).update(vars(_ShmPool())))
+
+
+def unpack(file: MemoryFile, size: int, places: list[ArrayPlace]) -> list[np.ndarray]:
+    """In the rank. The buffer goes back to its worker once these and all their views are gone."""
     memory = mmap.mmap(file.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     whole: np.ndarray = np.ndarray(size, np.uint8, memory)
     finalize(whole, _hand_back, memory, os.getpid())

@@ -23,29 +23,27 @@ from mmext.core.sizes import format_size
 from mmext.dist.store import agree
 from mmext.geo.cache.cache_config import CacheConfig, check_room
 from mmext.geo.cache.prefetch import ReadAhead
-from mmext.geo.cache.reader import SceneReader
-from mmext.geo.cache.readers import (
+from mmext.geo.cache.reader import (
     BLOCK_HEIGHT,
     BLOCK_WIDTH,
     DECODED_BYTES,
     PIXEL_BYTES,
     VERSION,
     Readers,
+    SceneReader,
 )
 from mmext.geo.indexing import MAX_TILES, Indexer, Survey
-from mmext.geo.io.band_files import Band
 from mmext.geo.io.encoding import refuse_mixed
 from mmext.geo.io.find_scenes import SceneSpec, find_scenes
 from mmext.geo.io.grid import Window
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import join
-from mmext.geo.io.view import View
+from mmext.geo.io.scene_names import FilePattern, join
+from mmext.geo.io.view import Band, View
 from mmext.geo.labels.label_file import checked_label_crs
 from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.stitching.mosaics import mosaic_ids
 from mmext.geo.tile_options import check_classes, check_filters, check_names, check_types
-from mmext.geo.tiling.jitter import Surroundings
+from mmext.geo.tiling.jitter import Jitter
 from mmext.geo.tiling.layout import SceneArea
 from mmext.geo.tiling.split import GroundSplit
 from mmext.geo.tiling.tile_index import TileIndex, ignored_pixels
@@ -160,7 +158,7 @@ class CachedRasterDataset(BaseDetDataset):
         if cache:
             check_room(cache, dict(self.readers.facts[:, [VERSION, DECODED_BYTES]].tolist()))
         self._index = TileIndex.among(arrays)
-        self._surroundings = Surroundings(arrays, indexer.reach)
+        self._jitter = Jitter(arrays, indexer.reach)
         self.division = state['division']
         # A stretch by each scene's own percentiles makes up for any scale and offset.
         stretch = stretch_in(self.pipeline)
@@ -218,7 +216,7 @@ class CachedRasterDataset(BaseDetDataset):
 
     def shows_unsurveyed_ground(self) -> bool:
         """Outside ``test_mode`` such pixels are blank."""
-        return bool(self.test_mode) and self._surroundings.has_edges
+        return bool(self.test_mode) and self._jitter.has_edges
 
     def scene_paths(self) -> list[str]:
         """Those that ``scenes`` names by now."""
@@ -232,7 +230,7 @@ class CachedRasterDataset(BaseDetDataset):
         by_scene = np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
         for number, own in enumerate(by_scene):
             if len(own):
-                area = self._surroundings.covered(own, self._index.windows[own])
+                area = self._jitter.covered(own, self._index.windows[own])
                 yield self.readers[number].scene, area
 
     def scene_id(self, reader: SceneReader) -> int:
@@ -276,11 +274,11 @@ class CachedRasterDataset(BaseDetDataset):
         tile, is_scored = int(self._tiles[idx]), self.test_mode or self._is_scored
         number = int(self._index.scene_of(tile))
         reader = self.readers[number]
-        if self._surroundings.reach and not is_scored:
+        if self._jitter.reach and not is_scored:
             self._move(info, tile, number)
         window, width, height = info['window'], reader.scene.grid.width, reader.scene.grid.height
         if self.aoi and not self.test_mode:
-            info['blanks'] = [self._surroundings.unsurveyed_pixels(tile, window)]
+            info['blanks'] = [self._jitter.unsurveyed_pixels(tile, window)]
         if self.erases_ignored and not is_scored:
             info.setdefault('blanks', []).append(ignored_pixels(info['instances'], *window[2:]))
         meta = {key: info[key] for key in (('window', 'instances') if is_scored else ('window',))}
@@ -304,7 +302,7 @@ class CachedRasterDataset(BaseDetDataset):
         is_filtered = filters.get('filter_empty_gt') or filters.get('empty_ratio') is not None
         needs_object = is_filtered and not all(one['ignore_flag'] for one in info['instances'])
         place = tile, number, info['reader'].scene.grid, info['window']
-        if moved := self._surroundings.moved(*place, self.min_visible, needs_object):
+        if moved := self._jitter.moved(*place, self.min_visible, needs_object):
             info['window'], info['instances'] = moved
 
     def _for_scoring(self, number: int, tile: int, window: Window) -> dict[str, object]:
@@ -319,7 +317,7 @@ class CachedRasterDataset(BaseDetDataset):
         if (valid := reader.valid_pixels(window)) is not None:
             meta['valid_bits'] = np.packbits(valid, axis=1)
         if self.aoi or self.split:
-            meta['scored_ground'] = self._surroundings.surveyed(tile, window).wkb
+            meta['scored_ground'] = self._jitter.surveyed(tile, window).wkb
         return meta
 
     @force_full_init
@@ -383,7 +381,7 @@ class CachedRasterDataset(BaseDetDataset):
     @force_full_init
     def expect(self, indices: np.ndarray, share: float) -> None:
         if self._ahead:
-            self._ahead.foresight.expect(indices, share)
+            self._ahead.order.expect(indices, share)
 
 
 def _samples(packed: object) -> Iterator[BaseDataElement]:

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from mmdet.datasets.transforms import PhotoMetricDistortion
 
-from mmext.data.shm_pool import depot
+from mmext.data.shm_pool import shm_pool
 
 # A strip of this many pixels stays in a core's cache through all the steps.
 _STRIP_PIXELS = 32_768
@@ -36,7 +36,7 @@ class FastPhotoMetricDistortion(PhotoMetricDistortion):
         through_hsv = saturates or turns or shift < 0 or before < 0 or image.dtype.kind != 'u'
 
         height, width = image.shape[:2]
-        planes = depot.empty((3, height, width), np.dtype(np.float32))
+        planes = shm_pool.empty((3, height, width), np.dtype(np.float32))
         targets = [planes[place] for place in (np.argsort(order) if swaps else range(3))]
         rows = max(1, _STRIP_PIXELS // width)
         scratch = np.empty((2, rows, width, 3), np.float32)

@@ -17,20 +17,20 @@ _MOST_COARSER, _MOST_FINER = 4, 64
 _ODD, _OTHER_UNIT = 2.5, 30
 
 
-class Unlike(ValueError):
+class InputMismatch(ValueError):
     """The scene is unlike the training imagery, and no conversion is certain."""
 
 
-class Doubt(NamedTuple):
+class InputWarning(NamedTuple):
     """For a warning. Of those of one kind, the first stands for all."""
 
     kind: str
     text: str  # It follows the scene's name.
 
 
-def bands_like(
+def matching_bands(
     scene: Scene, trained: TrainedImagery, given: bool
-) -> tuple[list[int], Doubt | None]:
+) -> tuple[list[int], InputWarning | None]:
     """The bands to read, or none for the scene's own. ``given`` says that the config names those."""
     own, wanted = channel_colours(scene)[:3], trained.colours
     is_users_choice = given and list(scene.bands) != trained.bands
@@ -39,43 +39,43 @@ def bands_like(
             bands = [scene.colours.index(colour) + 1 for colour in wanted]
             if len(set(bands := [*bands, *scene.bands[3:]])) == len(trained.low):
                 text = f'has its colours in another order than in training: bands {bands} are read'
-                return bands, Doubt('order', text)
+                return bands, InputWarning('order', text)
         elif len(scene.colours) >= max(trained.bands):
             text = (
                 f'does not tag its colours, so bands {trained.bands[:3]} are taken for '
                 f'{", ".join(wanted)}, as in training. If that is wrong, give the dataset its bands'
             )
-            return trained.bands, Doubt('untagged', text)
+            return trained.bands, InputWarning('untagged', text)
     if scene.channels != len(trained.low):
-        raise Unlike(
+        raise InputMismatch(
             f'{scene.name} gives {scene.channels} bands, and the model was trained on '
             f'{len(trained.low)}: choose those with test_dataloader.dataset.bands'
         )
     return [], None
 
 
-def size_like(scene: Scene, trained: TrainedImagery) -> tuple[list[int], Doubt | None]:
+def matching_size(scene: Scene, trained: TrainedImagery) -> tuple[list[int], InputWarning | None]:
     """The width and height at which it has the training resolution, or none if it has that now."""
     if not trained.metres:
         return [], None
     finest, coarsest = np.array(trained.metres)
     if scene.grid.crs is None:
         text = f'has no CRS, so its pixels are taken to be of {_metres(coarsest)}, as in training'
-        return [], Doubt('unplaced', text)
+        return [], InputWarning('unplaced', text)
     sides = pixel_sides(scene.grid)
     factors = sides / (wanted := np.clip(sides, finest, coarsest))
     if max(factors.max(), 1 / factors.min()) <= _SAME_SIZE:
         return [], None
     fact = f'has pixels of {_metres(sides)}, and the model was trained on {_metres(wanted)}'
     if not (factors.min() >= 1 / _MOST_FINER and factors.max() <= _MOST_COARSER):
-        raise Unlike(
+        raise InputMismatch(
             f'{scene.name} {fact}, which is too far to resample: check its georeference, or train '
             'on such imagery'
         )
     size = np.maximum(np.round(factors * (scene.grid.width, scene.grid.height)), 1).astype(int)
     if factors.max() > _SAME_SIZE:
-        return size.tolist(), Doubt('coarse', f'{fact}, so expect more misses')
-    return size.tolist(), Doubt('fine', fact)
+        return size.tolist(), InputWarning('coarse', f'{fact}, so expect more misses')
+    return size.tolist(), InputWarning('fine', fact)
 
 
 def _metres(sides: np.ndarray) -> str:
@@ -99,13 +99,13 @@ def gain_to_8_bits(dtype: np.dtype, levels: np.ndarray) -> float | None:
     return 1 / 257 if dtype == np.uint16 and high >= 2**14 else None
 
 
-def doubt_of_values(
+def check_values(
     scene: Scene,
     levels: np.ndarray,
     trained: TrainedImagery,
     stretch: RescaleBands | None,
     is_made_8_bits: bool = False,
-) -> Doubt | None:
+) -> InputWarning | None:
     """``levels`` are the scene's. Raises if they can only be in another unit than in training."""
     dtype = 'uint8' if is_made_8_bits else scene.dtype.name
     if not (np.isfinite(levels).all() and np.ptp(levels, axis=0).any()):
@@ -117,7 +117,7 @@ def doubt_of_values(
     for channel, colour in enumerate(channel_colours(scene)):
         is_flat = levels[0, channel] == levels[2, channel]
         if colour == 'alpha' and is_flat and low[channel] < high[channel]:
-            raise Unlike(
+            raise InputMismatch(
                 f'band {scene.bands[channel]} of {scene.name} only marks which pixels are empty, '
                 'where the model was trained on an image, such as near-infrared: train on the bands '
                 'that this imagery has'
@@ -130,23 +130,23 @@ def doubt_of_values(
         f'{levels.max():.5g}, and the model '
         f'expects {low.min():.5g} to {high.max():.5g}'
     )
-    # Water and clouds are far from the usual too, so the same type gets the benefit of the doubt.
+    # Water and clouds are far from the usual too, so the same type gets the benefit of the warning.
     is_same_type = dtype in trained.dtypes
     may_be_natural = is_same_type and dtype == 'uint8' and stretch is None
     if max(brighter, dimmer) > (_OTHER_UNIT if is_same_type else _ODD) and not may_be_natural:
-        raise unlike_values(scene, fact)
+        raise values_mismatch(scene, fact)
     slack = (high - low) / 10
     outside = (levels[1] < low - slack) | (levels[1] > high + slack)
     if outside.any() or dimmer > _ODD:
         which = f' Channel {outside.argmax() + 1} is mostly outside its range.' * bool(
             outside.any()
         )
-        return Doubt('values', f'{fact}.{which} Check its detections by eye')
+        return InputWarning('values', f'{fact}.{which} Check its detections by eye')
     return None
 
 
-def unlike_values(scene: Scene, fact: str) -> Unlike:
-    return Unlike(
+def values_mismatch(scene: Scene, fact: str) -> InputMismatch:
+    return InputMismatch(
         f'{scene.name} {fact}: convert it, as with gdal_translate -scale, or give its range to a '
         "RescaleBands after LoadRasterTile in test_dataloader's pipeline"
     )

@@ -1,9 +1,13 @@
-"""Which job this process belongs to, and how often torchrun or Slurm has restarted that job."""
+"""What the launcher's variables say of this process and its job."""
 
 import os
 import uuid
 
+import os
+
 JOB_VARIABLE = 'MMEXT_JOB'  # `mmext train` and tools/slurm_train.sh set it.
+
+
 
 
 def under_torchrun() -> bool:
@@ -30,3 +34,14 @@ def new_job_name() -> str:
     """For a launcher. Slurm runs a batch job again under the same id, but a shell runs many jobs."""
     is_batch_job = os.environ.get('ENVIRONMENT') == 'BATCH'
     return ((is_batch_job or JOB_VARIABLE in os.environ) and job_name()) or uuid.uuid4().hex
+
+
+
+
+def machine_count(world_size: int) -> int:
+    """The machines of the job, as torchrun or Slurm state it."""
+    # LOCAL_WORLD_SIZE comes last: where machines differ in size, ranks would disagree about it.
+    for name in ('GROUP_WORLD_SIZE', 'SLURM_STEP_NUM_NODES'):
+        if name in os.environ:
+            return min(int(os.environ[name]), world_size)
+    return max(1, world_size // int(os.environ.get('LOCAL_WORLD_SIZE', world_size)))

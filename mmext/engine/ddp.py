@@ -1,24 +1,18 @@
-"""Lets DDP take a forward pass and its repeat for one pass.
-
-Before a pass, DDP may rebuild its buckets and broadcast the buffers, which are collectives. After
-it, DDP starts to count the gradients. None of that may happen twice in a step.
-"""
+"""DDP that can repeat a forward pass, and that rounds alike in a resumed run."""
 
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import takewhile
 
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from mmext.compat.collectives import CollectiveRecord
+from mmext.compat.collectives import CollectiveRecord, unrecorded_all_gather
 from mmext.compat.patches import Patches
-from mmext.compat.reducer import check_all_averaged, will_average
-
-from .ordered_sum import ordered_average
+from mmext.compat.reducer import averages_gradients, check_all_averaged, will_average
 
 
 class _CountingReducer:
@@ -131,3 +125,24 @@ class ForwardRecord:
         if model is self._model:
             self._is_counting, self._ready_times = True, model.reducer.get_backward_stats()
         return output
+
+
+def average_in_rank_order(model: torch.nn.Module) -> None:
+    """Make DDP gather all ranks' gradients and add them in rank order. Too costly for GPUs."""
+    if averages_gradients(model) and model.device_type == 'cpu' and model.process_group.size() > 2:
+        with suppress(RuntimeError):  # The model has a hook already, and DDP takes only one.
+            model.register_comm_hook(model.process_group, ordered_average)
+
+
+def ordered_average(
+    group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    share = bucket.buffer().div_(group.size())
+    shares = [torch.empty_like(share) for _ in range(group.size())]
+    gathered = unrecorded_all_gather(group, [shares], [share]).get_future()
+
+    def add_up(done: torch.futures.Future) -> torch.Tensor:
+        done.wait()  # Raises if a rank has died.
+        return share.copy_(reduce(torch.add, shares))
+
+    return gathered.then(add_up)

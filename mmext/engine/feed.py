@@ -17,19 +17,19 @@ from .recovery.bad_samples import BadSamples
 from .recovery.sample_guard import Replaceable
 
 
-class Drawn(NamedTuple):
+class DrawnBatch(NamedTuple):
     epoch: int
     indices: Batch
 
 
 def load(
     loader: DataLoader,
-    batches: Iterable[Drawn],
+    batches: Iterable[DrawnBatch],
     first_step: int,
     seed: int | None,
     bad_samples: BadSamples | None,
     start_state: torch.Tensor | None = None,
-) -> Iterator[tuple[Drawn, object]]:
+) -> Iterator[tuple[DrawnBatch, object]]:
     """Each of ``batches`` paired with its loaded samples, however far the workers have read ahead.
 
     Args:
@@ -37,7 +37,7 @@ def load(
         bad_samples: If given, the loader is guarded, and replaces a sample that fails.
         start_state: If given, the loader starts as if torch's generator were in this state.
     """
-    loading: deque[Drawn] = deque()
+    loading: deque[DrawnBatch] = deque()
     rank = get_rank()
 
     def requests() -> Iterator[Iterable]:

@@ -12,13 +12,13 @@ from mmext.compat.datasets import leaf_configs, leaves
 from mmext.compat.runners import built_loops, done_on_rank_0, metrics_of
 from mmext.core.protocols import Samples
 from mmext.data.bad_images import suspect_images
-from mmext.data.coco.checked_dataset import census_lines, census_of
+from mmext.data.coco.checked_dataset import label_count_lines, label_counts_of
 from mmext.data.coco.label_checks import fit_metrics, label_problems
 from mmext.data.coco.mending import in_file_order
 
 from .recovery.sample_guard import load_or_raise
 from .resilience import Resilience
-from .resume.refusals import classes_of
+from .resume.settings import classes_of
 
 _KEY = 'mmext_classes'  # In a checkpoint's meta: its classes were numbered by name.
 
@@ -42,7 +42,7 @@ class LabelsHook(Hook):
         """Every rank calls it, and every rank gets the error."""
         datasets = _datasets(runner)
         new = {mode: own for mode, own in datasets.items() if mode not in self._checked}
-        for line in census_lines(leaf for own in new.values() for leaf in leaves(own)):
+        for line in label_count_lines(leaf for own in new.values() for leaf in leaves(own)):
             runner.logger.info(line)
         size = sum(map(len, leaves(datasets['train']))) if 'train' in datasets else 0
         problems = list(
@@ -64,7 +64,9 @@ class LabelsHook(Hook):
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         """Weights from the stock Runner know the classes in their training file's order."""
         meta = checkpoint.get('meta', {})
-        counted = {mode: census_of(next(leaves(own))) for mode, own in _datasets(runner).items()}
+        counted = {
+            mode: label_counts_of(next(leaves(own))) for mode, own in _datasets(runner).items()
+        }
         census, stored = next(iter(counted.values()), None), classes_of(meta.get('dataset_meta'))
         if _KEY in meta or self._is_fine_tuning() or not census:
             return

@@ -11,9 +11,15 @@ from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, R
 from torch.utils.data import DataLoader
 
 from mmext.compat.hidden_state import count_before_saving, stateful_transforms
-from mmext.compat.loop_counters import set_epoch_count, set_last_step, validation_is_due
 from mmext.compat.patches import Patches
-from mmext.compat.runners import add_hook, build_train_loader, seed_for_samplers
+from mmext.compat.runners import (
+    add_hook,
+    build_train_loader,
+    seed_for_samplers,
+    set_epoch_count,
+    set_last_step,
+    validation_is_due,
+)
 from mmext.compat.steps import Layer, Step, add_layer
 from mmext.core.random_state import seed_generators
 from mmext.data.position import Position
@@ -21,13 +27,12 @@ from mmext.monitor.run_status import RunStatus
 
 from .checkpoint.rank_state import restore_own_state
 from .dataloader import IdleLoader, draw_workers_seed, loads_by_index
-from .ordered_sum import average_in_rank_order
+from .ddp import average_in_rank_order
 from .recovery.stopping import Stopper
 from .resilience import HasResilience
-from .resume.pacing import Pace, pace_schedules
-from .resume.progress_hook import ProgressHook
+from .resume.progress import Pace, pace_schedules
 from .resume.sampler_recipe import SamplerRecipe
-from .resume.tracker import Tracker
+from .resume.tracker import ProgressHook, Tracker
 from .step import guard_loop
 
 

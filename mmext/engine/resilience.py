@@ -8,7 +8,7 @@ from typing import Protocol, runtime_checkable
 
 from mmext.core.options import positive_number, true_or_false, whole_number
 
-from .start_request import Request
+from .start_request import StartRequest
 
 _PERCENT = re.compile(r'(100|\d{1,2}(\.\d+)?) ?%')
 
@@ -64,4 +64,4 @@ class Resilience:
 class HasResilience(Protocol):
     resilience: Resilience
     first_step: int
-    request: Request | None
+    request: StartRequest | None

@@ -14,22 +14,21 @@ from mmengine.config import Config
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 
+from mmext.compat.collectives import forget_earlier_attempts
 from mmext.compat.object_stores import is_on_store
-from mmext.compat.openmp import use_whole_teams
 from mmext.compat.patches import Patches
-from mmext.compat.restarts import forget_earlier_attempts
 from mmext.compat.runners import add_hook, as_on_rank_0, built_loops, done_on_rank_0
 from mmext.compat.safe_loading import trusting
+from mmext.compat.torch_internals import use_whole_teams
 from mmext.core.errors import JobStopped, naming_unlisted_classes
 from mmext.data.coco.checked_dataset import checking_labels
 from mmext.data.shared.full_init import explain_empty_datasets
 from mmext.data.shared.shared_dataset import sharing_datasets
 from mmext.dist.devices import refuse_unusable_gpus
 from mmext.dist.env import job_name, restart_count, torchrun_restarts
-from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.dist.rank_setup import building_for_cpu_ranks, building_for_own_gpus
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import stop_request
-from mmext.dist.slurm_gpus import building_for_own_gpus
 from mmext.monitor.hooks.gpu_memory_hook import GPUMemoryHook
 from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
@@ -39,11 +38,11 @@ from mmext.monitor.run_status import RunStatus
 
 from .checkpoint.checkpoint_hook import checkpoint_hooks, make_safe
 from .checkpoint.choosing import JOB_KEY
-from .checkpoint.loaded_weights import LoadedWeights
 from .checkpoint.manager import Checkpoints
 from .checkpoint.portable_config import PortableConfigHook
 from .checkpoint.rank_state import gather_rank_states, hidden_state_only
 from .checkpoint.saver import refuse_spoilt_weights
+from .checkpoint.weights import LoadedWeights
 from .dataloader import loads_by_index
 from .labels_hook import LabelsHook
 from .loops import (
@@ -56,7 +55,7 @@ from .resilience import Resilience
 from .resume.edits_hook import EditsHook
 from .resume.settings import settings_of
 from .resume.starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
-from .start_request import Request
+from .start_request import StartRequest
 from .step import guard_evaluation
 
 _TIMESTAMP = '%Y%m%d_%H%M%S'  # MMEngine names a run's folder so.
@@ -83,7 +82,7 @@ class ResilientRunner(Runner):
             resilience = config.get('resilience')
         self.resilience = Resilience.parse(resilience)
         self.first_step = 0  # The steps that were already trained when this run began.
-        self.request: Request | None = None  # A command line that knows it can set it.
+        self.request: StartRequest | None = None  # A command line that knows it can set it.
         self._is_training = self._has_only_scored = False
         self._origins: list[str] = []
         self._stamp = ''  # Of the file that was loaded last.
@@ -240,7 +239,9 @@ class ResilientRunner(Runner):
         self._has_only_scored = self._has_loaded
 
     def _start(self) -> None:
-        request = self.request or Request.recovered(*self._asked, self.cfg.filename, sys.argv[1:])
+        request = self.request or StartRequest.recovered(
+            *self._asked, self.cfg.filename, sys.argv[1:]
+        )
         is_restart = restart_count() > 0
         start = done_on_rank_0(
             partial(decide_start, self, request, self._edits.settings, is_restart)

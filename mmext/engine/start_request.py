@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Request:
+class StartRequest:
     """The first two are the config's, as they are without ``--resume``."""
 
     resume: bool
@@ -29,7 +29,7 @@ class Request:
     @classmethod
     def recovered(
         cls, resume: bool, load_from: str | None, file: str | None, argv: Sequence[str]
-    ) -> 'Request':
+    ) -> 'StartRequest':
         """From the values that the Runner got, over which mmdet's tools/train.py writes ``--resume``."""
         if not (resume and file and os.path.isfile(file)):
             return cls(resume, load_from)

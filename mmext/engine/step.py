@@ -8,21 +8,21 @@ from mmext.compat.datasets import leaves
 from mmext.compat.patches import Patches
 from mmext.compat.runners import Mode, built_loops
 from mmext.compat.steps import Layer, add_layer
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
 from .checkpoint.saver import Saver
-from .oom.evaluation_retry import EvaluationRetry
-from .oom.recoveries import Recoveries
+from .dataloader import shield_workers
+from .oom.recoveries import RecoveryReports
+from .oom.retry import EvaluationRetry
 from .oom.training_retry import TrainingRetry, why_no_retry
 from .recovery.bad_samples import BadSamples
 from .recovery.buffers import BufferBackup
 from .recovery.non_finite import NonFiniteGuard
 from .recovery.sample_guard import guard_samples
-from .recovery.step_sync import Poll
+from .recovery.step_sync import StepSync
 from .recovery.stopping import Stopper
 from .resilience import Resilience
 from .resume.tracker import Tracker
-from .workers import shield_workers
 
 
 def guard_loop(
@@ -30,25 +30,25 @@ def guard_loop(
 ) -> Stopper:
     """``bad_samples`` are those that the resumed checkpoint lists."""
     runner = loop.runner
-    journal = Journal(runner, 'guards')
+    recorder = Recorder(runner, 'guards')
     _guard_loaders(patches, runner)
     size = sum(map(len, leaves(loop.dataloader.dataset)))
-    tracker.bad_samples = BadSamples(runner, journal, options.bad_sample_limit(size), bad_samples)
+    tracker.bad_samples = BadSamples(runner, recorder, options.bad_sample_limit(size), bad_samples)
     saver = Saver(
         runner, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
     )
-    poll = Poll(runner, saver.is_due)
+    sync = StepSync(runner, saver.is_due)
     most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
     buffers = BufferBackup(runner.model)
     retry = (
-        _retry_in_training(patches, loop, journal, buffers) if options.on_oom == 'retry' else None
+        _retry_in_training(patches, loop, recorder, buffers) if options.on_oom == 'retry' else None
     )
     guard = NonFiniteGuard(
-        runner, patches, poll, journal, buffers, most_skips, lambda: tracker.batch
+        runner, patches, sync, recorder, buffers, most_skips, lambda: tracker.batch
     )
     if retry:
         retry.on_failure.append(guard.forget_terms)
-    stopper = Stopper(runner, poll, saver, journal)
+    stopper = Stopper(runner, sync, saver, recorder)
     add_layer(patches, loop, Layer.NON_FINITE, guard.around_step)
     add_layer(patches, loop, Layer.STOP, stopper.around_step)
     return stopper
@@ -59,16 +59,16 @@ def guard_evaluation(patches: Patches, loop: BaseLoop, mode: Mode, options: Resi
     runner = loop.runner
     guard_samples(patches, loop.dataloader)
     if options.on_oom == 'retry':
-        recoveries = Recoveries(runner, patches, Journal(runner, 'guards'))
+        recoveries = RecoveryReports(runner, patches, Recorder(runner, 'guards'))
         retry = EvaluationRetry(runner, mode, CollectiveRecord(patches), recoveries)
         add_layer(patches, loop, Layer.RETRY, retry.around_step)
 
 
 def _retry_in_training(
-    patches: Patches, loop: BaseLoop, journal: Journal, buffers: BufferBackup
+    patches: Patches, loop: BaseLoop, recorder: Recorder, buffers: BufferBackup
 ) -> TrainingRetry | None:
     runner = loop.runner
-    collectives, recoveries = CollectiveRecord(patches), Recoveries(runner, patches, journal)
+    collectives, recoveries = CollectiveRecord(patches), RecoveryReports(runner, patches, recorder)
     if val_loop := built_loops(runner).get('val'):
         validation = EvaluationRetry(runner, 'val', collectives, recoveries)
         add_layer(patches, val_loop, Layer.RETRY, validation.around_step)

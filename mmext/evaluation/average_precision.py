@@ -19,21 +19,21 @@ FALSE, TRUE, IGNORED = 0, 1, 2
 
 
 @dataclass
-class Truth:
+class GroundTruth:
     boxes: np.ndarray
     labels: np.ndarray
     crowd: np.ndarray
     areas: np.ndarray | None = None  # By default those of the boxes.
     masks: np.ndarray | None = None  # If the detections have them too, they are compared instead.
 
-    def take(self, rows: np.ndarray) -> 'Truth':
+    def take(self, rows: np.ndarray) -> 'GroundTruth':
         return replace(
             self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
         )
 
 
 def average_precision(
-    scenes: list[tuple[Truth, Detections]], classes: int, most: int | None = None
+    scenes: list[tuple[GroundTruth, Detections]], classes: int, most: int | None = None
 ) -> np.ndarray:
     """AP by class, area range and IoU threshold; NaN where there is no object.
 
@@ -68,15 +68,15 @@ def _out_of_range(areas: np.ndarray) -> np.ndarray:
     return (areas < _AREA_RANGES[:, :1]) | (areas > _AREA_RANGES[:, 1:])
 
 
-def _left_aside(truth: Truth) -> np.ndarray:
+def _left_aside(truth: GroundTruth) -> np.ndarray:
     return truth.crowd | _out_of_range(area(truth.boxes) if truth.areas is None else truth.areas)
 
 
-def _areas(shapes: Truth | Detections) -> np.ndarray:
+def _areas(shapes: GroundTruth | Detections) -> np.ndarray:
     return area(shapes.boxes) if shapes.masks is None else np.array([m.area for m in shapes.masks])
 
 
-def overlaps(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
+def overlaps(truth: GroundTruth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     """Two rows, the detections and the objects of one class that meet, and the IoU of each pair."""
     pairs = touching(found.boxes, truth.boxes)
     guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
@@ -90,7 +90,7 @@ def overlaps(truth: Truth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     return pairs, shared / np.maximum(_areas(found)[guess] + rest, 1e-12)
 
 
-def _match(truth: Truth, found: Detections) -> np.ndarray:
+def _match(truth: GroundTruth, found: Detections) -> np.ndarray:
     """The outcome of each detection, best first within its class, by area range and threshold."""
     (guess, real), iou = overlaps(truth, found)
     outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)

@@ -13,7 +13,7 @@ from scipy.spatial import KDTree
 from mmext.geo.stitching.merge import Detections
 from mmext.geo.targets.boxes import centres, touching
 
-from .average_precision import FALSE, IGNORED, TRUE, Truth, overlaps
+from .average_precision import FALSE, IGNORED, TRUE, GroundTruth, overlaps
 
 
 class Counts(NamedTuple):
@@ -35,7 +35,7 @@ class Counts(NamedTuple):
         )
 
 
-def pairs_by_overlap(truth: Truth, found: Detections, least_iou: float) -> np.ndarray:
+def pairs_by_overlap(truth: GroundTruth, found: Detections, least_iou: float) -> np.ndarray:
     """Two rows: detections, and the labels that they may be paired with."""
     pairs, iou = overlaps(truth, found)
     return pairs[:, iou >= least_iou]
@@ -47,20 +47,20 @@ def pairs_by_distance(found: np.ndarray, true: np.ndarray, most: float) -> np.nd
     return np.array([near['i'], near['j']], int)
 
 
-def in_crowds(truth: Truth, found: Detections) -> np.ndarray:
+def in_crowds(truth: GroundTruth, found: Detections) -> np.ndarray:
     """Likewise: detections, and the ignored labels whose box has their centre."""
     crowds = np.flatnonzero(truth.crowd)
     guess, crowd = touching(np.tile(centres(found.boxes), 2), truth.boxes[crowds])
     return np.array([guess, crowds[crowd]])
 
 
-def outcomes_of(truth: Truth, found: Detections, pairs: np.ndarray) -> np.ndarray:
+def outcomes_of(truth: GroundTruth, found: Detections, pairs: np.ndarray) -> np.ndarray:
     """For each detection. One that finds only an ignored label is neither a hit nor a false alarm."""
     return outcomes_and_misses(truth, found, pairs)[0]
 
 
 def outcomes_and_misses(
-    truth: Truth, found: Detections, pairs: np.ndarray
+    truth: GroundTruth, found: Detections, pairs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The second says which labels have no detection."""
     guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]

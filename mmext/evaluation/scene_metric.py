@@ -13,13 +13,12 @@ from rasterio import Affine
 from mmext.geo.io.grid import Grid, Window
 from mmext.geo.io.scene import fingerprint
 from mmext.geo.io.scene_names import file_name
-from mmext.geo.stitching.links import EDGE
-from mmext.geo.stitching.merge import Detections, merge_tiles
+from mmext.geo.stitching.merge import EDGE, Detections, merge_tiles
 from mmext.geo.stitching.tile_edges import as_detections, cut_by_scene, on_valid_pixels
 from mmext.geo.targets.boxes import centres
 from mmext.geo.targets.masks import Mask, predicted_masks, union
 
-from .average_precision import Truth
+from .average_precision import GroundTruth
 from .threshold import LEAST_LEARNED
 from .whole_scenes import WholeScene
 
@@ -34,7 +33,7 @@ class _Scene:
 
 
 @dataclass
-class _Tile:
+class _ScoredTile:
     scene: _Scene
     window: Window
     objects: np.ndarray  # As ``TileIndex.whole_objects`` gives them.
@@ -82,7 +81,7 @@ class SceneMetric(BaseMetric):
             extents = sample.get('object_extents', np.zeros((len(objects), 7)))
             cut = cut_by_scene(found.boxes, window, size, sample.get('valid_bits'))
             self.results.append(
-                _Tile(scene, window, objects, found, *place, true_masks, extents, cut)
+                _ScoredTile(scene, window, objects, found, *place, true_masks, extents, cut)
             )
 
     def kept(self, scenes: list[WholeScene]) -> list[WholeScene]:
@@ -90,7 +89,7 @@ class SceneMetric(BaseMetric):
             self.kept_scenes[:] = scenes
         return scenes
 
-    def scenes_of(self, results: list[_Tile]) -> list[WholeScene]:
+    def scenes_of(self, results: list[_ScoredTile]) -> list[WholeScene]:
         """Each by itself: an object that several show is still in each. ``joined`` comes next."""
         if not results:
             raise ValueError(
@@ -112,14 +111,14 @@ class SceneMetric(BaseMetric):
         return scenes
 
 
-def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
+def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
     parts = np.concatenate([tile.objects for tile in tiles])
     windows = np.array([tile.window for tile in tiles])
     _, firsts, owners = np.unique(parts[:, 0], return_index=True, return_inverse=True)
     objects = parts[firsts]
     areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
     points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
-    truth = Truth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
+    truth = GroundTruth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
     found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
     extents = np.concatenate([tile.extents for tile in tiles])[firsts].astype(float)
     parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
@@ -149,7 +148,7 @@ def _put_together(scene: _Scene, tiles: list[_Tile]) -> WholeScene:
     return WholeScene(scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut)
 
 
-def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:
+def _as_shown(tiles: list[_ScoredTile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:
     """Each object's box within the tiles. No detection can reach into the other part of a split."""
     windows = np.repeat([tile.window for tile in tiles], [len(t.objects) for t in tiles], axis=0)
     boxes = np.tile([np.inf, np.inf, -np.inf, -np.inf], (owners.max(initial=-1) + 1, 1))
@@ -158,14 +157,14 @@ def _as_shown(tiles: list[_Tile], parts: np.ndarray, owners: np.ndarray) -> np.n
     return boxes
 
 
-def _by_scene(results: list[_Tile]) -> dict[_Scene, dict[Window, _Tile]]:
+def _by_scene(results: list[_ScoredTile]) -> dict[_Scene, dict[Window, _ScoredTile]]:
     """Paths with one id are machines' copies of one scene, unless a tile has come from two of them."""
     paths = defaultdict(set)
     for tile in results:
         paths[tile.scene.id, tile.window].add(tile.scene.path)
     lookalikes = {scene_id for (scene_id, _), seen in paths.items() if len(seen) > 1}
     first_copies: dict[int, _Scene] = {}
-    by_scene: dict[_Scene, dict[Window, _Tile]] = defaultdict(dict)
+    by_scene: dict[_Scene, dict[Window, _ScoredTile]] = defaultdict(dict)
     for tile in results:
         scene = tile.scene
         if scene.id in lookalikes:
@@ -176,7 +175,7 @@ def _by_scene(results: list[_Tile]) -> dict[_Scene, dict[Window, _Tile]]:
     return by_scene
 
 
-def _refuse_split_scenes(by_scene: dict[_Scene, dict[Window, _Tile]]) -> None:
+def _refuse_split_scenes(by_scene: dict[_Scene, dict[Window, _ScoredTile]]) -> None:
     """Each half of a scene would be scored against the objects that reach into it."""
     partial = Counter(
         (file_name(scene.path).name, scene.size)

@@ -15,15 +15,14 @@ import shapely
 
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.ground import between_grids
-from mmext.geo.stitching.borders import Borders
 from mmext.geo.stitching.merge import Detections
-from mmext.geo.stitching.object_store import Ledger, SceneObjects
-from mmext.geo.stitching.seams import Sightings, groups, likeness_of
+from mmext.geo.stitching.object_store import ObjectStore, SceneObjects
+from mmext.geo.stitching.seams import Borders, Sightings, groups, similarity_of
 from mmext.geo.stitching.tile_edges import on_ground
 from mmext.geo.targets.boxes import area, centres, iou, touching
 from mmext.geo.targets.masks import union
 
-from .average_precision import Truth
+from .average_precision import GroundTruth
 
 Row = tuple[int, int]  # A scene's number, and a row of its arrays.
 
@@ -31,7 +30,7 @@ Row = tuple[int, int]  # A scene's number, and a row of its arrays.
 class WholeScene(NamedTuple):
     path: str
     grid: Grid
-    truth: Truth
+    truth: GroundTruth
     centres: np.ndarray  # Of the labels.
     found: Detections
     id: int
@@ -70,9 +69,9 @@ def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]
     for one, others in enumerate(seams.near):
         for other in (other for other in others if other > one):
             boxes = _moved(near[other].boxes, seams.grids[other], seams.grids[one])
-            found = likeness_of(near[one], near[other]._replace(boxes=boxes))
-            for ours, theirs, likeness in zip(*(part.tolist() for part in found), strict=True):
-                pairs.append((-likeness, (one, rows[one][ours]), (other, rows[other][theirs])))
+            found = similarity_of(near[one], near[other]._replace(boxes=boxes))
+            for ours, theirs, similarity in zip(*(part.tolist() for part in found), strict=True):
+                pairs.append((-similarity, (one, rows[one][ours]), (other, rows[other][theirs])))
     things = sorted({thing for pair in pairs for thing in pair[1:]})
     numbers = {thing: number for number, thing in enumerate(things)}
     links = np.array([(numbers[a], numbers[b]) for _, a, b in sorted(pairs)], int)
@@ -152,16 +151,16 @@ def _join_found(scenes: list[WholeScene], borders: Borders, score_thr: float) ->
     new = [scene.found.take(np.arange(len(scene.cut))) for scene in scenes]
     kept = [np.ones(len(scene.cut), bool) for scene in scenes]
     with closing(sqlite3.connect(':memory:')) as file:
-        ledger = Ledger(file, borders, score_thr)
+        object_store = ObjectStore(file, borders, score_thr)
         for number, (found, cut) in enumerate((scene.found, scene.cut) for scene in scenes):
             rows = seams.rows_near(number, found.boxes)
             kept[number][rows] = False
             rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
-            ledger.add(
+            object_store.add(
                 number, [SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))]
             )
             given += [(number, row) for row in rows.tolist()]
-        objects = [[given[part.id] for part in parts] for parts in ledger.objects()]
+        objects = [[given[part.id] for part in parts] for parts in object_store.objects()]
     for group in objects:
         (home, own), grid = group[0], scenes[group[0][0]].grid
         kept[home][own] = True

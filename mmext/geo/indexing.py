@@ -6,33 +6,32 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
 from mmext.core.index import DependsOn, Index
 
 from .cache.blocks import BlockCache
-from .cache.reader import SceneReader, check_tile_bytes
-from .cache.readers import scene_arrays
-from .io.band_files import band_file
+from .cache.reader import SceneReader, check_tile_bytes, scene_arrays
 from .io.band_stack import describe_scene
-from .io.describe_all import WithSidecars, describe_all
-from .io.find_scenes import SceneSpec, find_scenes
+from .io.find_scenes import SceneSpec, WithSidecars, describe_all, find_scenes
 from .io.ground import unit_metres
-from .io.patterns import FilePattern
 from .io.scene import Scene, fingerprint
-from .io.scene_names import BAND, file_name, public_name
-from .io.view import View
+from .io.scene_names import BAND, FilePattern, file_name, public_name
+from .io.view import View, band_file
 from .labels.aoi import surveyed_areas
 from .labels.label_file import LabelOptions
 from .labels.label_source import LabelSource, Objects
 from .labels.yolo import name_files
-from .tiling.jitter import surrounding_arrays
+from .tiling.jitter import jitter_arrays
 from .tiling.layout import Layout
-from .tiling.limits import check_limits
 from .tiling.split import GroundSplit
 from .tiling.tile_index import TileIndex, index_scene, joined
-from .tiling.windows import tile_count
+from .tiling.windows import Tiling, tile_count
 
 MAX_TILES = 20_000_000
+MAX_TILES_AN_OBJECT = 100_000
+MAX_VERTICES_TIMES_TILES = 500_000_000  # Clipping goes through all vertices for each tile.
+MAX_INSTANCES_A_SCENE = 20_000_000
 
 
 def count_tiles(scene: Scene, size: int, overlap: int) -> int:
@@ -127,7 +126,7 @@ class Indexer:
             return index_scene(scene.grid, objects, *cutting)
         plot = layout.plot(number, objects, *cutting, cut=not self.test_mode)
         arrays = index_scene(scene.grid, plot.objects, *cutting, plot.windows)
-        return arrays | surrounding_arrays(plot, self.reach)
+        return arrays | jitter_arrays(plot, self.reach)
 
     def _account_for_ground(self, index: TileIndex) -> str:
         """For the log. Raises if the dataset's ground has no tile, or none of the objects."""
@@ -227,4 +226,25 @@ def _refuse_mixed_units(scenes: list[Scene], resolution: float) -> None:
         raise ValueError(
             f'resolution={resolution:g} is in the unit of the CRS, in which {one.name} and '
             f'{other.name} differ: give gsd=METRES instead'
+        )
+
+
+def check_limits(scene: Scene, objects: Objects, label_file: str, size: int, overlap: int) -> None:
+    *_, across, down = Tiling.of(scene.grid, size, overlap).reach(objects.boxes)
+    tiles, vertices = across * down, shapely.get_num_coordinates(objects.outlines)
+    too_large = (tiles > MAX_TILES_AN_OBJECT) | (tiles * vertices > MAX_VERTICES_TIMES_TILES)
+    if too_large.any():
+        worst = too_large.argmax()
+        raise ValueError(
+            f'{label_file} has a label at {objects.boxes[worst].round().tolist()} in the pixels of '
+            f'{scene.name} that meets {tiles[worst]:,} tiles and has {vertices[worst]:,} vertices. '
+            f'The limits are {MAX_TILES_AN_OBJECT:,} tiles, and {MAX_VERTICES_TIMES_TILES:,} for '
+            'tiles times vertices: remove it if it outlines an area and not an object, simplify it, '
+            'or check point_size and tile_size'
+        )
+    if tiles.sum() > MAX_INSTANCES_A_SCENE:
+        raise ValueError(
+            f'the labels of {label_file} meet the tiles of {scene.name} {tiles.sum():,} times, past '
+            f'the limit of {MAX_INSTANCES_A_SCENE:,}: check tile_size={size}, overlap={overlap} and '
+            'point_size, or split the scene'
         )

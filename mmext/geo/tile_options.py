@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmext.core.options import share, true_or_false
 from mmext.core.tokens import without_tokens
 
-from .io.patterns import FilePattern
+from .io.scene_names import FilePattern
 
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
 _PATH = (str, os.PathLike), 'one path'

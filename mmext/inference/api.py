@@ -12,8 +12,8 @@ from mmext.core.options import share
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
 from mmext.geo.io.find_scenes import SceneSpec
 
-from .predictor import Run
-from .request import Request, Stage
+from .predictor import Predictor
+from .request import PredictRequest, Stage
 
 
 def predict_scenes(
@@ -51,7 +51,7 @@ def predict_scenes(
             progress(done, total)
 
     share(score_thr, 'score_thr')
-    request = Request(
+    request = PredictRequest(
         config=copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config),
         checkpoint=os.fspath(checkpoint),
         scenes=scenes,
@@ -68,4 +68,4 @@ def predict_scenes(
         as_is=as_is,
         merge_dates=merge_dates,
     )
-    return Run(request, of_tiles).complete().detections
+    return Predictor(request, of_tiles).complete().detections

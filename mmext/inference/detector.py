@@ -1,21 +1,34 @@
 """The trained model, with all that decides what it finds in a tile."""
 
 import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from pprint import pformat
+from typing import NamedTuple
 
-import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its briefing.)
+import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its job_settings.)
 import torch
+from mmdet.structures import DetDataSample
 from mmengine.config import Config, ConfigDict
 from mmengine.device import get_device
+from mmengine.model import BaseModel
 from mmengine.registry import init_default_scope
+from mmengine.runner import load_checkpoint
+from torch import nn
 
+from mmext.compat.heads import mismatch
 from mmext.det.trained_imagery import TrainedImagery
-from mmext.engine.models import model_options
-from mmext.evaluation.threshold import DEFAULT_SCORE_THR
+from mmext.engine.checkpoint.weights import check_class_names, load_fitting
+from mmext.engine.models import build_model, model_options
+from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
 
 from .tasks import digest
 from .tile_source import TileSource
-from .trained import load_trained
+
+_SIDE = 192
+_STEP = 61  # Of a layer's numbers, one in so many is compared.
+_TOLERANCE = 1e-3
 
 
 class Detector:
@@ -52,3 +65,75 @@ class Detector:
 def _digest_of(options: dict) -> str:
     """Whatever the order of the keys, which a config's copy in the work folder changes."""
     return digest(pformat(ConfigDict(options).to_dict()))
+
+
+class Trained(NamedTuple):
+    model: BaseModel  # Ready to predict.
+    classes: Sequence  # The given ones, or else the checkpoint's.
+    threshold: Threshold | None
+    meta: Mapping  # The checkpoint's.
+
+
+def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Trained:
+    model = build_model(options)
+    load = partial(load_checkpoint, model, checkpoint, map_location='cpu')
+    stored = load_fitting(model, checkpoint, load)
+    if not (names := check_class_names(checkpoint, stored, classes)):
+        raise ValueError(
+            f'neither the config nor {checkpoint} names the classes: '
+            "give the dataset metainfo=dict(classes=('tree',))"
+        )
+    if problem := mismatch(model, [names]):
+        raise ValueError(problem.message)
+    return Trained(
+        model.to(get_device()).eval(), names, Threshold.of(stored), stored.get('meta', {})
+    )
+
+
+def try_channels_last(model: BaseModel, channels: int) -> bool:
+    """A CPU's convolutions are about 1.5 times as fast if a pixel's channels lie side by side.
+
+    But some code reads a tensor's memory as if they did not, with an error or with a wrong result.
+    So the model keeps that layout only if all its layers give the same on a trial tile.
+    """
+    if not (convolutions := [m for m in model.modules() if isinstance(m, nn.Conv2d)]):
+        return False
+    for module in model.modules():
+        if type(module).__module__.startswith('mmcv.ops'):
+            module.register_forward_pre_hook(_in_the_usual_layout)
+    with suppress(Exception):  # A real tile will show whatever is wrong with the model itself.
+        usual = _trial(model, channels)
+        _lay_out(convolutions, torch.channels_last)
+        pairs = zip(usual, _trial(model, channels), strict=True)
+        if all((one - other).abs().max() <= _TOLERANCE * one.abs().max() for one, other in pairs):
+            return True
+    _lay_out(convolutions, torch.contiguous_format)
+    return False
+
+
+def _lay_out(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:
+    for convolution in convolutions:
+        convolution.weight.data = convolution.weight.data.clone(memory_format=layout)
+
+
+def _in_the_usual_layout(module: nn.Module, inputs: tuple) -> tuple:
+    return tuple(one.contiguous() if isinstance(one, torch.Tensor) else one for one in inputs)
+
+
+def _trial(model: BaseModel, channels: int) -> list[torch.Tensor]:
+    """What the layers give for a tile of noise, which is the same in every process."""
+    outputs = []
+
+    def note(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
+        if output.numel():
+            outputs.append(output.flatten()[::_STEP].clone())
+
+    noise = torch.Generator().manual_seed(0)
+    image = torch.randint(256, (channels, _SIDE, _SIDE), generator=noise, dtype=torch.uint8)
+    shape = _SIDE, _SIDE
+    sample = DetDataSample(metainfo=dict(img_shape=shape, ori_shape=shape, scale_factor=(1.0, 1.0)))
+    with ExitStack() as hooks, torch.no_grad():
+        for layer in (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)):
+            hooks.enter_context(layer.register_forward_hook(note))
+        model.test_step(dict(inputs=[image], data_samples=[sample]))
+    return outputs

@@ -23,8 +23,8 @@ from mmext.geo.io.ground import between_grids, moved, whole
 from mmext.geo.io.resample import resampled
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
-from mmext.geo.stitching.borders import Borders
 from mmext.geo.stitching.features import Features
+from mmext.geo.stitching.seams import Borders
 
 _MOST_PANELS = 9
 _LEAST_SIDE, _MOST_SIDE = 900, 3000  # Of the whole picture, in pixels.

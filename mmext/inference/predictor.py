@@ -15,43 +15,41 @@ from mmext.evaluation.threshold import LEAST_LEARNED
 from mmext.geo.io.find_scenes import find_scenes
 from mmext.geo.io.scene_names import is_url
 from mmext.geo.labels.label_paths import expanded, label_patterns
-from mmext.geo.stitching.borders import Borders
 from mmext.geo.stitching.features import Features, features
 from mmext.geo.stitching.mosaics import mosaics
-from mmext.geo.stitching.object_store import Ledger
-from mmext.geo.stitching.row_merge import sweep
-from mmext.geo.stitching.tile_results import Seen
+from mmext.geo.stitching.object_store import ObjectStore
+from mmext.geo.stitching.seams import Borders
+from mmext.geo.stitching.tile_results import TileResults, merge_in_bands
 from mmext.geo.writers.output import Output, check_writable, naming_a_full_disk, spare
 
 from .detector import Detector
-from .helping import help_out
 from .journal import Journal, connect
-from .leading import lead
 from .map_picture import draw_map
-from .replicas import Lanes
-from .request import Outcome, Progress, Request
+from .replicas import Replicas
+from .request import OnProgress, PredictOutcome, PredictRequest
 from .skipped import Skipped
 from .survey import aoi_of, survey
-from .task_queue import Briefing, Helper, Leader
+from .task_loops import help_out, lead
+from .task_queue import Helper, JobSettings, Leader
 from .tasks import PlannedScene, Task, digest, tasks_of
 
 
-def _prepared(request: Request) -> tuple[Detector, list[str]]:
+def _prepared(request: PredictRequest) -> tuple[Detector, list[str]]:
     detector = Detector(request.config, request.checkpoint, request.score_thr, request.boxes_only)
     bands = detector.tiles.example.bands
     return detector, find_scenes(request.scenes, bands=bands, keep_missing=request.skip_bad)
 
 
-def assist(request: Request, helper: Helper, sharers: int) -> None:
+def assist(request: PredictRequest, helper: Helper, sharers: int) -> None:
     # The leader goes first, so that a mistake in the request is reported once.
-    if briefing := helper.briefing():
-        help_out(helper, briefing, *_prepared(request), sharers)
+    if job_settings := helper.job_settings():
+        help_out(helper, job_settings, *_prepared(request), sharers)
 
 
-class Run:
+class Predictor:
     """Finds what is wrong with the request now, and not after hours of predicting."""
 
-    def __init__(self, request: Request, progress: Progress) -> None:
+    def __init__(self, request: PredictRequest, progress: OnProgress) -> None:
         self._request, self._progress = request, progress
         self._output = Output(request.output, request.format, request.points)
         if request.picture:
@@ -100,7 +98,7 @@ class Run:
         for name in {pattern.for_scene(path) for pattern in patterns if pattern for path in paths}:
             yield from expanded(name)
 
-    def complete(self, leader: Leader | None = None, sharers: int = 1) -> Outcome:
+    def complete(self, leader: Leader | None = None, sharers: int = 1) -> PredictOutcome:
         output = self._request.output
         listing = output.with_name(f'{output.name}.skipped.txt')
         journal, is_complete = Journal(output), False
@@ -114,7 +112,7 @@ class Run:
             is_complete = not self._skipped.reasons
         finally:
             journal.close(is_needed=not is_complete)
-        return Outcome(count, len(self._skipped.reasons), listing)
+        return PredictOutcome(count, len(self._skipped.reasons), listing)
 
     def _tasks(self, *scenes: PlannedScene) -> Iterator[Task]:
         tiles, run = self._detector.tiles, digest(self._detector.settings)
@@ -137,13 +135,13 @@ class Run:
         detector.tiles.open_cache(cache_size)
         channels = self._scenes[0].channels
         if leader:
-            leader.brief(Briefing(detector.settings, self._scene_count, cache_size, channels))
+            leader.brief(JobSettings(detector.settings, self._scene_count, cache_size, channels))
         tasks = compress(self._tasks(*self._planned), to_do)
         scenes = {planned.number: planned.scene for planned in self._planned}
         is_remote = any(is_url(scene.path) for scene in self._scenes)
-        with closing(Lanes(detector, sharers, channels, is_remote)) as lanes:
+        with closing(Replicas(detector, sharers, channels, is_remote)) as replicas:
             try:
-                for ended in lead(tasks, scenes, lanes, leader):
+                for ended in lead(tasks, scenes, replicas, leader):
                     for task, result in ended:
                         journal.put(task.key, result)
                         if result.faults:
@@ -174,16 +172,16 @@ class Run:
         numbers = None if self._request.merge_dates else mosaics(self._scenes)
         return Borders([scene.grid for scene in self._scenes], numbers)
 
-    def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> Ledger:
+    def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> ObjectStore:
         score_thr, done, read = self._detector.score_thr, 0, 0
-        ledger = Ledger(file, self._borders(), score_thr)
+        object_store = ObjectStore(file, self._borders(), score_thr)
 
-        def seen_in(planned: PlannedScene) -> Iterator[Seen]:
+        def seen_in(planned: PlannedScene) -> Iterator[TileResults]:
             nonlocal done, read
             tiles, unread, fault = 0, 0, ''
             for task in self._tasks(planned):
                 seen, faults = journal.get(task.key)
-                yield Seen.from_bytes(seen)
+                yield TileResults.from_bytes(seen)
                 tiles, unread = tiles + len(task.tiles), unread + len(faults)
                 fault = fault or ''.join(faults[:1])
                 self._progress('Merging', done + tiles, total)
@@ -194,17 +192,17 @@ class Run:
 
         for number, planned in enumerate(self._planned):
             tiling = self._detector.tiles.tiling(planned.scene)
-            ledger.add(number, sweep(seen_in(planned), tiling, score_thr))
+            object_store.add(number, merge_in_bands(seen_in(planned), tiling, score_thr))
         if self._skipped.reasons and not read:
             raise self._skipped.all_of_them()
-        return ledger
+        return object_store
 
-    def _write(self, ledger: Ledger, journal: Journal) -> int:
+    def _write(self, object_store: ObjectStore, journal: Journal) -> int:
         def all_features() -> Iterator[Features]:
-            return features(ledger.objects(), self._scenes, [p.area for p in self._planned])
+            return features(object_store.objects(), self._scenes, [p.area for p in self._planned])
 
         self._progress('Writing', 0, None)
-        count = self._output.write(all_features, ledger.has_outlines, journal.scratch)
+        count = self._output.write(all_features, object_store.has_outlines, journal.scratch)
         if picture := self._request.picture:
             self._progress('Drawing', 0, None)
             draw_map(all_features, self._scenes, self._detector.classes, picture)

@@ -1,7 +1,7 @@
 """Does tasks on threads, so that some read their tiles while others have the model.
 
-A GPU has one lane, which is a copy of the model. On the CPU each core has one. That is faster than
-all cores on one tile, and sums come out the same whatever the number of cores.
+A GPU has one replica of the model. On the CPU each core has one. That is faster than all cores on
+one tile, and sums come out the same whatever the number of cores.
 """
 
 import copy
@@ -12,6 +12,8 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
+import shapely
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.dataset import pseudo_collate
@@ -21,20 +23,22 @@ from mmext.core.processes import keep_freed_memory
 from mmext.core.tokens import without_tokens
 from mmext.det.caps import Caps
 from mmext.det.dataset import CachedRasterDataset
+from mmext.geo.io.geometry import apply_affine, mask_outline
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import is_url
-from mmext.geo.stitching.tile_results import Seen
+from mmext.geo.stitching.merge import EDGE
+from mmext.geo.stitching.tile_edges import as_detections, cut_by_scene, on_valid_pixels, reaching
+from mmext.geo.stitching.tile_results import ROW, TileResults
+from mmext.geo.tiling.windows import Tiling
 
-from .channels_last import try_channels_last
-from .detector import Detector
-from .postprocess import seen_in
+from .detector import Detector, try_channels_last
 from .tasks import Result, Task
 
 _MOST_LANES = 8  # They share one interpreter. More cores need more processes.
 _REMOTE_READERS = 6
 
 
-class Lanes:
+class Replicas:
     """``sharers`` is the number of processes that have this machine's cores."""
 
     def __init__(
@@ -86,14 +90,16 @@ class Lanes:
                 packed[tile] = sample
         detector, samples = self._detector, self._predict(list(packed.values()))
         rules = detector.tiles.tiling(scene), detector.score_thr, not detector.boxes_only
-        seen = [seen_in(sample, tile, *rules) for tile, sample in zip(packed, samples, strict=True)]
-        return Result(Seen.joined(seen).to_bytes(), tuple(faults))
+        seen = [
+            postprocess(sample, tile, *rules) for tile, sample in zip(packed, samples, strict=True)
+        ]
+        return Result(TileResults.joined(seen).to_bytes(), tuple(faults))
 
     def _predict(self, packed: list[dict]) -> list[DetDataSample]:
         # A batch only crowds a CPU's cache.
         size = 1 if self._detector.on_cpu else self._detector.tiles.batch_size
         samples: list[DetDataSample] = []
-        with self._lane() as (model, caps), torch.no_grad():
+        with self._replica() as (model, caps), torch.no_grad():
             for start in range(0, len(packed), size):
                 self._stop_if_closing()
                 batch = pseudo_collate(packed[start : start + size])
@@ -101,12 +107,12 @@ class Lanes:
         return samples
 
     @contextmanager
-    def _lane(self) -> Iterator[tuple[BaseModel, Caps]]:
-        lane = self._free.get()
+    def _replica(self) -> Iterator[tuple[BaseModel, Caps]]:
+        replica = self._free.get()
         try:
-            yield lane
+            yield replica
         finally:
-            self._free.put(lane)
+            self._free.put(replica)
 
     def _stop_if_closing(self) -> None:
         if self._closing.is_set():
@@ -122,3 +128,32 @@ def _start_thread(device: int | None) -> None:
 
 def _sharing_weights(model: BaseModel) -> BaseModel:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def postprocess(
+    sample: DetDataSample, tile: int, tiling: Tiling, score_thr: float, traces: bool
+) -> TileResults:
+    """A weak detection is left out unless it could be part of a strong one."""
+    found, valid_bits = as_detections(sample.pred_instances), sample.get('valid_bits')
+    col, row, width, height = sample.window
+    boxes, is_strong = found.boxes, found.scores >= np.float32(score_thr)
+    placed = boxes + np.tile((col, row), 2)
+    cut = cut_by_scene(boxes, sample.window, sample.scene[1:], valid_bits)
+    matters = is_strong | cut | reaching(placed, tiling.sole_part(tile), 2 * EDGE)
+    kept = np.flatnonzero(
+        matters & np.isfinite(boxes).all(axis=1) & on_valid_pixels(found, valid_bits)
+    )
+
+    rows, outlines = np.empty(len(kept), ROW), np.full(len(kept), None)
+    for name, column in dict(box=boxes, score=found.scores, label=found.labels, cut=cut).items():
+        rows[name] = column[kept]
+    rows['tile'] = tile
+    if traces and 'masks' in sample.pred_instances:
+        needed = (is_strong | cut | reaching(boxes, (0, 0, width, height), EDGE + 1))[kept]
+        masks = sample.pred_instances.masks[kept[needed].tolist()].cpu().numpy()
+        shapes = np.array([mask_outline(mask) for mask in masks], object)
+        shapes = apply_affine(shapes, (1, 0, col, 0, 1, row))
+        outlines[needed] = np.where(
+            shapely.is_empty(shapes), np.array(None), shapely.to_wkb(shapely.buffer(shapes, 0))
+        )
+    return TileResults(rows, outlines)

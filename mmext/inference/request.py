@@ -11,11 +11,11 @@ from mmengine.config import Config
 from mmext.geo.io.find_scenes import SceneSpec
 
 Stage = Literal['Scenes', 'Tiles', 'Merging', 'Writing', 'Drawing']
-Progress = Callable[[Stage, int, int | None], None]  # How many are done, and how many there are.
+OnProgress = Callable[[Stage, int, int | None], None]  # How many are done, and how many there are.
 
 
 @dataclass(frozen=True)
-class Request:
+class PredictRequest:
     """The fields are the arguments of ``predict_scenes``."""
 
     config: Config
@@ -35,7 +35,7 @@ class Request:
     merge_dates: bool
 
 
-class Outcome(NamedTuple):
+class PredictOutcome(NamedTuple):
     detections: int
     skipped: int  # Scenes, in whole or in part.
     listing: Path  # Of those.

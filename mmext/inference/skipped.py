@@ -5,9 +5,9 @@ from pathlib import Path
 
 from mmengine.logging import MMLogger
 
-from mmext.core.atomic_write import whole_or_absent
+from mmext.core.atomic_write import atomic_write
 from mmext.core.tokens import without_tokens
-from mmext.det.input_check import Unlike
+from mmext.det.input_check import InputMismatch
 from mmext.geo.io.scene_names import absolute, public_name
 
 
@@ -19,7 +19,7 @@ class Skipped:
     def add(self, number: int, error: OSError | ValueError) -> None:
         """Raises, unless skipping is allowed."""
         if not self._is_allowed:
-            also = ', and --as-is takes them as they are' * isinstance(error, Unlike)
+            also = ', and --as-is takes them as they are' * isinstance(error, InputMismatch)
             kind = OSError if isinstance(error, OSError) else ValueError
             text = (
                 f'{str(error).removesuffix(".")}. (--skip-bad goes on without such scenes{also}.)'
@@ -43,5 +43,5 @@ class Skipped:
             f'{public_name(absolute(self._paths[number]))}\n'
             for number, reason in sorted(self.reasons.items())
         )
-        with whole_or_absent(listing, 'Make room, and go on with --resume.') as partial:
+        with atomic_write(listing, 'Make room, and go on with --resume.') as partial:
             partial.write_text(''.join(lines), 'utf-8', 'backslashreplace')

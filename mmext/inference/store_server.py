@@ -29,7 +29,7 @@ LOOPBACK = '127.0.0.1'
 _PATIENCE = 600  # Seconds, for the first process to start or to give a value.
 
 
-class Board:
+class StoreClient:
     """A connection to it, with those methods of torch's stores that mmext uses."""
 
     def __init__(self, line: Connection) -> None:
@@ -112,11 +112,11 @@ def hosting(port: int, secret: str, is_one_machine: bool) -> Iterator[int]:
         server.join()
 
 
-def join(address: str, port: int, secret: str) -> Board:
+def join(address: str, port: int, secret: str) -> StoreClient:
     deadline = time.monotonic() + _PATIENCE
     while True:
         try:
-            return Board(Client((address, port), authkey=secret.encode()))
+            return StoreClient(Client((address, port), authkey=secret.encode()))
         except AuthenticationError:
             raise ValueError(
                 f'the process at {address}:{port} has another secret. Give all machines the same '

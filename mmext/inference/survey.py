@@ -1,24 +1,34 @@
-"""Opens all scenes before the work starts, and decides which to map, and how to read each."""
+"""Opens all scenes before the work starts, and decides which to map, and how."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import shapely
 from mmengine.logging import MMLogger
 
+from mmext.det.input_check import (
+    InputWarning,
+    check_values,
+    gain_to_8_bits,
+    matching_bands,
+    matching_size,
+    needs_8_bits,
+    values_mismatch,
+)
+from mmext.det.trained_imagery import TrainedImagery, levels_of
 from mmext.geo.indexing import MAX_TILES, count_tiles
 from mmext.geo.io.network import AT_ONCE
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import is_url
+from mmext.geo.io.scene_names import FilePattern, is_url
 from mmext.geo.labels.aoi import MissingAoi, OutsideAoi, surveyed_areas
 
 from .detector import Detector
-from .request import Progress, Request
-from .scene_fit import Fitter
+from .request import OnProgress, PredictRequest
 from .skipped import Skipped
 from .tasks import Fit, PlannedScene
 from .tile_source import TileSource
@@ -26,16 +36,21 @@ from .tile_source import TileSource
 Value = TypeVar('Value')
 _EVERYWHERE = 'to map all of the scenes, give --everywhere (aoi=False)'
 _AT_A_TIME = 256
+_UNITS = {255: '0 to 1', 1: '0 to 255', 1 / 257: '0 to 65535'}  # By the gain to 8 bits.
 
 
-def aoi_of(request: Request, tiles: TileSource) -> FilePattern | None:
+def aoi_of(request: PredictRequest, tiles: TileSource) -> FilePattern | None:
     if request.aoi is None:
         return tiles.aoi
     return FilePattern.under('', request.aoi) if request.aoi else None
 
 
 def survey(
-    request: Request, paths: Sequence[str], detector: Detector, skipped: Skipped, progress: Progress
+    request: PredictRequest,
+    paths: Sequence[str],
+    detector: Detector,
+    skipped: Skipped,
+    progress: OnProgress,
 ) -> list[PlannedScene]:
     tiles = detector.tiles
     threads = AT_ONCE if any(map(is_url, paths)) else min(8, len(os.sched_getaffinity(0)))
@@ -93,7 +108,7 @@ def _attempts(
 
 
 def _areas(
-    request: Request, tiles: TileSource, scenes: dict[int, Scene]
+    request: PredictRequest, tiles: TileSource, scenes: dict[int, Scene]
 ) -> dict[int, shapely.Geometry | None]:
     """For each scene that shows any of the aoi."""
     if (aoi := aoi_of(request, tiles)) is None:
@@ -118,3 +133,75 @@ def _check_size(scene: Scene, tiles: TileSource) -> None:
             f'{scene.name} ({width:,} x {height:,} pixels) has {count:,} tiles, past the limit of '
             f'{MAX_TILES:,} for a scene: raise tile_size={size}, or give the scene in parts'
         )
+
+
+class _Look(NamedTuple):
+    scene: Scene
+    fit: Fit
+    levels: np.ndarray
+    warnings: list[InputWarning | None]
+
+
+class Fitter:
+    """``look`` at all scenes comes first, since a dark scene takes its unit from the others."""
+
+    def __init__(self, trained: TrainedImagery, tiles: TileSource) -> None:
+        self._trained, self._tiles = trained, tiles
+        self._looks: dict[int, _Look] = {}
+        self._gains: dict[np.dtype, set[float]] = defaultdict(set)
+
+    def look(self, scenes: Mapping[int, Scene], number: int) -> None:
+        scene, trained, options = scenes[number], self._trained, self._tiles.example
+        bands, band_warning = matching_bands(scene, trained, bool(options.bands))
+        if bands:
+            scene = self._tiles.describe(scene.path, Fit(bands, [], None))
+        size, size_warning = matching_size(scene, trained)
+        if size and (options.resolution or options.view.gsd):
+            size = []
+        elif size and size_warning:
+            size_warning = size_warning._replace(text=f'{size_warning.text}. It is resampled')
+        try:
+            levels = levels_of(scene)
+        except OSError:  # Its other tiles may be whole, and the damage is named when it is met.
+            levels = np.full((3, scene.channels), np.nan)
+        gain = None
+        if needs_8_bits(scene, trained, self._tiles.stretch):
+            gain = gain_to_8_bits(scene.dtype, levels)
+            self._gains[scene.dtype].update([gain] if gain else [])
+        self._looks[number] = _Look(
+            scene, Fit(bands, size, gain), levels, [band_warning, size_warning]
+        )
+
+    def fit(self, number: int) -> Fit:
+        scene, fit, levels, warnings = self._looks[number]
+        if needs_8_bits(scene, self._trained, self._tiles.stretch):
+            fit = fit._replace(gain=(gain := fit.gain or self._borrowed_gain(scene, levels)))
+            text = (
+                f'is {scene.dtype}, and the model was trained on uint8: {_UNITS[gain]} become that'
+            )
+            warnings.append(InputWarning(text, text))
+            levels = levels * gain
+        is_8_bits = bool(fit.gain)
+        warnings.append(check_values(scene, levels, self._trained, self._tiles.stretch, is_8_bits))
+        return fit
+
+    def _borrowed_gain(self, scene: Scene, levels: np.ndarray) -> float:
+        gains = self._gains[scene.dtype]
+        if not np.nan_to_num(levels).any():  # It is blank, or could not be read.
+            return min(gains, default=1)
+        if len(gains) == 1 and levels.min() >= 0 and levels.max() * min(gains) <= 255:
+            return min(gains)
+        raise values_mismatch(
+            scene,
+            f'has {scene.dtype} values of {levels.min():.5g} to {levels.max():.5g}, and the model '
+            'was trained on uint8',
+        )
+
+    def warn(self, numbers: list[int]) -> None:
+        texts = defaultdict(list)
+        for scene, *_, warnings in (self._looks[number] for number in numbers):
+            for warning in filter(None, warnings):
+                texts[warning.kind].append(f'{scene.name} {warning.text}.')
+        for first, *others in texts.values():
+            more = f' Likewise {len(others)} more of the scenes.' if others else ''
+            MMLogger.get_current_instance().warning(first + more)

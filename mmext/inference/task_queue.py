@@ -1,4 +1,4 @@
-"""How the first process lends tasks to helpers, through the board.
+"""How the first process lends tasks to helpers, through the store.
 
 There is no process group, and the leader never waits for a helper. So one that is slow, late or dead
 costs only time, and the machines need no disk in common. A helper draws a ticket for each task
@@ -12,90 +12,90 @@ from typing import NamedTuple
 
 from mmext.dist.store import meet
 
-from .store_server import Board
+from .store_server import StoreClient
 from .tasks import Task
 
 POLL_SECONDS = 0.02
 _PATIENCE = 60  # For a helper that has yet to connect when all is done.
 
 
-class Briefing(NamedTuple):
+class JobSettings(NamedTuple):
     settings: dict[str, str]
     scene_count: int
     cache_size: int
     channels: int  # Of a tile.
 
 
-def _count(board: Board, key: str) -> int:
-    return board.add(key, 0)  # Unlike board.get, it never blocks.
+def _count(store: StoreClient, key: str) -> int:
+    return store.add(key, 0)  # Unlike store.get, it never blocks.
 
 
 class Leader:
-    def __init__(self, board: Board) -> None:
-        self._board, self._served, self._answers = board, 0, 0
+    def __init__(self, store: StoreClient) -> None:
+        self._store, self._served, self._answers = store, 0, 0
         self._lent: dict[int, Task] = {}
 
-    def brief(self, briefing: Briefing) -> None:
-        self._board.set('briefing', json.dumps(briefing))
-        self._board.add('briefed', 1)
+    def brief(self, job_settings: JobSettings) -> None:
+        self._store.set('briefing', json.dumps(job_settings))
+        self._store.add('briefed', 1)
 
     def lend(self, tasks: Iterator[Task]) -> list[Task]:
         """As many as helpers have asked for."""
-        tickets, lent = range(self._served + 1, _count(self._board, 'asked') + 1), []
+        tickets, lent = range(self._served + 1, _count(self._store, 'asked') + 1), []
         for self._served, task in zip(tickets, tasks, strict=False):
-            self._board.set(f'task/{self._served}', task.to_json())
+            self._store.set(f'task/{self._served}', task.to_json())
             self._lent[self._served] = task
             lent.append(task)
         if lent:
-            self._board.add('served', len(lent))
+            self._store.add('served', len(lent))
         return lent
 
     def collect(self) -> Iterator[tuple[Task, bytes | None]]:
         """What helpers have seen. None for a task that one could not do."""
-        before, self._answers = self._answers, _count(self._board, 'answers')
+        before, self._answers = self._answers, _count(self._store, 'answers')
         for ticket in list(self._lent) if self._answers > before else ():
-            if _count(self._board, f'done/{ticket}'):
-                seen = self._board.get(f'seen/{ticket}')
+            if _count(self._store, f'done/{ticket}'):
+                seen = self._store.get(f'seen/{ticket}')
                 for kind in ('task', 'seen', 'done'):
-                    self._board.delete_key(f'{kind}/{ticket}')
+                    self._store.delete_key(f'{kind}/{ticket}')
                 yield self._lent.pop(ticket), seen or None
 
     def dismiss(self, ranks: int) -> bool:
-        """The board ends with this process, so the other ``ranks`` get time to hear of it.
+        """The store ends with this process, so the other ``ranks`` get time to hear of it.
 
         Returns whether all have.
         """
-        self._board.add('over', 1)
-        return meet(self._board, 'left', ranks, _PATIENCE)
+        self._store.add('over', 1)
+        return meet(self._store, 'left', ranks, _PATIENCE)
 
 
 class Helper:
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, store: StoreClient) -> None:
+        self._store = store
 
     def is_dismissed(self) -> bool:
-        return bool(_count(self._board, 'over'))
+        return bool(_count(self._store, 'over'))
 
-    def briefing(self) -> Briefing | None:
+    def job_settings(self) -> JobSettings | None:
         """Waits for it. None if the leader has ended before."""
         while not self.is_dismissed():
-            if _count(self._board, 'briefed'):
-                return Briefing(*json.loads(self._board.get('briefing')))
+            if _count(self._store, 'briefed'):
+                return JobSettings(*json.loads(self._store.get('briefing')))
             time.sleep(5 * POLL_SECONDS)
         return None
 
     def draw_ticket(self) -> int:
-        return self._board.add('asked', 1)
+        return self._store.add('asked', 1)
 
     def task(self, ticket: int) -> Task | None:
-        if _count(self._board, 'served') < ticket:
+        if _count(self._store, 'served') < ticket:
             return None
-        return Task.from_json(self._board.get(f'task/{ticket}'))
+        return Task.from_json(self._store.get(f'task/{ticket}'))
 
     def answer(self, ticket: int, seen: bytes | None) -> None:
-        self._board.set(f'seen/{ticket}', seen or b'')
-        self._board.add(f'done/{ticket}', 1)
-        self._board.add('answers', 1)
+        self._store.set(f'seen/{ticket}', seen or b'')
+        self._store.add(f'done/{ticket}', 1)
+        self._store.add('answers', 1)
 
     def leave(self) -> None:
-        self._board.add('left', 1)
+        self._store.add('left', 1)

@@ -9,8 +9,7 @@ import numpy as np
 import shapely
 
 from mmext.geo.io.scene import Scene
-from mmext.geo.tiling.fitting import meeting
-from mmext.geo.tiling.windows import Tiling
+from mmext.geo.tiling.windows import Tiling, meeting
 
 _TASK_PIXELS = 2**20  # Some seconds of a CPU, and a tenth of a second of a GPU.
 _TASKS_AT_A_TIME = 256

@@ -17,9 +17,9 @@ from mmext.geo.cache.blocks import BlockCache
 from mmext.geo.cache.cache_config import CacheConfig
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.encoding import UNSTATED
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.resample import resampled, with_size
 from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import FilePattern
 from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.tiling.windows import Tiling
 

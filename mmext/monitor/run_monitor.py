@@ -18,12 +18,12 @@ from .run_status import RunStatus
 
 
 class Watcher(Protocol):
-    def run_started(self, run: 'Run') -> None: ...
+    def run_started(self, run: 'RunMonitor') -> None: ...
 
     def run_ended(self, crashed: bool) -> None: ...
 
 
-class Run:
+class RunMonitor:
     """One ``runner.train()``, ``val()`` or ``test()``.
 
     MMEngine calls no hook when these raise, so this wraps the loops to tell its ``watchers``.
@@ -46,7 +46,7 @@ class Run:
         self.probe = device.find_probe()
 
     @classmethod
-    def of(cls, runner: Runner) -> 'Run':
+    def of(cls, runner: Runner) -> 'RunMonitor':
         """The run that ``runner`` is starting."""
         return vars(runner).get('mmext_run') or cls(runner)
 

@@ -1,24 +1,26 @@
-"""Records how a run began and ended, and that it is still alive. ``records/history.py`` reads it."""
+"""Records how a run began and ended, and passes its findings on to the visualizer."""
 
 import threading
 import traceback
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
+from textwrap import indent
 
 from mmengine.runner import Runner
+from mmengine.visualization import TensorboardVisBackend
 
 from mmext.compat.patches import Patches
 from mmext.compat.reducer import unused_parameters
-from mmext.compat.runners import Mode
+from mmext.compat.runners import Mode, visualizer_backends
 from mmext.core.errors import JobStopped, error_line, is_lost_contact
 from mmext.dist.env import restart_count
 
-from .findings.unused_parameters import explain_unused
-from .publisher import FindingPublisher
-from .records import liveness
+from .findings.bad_steps import explain_unused
+from .records import liveness, record_files
 from .records.record_files import FOLDER, append, record_file, stamp
-from .records.recorder import Journal
+from .records.recorder import Recorder
 
 
 class RunStatus:
@@ -26,7 +28,7 @@ class RunStatus:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._folder = runner, Path(runner.log_dir) / FOLDER
-        self.journal = Journal(runner, 'status')
+        self.recorder = Recorder(runner, 'status')
         self._publisher = FindingPublisher(runner)
         self._has_begun = False
 
@@ -90,7 +92,7 @@ class RunStatus:
             self._end('killed')
         else:
             if names := unused_parameters(self._runner.model, error):
-                self.journal.alarm(*explain_unused(self._runner.rank, names))
+                self.recorder.alarm(*explain_unused(self._runner.rank, names))
             self._end(
                 'failed',
                 error=error_line(error),
@@ -102,3 +104,49 @@ class RunStatus:
         self.note('end', status=status, **fields)
         if self._runner.rank == 0:
             self._publisher.publish()
+
+
+class FindingPublisher:
+    """Every backend gets the count of each kind as a scalar. TensorBoard also gets the text."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._folder = runner, Path(runner.log_dir) / record_files.FOLDER
+        self._published: Counter = Counter()  # By rank.
+        self._kinds: Counter = Counter()
+        self._bytes_seen = 0
+
+    def follow_logging(self, patches: Patches) -> None:
+        def publish_first(action: Callable, *args: object, **kwargs: object) -> object:
+            self.publish()
+            return action(*args, **kwargs)
+
+        for name in ('add_scalars', 'close'):
+            patches.wrap(self._runner.visualizer, name, publish_first)
+
+    def publish(self) -> None:
+        try:
+            for finding in self._new_findings():
+                self._send(finding)
+        except Exception as error:  # It must not end the run, or hide the error that ends it.
+            self._runner.logger.warning(f'A finding did not reach the visualizer: {error!r}')
+
+    def _new_findings(self) -> list[dict]:
+        size = sum(path.stat().st_size for path in self._folder.glob('findings.*'))
+        if size == self._bytes_seen:
+            return []
+        self._bytes_seen, new = size, []
+        for rank, findings in record_files.read(self._folder, 'findings').items():
+            new += findings[self._published[rank] :]
+            self._published[rank] = len(findings)
+        return sorted(new, key=lambda finding: finding['time'])
+
+    def _send(self, finding: dict) -> None:
+        tag, step = f'findings/{finding["kind"]}', finding['step']
+        self._kinds[tag] += 1
+        self._runner.visualizer.add_scalar(tag, self._kinds[tag], step)
+        # Indented, or TensorBoard would read file names as Markdown.
+        text = indent(f'{finding["message"]}\n{finding["details"]}', '    ')
+        for backend in visualizer_backends(self._runner):
+            if isinstance(backend, TensorboardVisBackend):
+                backend.experiment.add_text(tag, text, step)
+                backend.experiment.flush()

@@ -6,7 +6,7 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
-from mmext.check.dry_run import Rehearsal
+from mmext.check.dry_run import DryRun
 from mmext.check.forecast import Forecast, Load
 from mmext.check.tensor_counter import count_step
 from mmext.check.verdict import check_job
@@ -55,7 +55,7 @@ def test_forecast_is_near_the_count_at_full_size():
         source.update(sides=(800, 800), boxes=40)
     verdict = check_job(config, gpu_memory=GIB + 480 * MIB)
 
-    rehearsal = Rehearsal(config)
+    rehearsal = DryRun(config)
     batch = next(iter(Runner.build_dataloader(config.train_dataloader, seed=0)))
     resident = verdict.parts['parameters'] + verdict.parts['optimizer']
 

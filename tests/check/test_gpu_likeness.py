@@ -12,7 +12,7 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
-from mmext.check.dry_run import Rehearsal
+from mmext.check.dry_run import DryRun
 from mmext.check.tensor_counter import count_step
 from mmext.check.verdict import check_job
 from mmext.check.worst_batch import find_worst_batch
@@ -30,7 +30,7 @@ def small_job(family='atss', sides=(256, 320), boxes=1, **overrides):
 
 
 def counted(config, batch):
-    rehearsal = Rehearsal(config)
+    rehearsal = DryRun(config)
     return max(rehearsal.measure(batch, training=True).values())
 
 
@@ -41,7 +41,7 @@ def first_batch(config):
 def test_the_sizes_of_an_untrained_models_proposals_do_not_count():
     init_default_scope('mmdet')
     config = small_job('faster_rcnn')
-    rehearsal, batch = Rehearsal(config), first_batch(config)
+    rehearsal, batch = DryRun(config), first_batch(config)
     extractor, stages = rehearsal.model.roi_head.bbox_roi_extractor, []
     for extractor.finest_scale in (8, 500):
         peaks = rehearsal.measure(batch, training=False)

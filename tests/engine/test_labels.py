@@ -14,7 +14,7 @@ from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
 from mmext.compat.datasets import leaf_configs, leaves
-from mmext.data.coco.checked_dataset import census_of, checking_labels
+from mmext.data.coco.checked_dataset import checking_labels, label_counts_of
 from mmext.data.coco.label_checks import label_problems
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config
@@ -316,7 +316,7 @@ def test_clean_labels_give_mmdets_own_configs_their_stock_records(tmp_path, name
     with checking_labels():
         checked = DATASETS.build(options)
     records = [[own.get_data_info(i) for i in range(len(own))] for own in (stock, checked)]
-    assert records[0] == records[1] != [] and all(map(census_of, leaves(checked)))
+    assert records[0] == records[1] != [] and all(map(label_counts_of, leaves(checked)))
     assert list(label_problems(None, dict(train=checked))) == []
 
 

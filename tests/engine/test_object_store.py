@@ -16,7 +16,7 @@ from mmengine.fileio import LocalBackend, register_backend
 from mmengine.runner import load_checkpoint
 
 from mmext.compat.object_stores import FsspecBackend
-from mmext.engine.checkpoint import lease
+from mmext.engine.checkpoint import remote
 from mmext.evaluation.threshold import Threshold
 from tests.release.freeze import predict, spots_job
 from tests.support.faults import fault, with_faults
@@ -194,14 +194,14 @@ def test_fresh_start_sets_the_objects_aside(tmp_path, server, bucket, monkeypatc
 
 
 def test_second_job_is_refused_also_from_another_machine(tmp_path, bucket, monkeypatch):
-    monkeypatch.setattr(lease, 'RENEWAL', 0.25)
+    monkeypatch.setattr(remote, 'RENEWAL', 0.25)
     config, records = bucket.job(), []
 
     def start_others(runner):
         records.append(json.loads(bucket.backend.get(bucket.path('.mmext.lock'))))
         for place in (records[0]['place'], 'elsewhere'):
             with monkeypatch.context() as own:
-                own.setattr(lease.liveness, '_place', lambda place=place: place)
+                own.setattr(remote.liveness, '_place', lambda place=place: place)
                 with pytest.raises(ValueError, match='another job is training in s3://models'):
                     train(0, tmp_path / 'b/run', config)
 

@@ -15,7 +15,7 @@ from mmext.compat import collectives
 from mmext.compat.patches import Patches
 from mmext.compat.torch_internals import without_dispatch_modes
 from mmext.core.sizes import MIB
-from mmext.engine import ordered_sum
+from mmext.engine import ddp
 from mmext.engine.oom.offload import saved_off_the_device
 from tests.support.planted import broken, plant, unbroken
 from tests.support.ranks import run_ranks, wait_until
@@ -70,7 +70,7 @@ def test_exact_on_two_ranks(tmp_path, case):
 
 def fail_outside_ddps_hook(rank, folder, config):
     """Three CPU ranks gather their gradients, and a failure there has a test of its own."""
-    ordered_sum.torch = SimpleNamespace(**vars(torch) | dict(empty_like=uncounted_empty_like))
+    ddp.torch = SimpleNamespace(**vars(torch) | dict(empty_like=uncounted_empty_like))
     return fail_everywhere(rank, folder, config)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from mmext.engine import ordered_sum
+from mmext.engine import ddp
 from tests.support.planted import plant
 from tests.support.runs import On, build, findings, log_text, plain_config
 
@@ -33,7 +33,7 @@ def cannot_be_exact(rank, folder, case):
     if case == 'hook':
         runner.model.register_comm_hook(None, allreduce_hook)
     if case == 'sending':
-        runner.model.register_comm_hook(dist.group.WORLD, ordered_sum.ordered_average)
+        runner.model.register_comm_hook(dist.group.WORLD, ddp.ordered_average)
     if case == 'hidden_state':
         last.register_forward_hook(lambda _, __, maps: calls.append(1) or maps * len(calls))
     if case == 'hidden_parameter':
@@ -77,7 +77,7 @@ def cannot_be_exact(rank, folder, case):
             elif case == 'finishing':
                 points[2] = 'backward', counts[1]['all backward'] - 1
             elif case == 'sending':
-                ordered_sum.torch = SimpleNamespace(empty_like=out_of_memory)
+                ddp.torch = SimpleNamespace(empty_like=out_of_memory)
             else:
                 hook = first.weight.register_hook(lambda _: hook.remove() or out_of_memory())
 

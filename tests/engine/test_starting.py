@@ -18,7 +18,7 @@ from mmengine.registry import HOOKS, RUNNERS
 
 from mmext import JobStopped
 from mmext.cli import main
-from mmext.engine.start_request import Request
+from mmext.engine.start_request import StartRequest
 from tests.support.families import family_job
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import run_ranks, started, wait_until
@@ -295,14 +295,18 @@ def test_going_back_that_is_stopped_at_once_moves_nothing(tmp_path):
 @pytest.mark.parametrize(
     ('load_from', 'words', 'expected'),
     [
-        (None, '', Request(True, None)),
-        ('own.pth', '--resume', Request(True, 'own.pth')),
-        (None, '--resume --cfg-option load_from=given.pth', Request(False, 'given.pth', 'auto')),
+        (None, '', StartRequest(True, None)),
+        ('own.pth', '--resume', StartRequest(True, 'own.pth')),
+        (
+            None,
+            '--resume --cfg-option load_from=given.pth',
+            StartRequest(False, 'given.pth', 'auto'),
+        ),
     ],
 )
 def test_what_a_script_has_set_is_not_taken_for_mmdets_flag(tmp_path, load_from, words, expected):
     (file := tmp_path / 'job.py').write_text("load_from = 'coco.pth'")
-    assert Request.recovered(True, load_from, str(file), words.split()) == expected
+    assert StartRequest.recovered(True, load_from, str(file), words.split()) == expected
 
 
 @pytest.mark.parametrize('method', ['resume', 'load_checkpoint'])

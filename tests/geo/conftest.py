@@ -1,6 +1,6 @@
 import pytest
 
-from mmext.geo.cache.background import background
+from mmext.geo.cache.prefetch import prefetch_threads
 from tests.support.servers import Server
 
 
@@ -14,7 +14,7 @@ def no_pauses_and_no_proxy(monkeypatch):
     monkeypatch.setenv('NO_PROXY', '127.0.0.1')
     monkeypatch.setattr('mmext.geo.io.network._RETRY_PAUSES', (0, 0, 0))
     yield
-    background().stop()
+    prefetch_threads().stop()
 
 
 @pytest.fixture

@@ -11,9 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader
 
 import mmext
 from mmext.data.samplers.epochs import Epochs
-from mmext.geo.cache.background import background
 from mmext.geo.cache.blocks import attach
-from mmext.geo.cache.lookahead import Foresight
+from mmext.geo.cache.prefetch import DrawOrder, prefetch_threads
 from tests.support.ranks import as_rank, run_ranks, wait_until
 from tests.support.scenes import cut, tiles, write_scene
 from tests.support.servers import Server
@@ -22,44 +21,44 @@ ORDER = np.random.default_rng(0).permutation(5000).tolist()
 
 
 @pytest.fixture
-def foresight():
-    foresight = Foresight(world_size=4)
-    foresight.expect(np.array(ORDER), 1)
-    return foresight
+def draw_order():
+    draw_order = DrawOrder(world_size=4)
+    draw_order.expect(np.array(ORDER), 1)
+    return draw_order
 
 
-def test_it_follows_the_order_from_its_start_or_from_a_resume(foresight):
-    assert foresight.following(ORDER[0], 3, 1) == ORDER[1:4]
-    assert foresight.following(ORDER[900], 3, 1) == []
-    assert foresight.following(ORDER[901], 3, 1) == []
-    assert foresight.following(ORDER[902], 3, 1) == ORDER[903:906]
+def test_it_follows_the_order_from_its_start_or_from_a_resume(draw_order):
+    assert draw_order.following(ORDER[0], 3, 1) == ORDER[1:4]
+    assert draw_order.following(ORDER[900], 3, 1) == []
+    assert draw_order.following(ORDER[901], 3, 1) == []
+    assert draw_order.following(ORDER[902], 3, 1) == ORDER[903:906]
 
 
-def test_mosaics_random_tiles_lead_nowhere(foresight):
+def test_mosaics_random_tiles_lead_nowhere(draw_order):
     extras = iter(ORDER[1000::7])
     for place in range(100):
-        assert foresight.following(ORDER[place], 2, 1) == ORDER[place + 1 : place + 3]
-        assert [foresight.following(next(extras), 2, 1) for _ in range(4)] == [[]] * 4
+        assert draw_order.following(ORDER[place], 2, 1) == ORDER[place + 1 : place + 3]
+        assert [draw_order.following(next(extras), 2, 1) for _ in range(4)] == [[]] * 4
 
 
-def test_a_worker_that_reads_every_third_draw(foresight):
+def test_a_worker_that_reads_every_third_draw(draw_order):
     for place in range(2, 30, 3):
-        assert foresight.following(ORDER[place], 2, 3) == ORDER[place + 1 : place + 3]
+        assert draw_order.following(ORDER[place], 2, 3) == ORDER[place + 1 : place + 3]
 
 
-def test_repeated_draws_a_share_and_a_shorter_order(foresight):
-    foresight.expect(np.array([5, 7, 20, 9, 7, 30, 40, 50]), 0.5)
-    assert [foresight.following(i, 4, 1) for i in (9, 7)] == [[], [30, 40]]
-    assert copy.deepcopy(foresight).following(5, 4, 1) == []
+def test_repeated_draws_a_share_and_a_shorter_order(draw_order):
+    draw_order.expect(np.array([5, 7, 20, 9, 7, 30, 40, 50]), 0.5)
+    assert [draw_order.following(i, 4, 1) for i in (9, 7)] == [[], [30, 40]]
+    assert copy.deepcopy(draw_order).following(5, 4, 1) == []
 
 
 def test_without_an_order_it_follows_a_validations_steps():
-    foresight = Foresight(world_size=4)
-    assert [foresight.following(i, 2, 1) for i in (1, 5, 9)] == [[], [], [13, 17]]
+    draw_order = DrawOrder(world_size=4)
+    assert [draw_order.following(i, 2, 1) for i in (1, 5, 9)] == [[], [], [13, 17]]
     # The first of three workers, with batches of two.
-    foresight = Foresight(world_size=1)
-    assert [foresight.following(i, 2, 3) for i in (0, 1, 6, 7)] == [[], [], [7, 8], [8, 9]]
-    assert foresight.following(5, 2, 3) == []
+    draw_order = DrawOrder(world_size=1)
+    assert [draw_order.following(i, 2, 3) for i in (0, 1, 6, 7)] == [[], [], [7, 8], [8, 9]]
+    assert draw_order.following(5, 2, 3) == []
 
 
 @pytest.fixture
@@ -71,7 +70,7 @@ def remote(tmp_path, monkeypatch):
         yield lambda **more: tiles(
             '', f'http://127.0.0.1:{server.port}/a.tif', tile_size=512, **more
         )
-        background().stop()
+        prefetch_threads().stop()
 
 
 def cached(dataset):
@@ -84,7 +83,7 @@ def test_it_reads_the_next_tiles_and_no_more_than_its_share_of_the_cache(remote)
     order = list(mmext.TileSampler(dataset, seed=0))
     dataset[order[0]]
     wait_until(lambda: cached(dataset) == set(order[:6]))
-    background().stop()
+    prefetch_threads().stop()
     assert dataset.cache_counters()['misses'] == 6
 
 
@@ -148,8 +147,8 @@ def test_local_scenes_that_do_not_fit_are_decoded_ahead_with_the_same_pixels(tmp
     options = dict(tiled=True, compress='deflate', zlevel=1)
     truth = [write_scene(tmp_path / f'{n}.tif', 3000, 3000, 1, seed=n, **options) for n in range(3)]
     dataset = tiles(tmp_path, tile_size=400, overlap=50, cache=dict(size='13MiB'))
-    jobs, add = [], background().add
-    monkeypatch.setattr(background(), 'add', lambda *args: jobs.extend(args[1]) or add(*args))
+    jobs, add = [], prefetch_threads().add
+    monkeypatch.setattr(prefetch_threads(), 'add', lambda *args: jobs.extend(args[1]) or add(*args))
     for index in mmext.TileSampler(dataset, seed=0):
         sample = dataset[index]
         scene = truth[int(sample['img_path'][-5])]

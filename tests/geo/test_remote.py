@@ -14,7 +14,7 @@ from shapely import Point
 from torch.utils.data import DataLoader
 
 import mmext
-from mmext.geo.cache.background import background
+from mmext.geo.cache.prefetch import prefetch_threads
 from tests.support import servers
 from tests.support.ranks import run_ranks
 from tests.support.scenes import TRANSFORM, cut, mosaic, tiles, write_labels, write_scene
@@ -157,7 +157,7 @@ def fails_and_recovers(server, scene, pixels, fault):
         dataset[len(dataset) - 1]
     dataset.expect(np.arange(len(dataset)), 1)
     dataset[0]  # It is in the cache. The threads that it sends ahead fail, and must do no harm.
-    background().stop()
+    prefetch_threads().stop()
     server.fail(0, fault)
     np.testing.assert_array_equal(mosaic(dataset), pixels)
 

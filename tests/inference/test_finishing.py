@@ -18,10 +18,10 @@ import shapely
 from mmext import CachedRasterDataset
 from mmext.cli import main, progress_bar
 from mmext.cli.launch import free_port
-from mmext.geo.stitching.object_store import Ledger
+from mmext.geo.stitching.object_store import ObjectStore
 from mmext.geo.writers.output import Output
 from mmext.inference import journal, store_server, task_queue, tasks
-from mmext.inference.replicas import Lanes
+from mmext.inference.replicas import Replicas
 from tests.support.forked import forked_output
 from tests.support.ranks import command, run_ranks, started, wait_until
 from tests.support.scenes import write_scene
@@ -54,7 +54,7 @@ def county(tmp_path, monkeypatch):
 def note_tiles(root, name, before=lambda count: None):
     """In a process of its own: tasks are small, and the tiles of each are noted as it starts."""
     tasks._TASK_PIXELS, journal._COMMIT_SECONDS = A_TASK * 64**2, 0
-    do, begun = Lanes._do, []
+    do, begun = Replicas._do, []
 
     def noting(lanes, task, *args):
         begun.append(task)
@@ -63,7 +63,7 @@ def note_tiles(root, name, before=lambda count: None):
             file.write('.' * len(task.tiles))
         return do(lanes, task, *args)
 
-    Lanes._do = noting
+    Replicas._do = noting
 
 
 def die(*_, **__):
@@ -73,7 +73,7 @@ def die(*_, **__):
 def killed_at(rank, root, moment):
     note_tiles(root, 'done', lambda count: die() if count == moment else None)
     if moment == 'merging':
-        Ledger.add = die
+        ObjectStore.add = die
     elif moment == 'writing':
         write = Output.write
         Output.write = lambda own, features, *more: write(own, lambda: map(die, features()), *more)

@@ -15,8 +15,7 @@ import mmext
 from mmext.cli import main
 from mmext.demo import write_demo
 from mmext.geo.io.geometry import reproject
-from mmext.inference.channels_last import try_channels_last
-from mmext.inference.detector import Detector
+from mmext.inference.detector import Detector, try_channels_last
 from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.ranks import output_of
 from tests.support.runs import On, build

@@ -11,8 +11,7 @@ from rasterio.warp import calculate_default_transform, reproject
 from mmext.geo.io.geometry import reproject as reproject_shapes
 from mmext.geo.io.grid import Grid
 from mmext.geo.stitching.merge import Detections, merge_tiles
-from mmext.geo.stitching.row_merge import sweep
-from mmext.geo.stitching.tile_results import ROW, Seen
+from mmext.geo.stitching.tile_results import ROW, TileResults, merge_in_bands
 from mmext.geo.tiling.windows import Tiling
 from tests.support.runs import build
 from tests.support.scenes import CRS, TRANSFORM, on_map, write_labels, write_scene
@@ -169,10 +168,10 @@ def test_merging_by_bands_gives_what_the_metric_scores(overlap, at_a_time):
         boxes = (true + rng.normal(0, 0.7, true.shape) - window[:2] * 2).clip(0, 64)
         rows = np.zeros((shown := (boxes[:, 2:] - boxes[:, :2] > 2).all(axis=1)).sum(), ROW)
         rows['tile'], rows['box'], rows['score'] = number, boxes[shown], rng.random(len(rows))
-        parts.append(Seen(rows, np.full(len(rows), None)))
+        parts.append(TileResults(rows, np.full(len(rows), None)))
         tiles.append((window, Detections(rows['box'].astype(float), rows['score'], rows['label'])))
     whole = merge_tiles(tiles, (400, 400))[0]
-    bands = [band.found.boxes for band in sweep(parts, tiling, 0.5, at_a_time)]
+    bands = [band.found.boxes for band in merge_in_bands(parts, tiling, 0.5, at_a_time)]
     assert len(bands) > 4
     assert sorted(np.vstack(bands).tolist()) == sorted(whole.boxes[whole.scores >= 0.5].tolist())
 

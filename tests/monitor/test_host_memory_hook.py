@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from mmext.core.sizes import GIB, MIB
-from mmext.monitor.findings.host_memory import HostJudge
+from mmext.monitor.findings.memory_use import HostJudge
 from tests.support.detectors import detector_config
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text, plain_config, read_records

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from operator import countOf, itemgetter
@@ -16,22 +17,66 @@ from mmext.core.errors import error_line
 from mmext.core.tokens import without_tokens
 from mmext.data.shared.full_init import on_new_datasets
 
-from .census import Census
 from .mending import fill_area, has_box, in_file_order, list_by_name, turn_boxes
 
 if TYPE_CHECKING:
     from mmdet.datasets.api_wrappers import COCO
 
+_LISTED = 100  # Of the classes, in the log.
+
 _KEY = 'label_census'
 
 
-def census_of(dataset: object) -> Census | None:
+@dataclass
+class LabelCounts:
+    file: str
+    classes: list[str]
+    file_order: list[str]  # The classes, as mmdet would have numbered them.
+    absent: list[str]  # Those that the file has no category for.
+    is_counted: bool = False
+    counts: Counter[str] = field(default_factory=Counter)  # By class, without the crowds.
+    crowds: Counter[str] = field(default_factory=Counter)
+    others: Counter[str] = field(default_factory=Counter)  # By their category, which is no class.
+    dropped: Counter[str] = field(default_factory=Counter)  # By the reason.
+    without_area: int = 0
+    without_outline: int = 0
+
+    @property
+    def total(self) -> int:
+        return sum(part.total() for part in (self.counts, self.crowds, self.others, self.dropped))
+
+    def __str__(self) -> str:
+        if not self.is_counted:
+            return f"{self.file} has its classes numbered in the metainfo's order."
+        counts = [f'{name} {self.counts[name]:,}' for name in self.classes[:_LISTED]]
+        if len(self.classes) > _LISTED:
+            counts.append(f'and {len(self.classes) - _LISTED:,} more classes')
+        reasons = {
+            'crowds, which are ignored': self.crowds.total(),
+            f'of other categories {[name for name, _ in self.others.most_common(5)]}': (
+                self.others.total()
+            ),
+            **self.dropped,
+        }
+        left_out = ', '.join(f'{count:,} {reason}' for reason, count in reasons.items() if count)
+        parts = [
+            f'{self.file} has the labels {", ".join(counts)}',
+            f'Left out: {left_out or "none"}',
+        ]
+        if self.without_area:
+            parts.append(f"{self.without_area:,} state no area, and get their box's")
+        if self.file_order != self.classes:
+            parts.append("The classes are numbered in the metainfo's order, and not in the file's")
+        return '. '.join(parts) + '.'
+
+
+def label_counts_of(dataset: object) -> LabelCounts | None:
     return getattr(dataset, _KEY, None)
 
 
-def census_lines(datasets: Iterable[object]) -> list[str]:
+def label_count_lines(datasets: Iterable[object]) -> list[str]:
     """Datasets that have read one file alike share a line."""
-    return list(dict.fromkeys(str(own) for own in map(census_of, datasets) if own))
+    return list(dict.fromkeys(str(own) for own in map(label_counts_of, datasets) if own))
 
 
 @contextmanager
@@ -79,7 +124,7 @@ class _Reading:
     """It looks at single labels only in an image of which mmdet has dropped some."""
 
     def __init__(self, file: str, classes: list[str]) -> None:
-        self.census = Census(file, classes, classes, [])
+        self.census = LabelCounts(file, classes, classes, [])
         self._wanted: set = set()  # The ids of the classes.
 
     def open(self, open_stock: Callable[[str], 'COCO'], path: str) -> 'COCO':
@@ -129,7 +174,7 @@ class _Reading:
             )
         return record
 
-    def conclude(self, records: list[dict]) -> Census:
+    def conclude(self, records: list[dict]) -> LabelCounts:
         census = self.census
         try:
             instances = list(chain.from_iterable(map(itemgetter('instances'), records)))

@@ -15,8 +15,7 @@ from mmext.compat.heads import class_count_problem, class_counts
 from mmext.compat.pipelines import all_steps
 from mmext.core.protocols import HasRecords, Samples
 
-from .census import Census
-from .checked_dataset import census_of
+from .checked_dataset import LabelCounts, label_counts_of
 from .mending import list_by_name, mend_for_scoring
 
 _SAMPLED_IMAGES = 200
@@ -28,7 +27,7 @@ def label_problems(
     """``datasets`` are by mode: 'train', 'val' or 'test'."""
     parts = {mode: list(leaves(dataset)) for mode, dataset in datasets.items()}
     for mode, own in parts.items():
-        counted = [census for leaf in own if (census := census_of(leaf))]
+        counted = [census for leaf in own if (census := label_counts_of(leaf))]
         yield from (text for census in counted for text in _misspelt(census))
         if sum(census.is_counted for census in counted) == len(own):
             yield from _nothing_to_go_by(counted, mode)
@@ -47,7 +46,7 @@ def _plain(name: object) -> str:
     return re.sub(r'[\W_]|s$', '', str(name).casefold().strip())
 
 
-def _misspelt(census: Census) -> Iterator[str]:
+def _misspelt(census: LabelCounts) -> Iterator[str]:
     others = {_plain(name): name for name in census.others}
     for name in census.absent:
         if (meant := others.get(_plain(name))) is not None:
@@ -57,7 +56,7 @@ def _misspelt(census: Census) -> Iterator[str]:
             )
 
 
-def _nothing_to_go_by(counted: Sequence[Census], mode: str) -> Iterator[str]:
+def _nothing_to_go_by(counted: Sequence[LabelCounts], mode: str) -> Iterator[str]:
     counts = sum((census.counts for census in counted), Counter())
     crowds = sum((census.crowds for census in counted), Counter())
     fullest = max(counted, key=lambda census: census.total)
@@ -80,7 +79,7 @@ def _nothing_to_go_by(counted: Sequence[Census], mode: str) -> Iterator[str]:
 def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
     steps = all_steps(getattr(leaf, 'pipeline', None))
     needs_them = any(getattr(step, 'with_mask', False) for step in steps)
-    if needs_them and (census := census_of(leaf)) and census.without_outline > allowed:
+    if needs_them and (census := label_counts_of(leaf)) and census.without_outline > allowed:
         yield (
             f'{census.without_outline:,} labels of {census.file} have no segmentation, and the '
             'pipeline has with_mask=True: add their outlines, or train a model of boxes'
@@ -89,12 +88,14 @@ def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
 
 def _numbered_in_two_ways(parts: Sequence[Samples]) -> Iterator[str]:
     """A subclass that reads its file by itself numbers the classes in that file's order."""
-    others = [leaf for leaf in parts if getattr(leaf, 'cat_ids', None) and not census_of(leaf)]
-    for census in filter(None, map(census_of, parts)) if others else ():
+    others = [
+        leaf for leaf in parts if getattr(leaf, 'cat_ids', None) and not label_counts_of(leaf)
+    ]
+    for census in filter(None, map(label_counts_of, parts)) if others else ():
         yield from _needs_file_order(others[0], census)
 
 
-def _needs_file_order(reader: object, census: Census) -> Iterator[str]:
+def _needs_file_order(reader: object, census: LabelCounts) -> Iterator[str]:
     if census.file_order != census.classes:
         yield (
             f'{type(reader).__name__} numbers the classes as its file lists them, and {census.file} '
@@ -135,7 +136,7 @@ def fit_metrics(
     for metric, own in zip(metrics, scored, strict=False):
         parts = list(leaves(own))
         is_coco = isinstance(metric, loaded_classes('mmdet.evaluation.CocoMetric'))
-        if not (all(map(census_of, parts)) and (census := census_of(parts[0]))):
+        if not (all(map(label_counts_of, parts)) and (census := label_counts_of(parts[0]))):
             continue
         if is_coco:
             yield from _fit(metric, parts, census, f'{mode}_evaluator')
@@ -143,7 +144,7 @@ def fit_metrics(
             yield from _needs_file_order(metric, census)
 
 
-def _fit(metric: object, parts: Sequence[Samples], census: Census, name: str) -> Iterator[str]:
+def _fit(metric: object, parts: Sequence[Samples], census: LabelCounts, name: str) -> Iterator[str]:
     if (content := read_truth(metric)) is None:
         return
     if (image := _unlisted_image(parts, content)) is not None:

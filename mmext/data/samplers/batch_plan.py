@@ -37,7 +37,7 @@ class Batching:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BatchPlan:
     """Rank ``r`` trains step ``s`` on ``lengths[s, r]`` of ``indices``, from ``starts[s, r]``."""
 
     indices: np.ndarray
@@ -56,7 +56,7 @@ def plan_epoch(
     batching: Batching,
     steps: int,
     rng: np.random.Generator,
-) -> Plan:
+) -> BatchPlan:
     """Deal ``draws`` into exactly ``steps`` steps, keeping their order as far as batches allow.
 
     ``sources`` and ``portrait`` describe the dataset's samples, which ``draws`` index.
@@ -67,7 +67,7 @@ def plan_epoch(
         return plan_epoch(draws, sources, portrait, replace(batching, drop_last=False), steps, rng)
     if batching.even_mix:
         grid = _deal_evenly(groups, steps, batching, rng)
-        return Plan(indices, grid[..., _START], grid[..., _LENGTH])
+        return BatchPlan(indices, grid[..., _START], grid[..., _LENGTH])
     world_size = batching.world_size
     if batching.sync_sources:
         wanted = np.array([batching.divide(len(group), world_size) for group in groups])
@@ -82,7 +82,7 @@ def plan_epoch(
     grid = grids[0] if len(grids) == 1 else np.concatenate(grids)
     del grids, batches
     by_time = np.argsort(grid[:, 0, _POSITION], kind='stable')
-    return Plan(indices, grid[by_time, :, _START], grid[by_time, :, _LENGTH])
+    return BatchPlan(indices, grid[by_time, :, _START], grid[by_time, :, _LENGTH])
 
 
 def apportion(total: int, weights: Sequence[float] | np.ndarray) -> np.ndarray:

@@ -10,18 +10,18 @@ from mmengine.logging import MMLogger
 from torch.utils.data import BatchSampler, Sampler
 
 from mmext.compat.datasets import gather, image_sizes, leaves, sample_sources
-from mmext.compat.scale_lr import let_runner_scale_lr_by_mean_batch
+from mmext.compat.stock_runner import let_runner_scale_lr_by_mean_batch
 from mmext.compat.stock_samplers import rank_and_world_size
 from mmext.core.options import true_or_false, whole_number
 from mmext.core.protocols import Batch, BatchSize, HasEpoch, Samples, Seeded
 
-from .announce_order import foretell
-from .batch_plan import Batching, Plan, plan_epoch
+from .batch_plan import Batching, BatchPlan, plan_epoch
 from .orders import order_of, usual_counts
 from .replacement_notice import announce_replacement
 from .reshard import cut
 from .samplers import check_sources, machines_of
 from .stored_seed import serve_stock_loops
+from .sweep import announce_order
 
 
 def _portrait(dataset: Samples) -> np.ndarray:
@@ -132,7 +132,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
     def __len__(self) -> int:
         return self._steps
 
-    def plan(self) -> Plan:
+    def plan(self) -> BatchPlan:
         """The current epoch's batches for all ranks."""
         sampler = self.sampler
         seed = sampler.seed % 2**64 if isinstance(sampler, Seeded) else 0
@@ -149,7 +149,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
     def __iter__(self) -> Iterator[Batch]:
         # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.
         plan = self.plan()
-        foretell(self.sampler.dataset, lambda: chain.from_iterable(plan.batches(self._rank)))
+        announce_order(self.sampler.dataset, lambda: chain.from_iterable(plan.batches(self._rank)))
         yield from plan.batches(self._rank)
 
     def group(self, draws: Iterable[int], batch_size: BatchSize, fill: bool) -> Iterator[Batch]:

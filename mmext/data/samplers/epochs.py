@@ -8,18 +8,18 @@ from itertools import count, islice
 from torch.utils.data import BatchSampler
 
 from mmext.compat.stock_samplers import (
-    Drawing,
-    drawing_of,
+    SamplerKind,
     iterates_like,
+    kind_of,
     most_batches,
     overstates_length,
     splits_evenly,
 )
 from mmext.core.protocols import Batch, Batches, FollowsEpochs, base_sampler
 
-from .announce_order import foretell
 from .batch_samplers import AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler
 from .orders import has_fixed_epochs
+from .sweep import announce_order
 
 
 def batches_in_order(batch_sampler: Batches) -> bool:
@@ -57,10 +57,10 @@ class Epochs:
         else:
             known = in_order and has_fixed_epochs(self._sampler)
             self.jumps = known and splits_evenly(self._sampler)
-        own_seed = in_order and drawing_of(self._sampler) is Drawing.ENDLESS_PERMUTATIONS
+        own_seed = in_order and kind_of(self._sampler) is SamplerKind.ENDLESS_PERMUTATIONS
         self._seed_batch = None if self.jumps or own_seed else seed_batch
         # mmext's samplers state their order to the dataset themselves. MMEngine's default does not.
-        self._foretells = drawing_of(self._sampler) is Drawing.PERMUTATION
+        self._foretells = kind_of(self._sampler) is SamplerKind.PERMUTATION
         self._next_epoch = 0
         # A pass that outlasted its epoch, and the batches that have been read ahead from it.
         self._unfinished: Iterator[Batch] | None = None
@@ -101,7 +101,7 @@ class Epochs:
         if self._sets_epoch and isinstance(self._sampler, FollowsEpochs):
             self._sampler.set_epoch(number)
         if self._foretells:
-            foretell(vars(self._sampler)['dataset'], partial(iter, self._sampler))
+            announce_order(vars(self._sampler)['dataset'], partial(iter, self._sampler))
         drawn = 0
         if self._seed_batch:
             self._seed_batch(number, drawn)

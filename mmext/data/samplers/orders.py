@@ -1,4 +1,4 @@
-"""Gets the whole job's draws out of a sampler that was written to give one rank's."""
+"""Gets the whole job's draws out of a sampler that was written to give one rank's share."""
 
 import copy
 from collections.abc import Callable
@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import Sampler
 
 from mmext.compat.stock_samplers import (
-    Drawing,
-    drawing_of,
+    SamplerKind,
     for_all_ranks,
     give_epochs,
     iterates_like,
+    kind_of,
 )
 from mmext.core.protocols import CountsSources, HasGlobalOrder
 
@@ -41,7 +41,7 @@ def _offered(sampler: HasGlobalOrder) -> np.ndarray:
 
 def has_fixed_epochs(sampler: object) -> bool:
     """Whether each epoch is known to have ``len()`` draws that depend on seed and epoch alone."""
-    stock = drawing_of(sampler) in (Drawing.PERMUTATION, Drawing.SHARED_LIST)
+    stock = kind_of(sampler) in (SamplerKind.PERMUTATION, SamplerKind.SHARED_LIST)
     return stock or iterates_like(sampler, GlobalOrderSampler)
 
 
@@ -49,12 +49,12 @@ def order_of(sampler: Sampler) -> Order:
     """The function that gives this sampler's draws for all ranks in its current epoch."""
     if isinstance(sampler, HasGlobalOrder):
         return _offered
-    drawing = drawing_of(sampler)
-    if drawing is Drawing.SHARED_LIST:
+    drawing = kind_of(sampler)
+    if drawing is SamplerKind.SHARED_LIST:
         return _shared_list
-    if drawing is Drawing.ENDLESS_PERMUTATIONS:
+    if drawing is SamplerKind.ENDLESS_PERMUTATIONS:
         give_epochs(sampler)  # Or every pass would be the same.
-    elif drawing is not Drawing.PERMUTATION:
+    elif drawing is not SamplerKind.PERMUTATION:
         raise TypeError(
             f'MultiDataAspectRatioBatchSampler cannot give all ranks equal batches on top of '
             f'{type(sampler).__name__}, because it cannot tell what other ranks draw. Use '

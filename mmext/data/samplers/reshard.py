@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice, zip_longest
 
 from mmext.core.protocols import Batch, BatchSize
-from mmext.data.position import Split
+from mmext.data.position import Sharding
 
 Grouping = Callable[[Iterable[int], BatchSize, bool], Iterator[Batch]]  # As ``cut``.
 
 
 class _Filler(list):
-    """A repeated batch that only fills the last step of one split."""
+    """A repeated batch that only fills the last step of one sharding."""
 
 
 def in_step_order(by_rank: Sequence[Iterable[Batch]]) -> Iterator[Batch]:
@@ -35,10 +35,10 @@ def skip_steps(batches: Iterator[Batch], steps: int, world_size: int) -> Batch |
     return last
 
 
-def redeal(
-    batches: Iterator[Batch], old: Split, new: Split, group: Grouping, may_shorten: bool
+def reshard(
+    batches: Iterator[Batch], old: Sharding, new: Sharding, group: Grouping, may_shorten: bool
 ) -> Iterator[Batch]:
-    """The same draws as whole steps of the ``new`` split.
+    """The same draws as whole steps of the ``new`` sharding.
 
     The last step is filled by halving batches if ``may_shorten``, and failing that by repeats.
     """

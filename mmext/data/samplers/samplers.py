@@ -1,7 +1,7 @@
 """Samplers: the order in which a job draws samples. The contract is in docs/samplers.md."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 
 import numpy as np
@@ -13,12 +13,17 @@ from mmext.core.options import whole_number
 from mmext.core.protocols import Samples, SplitsByMachine
 from mmext.core.sizes import format_size
 
-from .announce_order import foretell
 from .batch_plan import apportion, index_type
-from .locality import plan_sweeps, sweep_basis
-from .mix import interleave, stream
 from .replacement_notice import announce_replacement
 from .stored_seed import serve_stock_loops
+from .sweep import announce_order, plan_sweeps, sweep_basis
+
+# Gives one pass over a source: a permutation of its samples.
+Shuffle = Callable[[np.random.Generator], np.ndarray]
+
+
+# A source with fewer samples than this is shuffled many passes at a time, to save calls to numpy.
+_CHUNK = 4096
 
 
 class GlobalOrderSampler(Sampler):
@@ -84,7 +89,7 @@ class GlobalOrderSampler(Sampler):
     def __iter__(self) -> Iterator[int]:
         order = np.resize(self.global_order(), self.total_size)
         draws = order[self._positions().start :: self.world_size].copy()
-        foretell(self.dataset, lambda: draws)
+        announce_order(self.dataset, lambda: draws)
         return map(int, draws)
 
     def set_epoch(self, epoch: int) -> None:
@@ -198,3 +203,34 @@ def _check_ratio(ratio: Sequence[float], sources: int) -> None:
         raise ValueError(
             f'dataset_ratio={ratio!r} must hold no negative number, and at least one above 0'
         )
+
+
+def stream(
+    size: int, start: int, count: int, seed: Sequence[int], shuffle: Shuffle | None = None
+) -> np.ndarray:
+    """Draws ``start`` to ``start + count`` of endless shuffled passes over ``size`` samples."""
+    passes = 1 if shuffle else max(1, _CHUNK // size)
+    span = passes * size
+    draws = np.empty(count, index_type(size))
+    for chunk in range(start // span, -(-(start + count) // span)):
+        rng = np.random.default_rng([*seed, chunk])
+        if shuffle:
+            order = shuffle(rng)
+        else:
+            rows = np.tile(np.arange(size, dtype=draws.dtype), (passes, 1))
+            order = rng.permuted(rows, axis=1, out=rows).ravel()
+        offset = chunk * span - start
+        first, last = max(offset, 0), min(offset + span, count)
+        draws[first:last] = order[first - offset : last - offset]
+    return draws
+
+
+def interleave(counts: np.ndarray, machines: int, rng: np.random.Generator) -> np.ndarray:
+    """The source of each draw, in random order.
+
+    Sources change only every ``machines`` draws, so that a source's draws go to machines in turn.
+    """
+    numbers = np.arange(len(counts), dtype=np.min_scalar_type(len(counts)))
+    rounds = np.repeat(numbers, counts // machines)
+    rng.shuffle(rounds)
+    return np.concatenate([np.repeat(rounds, machines), np.repeat(numbers, counts % machines)])

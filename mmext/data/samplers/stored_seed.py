@@ -15,17 +15,11 @@ from mmengine.logging import MessageHub, MMLogger
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmext.compat.endless_epochs import refuse_endless_epochs
 from mmext.compat.patches import Patches, process_patches
+from mmext.compat.stock_runner import refuse_endless_epochs
 from mmext.core.errors import check_format
-from mmext.core.protocols import (
-    GroupsDraws,
-    HasGlobalOrder,
-    OwnsPosition,
-    Seeded,
-    Sweeps,
-    WrapsSampler,
-)
+from mmext.core.protocols import GroupsDraws, HasGlobalOrder, Seeded, Sweeps, WrapsSampler
+from mmext.data.position import OwnsPosition
 
 # The record is kept in the message hub, because every Runner saves that with each checkpoint.
 KEY = 'mmext/sample_order'

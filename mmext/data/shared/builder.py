@@ -19,7 +19,7 @@ from mmext.core.index import BuildIndex
 from mmext.core.memory_file import MemoryFile
 from mmext.core.processes import die_with_parent
 
-from .dependencies import Sources
+from .dependencies import Dependencies
 from .full_init import on_asking_for_ranks
 from .packing import LogLine, write_body
 
@@ -28,7 +28,7 @@ class BuilderDied(RuntimeError):
     pass
 
 
-def build_apart(build: BuildIndex, file: MemoryFile) -> Sources:
+def build_apart(build: BuildIndex, file: MemoryFile) -> Dependencies:
     """Write the index's body to ``file``. Raises ``CannotShare`` or ``BuilderDied``."""
     report, logger = MemoryFile.create('mmext-report'), MMLogger.get_current_instance()
     _flush()
@@ -54,7 +54,7 @@ def build_apart(build: BuildIndex, file: MemoryFile) -> Sources:
 
 
 def _build(build: BuildIndex, file: MemoryFile, report: MemoryFile, logger: MMLogger) -> None:
-    def end(result: Sources | Exception) -> NoReturn:
+    def end(result: Dependencies | Exception) -> NoReturn:
         report.write(pickle.dumps(result))
         _flush()
         os._exit(0)
@@ -68,7 +68,7 @@ def _build(build: BuildIndex, file: MemoryFile, report: MemoryFile, logger: MMLo
     collector = _Collector(logging.INFO)
     logger.handlers = [collector]
     on_asking_for_ranks(lambda: end(CannotShare('reading them asks about the ranks')))
-    sources, generators = Sources(), _random_state()
+    sources, generators = Dependencies(), _random_state()
     sources.add_all_that_python_reads()
     try:
         index = build(sources.add)

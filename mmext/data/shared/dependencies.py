@@ -34,7 +34,7 @@ def _stamp(path: str) -> Stamp:
 
 
 @dataclass
-class Sources:
+class Dependencies:
     stamps: dict[str, Stamp] = field(default_factory=dict)
     remote: bool = False  # Some came over the network, where no change would be noticed.
 
@@ -85,9 +85,9 @@ class Sources:
             process_patches.wrap(owner, name, ask)
         process_patches.wrap(type(os.environ), '__getitem__', look_up)
 
-    def variables(self) -> 'Sources':
+    def variables(self) -> 'Dependencies':
         """Another rank of the machine sees the same files, but may have other values for these."""
-        return Sources({name: stamp for name, stamp in self.stamps.items() if name[0] == '$'})
+        return Dependencies({name: stamp for name, stamp in self.stamps.items() if name[0] == '$'})
 
     def changed(self) -> str | None:
         """One that has changed, appeared or gone."""

@@ -66,19 +66,19 @@ def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
     """Run ``full_init``, and return the attributes that it has set or changed."""
     for path in _named_paths(dataset):
         depends_on(path)
-    before = {name: _likeness(value) for name, value in vars(dataset).items()}
-    on_class = [_likeness(value) for _, value in _class_attributes(dataset)]
-    in_modules = _globals_likeness(dataset)
+    before = {name: _fingerprint(value) for name, value in vars(dataset).items()}
+    on_class = [_fingerprint(value) for _, value in _class_attributes(dataset)]
+    in_modules = _globals_fingerprint(dataset)
     type(dataset).full_init(dataset)
 
     state = {
         name: value
         for name, value in vars(dataset).items()
-        if name not in before or _likeness(value) != before[name]
+        if name not in before or _fingerprint(value) != before[name]
     }
-    if 'pipeline' in state or on_class != [_likeness(v) for _, v in _class_attributes(dataset)]:
+    if 'pipeline' in state or on_class != [_fingerprint(v) for _, v in _class_attributes(dataset)]:
         raise CannotShare('reading them changes the pipeline or the class')
-    if in_modules != _globals_likeness(dataset):
+    if in_modules != _globals_fingerprint(dataset):
         raise CannotShare('reading them changes a global variable')
     if not before.keys() <= vars(dataset).keys():
         raise CannotShare('reading them deletes an attribute')
@@ -97,15 +97,15 @@ def _class_attributes(dataset: BaseDataset) -> Iterator[tuple[str, object]]:
                 yield name, value
 
 
-def _likeness(value: object) -> bytes | int:
+def _fingerprint(value: object) -> bytes | int:
     try:
         return pickle.dumps(value)
     except Exception:  # Such as a lambda in a pipeline.
         return id(value)
 
 
-def _globals_likeness(dataset: BaseDataset) -> dict[str, bytes | int]:
-    return {name: _likeness(value) for name, value in user_globals(type(dataset)).items()}
+def _globals_fingerprint(dataset: BaseDataset) -> dict[str, bytes | int]:
+    return {name: _fingerprint(value) for name, value in user_globals(type(dataset)).items()}
 
 
 def _named_paths(dataset: BaseDataset) -> Iterator[str]:

@@ -15,7 +15,7 @@ import numpy as np
 from mmext.core.index import Index
 from mmext.core.memory_file import MemoryFile
 
-from .dependencies import Sources
+from .dependencies import Dependencies
 
 LogLine = tuple[int, str]  # Its level and its text.
 
@@ -23,13 +23,15 @@ _START = struct.Struct('<Q')
 _ALIGNMENT = 64
 
 
-class Outcome(NamedTuple):
+class BuildOutcome(NamedTuple):
     """What the rank that was to build an index tells the others."""
 
     # 'private': each rank must read the annotations itself. 'fatal': that would end badly too.
     status: Literal['ready', 'private', 'fatal']
     log: list[LogLine]
-    variables: Sources | None = None  # Of the environment, as reading the annotations found them.
+    variables: Dependencies | None = (
+        None  # Of the environment, as reading the annotations found them.
+    )
 
 
 def write_body(file: MemoryFile, index: Index, log: list[LogLine]) -> None:
@@ -42,7 +44,7 @@ def write_body(file: MemoryFile, index: Index, log: list[LogLine]) -> None:
     _append(file, (places, index.state, log))
 
 
-def conclude(file: MemoryFile, outcome: Outcome) -> None:
+def conclude(file: MemoryFile, outcome: BuildOutcome) -> None:
     _append(file, outcome)
     file.write(b'\1', 0)
 
@@ -51,7 +53,7 @@ def is_concluded(file: MemoryFile) -> bool:
     return os.pread(file.fd, 1, 0) == b'\1'
 
 
-def unpack(file: MemoryFile) -> tuple[Outcome, Index | None]:
+def unpack(file: MemoryFile) -> tuple[BuildOutcome, Index | None]:
     outcome, body = _split(file.view())
     if outcome.status != 'ready':
         return outcome, None

@@ -1,6 +1,10 @@
 """Gets a dataset's index: from another rank, from ``index_dir``, or by building it."""
 
+import fcntl
 import os
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
 from logging import INFO, WARNING
 from pathlib import Path
 
@@ -8,14 +12,18 @@ from mmengine.logging import MMLogger
 
 from mmext.core.errors import CannotShare
 from mmext.core.index import BuildIndex, Index
+from mmext.core.machine import boot_id
 from mmext.core.memory_file import MemoryFile
+from mmext.dist.store import agree
 
 from .builder import BuilderDied, build_apart
-from .dependencies import Sources
-from .election import once_a_machine
+from .dependencies import Dependencies
 from .identity import code_digest, options_digest
-from .packing import LogLine, Outcome, conclude, unpack
+from .packing import BuildOutcome, LogLine, conclude, is_concluded, unpack
 from .stored_index import Outdated, StoredIndex
+
+# A dataset that is built a second time may find its files changed, so it gets a new election.
+_elections: Counter = Counter()
 
 
 def shared_index(
@@ -46,13 +54,13 @@ def shared_index(
 
 def _load_or_build(
     kind: type, build: BuildIndex, stored: StoredIndex | None, file: MemoryFile
-) -> Outcome:
+) -> BuildOutcome:
     log: list[LogLine] = []
     why = ''
     if stored:
         try:
             line = INFO, f'{kind.__name__} starts from {stored.path}'
-            return Outcome('ready', [line], stored.load(file).variables())
+            return BuildOutcome('ready', [line], stored.load(file).variables())
         except Outdated as reason:
             why = str(reason)
         except OSError as error:
@@ -63,20 +71,20 @@ def _load_or_build(
         sources = build_apart(build, file)
     except CannotShare as reason:
         os.ftruncate(file.fd, 0)
-        return Outcome('private', [*log, _unshared(kind, reason)])
+        return BuildOutcome('private', [*log, _unshared(kind, reason)])
     except BuilderDied as death:
         text = (
             f'the process that was reading the annotations of {kind.__name__} {death}. If RAM ran '
             'out, free some or split the annotations. Otherwise try without SharedDataset, and with '
             'resilience=dict(share_datasets=False)'
         )
-        return Outcome('fatal', [(WARNING, text)])
+        return BuildOutcome('fatal', [(WARNING, text)])
     if stored:
         log.append(_save(stored, file, sources, why))
-    return Outcome('ready', log, sources.variables())
+    return BuildOutcome('ready', log, sources.variables())
 
 
-def _save(stored: StoredIndex, file: MemoryFile, sources: Sources, why: str) -> LogLine:
+def _save(stored: StoredIndex, file: MemoryFile, sources: Dependencies, why: str) -> LogLine:
     if sources.remote:
         return WARNING, 'index_dir is not used: a change to the remote files would go unnoticed'
     try:
@@ -88,3 +96,42 @@ def _save(stored: StoredIndex, file: MemoryFile, sources: Sources, why: str) -> 
 
 def _unshared(kind: type, reason: CannotShare) -> LogLine:
     return INFO, f'Each rank reads the annotations of {kind.__name__} for itself, since {reason}'
+
+
+def once_a_machine(key: str, fill: Callable[[MemoryFile], None]) -> MemoryFile:
+    """The first rank of a machine to arrive fills a file, which all its ranks then open.
+
+    No rank waits for one that has yet to come. The others wait on a lock, which ends with its holder.
+    """
+    _elections[key] += 1
+    # Ranks reach each other's files through /proc, so each container with its own is a machine.
+    machine = f'{boot_id()}-{os.stat("/proc/self/ns/pid").st_ino}'
+    attempts = (f'index/{machine}/{key}/{_elections[key]}/{number}' for number in count())
+    while True:
+        own = MemoryFile.create('mmext-index')
+        fcntl.lockf(own.fd, fcntl.LOCK_EX)
+        try:
+            offer = f'/proc/{os.getpid()}/fd/{own.fd} {os.fstat(own.fd).st_ino}'
+            elected = agree(next(attempts), offer)
+            if elected == offer:
+                fill(own)
+                return own
+        finally:
+            fcntl.lockf(own.fd, fcntl.LOCK_UN)
+        if theirs := _wait_for(*elected.split()):
+            return theirs
+
+
+def _wait_for(path: str, inode: str) -> MemoryFile | None:
+    """None if that rank has died, has given up, or has dropped its dataset since."""
+    try:
+        if not os.readlink(path).startswith('/memfd:mmext-index'):
+            return None
+        file = MemoryFile(os.open(path, os.O_RDONLY))
+    except OSError:
+        return None
+    if os.fstat(file.fd).st_ino != int(inode):
+        return None
+    fcntl.lockf(file.fd, fcntl.LOCK_SH)
+    fcntl.lockf(file.fd, fcntl.LOCK_UN)
+    return file if is_concluded(file) else None

@@ -13,7 +13,7 @@ from pathlib import Path
 from mmext.core.memory_file import MemoryFile
 from mmext.core.sizes import MIB
 
-from .dependencies import Sources
+from .dependencies import Dependencies
 
 FORMAT = 1
 _MAGIC = b'mmextidx'
@@ -38,7 +38,7 @@ class StoredIndex:
     def __init__(self, path: Path, code: bytes) -> None:
         self.path, self._code = path, code
 
-    def load(self, file: MemoryFile) -> Sources:
+    def load(self, file: MemoryFile) -> Dependencies:
         """Copy its body to ``file``: another machine may replace it on the disk at any time."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -68,11 +68,11 @@ class StoredIndex:
                 file.write(chunk)
         if found != checksum:
             raise Outdated('it was damaged')
-        if changed := (built_from := Sources(pickle.loads(sources))).changed():
+        if changed := (built_from := Dependencies(pickle.loads(sources))).changed():
             raise Outdated(f'{changed} has changed')
         return built_from
 
-    def save(self, file: MemoryFile, sources: Sources) -> None:
+    def save(self, file: MemoryFile, sources: Dependencies) -> None:
         # A pattern such as ** may have looked into the index's own folder, which now changes.
         own = str(self.path.parent)
         stamps = pickle.dumps({p: stamp for p, stamp in sources.stamps.items() if p != own})

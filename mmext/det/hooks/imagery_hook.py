@@ -6,7 +6,13 @@ from contextlib import suppress
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.det.input_check import Doubt, Unlike, bands_like, doubt_of_values, size_like
+from mmext.det.input_check import (
+    InputMismatch,
+    InputWarning,
+    check_values,
+    matching_bands,
+    matching_size,
+)
 from mmext.det.reads_scenes import ReadsScenes
 from mmext.det.trained_imagery import TrainedImagery, levels_of, sampled
 from mmext.det.transforms import stretch_in
@@ -67,31 +73,31 @@ class ImageryHook(Hook):
 
 def _refuse_unconverted(scene: Scene, view: View, trained: TrainedImagery) -> None:
     """``predict`` would convert such a scene, so a score without that would not be its map's."""
-    with suppress(Unlike):  # No conversion is certain, and a warning says so.
-        bands, doubt = bands_like(scene, trained, bool(view.bands))
-        if bands and doubt and bands != list(scene.bands):
+    with suppress(InputMismatch):  # No conversion is certain, and a warning says so.
+        bands, warning = matching_bands(scene, trained, bool(view.bands))
+        if bands and warning and bands != list(scene.bands):
             raise ValueError(
                 f'{scene.name} is read as bands {list(scene.bands)}, but the model was trained on its '
                 f'{bands}: set test_dataloader.dataset.bands={bands}'
             )
-        size, doubt = size_like(scene, trained)
-        if size and doubt and not (view.gsd or view.resolution):
+        size, warning = matching_size(scene, trained)
+        if size and warning and not (view.gsd or view.resolution):
             gsd = pixel_metres(with_size(scene.grid, *size))
             raise ValueError(
-                f'{scene.name} {doubt.text}: set test_dataloader.dataset.gsd={gsd:.2g}, or '
+                f'{scene.name} {warning.text}: set test_dataloader.dataset.gsd={gsd:.2g}, or '
                 f'{pixel_metres(scene.grid):g} to score it as it is'
             )
 
 
 def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) -> Iterator[str]:
-    def worded(doubt: Doubt | None) -> list[str]:
-        return [f'{scene.name} {doubt.text}'] if doubt else []
+    def worded(warning: InputWarning | None) -> list[str]:
+        return [f'{scene.name} {warning.text}'] if warning else []
 
     try:
-        bands_like(scene, trained, bool(dataset.view.bands))
-        yield from worded(size_like(scene, trained)[1])
+        matching_bands(scene, trained, bool(dataset.view.bands))
+        yield from worded(matching_size(scene, trained)[1])
         with suppress(OSError):  # The test reports it when it comes to it.
             stretch = stretch_in(dataset.pipeline)
-            yield from worded(doubt_of_values(scene, levels_of(scene), trained, stretch))
-    except Unlike as error:
+            yield from worded(check_values(scene, levels_of(scene), trained, stretch))
+    except InputMismatch as error:
         yield str(error)

@@ -8,7 +8,7 @@ from mmengine.runner import Runner, find_latest_checkpoint, save_checkpoint
 
 from mmext.compat.runners import built_loops, metrics_of
 from mmext.compat.safe_loading import read_checkpoint
-from mmext.core.atomic_write import whole_or_absent
+from mmext.core.atomic_write import atomic_write
 from mmext.core.protocols import AmendsCheckpoints
 from mmext.evaluation.scene_f1_metric import SceneF1Metric
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
@@ -88,5 +88,5 @@ def _amend(runner: Runner, threshold: Threshold) -> None:
             save_checkpoint(content, path)
             return
         remedy = 'It is whole, but lacks its score threshold. Make room, and go on with --resume.'
-        with whole_or_absent(Path(path), remedy) as partial:
+        with atomic_write(Path(path), remedy) as partial:
             save_checkpoint(content, str(partial))

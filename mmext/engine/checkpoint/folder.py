@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mmengine.fileio import LocalBackend
 
-from mmext.core.atomic_write import PARTIAL, whole_or_absent
+from mmext.core.atomic_write import PARTIAL, atomic_write
 from mmext.core.folder_lock import FolderLock
 
 POINTER = 'last_checkpoint'  # MMEngine's file with the path of the newest checkpoint.
@@ -52,7 +52,7 @@ class Folder:
     def writing(self, name: str) -> AbstractContextManager[Path]:
         """What is written to the path that this gives appears under ``name``, whole or not at all."""
         os.makedirs(self.location, exist_ok=True)
-        return whole_or_absent(Path(self.path(name)), _NO_ROOM)
+        return atomic_write(Path(self.path(name)), _NO_ROOM)
 
     def pointer(self) -> str:
         """Empty if there is none, or if a crash has left nothing of it."""

@@ -18,11 +18,10 @@ from mmext.compat.safe_loading import read_checkpoint
 from mmext.dist.siblings import saving
 
 from .checkpoint_hook import checkpoint_hooks
-from .checkpoint_names import Names
-from .choosing import Choice, choose
+from .choosing import CheckpointNames, Choice, choose
 from .folder import POINTER, Folder
 from .remote import SCRATCH, RemoteFolder
-from .setting_aside import Source, set_aside
+from .setting_aside import StartFile, set_aside
 
 _FETCHED_OF_A_SERIES = 3  # To be looked into, a remote checkpoint has to be downloaded.
 
@@ -172,7 +171,7 @@ class Checkpoints:
         return replace(other, has_rival=True) if is_newer else newest
 
     def _newest_in(self, folder: Folder, job: str | None, weights: str | None = None) -> Choice:
-        names = Names(checkpoint_hooks(self._runner))
+        names = CheckpointNames(checkpoint_hooks(self._runner))
         skipped = weights and self.folder_with(weights) is folder and os.path.basename(weights)
         series: dict[str, list[str]] = {}
         for parsed, name in sorted((p, n) for n in folder.names() if (p := names.parse(n))):
@@ -232,7 +231,7 @@ class Checkpoints:
         (source, resumed), self._unclaimed = self._unclaimed, None
         holder, name = source and self.folder_with(source), os.path.basename(source or '')
         for folder in self._own:
-            own_source = Source(name, resumed) if folder is holder else None
+            own_source = StartFile(name, resumed) if folder is holder else None
             find_newest = partial(self._newest_in, folder, job=None)
             set_aside(self._runner, folder, own_source, find_newest)
         for folder in self._own:

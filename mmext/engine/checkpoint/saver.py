@@ -11,7 +11,7 @@ from mmext.compat.runners import as_on_rank_0, done_on_rank_0
 from mmext.core.errors import DeliberateError
 
 from .checkpoint_hook import checkpoint_hooks
-from .checkpoint_names import STEP_NAME, step_of
+from .choosing import STEP_NAME, step_of
 from .manager import Checkpoints
 
 

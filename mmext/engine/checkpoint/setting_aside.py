@@ -9,12 +9,11 @@ from typing import NamedTuple
 from mmengine.runner import Runner
 
 from .checkpoint_hook import checkpoint_hooks
-from .checkpoint_names import Names
-from .choosing import Choice
+from .choosing import CheckpointNames, Choice
 from .folder import Folder
 
 
-class Source(NamedTuple):
+class StartFile(NamedTuple):
     """A file in the folder, from which the new run starts."""
 
     name: str
@@ -22,10 +21,10 @@ class Source(NamedTuple):
 
 
 def set_aside(
-    runner: Runner, folder: Folder, source: Source | None, find_newest: Callable[[], Choice]
+    runner: Runner, folder: Folder, source: StartFile | None, find_newest: Callable[[], Choice]
 ) -> None:
     """If the run goes on from ``source``, the checkpoints up to that one are its own, and stay."""
-    names, branch = Names(checkpoint_hooks(runner)), source and source.meta
+    names, branch = CheckpointNames(checkpoint_hooks(runner)), source and source.meta
     found = {name: parsed for name in folder.names() if (parsed := names.parse(name))}
     theirs = {name for name, parsed in found.items() if not branch or parsed.is_after(branch)}
     if not branch:  # The earlier run may have had another filename_tmpl.

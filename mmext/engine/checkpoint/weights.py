@@ -1,11 +1,12 @@
-"""Makes sure that a checkpoint is that of the model which loads it."""
+"""Checks that a checkpoint's weights are the model's, and keeps them once they are loaded."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from mmengine.logging import MMLogger
-from torch import nn
+from torch import Tensor, nn
 
 from mmext.core.errors import naming_unlisted_classes
 
@@ -69,3 +70,26 @@ def check_class_names(path: str, stored: dict, names: Sequence | None) -> Sequen
             f'names, {list(names)}'
         )
     return names or trained
+
+
+class LoadedWeights:
+    """Keeps what was loaded through that. Whatever the file lacked is still initialised."""
+
+    def __init__(self) -> None:
+        self._tensors: set[Tensor] = set()
+        self._values: list[tuple[Tensor, Tensor]] = []
+
+    @contextmanager
+    def loading(self, model: nn.Module) -> Iterator[None]:
+        # torch counts the writes to each tensor, so it does not matter how keys were renamed.
+        versions = [(t, t._version) for t in (*model.parameters(), *model.buffers())]
+        yield
+        self._tensors |= {tensor for tensor, version in versions if tensor._version != version}
+
+    def copy_out(self) -> None:
+        self._values = [(tensor, tensor.detach().to('cpu', copy=True)) for tensor in self._tensors]
+
+    def put_back(self) -> None:
+        while self._values:
+            tensor, value = self._values.pop()
+            tensor.data.copy_(value)

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmext.compat.torch_internals import versions
 from mmext.core.errors import CannotRepeat
 from mmext.core.machine import host_memory
-from mmext.dist.machines import machine_count
+from mmext.dist.env import machine_count
 
 
 @dataclass
@@ -37,7 +37,7 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Shelf:
+class _OffloadStore:
     def __init__(self, model: torch.nn.Module, ram: int, file: IO[bytes]) -> None:
         resident = [t for t in (*model.parameters(), *model.buffers()) if not t.is_sparse]
         self._device, self._ram, self._file = resident[0].device, ram, file
@@ -94,6 +94,6 @@ def saved_off_the_device(model: torch.nn.Module, ram: int | None = None) -> Iter
         ranks = -(-get_world_size() // machine_count(get_world_size()))
         ram = host_memory().available // (2 * ranks) if next(model.parameters()).is_cuda else 0
     with tempfile.TemporaryFile() as file:
-        shelf = _Shelf(model, ram, file)
+        shelf = _OffloadStore(model, ram, file)
         with torch.autograd.graph.saved_tensors_hooks(shelf.put, shelf.take):
             yield

@@ -6,21 +6,24 @@ from mmengine.runner import Runner
 
 from mmext.compat.patches import Patches
 from mmext.compat.runners import built_loops
-from mmext.monitor.findings.evidence import gather_evidence
-from mmext.monitor.findings.oom_causes import Evidence
-from mmext.monitor.findings.out_of_memory import Recovery, explain_recoveries
+from mmext.monitor.findings.out_of_memory import (
+    Evidence,
+    Recovery,
+    explain_recoveries,
+    gather_evidence,
+)
 from mmext.monitor.hooks.oom_report_hook import OOMReportHook
 from mmext.monitor.probes import device
 from mmext.monitor.probes.batch import describe_batch, size_divisor
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
 # A job in which every step fails must not flood its log and its report.
 _REPORTED_SINGLY, _THEN_TOGETHER = 10, 100
 
 
-class Recoveries:
-    def __init__(self, runner: Runner, patches: Patches, journal: Journal) -> None:
-        self._runner, self._journal = runner, journal
+class RecoveryReports:
+    def __init__(self, runner: Runner, patches: Patches, recorder: Recorder) -> None:
+        self._runner, self._recorder = runner, recorder
         self._unreported: list[Recovery] = []
         self._counts: Counter = Counter()  # By mode.
         patches.callback(self._report)
@@ -57,4 +60,4 @@ class Recoveries:
             finding, details, files = explain_recoveries(self._runner.rank, recoveries)
             seconds = sum(recovery.seconds for recovery in recoveries)
             step = recoveries[-1].step
-            self._journal.alarm(finding, details, files=files, seconds=seconds, step=step)
+            self._recorder.alarm(finding, details, files=files, seconds=seconds, step=step)

@@ -10,9 +10,9 @@ from torch.distributed import HashStore, PrefixStore
 from mmext.core.errors import DeliberateError
 from mmext.dist.store import Mailbox
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
-from .sample_guard import Failure, Mended, try_to_load
+from .sample_guard import RepairedBatch, SampleFailure, try_to_load
 
 _LISTED = 20
 
@@ -24,10 +24,10 @@ class BadSamples:
         earlier: What ``as_records`` gave for the checkpoint that this run has resumed.
     """
 
-    def __init__(self, runner: Runner, journal: Journal, limit: int, earlier: list[dict]) -> None:
-        self._runner, self._journal, self._limit = runner, journal, limit
-        self._store = PrefixStore(f'{journal.prefix}/samples', journal.store or HashStore())
-        failures = (Failure(**record, traceback='', seconds=0) for record in earlier)
+    def __init__(self, runner: Runner, recorder: Recorder, limit: int, earlier: list[dict]) -> None:
+        self._runner, self._recorder, self._limit = runner, recorder, limit
+        self._store = PrefixStore(f'{recorder.prefix}/samples', recorder.store or HashStore())
+        failures = (SampleFailure(**record, traceback='', seconds=0) for record in earlier)
         self._known = {failure.name: failure for failure in failures}
         self._unconfirmed = set(self._known)  # They may have been repaired since.
         self._reported_earlier = {failure.file for failure in self._known.values()}
@@ -40,7 +40,7 @@ class BadSamples:
 
     def unpack(self, loaded: object) -> object:
         """The batch, once its failures are counted."""
-        if not isinstance(loaded, Mended):
+        if not isinstance(loaded, RepairedBatch):
             return loaded
         for failure in loaded.failures:
             self._unconfirmed.discard(failure.name)
@@ -66,7 +66,7 @@ class BadSamples:
 
     def _fetch(self) -> None:
         for text in self._mailbox.fetch():
-            failure = Failure(*json.loads(text))
+            failure = SampleFailure(*json.loads(text))
             self._known.setdefault(failure.name, failure)
 
     def _forget_repaired(self) -> None:
@@ -74,17 +74,17 @@ class BadSamples:
         while self._unconfirmed:
             old = self._known[self._unconfirmed.pop()]
             again = try_to_load(dataset, old.sample) if old.sample < len(dataset) else None
-            if not (isinstance(again, Failure) and again.name == old.name):
+            if not (isinstance(again, SampleFailure) and again.name == old.name):
                 del self._known[old.name]
 
-    def _report(self, failure: Failure) -> None:
+    def _report(self, failure: SampleFailure) -> None:
         message = (
             f'{failure.file} cannot be loaded, so another sample takes its place: '
             f'{_one_line(failure)}. Repair it, or take it out of the annotations.'
         )
         self._alarm(message, [failure.file], failure, seconds=failure.seconds)
 
-    def _give_up(self, reason: str, loaded: Mended) -> NoReturn:
+    def _give_up(self, reason: str, loaded: RepairedBatch) -> NoReturn:
         errors = {failure.file: _one_line(failure) for failure in self._known.values()}
         lines = [f'  {file}: {errors[file]}' for file in list(errors)[:_LISTED]]
         if len(errors) > _LISTED:
@@ -96,11 +96,13 @@ class BadSamples:
         self._alarm(message, list(errors), loaded.failures[0])
         raise DeliberateError('\n'.join([message, *lines]))
 
-    def _alarm(self, message: str, files: list[str], example: Failure, **facts: object) -> None:
+    def _alarm(
+        self, message: str, files: list[str], example: SampleFailure, **facts: object
+    ) -> None:
         details = f'  files: {", ".join(files)}\n{indent(example.traceback, "  ")}'
         finding = Finding('bad_sample', self._runner.rank, message)
-        self._journal.alarm(finding, details, files=files, **facts)
+        self._recorder.alarm(finding, details, files=files, **facts)
 
 
-def _one_line(failure: Failure) -> str:
+def _one_line(failure: SampleFailure) -> str:
     return ' '.join(failure.error.split()).rstrip('.')

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from mmengine.hooks import EMAHook, RuntimeInfoHook
 from mmengine.model import BaseModel
-from mmengine.optim import OptimWrapper
+from mmengine.optim import AmpOptimWrapper, ApexOptimWrapper, OptimWrapper
 from mmengine.runner import Runner
 
 from mmext.compat.classes import loaded_classes
@@ -21,19 +21,79 @@ from mmext.compat.reducer import (
 )
 from mmext.compat.runners import compiles
 from mmext.compat.steps import Step
+from mmext.compat.torch_internals import flat_copy, norms
 from mmext.core.errors import DeliberateError
-from mmext.monitor.findings.bad_steps import Checked, explain_non_finite
+from mmext.monitor.findings.bad_steps import CheckedNumbers, explain_non_finite
 from mmext.monitor.probes.batch import describe_batch
 from mmext.monitor.probes.model_memory import optim_wrappers
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
 from .buffers import BufferBackup
-from .step_check import StepCheck, gradients_of, scales_loss
-from .step_sync import Poll, Tally
+from .step_sync import StepSync, SyncRequest, SyncResult
 
+_CHECKED = 3  # The fields of Checked.
 # GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
 _SCALER_SKIPS = 30
 _OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInvalidLossHook')
+
+
+class StepCheck:
+    """The model's ``terms``, its log_vars, come to the host in the same copy as the sync's answer."""
+
+    def __init__(
+        self,
+        wrapper: OptimWrapper,
+        loss: torch.Tensor,
+        backup: BufferBackup,
+        terms: dict,
+        sync: StepSync,
+    ) -> None:
+        self._wrapper, self._backup, self._sync = wrapper, backup, sync
+        # Detached: the loss's hook holds this object, and the graph must not hold itself.
+        self._loss = loss.detach()
+        self._terms = {n: t.detach() for n, t in terms.items() if torch.is_tensor(t) and not t.ndim}
+        self._scaled = scales_loss(wrapper)
+        self._request: SyncRequest | None = None
+
+    def measure(self, beside_ddp: bool = False) -> SyncRequest:
+        """Call this once the gradients are complete, and if possible still this rank's own."""
+        gradients, variances = gradients_of(self._wrapper), self._backup.variances()
+        numbers = [
+            self._loss.sum() if self._loss.ndim else self._loss,
+            self._size(gradients),
+            flat_copy(variances).sum(dtype=torch.float32)
+            if variances
+            else self._loss.new_zeros(()),
+            *(term.to(self._loss.device, non_blocking=True) for term in self._terms.values()),
+        ]
+        self._request = self._sync.fill_in(torch.stack(numbers), _CHECKED, beside_ddp)
+        return self._request
+
+    def _size(self, gradients: list[torch.Tensor]) -> torch.Tensor:
+        if not gradients:
+            return self._loss.new_zeros(())
+        if self._scaled:
+            # The scale grows until an element overflows, long after its square has. Times 0, the
+            # largest element is 0 or NaN, and no sum over the ranks can overflow.
+            return torch.stack(norms(gradients, math.inf)).max() * 0
+        return torch.stack(norms(gradients, 2)).sum()
+
+    def result(self) -> tuple[SyncResult, CheckedNumbers, dict[str, torch.Tensor]]:
+        """The verdict of all ranks, and this rank's numbers and terms on the host."""
+        agreed, numbers = self._sync.count(self._request or self.measure())
+        terms = dict(zip(self._terms, numbers.unbind()[_CHECKED:], strict=True))
+        return agreed, CheckedNumbers(*numbers.tolist()[:_CHECKED]), terms
+
+
+def gradients_of(wrapper: OptimWrapper) -> list[torch.Tensor]:
+    parameters = (p for group in wrapper.optimizer.param_groups for p in group['params'])
+    return [gradient for p in parameters if (gradient := p.grad) is not None]
+
+
+def scales_loss(wrapper: OptimWrapper) -> bool:
+    if isinstance(wrapper, AmpOptimWrapper):
+        return wrapper.loss_scaler.is_enabled()
+    return isinstance(wrapper, ApexOptimWrapper)
 
 
 class NonFiniteGuard:
@@ -48,13 +108,13 @@ class NonFiniteGuard:
         self,
         runner: Runner,
         patches: Patches,
-        poll: Poll,
-        journal: Journal,
+        sync: StepSync,
+        recorder: Recorder,
         backup: BufferBackup,
         most_skips: int | None,
         batch: Callable[[], object],
     ) -> None:
-        self._runner, self._poll, self._journal = runner, poll, journal
+        self._runner, self._sync, self._recorder = runner, sync, recorder
         self._most_skips, self._batch = most_skips, batch
         self._wrappers = optim_wrappers(runner.optim_wrapper)
         self._backup = backup
@@ -103,23 +163,23 @@ class NonFiniteGuard:
         if self._began is None:
             return backward(loss, *args, **kwargs)
         model = self._runner.model
-        check = StepCheck(wrapper, loss, self._backup, self._terms, self._poll)
+        check = StepCheck(wrapper, loss, self._backup, self._terms, self._sync)
         is_ddp = averages_gradients(model)
         if is_ddp and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
         backward(loss, *args, **kwargs)
-        if is_ddp:  # Or this rank would wait for the poll, and the others for its gradients.
+        if is_ddp:  # Or this rank would wait for the sync, and the others for its gradients.
             check_all_averaged(model)
-        tally, own, terms = check.result()
+        agreed, own, terms = check.result()
         self._terms.update(terms)  # MMEngine's logging then has nothing to wait for.
-        if self._is_bad(wrapper, tally) and not self._skipping:
+        if self._is_bad(wrapper, agreed) and not self._skipping:
             # Each rank speaks of its own batch. SyncBN spreads one rank's bad loss to all gradients.
-            if not all(map(math.isfinite, own if tally.finite[0] else own[:1])):
+            if not all(map(math.isfinite, own if agreed.finite[0] else own[:1])):
                 self._report(own)
             self._skip()
         if self._skipping:
             self._undo()
-        elif wrapper.should_update() and all(tally.finite):
+        elif wrapper.should_update() and all(agreed.finite):
             self._skips = self._scaler_skips = 0
         return None
 
@@ -127,20 +187,20 @@ class NonFiniteGuard:
         if not self._skipping:
             update(*args, **kwargs)
 
-    def _is_bad(self, wrapper: OptimWrapper, tally: Tally) -> bool:
-        loss, gradient, variances = tally.finite
+    def _is_bad(self, wrapper: OptimWrapper, agreed: SyncResult) -> bool:
+        loss, gradient, variances = agreed.finite
         if loss and variances and not gradient and scales_loss(wrapper):
             self._scaler_skips += wrapper.should_update()
             return self._scaler_skips > _SCALER_SKIPS
-        return not all(tally.finite)
+        return not all(agreed.finite)
 
-    def _report(self, own: Checked) -> None:
+    def _report(self, own: CheckedNumbers) -> None:
         rank, step = self._runner.rank, self._runner.iter + 1
         terms = {name: float(term) for name, term in self._terms.items() if _is_number(term)}
         files = describe_batch(self._batch()).files
         words = explain_non_finite(rank, step, own, terms, files, self._most_skips is not None)
         seconds = time.perf_counter() - (self._began or 0)
-        self._journal.alarm(*words, files=files, seconds=seconds, step=step)
+        self._recorder.alarm(*words, files=files, seconds=seconds, step=step)
 
     def _skip(self) -> None:
         """Until the step ends, nothing is updated, averaged or logged."""

@@ -17,8 +17,7 @@ from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import refusing_bad_images
-from mmext.engine.dataloader import loads_by_index
-from mmext.engine.workers import load_through
+from mmext.engine.dataloader import load_through, loads_by_index
 
 # If this many stand-ins fail one after another, the fault lies with their source.
 _STAND_INS = 50
@@ -31,7 +30,7 @@ class Replaceable(NamedTuple):
     seed: str  # From which the stand-ins follow.
 
 
-class Failure(NamedTuple):
+class SampleFailure(NamedTuple):
     sample: int  # Its index.
     file: str
     name: str  # The same wherever a wrapper repeats the sample. A scene has a name for each tile.
@@ -40,11 +39,11 @@ class Failure(NamedTuple):
     seconds: float
 
 
-class Mended(NamedTuple):
+class RepairedBatch(NamedTuple):
     """What a guarded loader gives for a batch in which samples failed."""
 
     batch: object  # None if one of them found no stand-in.
-    failures: list[Failure]
+    failures: list[SampleFailure]
 
 
 @runtime_checkable
@@ -62,7 +61,7 @@ class _GuardedSamples:
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, request: Replaceable | list[int]) -> list | Mended:
+    def __getitems__(self, request: Replaceable | list[int]) -> list | RepairedBatch:
         indices = request.indices if isinstance(request, Replaceable) else request
         if self._loads_batches and isinstance(self.dataset, _LoadsBatches):
             # Loading them one by one will tell which has failed.
@@ -71,16 +70,16 @@ class _GuardedSamples:
         if not isinstance(request, Replaceable):
             return [load_or_raise(self.dataset, index) for index in indices]
         samples: list[object] = []
-        failures: list[Failure] = []
+        failures: list[SampleFailure] = []
         for index in indices:
             for candidate in self._itself_then_stand_ins(index, request.seed):
-                if not isinstance(sample := try_to_load(self.dataset, candidate), Failure):
+                if not isinstance(sample := try_to_load(self.dataset, candidate), SampleFailure):
                     samples.append(sample)
                     break
                 failures.append(sample)
             else:
-                return Mended(None, failures)
-        return Mended(samples, failures) if failures else samples
+                return RepairedBatch(None, failures)
+        return RepairedBatch(samples, failures) if failures else samples
 
     @cached_property
     def _sources(self) -> np.ndarray:
@@ -119,7 +118,7 @@ def load_or_raise(dataset: Samples, index: int) -> object:
         ) from error
 
 
-def try_to_load(dataset: Samples, index: int) -> dict | Failure:
+def try_to_load(dataset: Samples, index: int) -> dict | SampleFailure:
     began = time.perf_counter()
     try:
         with refusing_bad_images():
@@ -129,7 +128,7 @@ def try_to_load(dataset: Samples, index: int) -> dict | Failure:
     except Exception as error:
         file, name = _culprit(dataset, index, error)
         lines = ''.join(traceback.format_exception(error, limit=-4))
-        return Failure(
+        return SampleFailure(
             int(index), file, name, error_line(error), lines, time.perf_counter() - began
         )
 
@@ -154,10 +153,10 @@ def _culprit(dataset: Samples, index: int, error: Exception) -> tuple[str, str]:
     return file, f'{file} {record.get("sample_idx", "")}'
 
 
-def _collate(collate: Callable[[list], object], samples: list | Mended) -> object:
-    if not isinstance(samples, Mended):
+def _collate(collate: Callable[[list], object], samples: list | RepairedBatch) -> object:
+    if not isinstance(samples, RepairedBatch):
         return collate(samples)
-    return Mended(
+    return RepairedBatch(
         collate(samples.batch) if isinstance(samples.batch, list) else None, samples.failures
     )
 

@@ -13,7 +13,7 @@ from mmext.compat.collectives import unrecorded_all_reduce
 from mmext.dist.signals import STOP_SIGNALS, stop_request
 
 
-class Tally(NamedTuple):
+class SyncResult(NamedTuple):
     """The same on every rank."""
 
     finite: list[bool]  # For each of the checked numbers, whether it is finite on all ranks.
@@ -21,21 +21,21 @@ class Tally(NamedTuple):
     save: bool
 
 
-class Ballot(NamedTuple):
-    """A rank's part in one poll."""
+class SyncRequest(NamedTuple):
+    """A rank's part in one sync."""
 
     numbers: torch.Tensor  # This rank's own.
-    sums: torch.Tensor  # Over all ranks, once the poll is done.
+    sums: torch.Tensor  # Over all ranks, once the sync is done.
     early: dist.Work | None = None
 
 
-class Poll:
+class StepSync:
     """Every rank must make the same calls of it."""
 
     def __init__(self, runner: Runner, save_is_due: Callable[[], bool]) -> None:
         self._alone, self._save_is_due = runner.world_size == 1, save_is_due
         self._device = next(runner.model.parameters()).device
-        self.latest: Tally | None = None
+        self.latest: SyncResult | None = None
         # A round trip over gloo is slow, so it gets a group in which it can run beside DDP's.
         # Over NCCL it is quick, and a second group would cost GPU memory.
         self._side_group = None
@@ -44,23 +44,23 @@ class Poll:
             # and crashes a forked worker whose garbage collector gets to it first.
             self._side_group = dist.new_group(backend='gloo')
 
-    def take(self) -> Tally:
+    def take(self) -> SyncResult:
         return self.count(self.fill_in(torch.empty(0, device=self._device), checked=0))[0]
 
-    def fill_in(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> Ballot:
-        """The first ``checked`` of the numbers go into the tally."""
+    def fill_in(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> SyncRequest:
+        """The first ``checked`` of the numbers go into the agreed."""
         wishes = [self._save_is_due(), *(stop_request.signal == number for number in STOP_SIGNALS)]
         # A blocking copy to a GPU would wait for it.
         own = torch.tensor(wishes, dtype=torch.float32).to(self._device, non_blocking=True)
         # A sum is finite only if every rank's number is.
         sums = torch.cat([numbers[:checked].float(), own])
         if beside_ddp and self._side_group:
-            return Ballot(numbers, sums, unrecorded_all_reduce(self._side_group, [sums]))
-        return Ballot(numbers, sums)
+            return SyncRequest(numbers, sums, unrecorded_all_reduce(self._side_group, [sums]))
+        return SyncRequest(numbers, sums)
 
-    def count(self, ballot: Ballot) -> tuple[Tally, torch.Tensor]:
-        """Waits for the device once. Returns the tally, and the ballot's numbers on the host."""
-        numbers, sums, early = ballot
+    def count(self, request: SyncRequest) -> tuple[SyncResult, torch.Tensor]:
+        """Waits for the device once. Returns the agreed, and the request's numbers on the host."""
+        numbers, sums, early = request
         if early:
             early.wait()
         elif not self._alone:
@@ -70,5 +70,5 @@ class Poll:
         totals = sums.tolist()
         *checked, save = totals[: -len(STOP_SIGNALS)]
         asked = compress(STOP_SIGNALS, totals[-len(STOP_SIGNALS) :])
-        self.latest = Tally(list(map(math.isfinite, checked)), next(asked, 0), bool(save))
+        self.latest = SyncResult(list(map(math.isfinite, checked)), next(asked, 0), bool(save))
         return self.latest, numbers

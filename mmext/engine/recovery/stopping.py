@@ -16,9 +16,9 @@ from mmext.core.protocols import Evaluates
 from mmext.dist.signals import stop_request
 from mmext.engine.checkpoint.saver import Saver
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
-from .step_sync import Poll
+from .step_sync import StepSync
 
 
 class _ValidationLeft(BaseException):
@@ -29,27 +29,27 @@ class _ValidationLeft(BaseException):
 
 
 class Stopper:
-    def __init__(self, runner: Runner, poll: Poll, saver: Saver, journal: Journal) -> None:
-        self._runner, self._poll, self._saver, self._journal = runner, poll, saver, journal
+    def __init__(self, runner: Runner, sync: StepSync, saver: Saver, recorder: Recorder) -> None:
+        self._runner, self._sync, self._saver, self._recorder = runner, sync, saver, recorder
 
     def stop_if_asked(self) -> None:
         """Call this on every rank."""
-        if signal := self._poll.take().signal:
+        if signal := self._sync.take().signal:
             self._stop(signal, 'during start-up')
 
     def around_step(self, step: Step) -> object:
-        self._poll.latest = None
+        self._sync.latest = None
         result = step()
-        # The backward pass has taken the poll, unless the model makes none through its wrapper.
-        tally = self._poll.latest or self._poll.take()
-        if tally.signal:
-            self._stop(tally.signal, f'after step {self._runner.iter}')
-        if tally.save:
+        # The backward pass has taken the sync, unless the model makes none through its wrapper.
+        agreed = self._sync.latest or self._sync.take()
+        if agreed.signal:
+            self._stop(agreed.signal, f'after step {self._runner.iter}')
+        if agreed.save:
             self._saver.save()
         return result
 
     def validate(self) -> None:
-        """Ranks may have different numbers of batches, so they poll only where they leave them."""
+        """Ranks may have different numbers of batches, so they sync only where they leave them."""
         loop = self._runner.val_loop
         try:
             with Patches() as patches:
@@ -67,8 +67,8 @@ class Stopper:
         self._stop(signal, f'in the validation after step {self._runner.iter}')
 
     def _around_val_step(self, step: Step) -> object:
-        asked, store = stop_request.signal, self._journal.store
-        if store.add(f'{self._journal.prefix}/stop', asked) if store else asked:
+        asked, store = stop_request.signal, self._recorder.store
+        if store.add(f'{self._recorder.prefix}/stop', asked) if store else asked:
             self._leave_validation_if_asked()
         return step()
 
@@ -77,7 +77,7 @@ class Stopper:
         return evaluate(*args, **kwargs)
 
     def _leave_validation_if_asked(self) -> None:
-        if signal := self._poll.take().signal:
+        if signal := self._sync.take().signal:
             raise _ValidationLeft(signal)
 
     def _stop(self, signal: int, when: str) -> NoReturn:
@@ -91,6 +91,6 @@ class Stopper:
                 else "The folder keeps its earlier run's checkpoints"
             )
             message = f'{Signals(signal).name} stopped the job {when}. {then}.'
-            self._journal.warn(Finding('stopped', 0, message), seconds=time.monotonic() - since)
+            self._recorder.warn(Finding('stopped', 0, message), seconds=time.monotonic() - since)
         dist.barrier()  # A launcher ends all ranks once the first has gone.
         raise JobStopped(signal)

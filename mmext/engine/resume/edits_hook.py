@@ -9,11 +9,9 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmext.compat.runners import bare_model
 from mmext.engine.loops import ResumableLoop
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
-from .pacing import Pace
-from .progress import KEY, Progress
-from .refusals import classes_of, why_not_resumable
+from .progress import KEY, Pace, Progress
 from .replay_schedules import (
     Elapsed,
     affects_rates,
@@ -23,14 +21,16 @@ from .replay_schedules import (
     replay_schedules,
     with_own_groups,
 )
-from .restore import Loaded
+from .restore import LoadedState
 from .settings import (
     Change,
     Settings,
     changes_between,
+    classes_of,
     put_settings,
     stored_parameters,
     stored_settings,
+    why_not_resumable,
 )
 
 _LISTED = 20  # In the finding's message. Its record has all changes.
@@ -121,7 +121,7 @@ class EditsHook(Hook):
             f'The config has changed since {self._source}, and training goes on as it says now: '
             f'{"; ".join(map(str, changes[:_LISTED]))}{more}.'
         )
-        Journal(runner, 'config').warn(
+        Recorder(runner, 'config').warn(
             Finding('config_changed', 0, message),
             step=self.meta['iter'],
             changes=[change._asdict() for change in changes],
@@ -165,7 +165,7 @@ def _without_averages(runner: Runner, checkpoint: dict) -> list[Change]:
 def _drop_scaled_state(checkpoint: dict) -> None:
     """Under mixed precision, the gradients of an accumulation are multiplied by the loss's scale."""
     checkpoint.get('optimizer', {}).pop('loss_scaler', None)
-    for rank in Loaded.of(checkpoint).ranks:
+    for rank in LoadedState.of(checkpoint).ranks:
         rank['gradients'] = {}
 
 
@@ -185,7 +185,7 @@ def _stored_rates_hold(runner: Runner, checkpoint: dict, changes: Sequence[Chang
 def _elapsed(runner: Runner, checkpoint: dict) -> Elapsed:
     meta, by_epoch = checkpoint['meta'], isinstance(runner.train_loop, EpochBasedTrainLoop)
     progress = Progress.from_record(checkpoint[KEY]) if KEY in checkpoint else None
-    if progress and Loaded.of(checkpoint).fits(by_epoch, meta['iter']):
+    if progress and LoadedState.of(checkpoint).fits(by_epoch, meta['iter']):
         pace = progress.pace or Pace(progress.epoch_steps, progress.steps)
         return Elapsed(pace.taken, progress.epochs if by_epoch else 0, pace.epoch_steps)
     facts = checkpoint['message_hub']['runtime_info']

@@ -13,21 +13,21 @@ from torch.utils.data import DataLoader
 
 from mmext.core.protocols import Batch, Batches, FollowsEpochs, PlansEpochs, base_sampler
 from mmext.core.random_state import seed_generators
-from mmext.data.position import Leg, Position, Split
+from mmext.data.position import Position, Segment, Sharding
 from mmext.data.samplers.epochs import Epochs
-from mmext.data.samplers.reshard import in_step_order, redeal, skip_steps
+from mmext.data.samplers.reshard import in_step_order, reshard, skip_steps
 
 from .sampler_recipe import SamplerRecipe
 
 
-class Rest(NamedTuple):
+class RemainingBatches(NamedTuple):
     """What an epoch has left for this rank."""
 
     batches: Iterator[Batch | None]  # In an endless epoch, None follows each pass over the data.
     last_used: Batch  # On rank 0, its batch in the step before these. Empty if there is none.
 
 
-class Finder:
+class FastForward:
     """Knows this rank's epochs, and can work out those of any other job's ranks.
 
     Args:
@@ -53,40 +53,48 @@ class Finder:
         seed_batch = partial(seed_generators, 'draw', seeds(rank)) if seeds else None
         return Epochs(batch_sampler, self._by_epoch, self._sets_epoch, seed_batch)
 
-    def rest(self, position: Position) -> Rest:
-        if not position.needs_redeal(self._recipe.split):
+    def rest(self, position: Position) -> RemainingBatches:
+        if not position.needs_reshard(self._recipe.sharding):
             batches = self.epochs.batches(position.epoch)
             used = deque(islice(filter(None, batches), position.steps), maxlen=1)
-            return Rest(batches, used[0] if used else [])
+            return RemainingBatches(batches, used[0] if used else [])
 
-        recipe, split = self._recipe, position.legs[0].split
-        job = in_step_order(self._all_ranks(split, position.epoch))
+        recipe, sharding = self._recipe, position.segments[0].sharding
+        job = in_step_order(self._all_ranks(sharding, position.epoch))
         last_used: Batch = []
-        for leg in (*position.legs, Leg(recipe.split, 0)):
-            if leg.split != split:
-                job = redeal(job, split, leg.split, recipe.group, recipe.allows_short_batches)
-            split = leg.split
-            if leg.steps:
-                last_used = skip_steps(job, leg.steps, split.world_size) or []
+        for segment in (*position.segments, Segment(recipe.sharding, 0)):
+            if segment.sharding != sharding:
+                job = reshard(
+                    job, sharding, segment.sharding, recipe.group, recipe.allows_short_batches
+                )
+            sharding = segment.sharding
+            if segment.steps:
+                last_used = skip_steps(job, segment.steps, sharding.world_size) or []
         # As plain lists, since a checkpoint stores the last batch.
-        return Rest(map(list, islice(job, get_rank(), None, split.world_size)), last_used)
+        return RemainingBatches(
+            map(list, islice(job, get_rank(), None, sharding.world_size)), last_used
+        )
 
-    def _all_ranks(self, split: Split, epoch: int) -> list[Iterator[Batch]]:
-        """The batches that each rank of a job with that split has in that epoch."""
-        ranks, first = range(split.world_size), self._recipe.build(split, 0)
+    def _all_ranks(self, sharding: Sharding, epoch: int) -> list[Iterator[Batch]]:
+        """The batches that each rank of a job with that sharding has in that epoch."""
+        ranks, first = range(sharding.world_size), self._recipe.build(sharding, 0)
         if isinstance(first, PlansEpochs):
             if self._sets_epoch and isinstance(sampler := base_sampler(first), FollowsEpochs):
                 sampler.set_epoch(epoch)
             return list(map(first.plan().batches, ranks))
-        samplers: list[Batches] = [first, *(self._recipe.build(split, r) for r in ranks[1:])]
+        samplers: list[Batches] = [first, *(self._recipe.build(sharding, r) for r in ranks[1:])]
         return [filter(None, self._epochs_of(samplers[r], r).batches(epoch)) for r in ranks]
 
 
-def rescaled(position: Position, split: Split) -> Position:
-    """About as many draws into the epoch, as if all had been drawn under ``split``."""
+def rescaled(position: Position, sharding: Sharding) -> Position:
+    """About as many draws into the epoch, as if all had been drawn under ``sharding``."""
 
-    def draws(leg: Leg) -> float:
-        return leg.steps * leg.split.world_size * float(np.mean(leg.split.batch_size))
+    def draws(segment: Segment) -> float:
+        return (
+            segment.steps
+            * segment.sharding.world_size
+            * float(np.mean(segment.sharding.batch_size))
+        )
 
-    steps = int(sum(map(draws, position.legs)) / draws(Leg(split, 1)))
-    return replace(position, legs=(Leg(split, steps),))
+    steps = int(sum(map(draws, position.segments)) / draws(Segment(sharding, 1)))
+    return replace(position, segments=(Segment(sharding, steps),))

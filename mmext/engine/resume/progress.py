@@ -1,15 +1,53 @@
-"""How far a loop has come, as ``checkpoint['mmext']`` stores it. See docs/records.md."""
+"""How far a loop and its schedules have come, as ``checkpoint['mmext']`` stores it."""
 
+import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
+from mmengine.hooks import ParamSchedulerHook
+from mmengine.runner import Runner
+
+from mmext.compat.patches import Patches
 from mmext.core.errors import check_format
 from mmext.core.protocols import Batch
-from mmext.data.position import Leg, Position, Split
-
-from .pacing import Pace
+from mmext.data.position import Position, Segment, Sharding
 
 KEY = 'mmext'
 FORMAT = 1
+
+
+@dataclass
+class Pace:
+    """Keeps schedules that count steps in time with the epochs, once an epoch's length has changed.
+
+    Such a schedule was laid out for the first job's epochs, and a resume restores it as it was.
+    Rewriting it would take knowledge of every scheduler. It is stepped more or less often instead.
+    """
+
+    epoch_steps: int  # What the schedules take an epoch to be.
+    taken: int  # How often they have been stepped.
+
+    def catch_up(self, epoch: int, left: int, length: int) -> int:
+        """How often to step the schedules, with ``left`` of the epoch's ``length`` steps to go."""
+        # Rounded up, so that the schedules end an epoch with its last step and not before.
+        scheduled_left = math.ceil(left * self.epoch_steps / length)
+        due = (epoch + 1) * self.epoch_steps - scheduled_left
+        behind = max(0, due - self.taken)
+        self.taken += behind
+        return behind
+
+
+def pace_schedules(patches: Patches, runner: Runner, pace: Pace) -> None:
+    length = len(runner.train_dataloader)
+
+    def around(step: Callable, runner: Runner, batch_idx: int, **kwargs: object) -> None:
+        left = max(0, length - batch_idx - 1)
+        for _ in range(pace.catch_up(runner.epoch, left, length)):
+            step(runner, batch_idx=batch_idx, **kwargs)
+
+    for hook in runner.hooks:
+        if isinstance(hook, ParamSchedulerHook):
+            patches.wrap(hook, 'after_train_iter', around)
 
 
 @dataclass
@@ -36,21 +74,27 @@ class Progress:
     def as_record(self) -> dict:
         """In built-in types, so that the checkpoint loads where mmext is not installed."""
         record = dict(format=FORMAT, **asdict(self))
-        legs = [dict(leg.split._asdict(), steps=leg.steps) for leg in self.position.legs]
-        record['position'] = dict(seed=self.position.seed, epoch=self.position.epoch, legs=legs)
+        segments = [
+            dict(segment.sharding._asdict(), steps=segment.steps)
+            for segment in self.position.segments
+        ]
+        record['position'] = dict(seed=self.position.seed, epoch=self.position.epoch, legs=segments)
         return record
 
     @classmethod
     def from_record(cls, record: dict) -> 'Progress':
         check_format(record['format'], FORMAT, "the checkpoint's position")
         stored, pace = record['position'], record['pace']
-        legs = tuple(
-            Leg(Split(leg['world_size'], leg['batch_size'], leg['machines']), leg['steps'])
-            for leg in stored['legs']
+        segments = tuple(
+            Segment(
+                Sharding(segment['world_size'], segment['batch_size'], segment['machines']),
+                segment['steps'],
+            )
+            for segment in stored['legs']
         )
         plain = ('by_epoch', 'epoch_steps', 'steps', 'epochs', 'validated', 'last_batch')
         return cls(
-            Position(stored['seed'], stored['epoch'], legs),
+            Position(stored['seed'], stored['epoch'], segments),
             pace=pace and Pace(**pace),
             **{name: record[name] for name in plain},
         )

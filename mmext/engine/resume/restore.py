@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 from mmengine.runner import Runner
 
-from mmext.compat.loop_counters import set_epoch_count, set_step_count
+from mmext.compat.runners import set_epoch_count, set_step_count
 from mmext.compat.stock_samplers import is_endless
+from mmext.data.position import Position, Segment, Sharding
 from mmext.data.samplers.stored_seed import stored_order
 from mmext.engine.checkpoint.rank_state import SavedRank, restore_rank_state
 from mmext.engine.resilience import HasResilience
 
-from . import counters
-from .fast_forward import Finder, rescaled
+from .fast_forward import FastForward, rescaled
 from .progress import KEY, Progress
 from .resume_note import ResumeNote
 from .sampler_recipe import SamplerRecipe
@@ -23,14 +23,14 @@ _PARTS = dict(
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedState:
     """The little that is kept of a checkpoint between MMEngine's loading it and the loop's start."""
 
     record: dict | None = None  # checkpoint['mmext']
     parts: tuple[str, ...] = ()  # What MMEngine itself restores, in the log's words.
 
     @classmethod
-    def of(cls, checkpoint: dict) -> 'Loaded':
+    def of(cls, checkpoint: dict) -> 'LoadedState':
         return cls(checkpoint.get(KEY), tuple(_PARTS[key] for key in _PARTS if key in checkpoint))
 
     def fits(self, by_epoch: bool, step: int) -> bool:
@@ -56,14 +56,14 @@ class Loaded:
 
 def resume(
     runner: Runner,
-    loaded: Loaded,
+    loaded: LoadedState,
     recipe: SamplerRecipe,
     by_epoch: bool,
-    new_finder: Callable[[], Finder],
+    new_fast_forward: Callable[[], FastForward],
 ) -> tuple[Progress, ResumeNote]:
     """Set the sampler's seed, the loop's counters and this rank's state as the checkpoint has them."""
     parts = list(loaded.parts)
-    doubts: list[str] = []
+    caveats: list[str] = []
     if (order := stored_order(runner.message_hub)) and order.sweep:
         recipe.keep_sweep(order.sweep)
     saved = Progress.from_record(loaded.record) if loaded.record else None
@@ -79,26 +79,26 @@ def resume(
             if loaded.has_gradients:
                 parts.append('accumulated gradients')
     else:
-        ranks = _reseed_without_position(runner, recipe, doubts)
+        ranks = _reseed_without_position(runner, recipe, caveats)
         if by_epoch:
-            saved = counters.progress_in_epoch_loop(runner, recipe, ranks)
+            saved = _progress_in_epoch_loop(runner, recipe, ranks)
         else:
-            has_epochs = new_finder().epochs.jumps
-            saved = counters.progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
+            has_epochs = new_fast_forward().epochs.jumps
+            saved = _progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
 
     progress = replace(saved)  # A copy, since the note describes the checkpoint.
-    if saved.position.needs_redeal(recipe.split):
+    if saved.position.needs_reshard(recipe.sharding):
         if not recipe.can_build and not saved.epoch_ended:
-            progress.position = rescaled(saved.position, recipe.split)
+            progress.position = rescaled(saved.position, recipe.sharding)
             saved.last_batch = None  # The old job's batch cannot be drawn again to compare.
-            doubts.append('the sampler was not given as a config, so it cannot be built again')
+            caveats.append('the sampler was not given as a config, so it cannot be built again')
         elif by_epoch and is_endless(runner.train_dataloader.batch_sampler):
-            doubts.append('the sampler is endless, and its epochs now end at other draws')
-    return progress, ResumeNote([*parts, 'the place in the data'], saved, doubts)
+            caveats.append('the sampler is endless, and its epochs now end at other draws')
+    return progress, ResumeNote([*parts, 'the place in the data'], saved, caveats)
 
 
 def _reseed_without_position(
-    runner: Runner, recipe: SamplerRecipe, doubts: list[str]
+    runner: Runner, recipe: SamplerRecipe, caveats: list[str]
 ) -> int | None:
     """Find the sampler's seed elsewhere. Returns the checkpoint's world size, if that is stored."""
     if order := stored_order(runner.message_hub):
@@ -107,5 +107,44 @@ def _reseed_without_position(
     if recipe.uses_runner_seed:  # MMEngine has restored runner.seed by now.
         recipe.reseed(runner.seed, runner.rank)
     elif recipe.seed_was_drawn:
-        doubts.append("the checkpoint does not have the sampler's seed")
+        caveats.append("the checkpoint does not have the sampler's seed")
     return None
+
+
+def _progress_in_epoch_loop(runner: Runner, recipe: SamplerRecipe, ranks: int | None) -> Progress:
+    """For a checkpoint without a position, such as a stock loop's, from MMEngine's counters.
+
+    ``ranks`` is the world size that wrote the checkpoint, if that is known.
+    """
+    hub, sharding, length = runner.message_hub, recipe.sharding, len(runner.train_dataloader)
+    old_length = round(hub.get_info('max_iters', length) / (hub.get_info('max_epochs') or 1))
+    old_length = old_length or length
+    # An unknown world size is inferred from how the epoch's length has changed, which assumes the
+    # same data and batch size.
+    sharding = _on_ranks(
+        sharding, ranks or max(1, round(sharding.world_size * length / old_length))
+    )
+    # The hub holds the epoch that ran last, and the runner the epoch that comes next.
+    if hub.get_info('epoch', -1) < runner.epoch:
+        epoch, steps = runner.epoch - 1, old_length
+    else:
+        epoch, steps = runner.epoch, min(runner.iter - runner.epoch * old_length, old_length)
+    position = Position(recipe.seed, epoch, (Segment(sharding, steps),) if steps > 0 else ())
+    return Progress(position, True, old_length, runner.iter, runner.epoch, validated=True)
+
+
+def _progress_in_iteration_loop(
+    runner: Runner, recipe: SamplerRecipe, ranks: int | None, has_epochs: bool
+) -> Progress:
+    sharding, length = recipe.sharding, len(runner.train_dataloader)
+    if ranks is not None and ranks != sharding.world_size:
+        sharding = _on_ranks(sharding, ranks)
+        estimate = max(1, length * recipe.sharding.world_size // ranks)
+        length = len(recipe.build(sharding, 0)) if recipe.can_build else estimate
+    epoch, before = divmod(runner.iter - 1, length) if has_epochs else (0, runner.iter - 1)
+    position = Position(recipe.seed, epoch, (Segment(sharding, before + 1),))
+    return Progress(position, False, length, runner.iter, validated=True)
+
+
+def _on_ranks(sharding: Sharding, ranks: int) -> Sharding:
+    return sharding if ranks == sharding.world_size else Sharding(ranks, sharding.batch_size)

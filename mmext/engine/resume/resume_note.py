@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, field
 
 from mmext.core.protocols import Batch
-from mmext.data.position import Split
+from mmext.data.position import Sharding
 
 from .progress import Progress
 
@@ -13,12 +13,14 @@ from .progress import Progress
 class ResumeNote:
     parts: list[str]
     saved: Progress  # As the checkpoint has it.
-    doubts: list[str] = field(default_factory=list)  # Reasons that samples may be repeated or lost.
+    caveats: list[str] = field(
+        default_factory=list
+    )  # Reasons that samples may be repeated or lost.
 
     def line(
         self,
         source: str,
-        split: Split,
+        sharding: Sharding,
         replayed_batch: Batch | None,
         seed_steps: bool,
         rescales: bool,
@@ -30,15 +32,19 @@ class ResumeNote:
                 that step was not drawn again.
             rescales: Whether ``auto_scale_lr`` has set the rate for this job's batch.
         """
-        saved, doubts = self.saved, list(self.doubts)
+        saved, caveats = self.saved, list(self.caveats)
         if saved.last_batch and replayed_batch is not None and replayed_batch != saved.last_batch:
-            doubts.append(
+            caveats.append(
                 "the sampler no longer gives the checkpoint's last batch, because the dataset, the "
                 'sampler or cache.size has changed, or the sampler does not follow from its seed'
             )
-        changes = _changes(saved.position.legs[-1].split, split) if saved.position.legs else []
-        if doubts:
-            order = f'is not exact, and samples may be repeated or skipped: {"; ".join(doubts)}'
+        changes = (
+            _changes(saved.position.segments[-1].sharding, sharding)
+            if saved.position.segments
+            else []
+        )
+        if caveats:
+            order = f'is not exact, and samples may be repeated or skipped: {"; ".join(caveats)}'
         elif changes:
             order = 'is not exact, but no draw of the epoch is repeated or lost, padding aside'
         elif saved.last_batch or not saved.steps:
@@ -54,7 +60,7 @@ class ResumeNote:
             sentences.append(f'The learning rate is {"" if rescales else "not "}rescaled')
         elif not seed_steps:
             sentences.append("Random transforms and layers will differ from an unbroken run's")
-        level = logging.WARNING if doubts or changes else logging.INFO
+        level = logging.WARNING if caveats or changes else logging.INFO
         return level, '. '.join(sentences) + '.'
 
     def _where(self) -> str:
@@ -65,7 +71,7 @@ class ResumeNote:
         return f'after step {saved.steps}, {within} epoch {position.epoch + 1}'
 
 
-def _changes(old: Split, new: Split) -> list[str]:
+def _changes(old: Sharding, new: Sharding) -> list[str]:
     names = 'world size', 'batch size', 'number of machines'
     return [
         f'The {name} was {was} in the checkpoint and is now {now}'

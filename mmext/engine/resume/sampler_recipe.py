@@ -8,7 +8,7 @@ from mmengine.dist import get_world_size
 from mmengine.registry import DATA_SAMPLERS
 from torch.utils.data import DataLoader
 
-from mmext.compat.stock_samplers import Drawing, drawing_of, pretending
+from mmext.compat.stock_samplers import SamplerKind, kind_of, pretending
 from mmext.core.protocols import (
     Batch,
     Batches,
@@ -19,8 +19,7 @@ from mmext.core.protocols import (
     Sweeps,
     base_sampler,
 )
-from mmext.data.job_split import batch_size_of
-from mmext.data.position import Split
+from mmext.data.position import Sharding, batch_size_of
 from mmext.data.samplers.epochs import batches_in_order
 from mmext.data.samplers.orders import has_fixed_epochs
 from mmext.data.samplers.reshard import cut
@@ -51,7 +50,7 @@ class SamplerRecipe:
 
         size = batch_size_of(loader) or config.get('batch_size', 1)
         sizes = tuple(map(int, size)) if isinstance(size, Iterable) else int(size)
-        self.split = Split(get_world_size(), sizes, machines_of(sampler))
+        self.sharding = Sharding(get_world_size(), sizes, machines_of(sampler))
         self._sweep_basis: dict | None = None
 
     @property
@@ -71,10 +70,10 @@ class SamplerRecipe:
         if seed == self.seed:
             return
         self.seed, sampler = seed, base_sampler(self._loader.batch_sampler)
-        known = has_fixed_epochs(sampler) or drawing_of(sampler) is not Drawing.UNKNOWN
+        known = has_fixed_epochs(sampler) or kind_of(sampler) is not SamplerKind.UNKNOWN
         # An unknown sampler may have made a generator from its seed, and never read it again.
         if self.can_build and not known:
-            replace_batch_sampler(self._loader, self.build(self.split, rank))
+            replace_batch_sampler(self._loader, self.build(self.sharding, rank))
         elif isinstance(sampler, Seeded):
             sampler.seed = seed
 
@@ -82,22 +81,22 @@ class SamplerRecipe:
         """Make the sampler, and any that is built later, plan for the checkpoint's cache."""
         if isinstance(sampler := base_sampler(self._loader.batch_sampler), Sweeps):
             sampler.keep_sweep(basis)
-            self.split = self.split._replace(machines=machines_of(sampler))
+            self.sharding = self.sharding._replace(machines=machines_of(sampler))
             self._sweep_basis = basis
 
-    def build(self, split: Split, rank: int) -> Batches:
-        """A new batch sampler for that rank of a job with that split."""
+    def build(self, sharding: Sharding, rank: int) -> Batches:
+        """A new batch sampler for that rank of a job with that sharding."""
         own = self._loader.batch_sampler
-        with pretending(rank, split.world_size, split.machines):
+        with pretending(rank, sharding.world_size, sharding.machines):
             options = {**self._config['sampler'], 'seed': self.seed}
             sampler = DATA_SAMPLERS.build(options, default_args=dict(dataset=self._loader.dataset))
             if self._sweep_basis and isinstance(sampler, Sweeps):
                 sampler.keep_sweep(self._sweep_basis)
             if batches_in_order(own):  # A copy need not read every image's size again.
                 twin = copy.copy(own)
-                twin.sampler, twin.batch_size = sampler, split.batch_size
+                twin.sampler, twin.batch_size = sampler, sharding.batch_size
                 return twin
-            size = split.batch_size
+            size = sharding.batch_size
             options = {
                 **self._config['batch_sampler'],
                 'batch_size': list(size) if isinstance(size, tuple) else size,

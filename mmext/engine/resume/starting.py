@@ -11,16 +11,14 @@ from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.tokens import without_tokens
 from mmext.dist.env import job_name, restart_count
 from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
-from mmext.engine.checkpoint.checkpoint_names import Names
-from mmext.engine.checkpoint.choosing import Choice, damage
-from mmext.engine.start_request import Request
+from mmext.engine.checkpoint.choosing import CheckpointNames, Choice, damage
+from mmext.engine.start_request import StartRequest
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.history import attempts_up_to
-from mmext.monitor.records.recorder import Journal
+from mmext.monitor.records.recorder import Recorder
 
 from .progress import KEY
-from .refusals import classes_of
-from .settings import Settings, changes_between, stored_settings
+from .settings import Settings, changes_between, classes_of, stored_settings
 
 ORIGINS_KEY = 'mmext_origins'  # In a checkpoint's meta.
 
@@ -44,7 +42,9 @@ def origin_stamp(meta: Mapping) -> str:
     return '/'.join(str(meta.get(key)) for key in ('experiment_name', 'time', 'iter'))
 
 
-def decide_start(runner: Runner, request: Request, settings: Settings, is_restart: bool) -> Start:
+def decide_start(
+    runner: Runner, request: StartRequest, settings: Settings, is_restart: bool
+) -> Start:
     """On rank 0. A restart goes on from its job's newest checkpoint, or else does as it was told."""
     start = _as_requested(runner, request, settings, is_restart)
     if not start.is_newest:
@@ -54,7 +54,7 @@ def decide_start(runner: Runner, request: Request, settings: Settings, is_restar
 
 def _refuse_parts_in_the_folder(runner: Runner, settings: Settings) -> None:
     """Unlike ``load_from``, the files of an ``init_cfg`` or a teacher are read at every start."""
-    names = Names(checkpoint_hooks(runner))
+    names = CheckpointNames(checkpoint_hooks(runner))
     for key, value in settings.items():
         path = value.strip('\'"')
         is_checkpoint = key.startswith('model.') and names.parse(os.path.basename(path))
@@ -66,7 +66,9 @@ def _refuse_parts_in_the_folder(runner: Runner, settings: Settings) -> None:
             )
 
 
-def _as_requested(runner: Runner, request: Request, settings: Settings, is_restart: bool) -> Start:
+def _as_requested(
+    runner: Runner, request: StartRequest, settings: Settings, is_restart: bool
+) -> Start:
     source = request.load_from and str(request.load_from)
     if is_restart and not request.takes_newest:
         choice = runner.checkpoints.find_newest(job_name(), source)
@@ -159,13 +161,13 @@ def _tell_of(runner: Runner, choice: Choice) -> None:
         source = choice.path or 'its start'
         message = f'Passed over {_faults(choice)}. Training goes on from {source}.'
         finding = Finding('damaged_checkpoint', 0, message)
-        Journal(runner, 'checkpoints').warn(finding, files=list(choice.damaged))
+        Recorder(runner, 'checkpoints').warn(finding, files=list(choice.damaged))
 
 
 def report_restart(runner: Runner, source: str | None) -> None:
-    journal = Journal(runner, 'restarts')
+    recorder = Recorder(runner, 'restarts')
     if runner.rank == 0:
-        earlier = attempts_up_to(journal.folder)[:-1]
+        earlier = attempts_up_to(recorder.folder)[:-1]
         cause = f' The run before it {earlier[-1].ending}.' if earlier else ''
         where = f'after step {runner.iter}, from {source}' if source else 'from the start'
-        journal.warn(Finding('restarted', 0, f'Restart {restart_count()} goes on {where}.{cause}'))
+        recorder.warn(Finding('restarted', 0, f'Restart {restart_count()} goes on {where}.{cause}'))

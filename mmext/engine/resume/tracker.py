@@ -2,26 +2,28 @@
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import count, islice, takewhile
 
 import torch
-from mmengine.hooks import DistSamplerSeedHook
+from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmext.compat.runners import seed_of_rank
+from mmext.compat.runners import mute_lost_gradient_warning, seed_of_rank
 from mmext.compat.stock_samplers import is_endless
 from mmext.core.protocols import Batch, base_sampler
 from mmext.data.position import Position
 from mmext.data.samplers.stored_seed import save_order
 from mmext.engine import feed
+from mmext.engine.checkpoint.rank_state import SavedRank
 from mmext.engine.recovery.bad_samples import BadSamples
+from mmext.engine.resilience import HasResilience
 
-from .fast_forward import Finder
-from .pacing import Pace
-from .progress import Progress
-from .restore import Loaded, resume
+from .fast_forward import FastForward
+from .progress import KEY, Pace, Progress
+from .restore import LoadedState, resume
 from .resume_note import ResumeNote
 from .sampler_recipe import SamplerRecipe
 
@@ -40,30 +42,30 @@ class Tracker:
         self._runner, self._loader, self._recipe = runner, loader, recipe
         self.by_epoch, self.seed_steps = by_epoch, seed_steps
         self.progress = Progress(Position(recipe.seed), by_epoch, len(loader))
-        self.loaded = Loaded()
+        self.loaded = LoadedState()
         self.source: str | None = None  # The file that was resumed. Only ResilientRunner tells.
         self.pace: Pace | None = None  # Of schedules that were laid out anew for this run.
         self.bad_samples: BadSamples | None = None
         self.batch: object = None  # The one that the loop took last.
         self._unwritten_note: ResumeNote | None = None
 
-    def start(self) -> Loaded:
+    def start(self) -> LoadedState:
         """Take over the progress of the checkpoint that the runner has resumed, and return that."""
-        runner, loaded, self.loaded = self._runner, self.loaded, Loaded()
+        runner, loaded, self.loaded = self._runner, self.loaded, LoadedState()
         # A job that is stopped during start-up saves step 0, which has its sampler's seed.
         if resumes := runner.iter or (self.source and loaded.fits(self.by_epoch, 0)):
             self.progress, note = resume(
-                runner, loaded, self._recipe, self.by_epoch, self._new_finder
+                runner, loaded, self._recipe, self.by_epoch, self._new_fast_forward
             )
             self.progress.pace, self.pace = self.pace or self.progress.pace, None
             # The note checks the checkpoint's last batch, which is rank 0's.
             self._unwritten_note = note if runner.rank == 0 else None
         elif self.by_epoch:
             self.progress.epochs = runner.epoch
-        self._finder = self._new_finder()
+        self._fast_forward = self._new_fast_forward()
         self._loaded_up_to = self.progress.position, self.progress.last_batch
         save_order(runner.message_hub, self._recipe.seed, base_sampler(self._loader.batch_sampler))
-        return loaded if resumes else Loaded()
+        return loaded if resumes else LoadedState()
 
     def count_step(self) -> None:
         """Move the position past the batch that the loop took last, which is now trained on."""
@@ -75,12 +77,12 @@ class Tracker:
         """What is left of the epoch, and how many steps that is if ``len()`` is right."""
         batches, position = filter(None, self._rest_of_epoch()), self.progress.position
         left = len(self._loader) - position.steps
-        if position.needs_redeal(self._recipe.split):
+        if position.needs_reshard(self._recipe.sharding):
             # An endless sampler's epoch ends after len() steps, on any number of ranks.
             most = max(0, left) if is_endless(self._loader.batch_sampler) else None
             listed = list(islice(batches, most))
             batches, left = filter(None, listed), len(listed)
-        return self._load(feed.Drawn(position.epoch, batch) for batch in batches), left
+        return self._load(feed.DrawnBatch(position.epoch, batch) for batch in batches), left
 
     def load_all_epochs(
         self, restart_workers: bool, start_state: torch.Tensor | None
@@ -93,11 +95,11 @@ class Tracker:
             yield from self._load(filter(None, takewhile(bool, passes)), start_state)
             start_state = None
 
-    def _new_finder(self) -> Finder:
+    def _new_fast_forward(self) -> FastForward:
         # Without this hook, the stock epoch loop leaves set_epoch to the user.
         has_hook = any(isinstance(hook, DistSamplerSeedHook) for hook in self._runner.hooks)
         seeds = partial(seed_of_rank, self._runner) if self.seed_steps else None
-        return Finder(
+        return FastForward(
             self._loader, self._recipe, self.by_epoch, has_hook or not self.by_epoch, seeds
         )
 
@@ -109,16 +111,16 @@ class Tracker:
                 self._write_note(self._replay_ended_epoch())
             progress.position = Position(progress.position.seed, progress.epochs)
             progress.last_batch = None
-        rest = self._finder.rest(progress.position)
+        rest = self._fast_forward.rest(progress.position)
         self._write_note(rest.last_used)
         return rest.batches
 
     def _replay_ended_epoch(self) -> Batch | None:
         """Its last batch as the sampler now gives it, or None if there is none to compare with."""
         position = self.progress.position
-        if not self.progress.last_batch or position.needs_redeal(self._recipe.split):
+        if not self.progress.last_batch or position.needs_reshard(self._recipe.sharding):
             return None
-        rest = self._finder.rest(position)
+        rest = self._fast_forward.rest(position)
         deque(rest.batches, maxlen=0)  # A sampler that keeps state must reach the epoch's end.
         return rest.last_used
 
@@ -126,25 +128,64 @@ class Tracker:
         if note := self._unwritten_note:
             source = self.source or 'the checkpoint'
             rescales = bool((self._runner.auto_scale_lr or {}).get('enable')) and bool(self.source)
-            line = note.line(source, self._recipe.split, replayed_batch, self.seed_steps, rescales)
+            line = note.line(
+                source, self._recipe.sharding, replayed_batch, self.seed_steps, rescales
+            )
             self._runner.logger.log(*line)
             self._unwritten_note = None
 
-    def _all_epochs(self, batches: Iterator[Batch | None]) -> Iterator[feed.Drawn | None]:
+    def _all_epochs(self, batches: Iterator[Batch | None]) -> Iterator[feed.DrawnBatch | None]:
         """``batches`` and then all later epochs, with a None after each pass over the data."""
         for epoch in count(self.progress.position.epoch):
             for batch in batches:
-                yield None if batch is None else feed.Drawn(epoch, batch)
+                yield None if batch is None else feed.DrawnBatch(epoch, batch)
             yield None
-            batches = self._finder.epochs.batches(epoch + 1)
+            batches = self._fast_forward.epochs.batches(epoch + 1)
 
     def _load(
-        self, batches: Iterator[feed.Drawn], start_state: torch.Tensor | None = None
+        self, batches: Iterator[feed.DrawnBatch], start_state: torch.Tensor | None = None
     ) -> Iterator[object]:
         runner, position = self._runner, self.progress.position
         seed = runner.seed if self.seed_steps else None
         loaded = feed.load(self._loader, batches, runner.iter, seed, self.bad_samples, start_state)
         for drawn, self.batch in loaded:
-            position = position.after_step(drawn.epoch, self._recipe.split)
+            position = position.after_step(drawn.epoch, self._recipe.sharding)
             self._loaded_up_to = position, drawn.indices
             yield self.batch
+
+
+class ProgressHook(Hook):
+    """A resumable loop adds this hook to its runner. No config names it."""
+
+    # The position must have moved on before any other hook can save a checkpoint.
+    priority = 'HIGHEST'
+
+    def __init__(self, tracker: Tracker) -> None:
+        self.tracker = tracker
+        self._ranks: list[SavedRank] | None = None
+
+    @contextmanager
+    def saving(self, ranks: list[SavedRank] | None) -> Iterator[None]:
+        """A checkpoint that is saved in this block gets the ranks' states."""
+        self._ranks = ranks
+        try:
+            yield
+        finally:
+            self._ranks = None
+
+    def after_train_iter(self, runner: Runner, **_: object) -> None:
+        self.tracker.count_step()
+
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
+        self.tracker.progress.validated = True
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        progress, bad_samples = self.tracker.progress, self.tracker.bad_samples
+        listed = bad_samples.as_records() if bad_samples else []
+        checkpoint[KEY] = dict(progress.as_record(), ranks=self._ranks, bad_samples=listed)
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        loaded = self.tracker.loaded = LoadedState.of(checkpoint)
+        fits = loaded.fits(self.tracker.by_epoch, checkpoint.get('meta', {}).get('iter', 0))
+        if fits and loaded.has_gradients and isinstance(runner, HasResilience):
+            mute_lost_gradient_warning(runner)

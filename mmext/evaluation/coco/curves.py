@@ -1,10 +1,15 @@
-"""Matches detections with the truth through hotcoco, which gets arrays where it can."""
+"""COCO's curves through hotcoco, and the figures that mmdet takes from them."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import hotcoco
 import numpy as np
+from mmdet.evaluation.functional import bbox_overlaps
+
+AP_ITEMS = ('mAP', 'mAP_50', 'mAP_75', 'mAP_s', 'mAP_m', 'mAP_l')
+AR_ITEMS = ('AR@100', 'AR@300', 'AR@1000', 'AR_s@1000', 'AR_m@1000', 'AR_l@1000')
 
 
 class Curves(NamedTuple):
@@ -14,7 +19,7 @@ class Curves(NamedTuple):
     recall: np.ndarray  # The same without the second.
 
 
-class Truth:
+class CocoTruth:
     """Images and classes are numbered by their places, since COCO files also have ids of text.
 
     Args:
@@ -110,3 +115,62 @@ class Truth:
         # Small, medium and large go by the mask's area, and not the box's.
         detections.update_anns(ids=np.arange(1, len(masks) + 1), area=hotcoco.mask.area(masks))
         return detections
+
+
+def summary(curves: Curves, thresholds: Sequence[float], caps: Sequence[int]) -> dict[str, float]:
+    """-1 where there is nothing to measure. ``caps`` are in rising order."""
+    precision, recall = curves
+    # COCO's mAP is at 100 detections an image, and its other figures at the third cap.
+    at_100 = precision[..., 0, np.equal(caps, 100)]
+    parts = [at_100, *_ap_parts(precision[..., 2], thresholds)[1:]]
+    parts += [recall[:, :, 0, cap] for cap in range(3)]
+    parts += [recall[:, :, size, 2] for size in (1, 2, 3)]
+    return dict(zip(AP_ITEMS + AR_ITEMS, (_mean(part, -1) for part in parts), strict=True))
+
+
+def by_class(curves: Curves, thresholds: Sequence[float]) -> list[list[float]]:
+    """``AP_ITEMS`` for each class, at the highest cap. NaN where there is nothing to measure."""
+    classes = np.moveaxis(curves.precision[..., -1], 2, 0)
+    return [[_mean(part, np.nan) for part in _ap_parts(own, thresholds)] for own in classes]
+
+
+def _ap_parts(precision: np.ndarray, thresholds: Sequence[float]) -> list[np.ndarray]:
+    """From precision with thresholds on its first axis, and area ranges on its last."""
+    at_iou = [precision[np.isclose(thresholds, iou), ..., 0] for iou in (0.5, 0.75)]
+    return [precision[..., 0], *at_iou, *(precision[..., size] for size in (1, 2, 3))]
+
+
+def _mean(values: np.ndarray, default: float) -> float:
+    known = values[values > -1]
+    return known.mean() if known.size else default
+
+
+def proposal_recalls(
+    annotations: Sequence[dict], found: Sequence[dict], thresholds: Sequence[float], caps: list[int]
+) -> np.ndarray:
+    """For each cap, the mean over thresholds of the share of objects that have a proposal."""
+    objects = defaultdict(list)
+    for annotation in annotations:
+        if not (annotation.get('ignore') or annotation.get('iscrowd')):
+            x, y, width, height = annotation['bbox']
+            objects[annotation['image_id']].append((x, y, x + width, y + height))
+    hits = np.zeros(len(caps))
+    for image in found:
+        boxes = image['bboxes']
+        if image['img_id'] in objects and len(boxes):
+            best_first = boxes[np.argsort(boxes[:, 4])[::-1]] if boxes.shape[1] == 5 else boxes
+            overlaps = bbox_overlaps(np.array(objects[image['img_id']]), best_first[:, :4])
+            hits += [
+                np.greater_equal.outer(_paired(overlaps[:, :n]), thresholds).sum() for n in caps
+            ]
+    return hits / len(thresholds) / max(1, sum(map(len, objects.values())))
+
+
+def _paired(overlaps: np.ndarray) -> np.ndarray:
+    """The IoUs of objects and proposals that are paired one to one, the closest pair first."""
+    left, paired = overlaps.copy(), np.empty(min(overlaps.shape), overlaps.dtype)
+    for place in range(len(paired)):
+        row, column = divmod(int(left.argmax()), left.shape[1])
+        paired[place] = left[row, column]
+        left[row], left[:, column] = -1, -1
+    return paired

@@ -11,10 +11,8 @@ from mmengine.logging import MMLogger
 
 from mmext.core.log import text_table
 
-from .curves import Truth
-from .figures import AP_ITEMS, AR_ITEMS, by_class, summary
+from .curves import AP_ITEMS, AR_ITEMS, CocoTruth, by_class, proposal_recalls, summary
 from .mask_encoding import encode_masks
-from .proposals import proposal_recalls
 
 
 class FastCocoMetric(CocoMetric):
@@ -32,7 +30,7 @@ class FastCocoMetric(CocoMetric):
                 f'proposal_nums={self.proposal_nums} must have three numbers, as in (100, 300, 1000)'
             )
         self._thresholds = np.atleast_1d(self.iou_thrs).tolist()
-        self._truth: Truth | None = None
+        self._truth: CocoTruth | None = None
 
     def process(self, data_batch: dict, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -72,7 +70,7 @@ class FastCocoMetric(CocoMetric):
                 break
         return figures
 
-    def _read_truth(self, labelled: Sequence[dict]) -> Truth:
+    def _read_truth(self, labelled: Sequence[dict]) -> CocoTruth:
         classes = self.dataset_meta['classes']
         if self._coco_api is None:
             if self.outfile_prefix is None:
@@ -85,7 +83,7 @@ class FastCocoMetric(CocoMetric):
         self.img_ids = api.get_img_ids()
         annotations = api.dataset.get('annotations', [])
         self._warn_where_coco_metric_errs(annotations)
-        return Truth(api.imgs, annotations, self.cat_ids)
+        return CocoTruth(api.imgs, annotations, self.cat_ids)
 
     def _warn_where_coco_metric_errs(self, annotations: list[dict]) -> None:
         ids = [annotation['id'] for annotation in annotations]
@@ -100,7 +98,7 @@ class FastCocoMetric(CocoMetric):
                 f"FastCocoMetric's figures may differ from CocoMetric's, which {error}."
             )
 
-    def _score(self, truth: Truth, found: Sequence[dict], metric: str) -> dict[str, float]:
+    def _score(self, truth: CocoTruth, found: Sequence[dict], metric: str) -> dict[str, float]:
         logger = MMLogger.get_current_instance()
         thresholds, caps = self._thresholds, sorted(self.proposal_nums)
         curves = truth.score(found, metric, thresholds, caps)
@@ -128,7 +126,7 @@ class FastCocoMetric(CocoMetric):
         return [self._coco_api.cats[category]['name'] for category in self.cat_ids]
 
 
-def _truth_of_samples(labelled: Sequence[dict], classes: int) -> Truth:
+def _truth_of_samples(labelled: Sequence[dict], classes: int) -> CocoTruth:
     """From the instances that a pipeline has packed, where there is no ``ann_file``."""
     annotations = []
     for image in labelled:
@@ -144,7 +142,7 @@ def _truth_of_samples(labelled: Sequence[dict], classes: int) -> Truth:
                     segmentation=instance.get('mask') or None,
                 )
             )
-    return Truth({image['img_id']: image for image in labelled}, annotations, range(classes))
+    return CocoTruth({image['img_id']: image for image in labelled}, annotations, range(classes))
 
 
 def _printed(values: Sequence[float]) -> list[str]:

@@ -1,6 +1,6 @@
 """Decoded blocks in one file that all processes of a job on a machine share.
 
-    ledger | index: key -> position | log: positions, oldest first | ring of blocks
+    counters | index: key -> position | log: positions, oldest first | ring of blocks
 
 Blocks of any size are appended to the ring, over the oldest ones. The *head* counts every byte ever
 appended, so a block is intact exactly while ``position >= head - capacity``.
@@ -32,8 +32,7 @@ import numpy as np
 from mmengine.logging import MMLogger
 
 from . import cache_file
-from .cache_counters import ROW_BYTES, Count, Ledger
-from .locks import Claims, try_lock, unlock
+from .cache_file import ROW_BYTES, CacheCounters, Claims, Count, try_lock, unlock
 
 Key = tuple[int, int]
 Load = Callable[[Key], np.ndarray]
@@ -97,16 +96,16 @@ class BlockCache:
         if self._pid != os.getpid():
             # Freeing the parent's mapping closes a descriptor, which drops all locks on the file.
             vars(self).pop('_ledger', None)
-            self._ledger, self._claims = Ledger(self._fd, self._rows), Claims(self._fd)
+            self._counters, self._claims = CacheCounters(self._fd, self._rows), Claims(self._fd)
             self._storing, self._pid = threading.Lock(), os.getpid()
 
     def counters(self) -> dict[str, int]:
         """Totals over all processes of the job on this machine."""
         self._join()
-        hits, misses, stored = map(self._ledger.total, Count)
+        hits, misses, stored = map(self._counters.total, Count)
         forgotten = max(0, stored - self._buckets * _WAYS)
         evictions = bisect_left(range(stored), self._oldest(), forgotten, key=self._logged)
-        held = min(self._ledger.head(), self.capacity)
+        held = min(self._counters.head(), self.capacity)
         return dict(hits=hits, misses=misses, evictions=evictions, bytes=held, size=self.size)
 
     def has_overflowed(self) -> bool:
@@ -149,7 +148,7 @@ class BlockCache:
     def fetch(self, key: Key, load: Load) -> None:
         """Bring a block into the cache, unless it is there or another thread is at it."""
         self._join()
-        if self._ledger.row is not None and not self._full and self._claims.take(key):
+        if self._counters.row is not None and not self._full and self._claims.take(key):
             try:
                 if self.absent([key]):
                     self._store(key, load(key))
@@ -169,12 +168,12 @@ class BlockCache:
                 target[...] = np.ndarray(shape, target.dtype, self._map, offset)[part]
         oldest = self._oldest()
         missing = [piece for piece, at in zip(pieces, positions, strict=True) if at < oldest]
-        self._ledger.add(Count.HITS, len(pieces) - len(missing))
+        self._counters.add(Count.HITS, len(pieces) - len(missing))
         return missing
 
     def _store(self, key: Key, block: np.ndarray) -> None:
-        self._ledger.add(Count.MISSES)
-        if block.nbytes > self.capacity or self._ledger.row is None:
+        self._counters.add(Count.MISSES)
+        if block.nbytes > self.capacity or self._counters.row is None:
             return
         try:
             with self._storing:
@@ -183,9 +182,9 @@ class BlockCache:
                 offset = self._ring + position % self.capacity
                 try:
                     self._write(
-                        _WORD.pack(position), self._log_slot(self._ledger.total(Count.STORED))
+                        _WORD.pack(position), self._log_slot(self._counters.total(Count.STORED))
                     )
-                    self._ledger.add(Count.STORED)
+                    self._counters.add(Count.STORED)
                     self._write(np.ascontiguousarray(block).data.cast('B'), offset)
                 finally:
                     unlock(self._fd, offset, block.nbytes)
@@ -201,7 +200,7 @@ class BlockCache:
     def _reserve(self, size: int) -> int | None:
         """Lock room at the head of the ring, and move the head past it."""
         for attempt in range(1, 33):
-            position = head = self._ledger.head()
+            position = head = self._counters.head()
             if head % self.capacity + size > self.capacity:  # A block never wraps around.
                 position += -head % self.capacity
             offset, end = (
@@ -209,14 +208,14 @@ class BlockCache:
                 position + size + -size % _ALIGNMENT,
             )
             if try_lock(self._fd, offset, size):
-                if self._ledger.head() == head:
-                    self._ledger.move_head(end)
+                if self._counters.head() == head:
+                    self._counters.move_head(end)
                     return position
                 unlock(self._fd, offset, size)
             elif attempt % 8:  # Another writer is about to move the head.
                 time.sleep(0.0002)
             else:  # It has stalled, and may write here whenever it goes on.
-                self._ledger.move_head(end)
+                self._counters.move_head(end)
         return None
 
     def _enter(self, key: Key, position: int) -> None:
@@ -240,7 +239,7 @@ class BlockCache:
         return newest
 
     def _oldest(self) -> int:
-        return max(0, self._ledger.head() - self.capacity)
+        return max(0, self._counters.head() - self.capacity)
 
     def _bucket_start(self, key: Key) -> int:
         return self._index + _BUCKET * (hash(key) % self._buckets)

@@ -1,28 +1,146 @@
-"""Decides how far ahead of the sampler a dataset reads, and on how many threads."""
+"""Brings the blocks of the next tiles into the cache, on threads, before they are needed."""
 
+import atexit
 import os
-from collections.abc import Callable
-from functools import partial
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 from mmengine.dist import get_world_size
 from torch.utils.data import get_worker_info
 
-from mmext.dist.machines import machine_count
+from mmext.core.memory_file import MemoryFile
+from mmext.dist.env import machine_count
 from mmext.geo.io.grid import Window
-from mmext.geo.io.network import AT_ONCE
+from mmext.geo.io.network import AT_ONCE, BackgroundThread
 
-from .background import Job, background
 from .blocks import BlockCache
-from .lookahead import Foresight
-from .reader import SceneReader
-from .readers import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, REMOTE
+from .reader import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, REMOTE, SceneReader
 
+_SCALE = 1 << 20  # A share is stored as a whole number of these.
+_LARGEST_BATCH = 64
+Job = Callable[[], None]
 # Tiles ahead: enough to keep every request busy, or the threads that decode local scenes.
 _REMOTE_DEPTH, _LOCAL_DEPTH, _LOCAL_THREADS = 64, 8, 2
 _CACHE_SHARE = 1 / 4  # What all ranks of a machine may have read ahead.
 
 Locate = Callable[[int], tuple[SceneReader, Window]]
+
+
+class DrawOrder:
+    """A rank's sampler states its order, and the rank and its workers each find their place in it.
+
+    A read is a sign of a place only if the draw before that was read lately too, and it takes two
+    signs in a row to believe one. So a resume is followed from its third tile, and the tiles that
+    Mosaic picks at random are not.
+
+    Args:
+        world_size: Without a stated order, tiles are expected 1 or this many apart, as in validation.
+    """
+
+    def __init__(self, world_size: int) -> None:
+        self._world_size = world_size
+        # Its length, its share, the draws, the draws sorted, and the place of each of those.
+        self._file = MemoryFile.create('mmext-order')
+        os.ftruncate(self._file.fd, 16)
+        self._lately: deque[int] = deque(maxlen=8)
+        self._place = 0
+
+    def __reduce__(self) -> tuple:
+        """A worker follows its rank's order, and any other copy starts without one."""
+        return DrawOrder, (self._world_size,), vars(self) if MemoryFile.can_be_sent() else None
+
+    def expect(self, draws: np.ndarray, share: float) -> None:
+        """``share`` is the part that these are of all the rank's draws."""
+        places = np.argsort(draws, kind='stable')
+        # A worker that reads while this is written at worst fetches some tiles in vain.
+        self._file.write(
+            np.concatenate([draws, draws[places], places], dtype=np.int64).tobytes(), 16
+        )
+        self._file.write(np.array([len(draws), share * _SCALE], np.int64).tobytes(), 0)
+
+    def following(self, index: int, most: int, workers: int) -> list[int]:
+        """Up to ``most`` indices, which may lie outside the dataset."""
+        try:
+            return self._in_order(index, most, workers) or self._in_steps(index, most, workers)
+        finally:
+            self._lately.append(index)
+
+    def _in_order(self, index: int, most: int, workers: int) -> list[int]:
+        gaps = {1, workers}  # In batches of one, a worker reads every `workers`-th draw.
+        length, share = np.frombuffer(os.pread(self._file.fd, 16, 0), np.int64).tolist()
+        numbers = np.frombuffer(self._file.view(), np.int64)[2 : 2 + 3 * length]
+        draws, ranked, places = numbers.reshape(3, length)
+        most = -(-most * share // _SCALE)
+        for place in places[slice(*ranked.searchsorted([index, index + 1]))].tolist():
+            earlier = [n for gap in gaps for n in draws[place - gap :][:1].tolist()]
+            if place < workers or any(draw in self._lately for draw in earlier):
+                last, self._place = self._place, place
+                if place < workers or 0 < place - last <= workers * _LARGEST_BATCH:
+                    return draws[place + 1 :][:most].tolist()
+        return []
+
+    def _in_steps(self, index: int, most: int, workers: int) -> list[int]:
+        """A worker's indices rise by one step within a batch, and by many from batch to batch."""
+        rises = [after - before for before, after in pairwise([*self._lately, index])]
+        step = 1 if any(rise % self._world_size for rise in rises) else self._world_size
+        largest = step * (1 + (workers - 1) * _LARGEST_BATCH)
+        if len(rises) < 2 or not all(0 < rise <= largest for rise in rises):
+            return []
+        return list(range(index + step, index + step * (most + 1), step))
+
+
+class PrefetchThreads:
+    def __init__(self) -> None:
+        self._jobs: deque[Job] = deque()
+        self._changed = threading.Condition()
+        self._threads = self._busy = 0
+
+    def add(self, urgent: Sequence[Job], later: Sequence[Job], threads: int) -> None:
+        with self._changed:
+            self._jobs.extendleft(urgent)
+            self._jobs.extend(later)
+            while self._threads < min(threads, self._busy + len(self._jobs)):
+                BackgroundThread(target=self._work, name='mmext-read-ahead', daemon=True).start()
+                self._threads += 1
+            self._changed.notify(len(urgent) + len(later))
+
+    def _work(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._jobs)
+                job = self._jobs.popleft()
+                self._busy += 1
+            with suppress(Exception):  # Whoever needs the block will meet the error, and report it.
+                job()
+            del job  # Or an idle thread would keep its cache alive.
+            with self._changed:
+                self._busy -= 1
+
+    def stop(self, patience: float = 20) -> None:
+        """Drop the jobs that have not begun, and wait for the others."""
+        with self._changed:
+            self._jobs.clear()
+            while self._busy and patience > 0:
+                self._changed.wait(0.01)
+                patience -= 0.01
+
+
+@cache
+def _of_process(pid: int) -> PrefetchThreads:
+    return PrefetchThreads()
+
+
+def prefetch_threads() -> PrefetchThreads:
+    return _of_process(os.getpid())
+
+
+# GDAL is torn down as the process exits, which would crash a thread that is still inside it.
+atexit.register(lambda: prefetch_threads().stop())
 
 
 class ReadAhead:
@@ -36,7 +154,7 @@ class ReadAhead:
         self._cache, self._remote = cache, bool(facts[:, REMOTE].any())
         self._exceeds_cache = facts[:, DECODED_BYTES].sum() > cache.capacity
         world_size = get_world_size()
-        self.foresight = Foresight(world_size)
+        self.order = DrawOrder(world_size)
         ranks = -(-world_size // machine_count(world_size))
         self._cores = len(os.sched_getaffinity(0)) // ranks
 
@@ -61,7 +179,7 @@ class ReadAhead:
         workers = worker.num_workers if (worker := get_worker_info()) else 1
         if not self._remote and self._cores < _LOCAL_THREADS * workers:
             return
-        following = self.foresight.following(index, self._depth, workers)
+        following = self.order.following(index, self._depth, workers)
         new = [other for other in following if 0 <= other < size and other not in self._asked]
         self._asked = following or self._asked
         # The reader fetches this tile's blocks one by one, so threads start on all but the first.
@@ -69,7 +187,7 @@ class ReadAhead:
         later = [job for other in new for job in _jobs(*locate(other))]
         if urgent or later:
             threads = max(4, AT_ONCE // workers) if self._remote else _LOCAL_THREADS
-            background().add(urgent, later, threads)
+            prefetch_threads().add(urgent, later, threads)
 
 
 def _jobs(reader: SceneReader, window: Window) -> list[Job]:

@@ -7,13 +7,13 @@ from typing import Literal
 import numpy as np
 import shapely
 
-from .band_files import Band, band_file
 from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
 from .ground import moved, pixel_metres, pixel_sides, whole
 from .resample import resampled, with_size
 from .scene import Scene, describe, fingerprint
 from .scene_names import BAND, public_name
-from .source_files import Parts
+from .source_files import SourceFiles
+from .view import Band, band_file
 
 _LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
 _SAME_SIZE = 0.03  # Pixels that are this close to a gsd would only be blurred.
@@ -129,7 +129,7 @@ def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
         dtype=np.result_type(*(layer.dtype for layer in layers)),
         nodata=layers[0].nodata,
         band_nodata=None if np.isnan(np.hstack(nodata)).all() else np.hstack(nodata),
-        parts=Parts(
+        parts=SourceFiles(
             [file for part in parts for file in part.paths],
             [stamp for part in parts for stamp in part.stamps],
             np.vstack([part.areas for part in parts]),

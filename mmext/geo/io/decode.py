@@ -16,7 +16,7 @@ from rasterio.windows import Window as GdalWindow
 
 from .encoding import converted
 from .grid import Window, lattice, transformer
-from .handles import Source, with_raster
+from .handles import RasterSource, with_raster
 from .network import HAS_CHANGED
 from .scene import Scene
 from .scene_names import is_url
@@ -130,7 +130,7 @@ def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
         return with_raster(_for_masks(scene), read, max_open)[..., 0] > 0
 
 
-def _for_masks(scene: Scene) -> Source:
+def _for_masks(scene: Scene) -> RasterSource:
     return scene.source._replace(eager=True) if is_url(scene.path) else scene.source
 
 
@@ -143,7 +143,7 @@ def has_alpha_mask(scene: Scene) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _is_two_valued(source: Source, band: int) -> bool:
+def _is_two_valued(source: RasterSource, band: int) -> bool:
     def sample(raster: DatasetReader) -> np.ndarray:
         width, height = min(raster.width, _PATCH), min(raster.height, _PATCH)
         places = product((0.2, 0.5, 0.8), repeat=2)

@@ -54,7 +54,7 @@ def _tap_loggers() -> None:
 
 
 @contextmanager
-def heeding_gdal(path: str) -> Iterator[None]:
+def catching_gdal_errors(path: str) -> Iterator[None]:
     """Turn a warning of damage into an error, and give any error of GDAL's its cause and no token."""
     _tap_loggers()
     outer = _listener.heard, _listener.path

@@ -16,7 +16,7 @@ from rasterio.io import DatasetReader
 
 from mmext.core.sizes import MIB
 
-from .gdal_errors import heeding_gdal
+from .gdal_errors import catching_gdal_errors
 from .network import over_network
 from .scene_names import for_gdal, is_url
 
@@ -38,7 +38,7 @@ _SETTINGS = dict(
 _EAGER = dict(GTIFF_USE_DEFER_STRILE_LOADING='NO')
 
 
-class Source(NamedTuple):
+class RasterSource(NamedTuple):
     """What to open. A rewritten file has another ``version``, so its old handle is not used."""
 
     path: str
@@ -51,7 +51,7 @@ class Source(NamedTuple):
 
 
 class _Handle(NamedTuple):
-    source: Source
+    source: RasterSource
     raster: DatasetReader
     buffers: int
 
@@ -78,7 +78,7 @@ class _Pool:
             self.users -= 1
             self._changed.notify_all()
 
-    def take(self, source: Source) -> _Handle | None:
+    def take(self, source: RasterSource) -> _Handle | None:
         with self._changed:
             for place in reversed(range(len(self._idle))):
                 if self._idle[place][0].source == source:
@@ -122,7 +122,7 @@ os.register_at_fork(
 )
 
 
-def with_raster(source: Source, action: Callable[[DatasetReader], T], max_open: int = 0) -> T:
+def with_raster(source: RasterSource, action: Callable[[DatasetReader], T], max_open: int = 0) -> T:
     """Run ``action`` on the open raster, which may then stay open among ``max_open``."""
     attempt = partial(_attempt, source, action, max_open)
     if is_url(source.path):
@@ -131,7 +131,10 @@ def with_raster(source: Source, action: Callable[[DatasetReader], T], max_open: 
 
 
 def _attempt(
-    source: Source, action: Callable[[DatasetReader], T], max_open: int, settings: dict[str, str]
+    source: RasterSource,
+    action: Callable[[DatasetReader], T],
+    max_open: int,
+    settings: dict[str, str],
 ) -> T:
     with _pool:
         handle = _pool.take(source)
@@ -140,7 +143,7 @@ def _attempt(
         settings = settings | _EAGER if source.eager else settings
         with nullcontext() if settled else rasterio.Env(**_SETTINGS, **settings):
             try:
-                with heeding_gdal(source.path):
+                with catching_gdal_errors(source.path):
                     handle = handle or _open(source)
                     is_tiff = handle.raster.driver == 'GTiff'
                     least = _GEOTIFF_CACHE_BYTES if is_tiff else _OTHER_CACHE_BYTES
@@ -158,7 +161,7 @@ def _attempt(
             return result
 
 
-def _open(source: Source) -> _Handle:
+def _open(source: RasterSource) -> _Handle:
     # warnings.catch_warnings, which would undo this, is not safe among threads.
     if not any(NotGeoreferencedWarning in rule for rule in warnings.filters):
         warnings.filterwarnings('ignore', category=NotGeoreferencedWarning, module='rasterio')

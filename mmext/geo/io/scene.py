@@ -15,11 +15,11 @@ from mmext.core.sizes import MIB
 from .encoding import UNSTATED, Encoding, stated_encoding
 from .georeference import stored_grid
 from .grid import Grid, warped_grid
-from .handles import Source, with_raster
+from .handles import RasterSource, with_raster
 from .network import unchanged_from_now
 from .orientation import Orientation
 from .scene_names import absolute, file_name, is_url, public_name
-from .source_files import Parts
+from .source_files import SourceFiles
 
 _BLOCK_SIDE = 512
 _STRIP_BYTES = 2 * MIB
@@ -47,7 +47,7 @@ class Scene:
     # Each channel's nodata value if the file states one, and otherwise NaN.
     band_nodata: np.ndarray | None = None
     orientation: Orientation = field(default_factory=Orientation)
-    parts: Parts | None = None
+    parts: SourceFiles | None = None
     unchanged_since: int = 0
     layers: tuple['Scene', ...] = ()  # If it has a file for each band: those, on its own grid.
     colours: tuple[str, ...] = ()  # How the file tags each of its bands, as 'red' or 'alpha'.
@@ -61,7 +61,7 @@ class Scene:
         return public_name(self.path)
 
     @property
-    def source(self) -> Source:
+    def source(self) -> RasterSource:
         """How to open the file for its pixels."""
         options: dict[str, str | int] = dict(driver=self.driver)
         if self.overview is not None:
@@ -73,7 +73,7 @@ class Scene:
         )
         # A VRT's parts may be remote, where GDAL takes a block that it cannot look up for a blank one.
         eager = self.driver == 'VRT'
-        return Source(
+        return RasterSource(
             self.path,
             self.version,
             tuple(options.items()),
@@ -139,7 +139,7 @@ def describe(
     def opened(since: int) -> Scene:
         # Asking a server for each file that might lie beside a scene takes nine more requests.
         may_be_cog = is_url(path) and file_name(path).suffix.lower() in ('.tif', '.tiff', '')
-        source = Source(path, unchanged_since=since)
+        source = RasterSource(path, unchanged_since=since)
         scene = with_raster(source._replace(sidecars=False), inspect_cog) if may_be_cog else None
         return replace(scene or with_raster(source, inspect), unchanged_since=since)
 
@@ -182,7 +182,7 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
     if raster.count == 0:
         choice = list(map(public_name, raster.subdatasets))
         raise ValueError(f'{name} has no bands of its own: name one of {choice}')
-    parts = Parts.of(raster)
+    parts = SourceFiles.of(raster)
     colours = list(raster.colorinterp)
     # bands=[1] asks for a palette's stored values.
     paletted = colours[0] == ColorInterp.palette and tuple(bands or ()) != (1,)

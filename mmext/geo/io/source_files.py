@@ -25,23 +25,23 @@ _SAMPLE_BYTES = 1024
 
 
 @dataclass(frozen=True)
-class Parts:
+class SourceFiles:
     paths: list[str]
     stamps: list[tuple[int, int, int, int]]
     areas: np.ndarray  # Where in the scene each file shows.
 
     @classmethod
-    def of(cls, raster: DatasetReader) -> 'Parts':
+    def of(cls, raster: DatasetReader) -> 'SourceFiles':
         """Also refuses a file among them that has been cut short."""
         found = [(file, area) for path, area in _files(raster) if (file := _on_disk(path))]
         paths, areas = [file for file, _ in found], [area for _, area in found]
         return cls(paths, list(map(_stamp, paths)), np.reshape(areas, (-1, 4)))
 
-    def with_sidecar(self, ending: str) -> 'Parts':
+    def with_sidecar(self, ending: str) -> 'SourceFiles':
         """For overviews or a mask that are in use. A GIS may rebuild others at any time."""
         extra = [path + ending for path in self.paths[:1] if os.path.isfile(path + ending)]
         areas = np.vstack([self.areas, *[_WHOLE] * len(extra)])
-        return Parts(self.paths + extra, self.stamps + list(map(_stamp, extra)), areas)
+        return SourceFiles(self.paths + extra, self.stamps + list(map(_stamp, extra)), areas)
 
     def changed(self, area: Area = _WHOLE) -> str | None:
         """A file that shows in ``area``, and is no longer the one that it was."""

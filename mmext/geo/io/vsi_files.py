@@ -12,7 +12,7 @@ import rasterio.shutil
 from pyogrio.util import vsi_path
 from rasterio.errors import RasterioIOError
 
-from .gdal_errors import heeding_gdal
+from .gdal_errors import catching_gdal_errors
 from .network import IS_MISSING, over_network
 from .scene_names import for_gdal, is_url, public_name
 
@@ -72,7 +72,7 @@ def with_file(path: str, action: Callable[[BinaryIO], T]) -> T:
 
     def attempt(settings: dict[str, str]) -> T:
         name = vsi_path(for_gdal(path))
-        with rasterio.Env(**settings), heeding_gdal(path), open_file(name) as file:
+        with rasterio.Env(**settings), catching_gdal_errors(path), open_file(name) as file:
             return action(file)
 
     if is_url(path):

@@ -7,9 +7,8 @@ import shapely
 
 from mmext.geo.io.geometry import footprint, polygonal, whereabouts
 from mmext.geo.io.ground import NOWHERE, whole
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import absolute, file_name, public_name
+from mmext.geo.io.scene_names import FilePattern, absolute, file_name, public_name
 from mmext.geo.io.vsi_files import exists
 
 from .label_file import PIXELS, LabelOptions, OtherFormat

@@ -11,8 +11,7 @@ from mmext.geo.io.scene_names import file_name, public_name
 
 from .in_pixels import PixelFile
 from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat
-from .label_text import read_text, tidy
-from .sheet import Sheet, column_key
+from .label_text import Sheet, column_key, read_text, tidy
 from .vector import VectorFile, usable_labels
 
 # For each coordinate, the keys that its column may have. The first layout that a file has counts.

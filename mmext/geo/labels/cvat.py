@@ -11,11 +11,10 @@ from mmext.geo.io.geometry import mask_outline
 from mmext.geo.io.scene_names import public_name
 from mmext.geo.targets.rotation import turned_corners
 
-from .in_pixels import PixelFile
+from .in_pixels import DrawnShape, PixelFile, ellipse, gathered, polygon
 from .label_file import LabelOptions, OtherFormat, reading_as
 from .label_text import read_xml
 from .matching import refuse_namesakes
-from .shapes import Drawn, ellipse, gathered, polygon
 
 
 def read_cvat(path: str, options: LabelOptions) -> PixelFile:
@@ -35,7 +34,7 @@ def read_cvat(path: str, options: LabelOptions) -> PixelFile:
         images = dict(zip(listed, root.iter('image'), strict=True))
         sizes = {name: _numbers(image, 'width', 'height') for name, image in images.items()}
         labels, names = gathered(
-            Drawn(shape, entry.attrib['label'], name, int(entry.get('group_id', 0)) or None)
+            DrawnShape(shape, entry.attrib['label'], name, int(entry.get('group_id', 0)) or None)
             for name, image in images.items()
             for entry in image
             if entry.tag != 'tag'

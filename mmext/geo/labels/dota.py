@@ -4,10 +4,9 @@ import re
 
 from mmext.geo.io.scene_names import file_name, public_name
 
-from .in_pixels import PixelFile
+from .in_pixels import DrawnShape, PixelFile, gathered, polygon
 from .label_file import LabelOptions, OtherFormat
 from .label_text import number, read_text
-from .shapes import Drawn, gathered, polygon
 
 _HEADER = re.compile(r'(imagesource|gsd|acquisition dates?)\s*:', re.IGNORECASE)
 # YOLO's lines have only numbers, and none after the first is 2 or more.
@@ -28,9 +27,9 @@ def read_dota(path: str, options: LabelOptions) -> PixelFile:
     return PixelFile.of_one_image(path, labels, options.scenes)
 
 
-def _object(cells: list[str], place: str) -> Drawn:
+def _object(cells: list[str], place: str) -> DrawnShape:
     if len(cells) < 9:
         raise ValueError(f'{place} has {len(cells)} values: give four corners, and then the class')
     is_difficult = len(cells) > 9 and cells[-1].isdecimal() and int(cells.pop()) > 0
     corners = [number(cell, place) for cell in cells[:8]]
-    return Drawn(polygon(corners), ' '.join(cells[8:]), ignored=is_difficult)
+    return DrawnShape(polygon(corners), ' '.join(cells[8:]), ignored=is_difficult)

@@ -1,17 +1,19 @@
-"""Labels in the pixels of the scenes' files, as most labelling tools have them."""
+"""Labels in the pixels of the scenes' files, and the shapes that labelling tools draw there."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import shapely
+from shapely import affinity
 
-from mmext.geo.io.geometry import apply_affine
+from mmext.geo.io.geometry import apply_affine, polygonal
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, public_name
 
-from .label_file import Labels, from_file_pixels
+from .label_file import Labels, class_name, from_file_pixels
 from .matching import match_images, namesake_doubts
 
 Size = tuple[float, float]  # Width and height. One that is not above 0 is not stated.
@@ -120,3 +122,44 @@ def check_size(label_path: str, size: Size, scene: Scene) -> None:
             f'{public_name(label_path)} labels {file_name(scene.path).name} at {stated} pixels, '
             f'but {scene.name} has {actual}: {remedy}'
         )
+
+
+class DrawnShape(NamedTuple):
+    shape: shapely.Geometry | None  # None for one without an area, such as a line.
+    name: object
+    image: str = ''
+    group: Hashable = None  # Areas of one image and class with the same group are one object.
+    ignored: bool = False
+
+
+def polygon(points: Sequence | np.ndarray) -> shapely.Geometry | None:
+    corners = np.array(points, float).reshape(-1, 2)
+    is_usable = len(corners) >= 3 and np.isfinite(corners).all()
+    return polygonal(shapely.Polygon(corners)) if is_usable else None
+
+
+def ellipse(
+    x: float, y: float, across: float, down: float, degrees: float = 0
+) -> shapely.Geometry | None:
+    """``across`` and ``down`` are its radii."""
+    if not np.isfinite(x + y + across + down + degrees):
+        return None
+    upright = affinity.scale(shapely.Point(x, y).buffer(1), across, down)
+    return affinity.rotate(upright, degrees, origin=(x, y))
+
+
+def gathered(drawn: Iterable[DrawnShape]) -> tuple[Labels, list[str]]:
+    """The labels, and the image of each."""
+    objects: dict[Hashable, DrawnShape] = {}
+    for number, one in enumerate(drawn):
+        is_part = one.group is not None and shapely.area(one.shape) > 0
+        key = (one.image, one.name, one.group) if is_part else number
+        whole = objects[key].shape | one.shape if key in objects else one.shape  # type: ignore[operator]
+        objects[key] = one._replace(shape=whole)
+    listed = list(objects.values())
+    labels = Labels(
+        np.array([one.shape for one in listed], object),
+        np.array([class_name(one.name) for one in listed], object),
+        np.array([one.ignored for one in listed], bool),
+    )
+    return labels, [one.image for one in listed]

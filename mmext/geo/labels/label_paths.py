@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from mmext.geo.io.find_scenes import SUFFIXES, SceneSpec
-from mmext.geo.io.patterns import FilePattern
-from mmext.geo.io.scene_names import absolute, file_name, is_url, scene_stem
+from mmext.geo.io.scene_names import FilePattern, absolute, file_name, is_url, scene_stem
 
 from .formats import read_labels
 from .in_pixels import PixelFile

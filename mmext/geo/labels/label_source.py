@@ -1,5 +1,6 @@
 """Finds each scene's objects, and accounts for every label that did not become one."""
 
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +9,17 @@ import numpy as np
 import shapely
 
 from mmext.geo.io.geometry import footprint, whereabouts
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import absolute, file_name, is_url, public_name
+from mmext.geo.io.scene_names import FilePattern, absolute, file_name, is_url, public_name
 from mmext.geo.io.vsi_files import exists
 
-from .class_names import Classes, spelling
 from .formats import read_labels
-from .label_file import LabelFile, LabelOptions
+from .label_file import LabelFile, LabelOptions, class_name
 from .label_paths import label_files
 from .vector import VectorFile
 
 _EDGE = 2  # Pixels by which a hand may miss the edge of a scene.
+OTHER = -1  # The number of a class that the dataset does not have.
 
 
 @dataclass
@@ -227,3 +227,33 @@ class LabelSource:
                 "the file's images"
             )
         return line, warnings
+
+
+def spelling(name: str) -> str:
+    """The same for names that differ only in case, spacing, a full stop or how accents are encoded."""
+    return ' '.join(unicodedata.normalize('NFKC', name).casefold().split()).rstrip('.')
+
+
+class Classes:
+    """``class_map`` takes a label's name to one of ``names``, or to None to leave the label out."""
+
+    def __init__(self, names: Sequence[object], class_map: Mapping | None = None) -> None:
+        self.names = list(map(str, names))
+        self._exact = {name: number for number, name in enumerate(self.names)}
+        self._spelt = {spelling(name): number for name, number in self._exact.items()}
+        mapped = {}
+        for name, target in (class_map or {}).items():
+            number = OTHER if target is None else self.number(class_name(target))
+            if number == OTHER and target is not None:
+                raise ValueError(
+                    f'class_map takes {name!r} to {target!r}, which is not among '
+                    f'classes={self.names}: add it there, or write None to leave {name!r} out'
+                )
+            mapped[class_name(name)] = number
+        self.mapped = list(mapped)
+        self._exact |= mapped
+        self._spelt |= {spelling(name): number for name, number in mapped.items()}
+
+    def number(self, name: str) -> int:
+        exact = self._exact.get(name)
+        return self._spelt.get(spelling(name), OTHER) if exact is None else exact

@@ -11,11 +11,10 @@ from shapely import affinity
 from mmext.geo.io.scene_names import file_name, public_name
 from mmext.geo.targets.rotation import turned_corners
 
-from .in_pixels import PixelFile
+from .in_pixels import DrawnShape, PixelFile, ellipse, gathered, polygon
 from .label_file import LabelOptions, OtherFormat, reading_as
 from .label_text import read_json
 from .matching import refuse_namesakes
-from .shapes import Drawn, ellipse, gathered, polygon
 
 _UPLOADED = re.compile(r'/data/upload/(\d+/)?([0-9a-f]{8}-)?|/data/local-files/\?d=')
 
@@ -46,7 +45,7 @@ def read_label_studio(path: str, options: LabelOptions) -> PixelFile:
         )
     with reading_as("Label Studio's JSON"):
         labels, images = gathered(
-            Drawn(_shape(region), _name(region), image)
+            DrawnShape(_shape(region), _name(region), image)
             for image, own in regions.items()
             for region in own
         )

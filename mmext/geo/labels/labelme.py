@@ -10,10 +10,9 @@ from shapely import affinity
 
 from mmext.geo.io.geometry import mask_outline
 
-from .in_pixels import PixelFile
+from .in_pixels import DrawnShape, PixelFile, ellipse, gathered, polygon
 from .label_file import LabelOptions, OtherFormat, reading_as
 from .label_text import read_json
-from .shapes import Drawn, ellipse, gathered, polygon
 
 
 def read_labelme(path: str, options: LabelOptions) -> PixelFile:
@@ -22,7 +21,7 @@ def read_labelme(path: str, options: LabelOptions) -> PixelFile:
         raise OtherFormat
     with reading_as('LabelMe JSON'):
         labels, _ = gathered(
-            Drawn(shape, one['label'], '', one.get('group_id'), bool(one.get('difficult')))
+            DrawnShape(shape, one['label'], '', one.get('group_id'), bool(one.get('difficult')))
             for one in content['shapes']
             for shape in _shapes(one)
         )

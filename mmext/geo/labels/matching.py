@@ -27,7 +27,7 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
         name, fits = as_path(written), list[tuple]()
         for key in reversed(_keys(name.stem, name)):
             fits = fits or [
-                (_likeness(name, place, label_folder), scene)
+                (_similarity(name, place, label_folder), scene)
                 for scene, place in namesakes.get(key, ())
                 if not _is_another_file(name, place, label_folder)
             ]
@@ -38,8 +38,8 @@ def match_images(label_path: str, names: Sequence[str], scenes: Sequence[str]) -
                 f'{" or ".join(public_name(scene) for _, scene in best[:2])}: put its folder into '
                 'its name, or give only one of those as a scene'
             )
-        for likeness, scene in best:
-            claims[scene].append((likeness, number))
+        for similarity, scene in best:
+            claims[scene].append((similarity, number))
     for scene, rivals in claims.items():
         if len(_best(rivals)) > 1:
             raise ValueError(
@@ -86,7 +86,7 @@ def _keys(stem: str, path: PurePosixPath) -> list[tuple[str, ...]]:
 
 
 def _best(fits: list) -> list:
-    most = max((likeness for likeness, _ in fits), default=None)
+    most = max((similarity for similarity, _ in fits), default=None)
     return [fit for fit in fits if fit[0] == most]
 
 
@@ -94,7 +94,7 @@ def _place(path: str) -> PurePosixPath:
     return file_name(path if is_url(path) else os.path.abspath(holder(path)))
 
 
-def _likeness(name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath) -> tuple:
+def _similarity(name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath) -> tuple:
     shared = os.path.commonprefix([name.parent.parts[::-1], place.parent.parts[::-1]])
     beside_labels = os.path.normpath(label_folder / name) == str(place)
     same_suffix = name.suffix.lower() == place.suffix.lower()

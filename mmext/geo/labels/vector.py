@@ -1,17 +1,22 @@
 """Labels on a map: GeoJSON, GeoPackage, Shapefile, or whatever else OGR reads."""
 
+import json
+import os
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import BinaryIO
 
 import numpy as np
 import pyogrio
 import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
 from pyogrio.util import vsi_path
+from rasterio.errors import RasterioIOError
 
 from mmext.core.tokens import without_queries
 from mmext.geo.io.geometry import (
@@ -26,11 +31,13 @@ from mmext.geo.io.geometry import (
 from mmext.geo.io.grid import is_in_degrees
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, for_gdal, is_url, public_name
+from mmext.geo.io.truncation import refuse_short
+from mmext.geo.io.vsi_files import with_file
 
-from .geojson import with_every_entry
 from .in_pixels import PixelFile
 from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, class_name
-from .truncated import refuse_cut_labels
+
+_TAIL_BYTES = 1 << 16
 
 
 @dataclass
@@ -216,3 +223,63 @@ def usable_labels(
     shapes, origins = np.concatenate([geometries[is_area], points])[order], origins[order]
     classes = None if names is None else np.array(list(map(class_name, names)), object)[origins]
     return Labels(shapes, classes, np.zeros(len(origins), bool)), origins, flaws
+
+
+def with_every_entry(path: str, found: int) -> bytes | None:
+    """The file with each entry as a feature. None if it has no more than the ``found`` ones."""
+    text = with_file(path, lambda file: file.read())
+    if len(re.findall(rb'"coordinates"\s*:', text)) <= found:  # Far quicker than parsing it.
+        return None
+    try:
+        content = json.loads(text)
+        entries = content['features']
+    except (ValueError, KeyError, TypeError):  # Such as a lone feature, which GDAL has read.
+        return None
+    features = [_as_feature(entry) for entry in _flattened(entries)]
+    if features == entries:
+        return None
+    return json.dumps(dict(content, features=features)).encode()
+
+
+def _flattened(entries: list) -> list[dict]:
+    """Joining two files by hand leaves one collection inside the other."""
+    parts = (
+        _flattened(entry['features']) if isinstance(entry.get('features'), list) else [entry]
+        for entry in entries
+        if isinstance(entry, dict)
+    )
+    return [entry for part in parts for entry in part]
+
+
+def _as_feature(entry: dict) -> dict:
+    if 'geometry' not in entry and {'coordinates', 'geometries'} & set(entry):
+        return dict(type='Feature', geometry=entry, properties=entry.get('properties'))
+    return dict(entry, type='Feature')
+
+
+def refuse_cut_labels(path: str) -> None:
+    suffix = file_name(path).suffix
+    if suffix.lower() == '.shp':
+        for part in ('shp', 'shx', 'dbf'):
+            part = part.upper() if suffix.isupper() else part
+            sibling = re.sub(rf'\{suffix}(?=\?|$)', f'.{part}', path)
+            with suppress(FileNotFoundError, RasterioIOError):  # OGR says which it cannot spare.
+                with_file(sibling, partial(refuse_short, path=sibling))
+    elif suffix.lower() in ('.gpkg', '.sqlite'):
+        with suppress(RasterioIOError):
+            with_file(path, partial(refuse_short, path=path))
+    elif suffix.lower() in ('.geojsonl', '.geojsons'):
+        with_file(path, partial(_check_last_line, path=path))
+
+
+def _check_last_line(file: BinaryIO, path: str) -> None:
+    size = file.seek(0, os.SEEK_END)
+    file.seek(max(0, size - _TAIL_BYTES))
+    if not file.read().rstrip(b' \t\r').endswith(b'\n'):
+        file.seek(0)
+        try:
+            json.loads(re.split(rb'[\n\x1e]', file.read())[-1])
+        except ValueError:
+            raise OSError(
+                f'{public_name(path)} is cut short in its last line: copy it again'
+            ) from None

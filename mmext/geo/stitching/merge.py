@@ -1,14 +1,26 @@
-"""Joins what overlapping tiles saw of the same object."""
+"""Joins what overlapping tiles saw of the same object.
 
+Detections are linked in the order of their similarity. Comparing all that touch would take the square
+of their density. So the surest links come first, which lie close by and are few to search, and each
+later round looks only at the detections that are still without a partner in the other tile.
+"""
+
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from mmext.geo.targets.boxes import area
+from mmext.geo.targets.boxes import area, centres, containing, intersection, touching
 
-from .links import EDGE, leaders
+# A box this close, in pixels, to a tile's edge inside the scene may have been cut by it.
+EDGE = 3
+# Two tiles saw the same object if their boxes agree this well where both could see...
+_SAME_IOU = 0.5
+# ...or if one box is cut and lies this much within the other.
+_SAME_COVER = 0.7
+_ROUNDS = (0.85, 0.7, _SAME_IOU)  # Their least IoUs. One more follows for the cut boxes.
 
 
 @dataclass
@@ -72,3 +84,114 @@ def merged(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]) -
     listed = parts.tolist()
     members = [listed[start:end] for start, end in pairwise([*starts.tolist(), len(parts)])]
     return Merged(found, members, np.unique(leader, return_inverse=True)[1])
+
+
+@dataclass
+class _Meetings:
+    """A row for each detection and each other tile that may have seen its object."""
+
+    detection: np.ndarray
+    other_tile: np.ndarray
+    group: np.ndarray  # The same for one pair of tiles and one class.
+    is_first: np.ndarray  # Its own tile comes before the other.
+    # In these two, x is the long side of the area that both tiles cover.
+    box: np.ndarray
+    seen: np.ndarray  # The box within that area.
+
+    def where(self, keep: np.ndarray) -> '_Meetings':
+        return _Meetings(*(column[keep] for column in vars(self).values()))
+
+
+def leaders(
+    boxes: np.ndarray, labels: np.ndarray, cut: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
+) -> np.ndarray:
+    """For each detection, one that stands for its object. ``tile_of`` rises, and indexes ``frames``."""
+    objects = _Objects(tile_of)
+    meetings = _meetings(boxes, labels, tile_of, frames)
+    for least_iou in (*_ROUNDS, None):
+        if least_iou is None:
+            links = _covering(meetings, cut[meetings.detection])
+        else:
+            links = _agreeing(meetings, least_iou)
+        parts = [(np.empty(0, int), np.empty(0, int), np.empty(0)), *links]
+        one, other, similarity = map(np.concatenate, zip(*parts, strict=True))
+        first, second = np.sort(meetings.detection[[one, other]], axis=0)
+        order = np.lexsort((second, first, -similarity))
+        objects.join(first[order], second[order])
+        leader = np.array(objects.leader, int) * len(frames)
+        partnered = np.isin(leader[meetings.detection] + meetings.other_tile, leader + tile_of)
+        meetings = meetings.where(~partnered)
+    return np.array(objects.leader, int)
+
+
+def _meetings(
+    boxes: np.ndarray, labels: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
+) -> _Meetings:
+    finite = np.flatnonzero(np.isfinite(boxes).all(axis=1))
+    extents = frames.copy()  # Some detectors' boxes reach beyond their tile.
+    beyond = finite[((frames[tile_of[finite]] - boxes[finite]) * (1, 1, -1, -1) > 0).any(axis=1)]
+    np.minimum.at(extents[:, :2], tile_of[beyond], boxes[beyond, :2])
+    np.maximum.at(extents[:, 2:], tile_of[beyond], boxes[beyond, 2:])
+    near, other = touching(boxes[finite], extents + np.array([-1, -1, 1, 1]) * EDGE)
+    detection = finite[near]
+    detection, other = (column[tile_of[detection] != other] for column in (detection, other))
+    own, box = tile_of[detection], boxes[detection]
+
+    common = intersection(frames[own], frames[other])
+    seen = np.clip(box, np.tile(common[:, :2], 2), np.tile(common[:, 2:], 2))
+    for axis in (0, 1):
+        # Tiles without overlap share only a line, so compare along it the boxes that reach it.
+        seam = common[:, axis] == common[:, axis + 2]
+        line = common[seam, axis]
+        reaches = (box[seam, axis] <= line + EDGE) & (box[seam, axis + 2] >= line - EDGE)
+        seen[seam, axis], seen[seam, axis + 2] = 0, reaches
+    tall = common[:, 3] - common[:, 1] > common[:, 2] - common[:, 0]
+    box[tall], seen[tall] = (array[tall][:, [1, 0, 3, 2]] for array in (box, seen))
+    pair = np.minimum(own, other) * len(frames) + np.maximum(own, other)
+    group = np.unique(pair * (labels.max(initial=0) + 1) + labels[detection], return_inverse=True)[
+        1
+    ]
+    return _Meetings(detection, other, group, own < other, box, seen)
+
+
+def _agreeing(meetings: _Meetings, least_iou: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """In parts: two rows of ``meetings``, and their IoU."""
+    seen, group, areas = meetings.seen, meetings.group, area(meetings.seen)
+    firsts, seconds = (np.flatnonzero((meetings.is_first == side) & (areas > 0)) for side in (1, 0))
+    # No box with that IoU has its centre further from this box's.
+    reach = (seen[firsts, 2:] - seen[firsts, :2]) * (1 - least_iou) / (2 * least_iou)
+    around = np.tile(centres(seen[firsts]), 2) + np.hstack([-reach, reach])
+    for box, point in containing(around, group[firsts], centres(seen[seconds]), group[seconds]):
+        one, other = firsts[box], seconds[point]
+        shared = area(intersection(seen[one], seen[other]))
+        iou = shared / np.maximum(areas[one] + areas[other] - shared, 1e-9)
+        yield tuple(column[iou >= least_iou] for column in (one, other, iou))
+
+
+def _covering(meetings: _Meetings, cut: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """In parts: two rows of ``meetings``, and the share of the second, cut box within the first."""
+    boxes, parts = meetings.box, np.flatnonzero(cut)
+    side = 2 * meetings.group + meetings.is_first
+    for whole, point in containing(boxes, side, centres(boxes[parts]), side[parts] ^ 1):
+        part = parts[point]
+        cover = area(intersection(boxes[whole], boxes[part])) / np.maximum(area(boxes[part]), 1e-9)
+        yield tuple(column[cover >= _SAME_COVER] for column in (whole, part, cover))
+
+
+class _Objects:
+    """Groups of detections, none of which has two from one tile."""
+
+    def __init__(self, tile_of: np.ndarray) -> None:
+        self.leader, self._tile_of = list(range(len(tile_of))), tile_of.tolist()
+        self._members: dict[int, tuple[int, ...]] = {}
+
+    def join(self, firsts: np.ndarray, seconds: np.ndarray) -> None:
+        leader, members, tile = self.leader, self._members, self._tile_of.__getitem__
+        for first, second in zip(firsts.tolist(), seconds.tolist(), strict=True):
+            a, b = sorted((leader[first], leader[second]))
+            ours, theirs = members.get(a, (a,)), members.get(b, (b,))
+            if set(map(tile, ours)).isdisjoint(map(tile, theirs)):
+                members[a] = ours + theirs
+                members.pop(b, None)
+                for member in theirs:
+                    leader[member] = a

@@ -18,7 +18,7 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
 from mmext.geo.targets.boxes import area, centres, intersection
 
-from .borders import Borders
+from .seams import Borders
 
 _MOSTLY = 0.7  # Of the smaller scene's valid pixels. Two that share as much are dates.
 _SAMPLES = 12  # Along each side, to find those pixels.

@@ -14,9 +14,8 @@ import shapely
 
 from mmext.geo.io.ground import between_grids, moved
 
-from .borders import Borders
 from .merge import Detections
-from .seams import GAP, Sightings, groups, links
+from .seams import GAP, Borders, Sightings, groups, links
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -67,7 +66,7 @@ def _sightings(parts: list[Part], boxes: np.ndarray) -> Sightings:
     return Sightings(boxes, labels, cut > 0)
 
 
-class Ledger:
+class ObjectStore:
     """``borders`` is None if each scene stands alone."""
 
     def __init__(self, file: sqlite3.Connection, borders: Borders | None, score_thr: float) -> None:

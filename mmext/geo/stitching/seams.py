@@ -1,17 +1,62 @@
-"""Decides which objects of different scenes are one."""
+"""Where scenes overlap or meet, and which of their objects are one."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import shapely
 
+from mmext.geo.io.grid import Grid
+from mmext.geo.io.ground import moved, neighbours, whole
 from mmext.geo.targets.boxes import area, intersection, touching
 
-from .links import EDGE
+from .merge import EDGE
 
 # Lower than for tiles, since two scenes differ in their light and by a pixel or two in their place.
 _WHOLE_IOU = 0.3
 _PART_IOU, _PART_COVER = 0.5, 0.7
 GAP = 2 * EDGE  # Between two parts of an object, each of which ends short of the seam.
+
+
+class Borders:
+    """Scenes with one grid count as one place, so that many dates of it take no longer each.
+
+    Args:
+        mosaics: A number for each scene. Only scenes with the same are near each other.
+    """
+
+    def __init__(self, grids: Sequence[Grid], mosaics: Sequence[int] | None = None) -> None:
+        numbers: dict[tuple[Grid, int], int] = {}
+        keys = zip(grids, mosaics or [0] * len(grids), strict=True)
+        self.place_of = [numbers.setdefault(key, len(numbers)) for key in keys]
+        self.grids, self.near = [grid for grid, _ in numbers], [list[int]() for _ in numbers]
+        self.scenes_in = [list[int]() for _ in numbers]  # By place.
+        for scene, place in enumerate(self.place_of):
+            self.scenes_in[place].append(scene)
+        by_mosaic = defaultdict(list)
+        for (_, mosaic), place in numbers.items():
+            by_mosaic[mosaic].append(place)
+        for places in (places for places in by_mosaic.values() if len(places) > 1):
+            for place, near in zip(
+                places, neighbours([self.grids[p] for p in places]), strict=True
+            ):
+                self.near[place] = [places[other] for other in near]
+        for place, scenes in enumerate(self.scenes_in):
+            if len(scenes) > 1 and not self.grids[place].is_plain:
+                self.near[place].append(place)
+        self._shared: dict[int, shapely.Geometry] = {}
+
+    def shared(self, place: int) -> shapely.Geometry:
+        """In its pixels, the area in which another scene may have an object of this place too."""
+        if place in self._shared:
+            return self._shared[place]
+        own, others = self.grids[place], (self.grids[other] for other in self.near[place])
+        grown = ((whole(grid).buffer(GAP, join_style='mitre'), grid) for grid in others)
+        area = shapely.union_all([moved(frame, grid, own) for frame, grid in grown])
+        shapely.prepare(area)
+        self._shared[place] = area
+        return area
 
 
 class Sightings(NamedTuple):
@@ -22,11 +67,11 @@ class Sightings(NamedTuple):
 
 def links(new: Sightings, old: Sightings) -> np.ndarray:
     """Pairs of a new and an old sighting that may be one object, the surest first."""
-    one, other, likeness = likeness_of(new, old)
-    return np.column_stack([one, other])[np.lexsort((other, one, -likeness))]
+    one, other, similarity = similarity_of(new, old)
+    return np.column_stack([one, other])[np.lexsort((other, one, -similarity))]
 
 
-def likeness_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def similarity_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Those pairs in any order, as two arrays, and how sure each is."""
     pairs = touching(new.boxes + np.array([-1, -1, 1, 1]) * GAP, old.boxes)
     one, other = pairs[:, new.labels[pairs[0]] == old.labels[pairs[1]]]
@@ -47,8 +92,8 @@ def likeness_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray,
         cover >= _PART_COVER,
         cuts.all(axis=0) & (beside >= _PART_COVER),
     ]
-    likeness = np.select(rules, [2 + iou, 1 + cover, aligned], 0)
-    return one[likeness > 0], other[likeness > 0], likeness[likeness > 0]
+    similarity = np.select(rules, [2 + iou, 1 + cover, aligned], 0)
+    return one[similarity > 0], other[similarity > 0], similarity[similarity > 0]
 
 
 def groups(pairs: np.ndarray, marks: dict[int, set[int]]) -> list[list[int]]:

@@ -9,8 +9,7 @@ from mmengine.structures import InstanceData
 
 from mmext.geo.targets.masks import boxes_of, predicted_masks
 
-from .links import EDGE
-from .merge import Detections
+from .merge import EDGE, Detections
 
 _LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge.
 _OUTWARD = np.array([-1, -1, 1, 1])

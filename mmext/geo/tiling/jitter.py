@@ -11,14 +11,13 @@ from mmext.geo.io.geometry import polygonal
 from mmext.geo.io.grid import Grid, Window
 from mmext.geo.labels.label_source import Objects
 
-from .fitting import as_boxes, meeting
 from .tile_index import instances_in
-from .windows import pairs_meeting
+from .windows import as_boxes, meeting, pairs_meeting
 
 _TRIES = 8  # A tile that finds no new place in this many stays where it is.
 
 
-class Plot(NamedTuple):
+class SceneLayout(NamedTuple):
     """A scene, as a dataset uses it. The areas are in its pixels."""
 
     grid: Grid
@@ -28,7 +27,7 @@ class Plot(NamedTuple):
     barred: shapely.Geometry | None = None  # The other part of a split.
 
 
-def surrounding_arrays(plot: Plot, reach: int) -> dict[str, np.ndarray]:
+def jitter_arrays(plot: SceneLayout, reach: int) -> dict[str, np.ndarray]:
     """One scene's share. ``reach`` is how far a tile may move. Each ``*_ends`` holds counts so far."""
     low = np.maximum(plot.windows[:, :2] - reach, 0)
     high = plot.windows[:, :2] + plot.windows[:, 2:] + reach
@@ -62,8 +61,8 @@ def _packed(name: str, shapes: np.ndarray) -> dict[str, np.ndarray]:
     return {f'{name}_bytes': np.frombuffer(b''.join(texts), np.uint8), f'{name}_ends': lengths}
 
 
-class Surroundings:
-    """From the ``surrounding_arrays`` and the ``TileIndex`` among ``arrays``."""
+class Jitter:
+    """From the ``jitter_arrays`` and the ``TileIndex`` among ``arrays``."""
 
     _KINDS = ('surveyed', 'barred', 'outline', 'whole', 'near', 'object_labels', 'object_ends')
 

@@ -9,10 +9,9 @@ from mmext.geo.io.scene import Scene, fingerprint
 from mmext.geo.labels.aoi import within
 from mmext.geo.labels.label_source import Objects
 
-from .fitting import clear_of, meeting
-from .jitter import Plot
+from .jitter import SceneLayout
 from .split import Ground, GroundSplit
-from .windows import Tiling
+from .windows import Tiling, clear_of, meeting
 
 SceneArea = tuple[Scene, shapely.Geometry]  # The area is in the scene's pixels.
 _HAIR = 0.02  # In pixels.
@@ -46,7 +45,7 @@ class Layout:
 
     def plot(
         self, number: int, objects: Objects, size: int, overlap: int, min_visible: float, cut: bool
-    ) -> Plot:
+    ) -> SceneLayout:
         """``cut`` says that objects end at the edge of the surveyed area, as its pixels will."""
         grid = self._grids[number]
         windows = Tiling.of(grid, size, overlap).windows()
@@ -58,7 +57,7 @@ class Layout:
         if barred is not None:
             windows = clear_of(windows, grid, barred)
             windows = windows if surveyed is None else windows[meeting(windows, surveyed)]
-        return Plot(grid, objects, windows, surveyed, barred)
+        return SceneLayout(grid, objects, windows, surveyed, barred)
 
 
 def _doubts(ground: Ground, split: GroundSplit, settled: GroundSplit) -> list[str]:

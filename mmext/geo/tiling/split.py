@@ -61,7 +61,7 @@ class GroundSplit(NamedTuple):
         return dict(val=self.val, seed=self.seed, **cell)
 
 
-class Parts(NamedTuple):
+class SplitAreas(NamedTuple):
     """An area for each scene, in its pixels. Ground on which two scenes disagree is in neither."""
 
     train: list[shapely.Geometry]
@@ -80,7 +80,7 @@ class Ground:
         self._metres = list(map(pixel_metres, self._grids))
         photos = [number for number, grid in enumerate(self._grids) if grid.is_plain]
         self._names = dict(zip(photos, originals([scenes[n] for n in photos]), strict=True))
-        self._copies, self._known = Counter(self._names.values()), dict[tuple, Parts]()
+        self._copies, self._known = Counter(self._names.values()), dict[tuple, SplitAreas]()
 
     @cached_property
     def _near(self) -> list[list[int]]:
@@ -102,12 +102,12 @@ class Ground:
         cell = _power_of_two(float(np.median(list(map(_extent, chips)))))
         return cell if cell >= _LEAST_CELL * max(self._metres) else None
 
-    def parts(self, split: GroundSplit) -> Parts:
+    def parts(self, split: GroundSplit) -> SplitAreas:
         if split[1:] not in self._known:
             self._known = {split[1:]: self._parts(split)}
         return self._known[split[1:]]
 
-    def _parts(self, split: GroundSplit) -> Parts:
+    def _parts(self, split: GroundSplit) -> SplitAreas:
         val = [self._drawn(number, split) for number in range(len(self._grids))]
         train = [own - taken for own, taken in zip(self._wholes, val, strict=True)]
 
@@ -119,7 +119,7 @@ class Ground:
                 disputed = area & shapely.union_all(claims) if claims else NOWHERE
                 yield area if disputed.buffer(-0.01).is_empty else polygonal(area - disputed)
 
-        return Parts(list(undisputed(train, val)), list(undisputed(val, train)))
+        return SplitAreas(list(undisputed(train, val)), list(undisputed(val, train)))
 
     def _drawn(self, number: int, split: GroundSplit) -> shapely.Geometry:
         scene, name = self._scenes[number], self._names.get(number)

@@ -16,8 +16,8 @@ from mmext.core.errors import naming_missing_packages
 from mmext.geo.io.geometry import LON_LAT
 from mmext.geo.io.grid import transformer
 from mmext.geo.io.ground import is_on_earth
-from mmext.geo.io.patterns import FilePattern
 from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import FilePattern
 from mmext.geo.stitching.features import Features
 
 from .coco_results import CocoIds, write_coco

@@ -1,12 +1,14 @@
-"""Words a step in which a number was not finite."""
+"""The words for a step with a number that is not finite, or a parameter without a gradient."""
 
 import math
 from typing import NamedTuple
 
 from .finding import Finding
 
+_NAMED = 6
 
-class Checked(NamedTuple):
+
+class CheckedNumbers(NamedTuple):
     """One rank's numbers. The last two are sums over the model."""
 
     loss: float
@@ -15,7 +17,12 @@ class Checked(NamedTuple):
 
 
 def explain_non_finite(
-    rank: int, step: int, own: Checked, terms: dict[str, float], files: list[str], skips: bool
+    rank: int,
+    step: int,
+    own: CheckedNumbers,
+    terms: dict[str, float],
+    files: list[str],
+    skips: bool,
 ) -> tuple[Finding, str]:
     """The finding, and its details."""
     if not math.isfinite(own.loss):
@@ -37,3 +44,15 @@ def explain_non_finite(
         f'  terms: {", ".join(f"{name} {value:.4g}" for name, value in terms.items())}'
     )
     return Finding('non_finite', rank, message), details
+
+
+def explain_unused(rank: int, names: list[str]) -> tuple[Finding, str]:
+    """The finding, and its details."""
+    more = f' and {len(names) - _NAMED} more' if len(names) > _NAMED else ''
+    message = (
+        f'On rank {rank} the loss did not depend on {", ".join(names[:_NAMED])}{more}, and DDP '
+        'needs a gradient for every parameter. If they are never used, set requires_grad=False, or '
+        'remove them and start anew. If only some batches use them, set find_unused_parameters = '
+        'True in the config, or in its model_wrapper_cfg if it has one.'
+    )
+    return Finding('unused_parameters', rank, message), '\n'.join(f'  {name}' for name in names)

@@ -1,15 +1,26 @@
-"""Findings from the device memory records of all ranks."""
+"""Findings from the ranks' records of GPU memory and of RAM."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from statistics import median
 
-from mmext.core.sizes import MIB, format_size
+from mmext.core.sizes import GIB, MIB, format_size
 from mmext.monitor.probes.batch import BatchInfo
 
 from .finding import Finding
-from .remedies import ALLOCATOR_REMEDY, LEAK_REMEDY
 from .trend import Trend
+
+ALLOCATOR_REMEDY = (
+    'Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to fewer shapes.'
+)
+LEAK_REMEDY = (
+    'Something keeps tensors from step to step: look for a list in a hook, loss or metric that '
+    'stores them without .detach().cpu() or .item().'
+)
+MORE_GPUS = (
+    'More GPUs will not help: they split the dataset, while each still holds the whole model and '
+    'its own full batch.'
+)
 
 
 class MemoryJudge:
@@ -100,3 +111,30 @@ def _stray_contexts(record: dict, ranks: int) -> Iterator[Finding]:
             "which takes that GPU's memory. Look for "
             "torch.load without map_location='cpu', 'cuda:0' in code, or CUDA use at import.",
         )
+
+
+class HostJudge:
+    def __init__(self) -> None:
+        self._trends: dict[int, Trend] = defaultdict(Trend)
+
+    def judge(self, record: dict) -> Iterator[Finding]:
+        rank, left = record['rank'], record['available']
+        self._trends[rank].add(record['step'], record['heap'])
+        if growth := self._trends[rank].growth(least=128 * MIB):
+            yield Finding(
+                'host_memory_growth',
+                rank,
+                f'The RAM of rank {rank} and its workers has grown steadily, by '
+                f'{format_size(growth.amount)} in {growth.span:.0f} steps, the cache aside. It alone '
+                f'would use up the {format_size(left)} that is left in '
+                f'{left / growth.amount * growth.span:.0f} more. Look for a list that grows in a '
+                'hook or transform, or a dataset with serialize_data=False.',
+            )
+        if left < min(0.05 * record['limit'], 8 * GIB):
+            yield Finding(
+                'host_memory_low',
+                rank,
+                f'Only {format_size(left)} of {format_size(record["limit"])} of RAM is left where '
+                f'rank {rank} runs, and the kernel may kill the job. Lower num_workers, '
+                'prefetch_factor or cache.size.',
+            )

@@ -7,7 +7,7 @@ from mmengine.runner import Runner
 from mmext.compat.runners import Mode, built_loops, raise_logged_memory
 from mmext.core.options import whole_number
 from mmext.core.sizes import MIB, format_size
-from mmext.data.job_split import describe_split
+from mmext.data.position import describe_sharding
 from mmext.monitor.findings.memory_use import MemoryJudge
 from mmext.monitor.probes.batch import BatchInfo, describe_batch, size_divisor
 from mmext.monitor.probes.model_memory import model_memory
@@ -49,7 +49,7 @@ class GPUMemoryHook(MonitorHook):
         return hidden
 
     def before_train(self, runner: Runner) -> None:
-        runner.logger.info(describe_split(runner.train_dataloader, runner.world_size))
+        runner.logger.info(describe_sharding(runner.train_dataloader, runner.world_size))
 
     def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
         if self._mode is None:
@@ -113,10 +113,10 @@ class GPUMemoryHook(MonitorHook):
                 buses=[probe.bus_id(index) for index in (probe.index, *others)],
             )
             self._retries = memory.retries
-        self.journal.write(record | parts | dict(batch=asdict(self._batch)))
+        self.recorder.write(record | parts | dict(batch=asdict(self._batch)))
 
     def _report(self, final_wait: float | None = None) -> None:
-        for records in self.journal.rounds(final_wait):
+        for records in self.recorder.rounds(final_wait):
             mode, step = records[0]['mode'], records[0]['step']
             lines = '\n'.join(map(_line, records))
             self.runner.logger.info(f'Memory({mode}) at step {step}\n{lines}')
@@ -129,7 +129,7 @@ class GPUMemoryHook(MonitorHook):
                 scalars |= {f'{prefix}/batch_{name}': side for name, side in sides}
             self.runner.visualizer.add_scalars(scalars, step=step)
             for finding in self._judge.judge(records):
-                self.journal.warn(finding)
+                self.recorder.warn(finding)
 
 
 def _line(record: dict) -> str:

@@ -42,14 +42,14 @@ class HangWatchdogHook(TimelineHook):
     def begin(self) -> None:
         self._main_thread = threading.get_ident()
         # The process group ends the job at its own timeout, so the report must come before that.
-        self._group_timeout = group_timeout() if self.journal.world_size > 1 else None
+        self._group_timeout = group_timeout() if self.recorder.world_size > 1 else None
         self._patience = min(self.timeout, 0.8 * (self._group_timeout or math.inf))
         self._beat = min(self._patience / 10, 10)
         self._finished = self._aborting = False
         self._reported: tuple | None = None
-        journal = self.journal
+        recorder = self.recorder
         self._heartbeat = Heartbeat(
-            journal.store, journal.prefix, journal.world_size, self._beat, self._own_state
+            recorder.store, recorder.prefix, recorder.world_size, self._beat, self._own_state
         )
         # A second thread, which never touches the store and so cannot get stuck with it.
         ended = threading.Event()
@@ -72,7 +72,7 @@ class HangWatchdogHook(TimelineHook):
         # The loop counts finished steps and epochs, so the one under way is the next.
         ahead = timeline.phase not in ('val_data', 'val_step', 'metric') and not self._finished
         return RankState(
-            rank=self.journal.rank,
+            rank=self.recorder.rank,
             phase=timeline.phase,
             waiting_in=timeline.waiting_in,
             stage=timeline.stage,
@@ -103,7 +103,7 @@ class HangWatchdogHook(TimelineHook):
 
     def _look(self) -> None:
         own, heartbeat = self._own_state(), self._heartbeat
-        ranks = range(self.journal.world_size)
+        ranks = range(self.recorder.world_size)
         states = [own if rank == own.rank else heartbeat.state_of(rank) for rank in ranks]
         if any(state.aborting for state in states):
             self._exit()
@@ -124,7 +124,7 @@ class HangWatchdogHook(TimelineHook):
             self._reported = finding.kind, finding.rank
             # Without the store every rank takes itself for the reporter, so let only two speak.
             if not store_lost or own.rank <= 1:
-                self.journal.alarm(finding, describe(states))
+                self.recorder.alarm(finding, describe(states))
         is_overdue = any(state.stalled >= self.timeout for state in stalled)
         if self.abort and finding.kind == 'hang' and is_overdue:
             self._aborting = True

@@ -9,7 +9,7 @@ from mmext.compat.runners import built_loops
 from mmext.core.options import whole_number
 from mmext.core.protocols import CountsCacheUse, Samples
 from mmext.core.sizes import MIB, format_size
-from mmext.monitor.findings.host_memory import HostJudge
+from mmext.monitor.findings.memory_use import HostJudge
 from mmext.monitor.probes.process_tree import TreeGauge
 
 from .monitor_hook import MonitorHook
@@ -63,10 +63,10 @@ class HostMemoryHook(MonitorHook):
     def _harvest(self) -> None:
         if self._pending:
             (fields, measurement), self._pending = self._pending, None
-            self.journal.write(fields | measurement.result())
+            self.recorder.write(fields | measurement.result())
 
     def _report(self, final_wait: float | None = None) -> None:
-        for records in self.journal.rounds(final_wait):
+        for records in self.recorder.rounds(final_wait):
             first = records[0]
             lines = '\n'.join(map(_line, records))
             self.runner.logger.info(f'Host memory at step {first["step"]}\n{lines}')
@@ -76,7 +76,7 @@ class HostMemoryHook(MonitorHook):
             self.runner.visualizer.add_scalars(scalars, step=first['step'])
             for record in records:
                 for finding in self._judge.judge(record):
-                    self.journal.warn(finding)
+                    self.recorder.warn(finding)
 
 
 def _line(record: dict) -> str:

@@ -6,14 +6,14 @@ from collections.abc import Sized
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.compat.datasets import leaves
-from mmext.compat.endless_epochs import refuse_endless_epochs
 from mmext.compat.heads import class_count_problem
+from mmext.compat.stock_runner import refuse_endless_epochs
 from mmext.compat.stock_samplers import count_batches
 from mmext.core.errors import DeliberateError
 from mmext.core.protocols import Samples
-from mmext.dist.machines import machine_count
+from mmext.dist.env import machine_count
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.probes.even_steps import RollCall
+from mmext.monitor.probes.even_steps import StepCountCheck
 
 from .monitor_hook import TimelineHook
 
@@ -49,16 +49,16 @@ class LaunchChecks(TimelineHook):
                 f'{gpus} GPUs are visible, but only {ranks} of them have a rank. Launch with '
                 f'`mmext train CONFIG --nproc {gpus}`, or set visible_devices to those you mean.'
             )
-            self.journal.warn(Finding('idle_gpu', 0, message))
+            self.recorder.warn(Finding('idle_gpu', 0, message))
 
     def before_train_epoch(self, runner: Runner) -> None:
         """Stop the job if its ranks have different numbers of batches."""
-        journal, loader = self.journal, runner.train_dataloader
+        recorder, loader = self.recorder, runner.train_dataloader
         by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-        if journal.store is None or not by_epoch or not isinstance(loader.dataset, Sized):
+        if recorder.store is None or not by_epoch or not isinstance(loader.dataset, Sized):
             return
-        prefix = f'{journal.prefix}/steps/{runner.epoch}'
-        roll_call = RollCall(journal.store, prefix, runner.rank, runner.world_size)
+        prefix = f'{recorder.prefix}/steps/{runner.epoch}'
+        roll_call = StepCountCheck(recorder.store, prefix, runner.rank, runner.world_size)
         count = count_batches(loader)
         ranks = self.timeline.waiting('the start of the epoch', roll_call.unequal_counts, count)
         if ranks:
@@ -70,6 +70,6 @@ class LaunchChecks(TimelineHook):
                 'with round_up=True, or the iteration loop.'
             )
             if roll_call.is_reporter(min(map(min, ranks.values()))):
-                journal.alarm(Finding('uneven_steps', ranks[min(ranks)][0], message))
+                recorder.alarm(Finding('uneven_steps', ranks[min(ranks)][0], message))
             roll_call.leave()
             raise DeliberateError(message)

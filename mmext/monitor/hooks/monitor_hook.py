@@ -8,8 +8,8 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.core.errors import DeliberateError
-from mmext.monitor.records.recorder import Journal
-from mmext.monitor.run_monitor import Run
+from mmext.monitor.records.recorder import Recorder
+from mmext.monitor.run_monitor import RunMonitor
 
 
 class MonitorHook(Hook):
@@ -30,11 +30,11 @@ class MonitorHook(Hook):
 
     def join(self) -> None:
         """Ask to be told when the run's loop starts and ends."""
-        watchers = Run.of(self.runner).watchers
+        watchers = RunMonitor.of(self.runner).watchers
         if self not in watchers:
             watchers.append(self)
 
-    def run_started(self, run: Run) -> None:
+    def run_started(self, run: RunMonitor) -> None:
         self.active = True
         self.attempt(self.open, run)
 
@@ -42,9 +42,9 @@ class MonitorHook(Hook):
         self.attempt(self.end, crashed)
         self.active = False
 
-    def open(self, run: Run) -> None:
+    def open(self, run: RunMonitor) -> None:
         self.run = run
-        self.journal = Journal(self.runner, self.channel)
+        self.recorder = Recorder(self.runner, self.channel)
         self.begin()
 
     def begin(self) -> None:
@@ -83,7 +83,7 @@ class TimelineHook(MonitorHook):
     # Before RuntimeInfoHook, so that the timeline counts the seconds which its before_run takes.
     priority = 9
 
-    def open(self, run: Run) -> None:
+    def open(self, run: RunMonitor) -> None:
         self.timeline = run.timeline()
         super().open(run)
 

@@ -11,10 +11,13 @@ from mmext.compat.runners import built_loops
 from mmext.compat.steps import Layer, Step, add_layer
 from mmext.core.errors import error_line
 from mmext.core.sizes import MIB
-from mmext.monitor.findings.evidence import gather_evidence
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.findings.oom_causes import Evidence, likeliest_cause
-from mmext.monitor.findings.out_of_memory import describe_evidence
+from mmext.monitor.findings.out_of_memory import (
+    Evidence,
+    describe_evidence,
+    gather_evidence,
+    likeliest_cause,
+)
 from mmext.monitor.findings.trend import Trend
 from mmext.monitor.probes.batch import BatchInfo, describe_batch, size_divisor
 from mmext.monitor.probes.oom_errors import is_on_host, is_out_of_memory, is_unsure
@@ -85,7 +88,7 @@ class OOMReportHook(MonitorHook):
         details = describe_evidence(evidence, evidence.batch.files)
         if self.retry_outcome:
             details += f'\n  retry: {self.retry_outcome}'
-        snapshot = self.journal.folder / f'oom.rank{rank}.pickle'
+        snapshot = self.recorder.folder / f'oom.rank{rank}.pickle'
         if self._has_history:
             details += f'\n  snapshot: {snapshot} (open it at pytorch.org/memory_viz)'
         kind = 'host memory' if is_on_host(error) else 'memory'
@@ -95,6 +98,6 @@ class OOMReportHook(MonitorHook):
                 f' The error, "{error_line(error).splitlines()[0]}", usually means that. If much of '
                 "the device is free, check instead that CUDA's libraries match torch and the driver."
             )
-        self.journal.alarm(Finding(f'oom_{cause}', rank, message), details)
+        self.recorder.alarm(Finding(f'oom_{cause}', rank, message), details)
         if self._has_history and self.run.probe:
             self.run.probe.dump_snapshot(str(snapshot))

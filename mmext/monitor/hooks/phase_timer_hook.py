@@ -86,10 +86,10 @@ class PhaseTimerHook(TimelineHook):
             }
             before.update(totals)
         self._steps, self._validated, self._warm_up = 0, False, self._warm_up and 0.0
-        self.journal.write(record, share)
+        self.recorder.write(record, share)
 
     def _report(self, final_wait: float | None = None) -> None:
-        for records in self.journal.rounds(final_wait):
+        for records in self.recorder.rounds(final_wait):
             rows = [_row(record) for record in records]
             first = records[0]
             when = f'epoch {first["epoch"]}' if self._by_epoch else f'step {first["step"]}'
@@ -98,7 +98,7 @@ class PhaseTimerHook(TimelineHook):
                 f'Seconds by phase, in the period that ends with {when}\n{table}'
             )
             for finding in self._judge.judge(records):
-                self.journal.warn(finding)
+                self.recorder.warn(finding)
 
 
 def _row(record: dict) -> list:

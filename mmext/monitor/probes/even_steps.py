@@ -12,7 +12,7 @@ from mmext.dist.store import meet
 PATIENCE = 30.0
 
 
-class RollCall:
+class StepCountCheck:
     """The ranks compare their counts through the store, once for each ``prefix``."""
 
     def __init__(self, store: Store, prefix: str, rank: int, world_size: int) -> None:

@@ -16,13 +16,13 @@ from mmext.monitor.findings.finding import Finding
 
 from .record_files import FOLDER, append, record_file, stamp, zone_free
 
-# Ranks open their journals in the same order, so this count gives them the same keys in the store.
+# Ranks open their recorders in the same order, so this count gives them the same keys in the store.
 _opened: Counter = Counter()
 # A round that some rank never completes is released when this many newer ones exist.
 _PATIENCE = 3
 
 
-class Journal:
+class Recorder:
     """One hook's channel for one run. The n-th records of all ranks make up *round* n."""
 
     def __init__(self, runner: Runner, channel: str) -> None:

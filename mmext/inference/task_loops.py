@@ -1,0 +1,117 @@
+"""The loop of the first process, which does tasks and lends others, and that of its helpers."""
+
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+
+from mmengine.logging import MMLogger
+
+from mmext.geo.io.scene import Scene
+from mmext.geo.io.scene_names import is_url
+
+from .detector import Detector
+from .replicas import Replicas
+from .task_queue import POLL_SECONDS, Helper, JobSettings, Leader
+from .tasks import Result, Task
+
+
+def lead(
+    tasks: Iterator[Task], scenes: Mapping[int, Scene], replicas: Replicas, leader: Leader | None
+) -> Iterator[list[tuple[Task, Result]]]:
+    """At each turn, the tasks that have ended since the last. Each comes once, in any order."""
+    running: dict[Future[Result], Task] = {}
+    unfinished: set[tuple[int, str]] = set()
+    lent: dict[tuple[int, str], Task] = {}
+    handed_back: deque[Task] = deque()
+
+    def next_own() -> Task | None:
+        if task := handed_back.popleft() if handed_back else next(tasks, None):
+            return task
+        # With nothing else to do, it does a helper's task too, since that helper may have died.
+        return lent.popitem()[1] if lent and len(running) < replicas.count else None
+
+    while True:
+        while len(running) < replicas.room and (task := next_own()):
+            unfinished.add(_name(task))
+            running[replicas.submit(task, scenes[task.number])] = task
+        if not unfinished:
+            return
+        for task in leader.lend(tasks) if leader else ():
+            unfinished.add(_name(task))
+            lent[_name(task)] = task
+
+        done = wait(running, POLL_SECONDS if leader else 0.5, FIRST_COMPLETED).done
+        ended = {_name(running[future]): (running.pop(future), future.result()) for future in done}
+        for task, seen in leader.collect() if leader else ():
+            is_still_theirs = lent.pop(_name(task), None)
+            if seen is not None:
+                ended[_name(task)] = task, Result(seen)
+            elif is_still_theirs:
+                handed_back.append(task)
+        yield [outcome for name, outcome in ended.items() if name in unfinished]
+        unfinished -= ended.keys()
+
+
+def _name(task: Task) -> tuple[int, str]:
+    return task.number, task.key  # Two copies of a scene have the same keys.
+
+
+def help_out(
+    helper: Helper,
+    job_settings: JobSettings,
+    detector: Detector,
+    paths: Sequence[str],
+    sharers: int,
+) -> None:
+    differing = [
+        name for name, own in detector.settings.items() if job_settings.settings[name] != own
+    ]
+    if differing := differing + ['number of scenes'] * (len(paths) != job_settings.scene_count):
+        raise ValueError(
+            f'this process has another {" and ".join(differing)} than the first: give all machines '
+            'the same files and arguments'
+        )
+    detector.tiles.open_cache(job_settings.cache_size)
+    scenes, tickets = _Scenes(detector, paths), deque[int]()
+    running: dict[int, Future[Result]] = {}
+    with closing(
+        Replicas(detector, sharers, job_settings.channels, any(map(is_url, paths)))
+    ) as replicas:
+        while not helper.is_dismissed():
+            for ticket in [ticket for ticket, future in running.items() if future.done()]:
+                seen, faults = running.pop(ticket).result()
+                helper.answer(ticket, None if faults else seen)
+            while len(tickets) + len(running) < replicas.room:
+                tickets.append(helper.draw_ticket())
+            while tickets and (task := helper.task(tickets[0])):
+                if scene := scenes.of(task):
+                    running[tickets.popleft()] = replicas.submit(task, scene)
+                else:
+                    helper.answer(tickets.popleft(), None)
+            time.sleep(POLL_SECONDS)
+
+
+class _Scenes:
+    """This machine's copies. Tasks come scene by scene, so only the last is kept."""
+
+    def __init__(self, detector: Detector, paths: Sequence[str]) -> None:
+        self._tiles, self._paths = detector.tiles, paths
+        self._number, self._has_warned = -1, False
+        self._scene: Scene | None = None
+
+    def of(self, task: Task) -> Scene | None:
+        if task.number != self._number:
+            self._number, self._scene = task.number, None
+            try:
+                scene = self._tiles.describe(self._paths[task.number], task.fit)
+                if scene.id != task.scene_id:
+                    raise ValueError(f"{scene.name} is not the same as the first machine's")
+                self._scene = scene
+            except (OSError, ValueError) as error:
+                if not self._has_warned:
+                    text = f'Such scenes are left to the first process: {error}'
+                    MMLogger.get_current_instance().warning(text)
+                self._has_warned = True
+        return self._scene
