@@ -22,9 +22,9 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
-
-from mmext.cli.launch import free_port
 from mmext.compat.steps import Layer
+
+from mmext.dist.env import free_port
 from mmext.monitor.records.run_records import RunRecords
 from tests.support import faults
 from tests.support.ranks import ROOT, run_ranks, wait_until

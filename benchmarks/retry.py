@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
-
-from mmext.compat.collectives import CollectiveRecord
-from mmext.compat.patches import Patches
 from mmext.compat.steps import Layer, add_layer
+
+from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
+from mmext.engine.oom.collective_record import CollectiveRecord
 from mmext.engine.oom.recoveries import RecoveryReports
 from mmext.engine.oom.training_retry import TrainingRetry
 from mmext.engine.recovery.buffers import BufferBackup

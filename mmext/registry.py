@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 
 from .compat.mmcv_ext import supply_missing_operators
-from .compat.registries import import_after_own_modules, register_deferred
+from .compat.registries import import_after_own_modules, offer
 from .core.errors import naming_missing_packages
 
 # Public name -> its module, and its registry unless it is a function or replaces mmdet's.
@@ -58,13 +58,13 @@ def install() -> None:
     roots = import_module('mmengine.registry')
     for name, (_, registry) in EXPORTS.items():
         if registry is not None:
-            register_deferred(getattr(roots, registry), name, partial(load, name))
+            offer(getattr(roots, registry), name, partial(load, name))
 
     try:
         from mmdet.registry import DATA_SAMPLERS, MODELS
     except (ImportError, AssertionError):  # mmdet is absent, or refuses mmcv's version.
         return
-    # mmdet's own registration fails on a name that is taken, so mmext's must come after it.
+    # mmdet's samplers can be taken out of its registry only once it has put them in.
     import_after_own_modules(DATA_SAMPLERS, 'mmext.data.samplers.replace')
     import_after_own_modules(MODELS, 'mmext.compat.hub')
     import_after_own_modules(MODELS, 'mmext.compat.object_stores')

@@ -110,7 +110,7 @@ def test_report_needs_neither_torch_nor_mmdet():
 import sys
 sys.modules.update(dict.fromkeys(['torch', 'mmengine', 'mmdet', 'mmcv']))
 from mmext.monitor.records.run_records import RunRecords
-from mmext.monitor.report import render
+from mmext.monitor.report.page import render
 from pathlib import Path
 print(render(RunRecords.load(Path('tests/release/0.1.0/run')))[:15])
 """

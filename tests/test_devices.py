@@ -11,7 +11,7 @@ import mmext
 from mmext.cli import main
 from mmext.cli.launch import build_runner
 from mmext.dist import devices
-from mmext.dist.rank_setup import building_for_own_gpus
+from mmext.dist.rank_setup import setting_up_rank
 from tests.support.ranks import output_of
 from tests.support.runs import build, plain_config
 
@@ -164,7 +164,7 @@ def test_nccl_that_cannot_reach_the_other_tasks_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, 'device_count', lambda: 1)
     with (
         pytest.raises(ValueError, match='--gpu-bind=none'),
-        building_for_own_gpus(dict(launcher='slurm')),
+        setting_up_rank(dict(launcher='slurm')),
     ):
         raise RuntimeError(
             "NCCL error in: NCCLUtils.cpp:77, Cuda failure 101 'invalid device ordinal'"

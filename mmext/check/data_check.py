@@ -12,7 +12,7 @@ from mmengine.registry import DATASETS, init_default_scope
 from mmengine.utils.dl_utils import set_multi_processing
 from torch.utils.data import DataLoader
 
-from mmext.compat.datasets import leaves, watch_coco_records
+from mmext.compat.datasets import explaining_empty_datasets, leaves, watch_coco_records
 from mmext.compat.patches import Patches
 from mmext.compat.runners import MODES
 from mmext.core.errors import error_line
@@ -21,7 +21,6 @@ from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import WrongSize, refusing_bad_images
 from mmext.data.coco.checked_dataset import checking_labels, label_count_lines, label_counts_of
 from mmext.data.coco.label_checks import fit_metrics, label_problems
-from mmext.data.shared.full_init import explain_empty_datasets
 from mmext.data.shared.shared_dataset import unshared
 from mmext.engine.models import build_model, model_options
 
@@ -38,8 +37,8 @@ class Problem(NamedTuple):
 class DataCheck:
     """Covers the datasets of training, validation and test, and each sample of them once."""
 
+    @explaining_empty_datasets()
     def __init__(self, config: Config) -> None:
-        explain_empty_datasets()
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = {mode: config.get(f'{mode}_dataloader') for mode in MODES}
         options = {

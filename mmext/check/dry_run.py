@@ -13,9 +13,9 @@ from mmengine.runner.activation_checkpointing import turn_on_activation_checkpoi
 
 from mmext.compat.gpu_kernels import imitate_assigners_on_the_host, imitate_cuda_kernels
 from mmext.compat.patches import Patches
+from mmext.compat.runners import optim_wrappers
 from mmext.core.protocols import MeasuresBands
 from mmext.engine.models import build_model, drop_amp_on_cpu, model_options
-from mmext.monitor.probes.model_memory import optim_wrappers
 
 from .forecast import Forecast, is_small
 from .tensor_counter import count_step

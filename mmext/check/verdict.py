@@ -10,12 +10,13 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmext.compat.datasets import cached_leaves, leaves
-from mmext.compat.heads import class_count_problem
+from mmext.compat.datasets import cached_leaves, explaining_empty_datasets, leaves
+from mmext.compat.heads import check_num_classes, class_lists
+from mmext.compat.pipelines import refuse_to_drop_bands
 from mmext.compat.stock_samplers import is_endless, pretending
+from mmext.core.protocols import HasTiles
 from mmext.core.sizes import GIB, format_size
 from mmext.data.position import describe_sharding
-from mmext.data.shared.full_init import explain_empty_datasets
 from mmext.monitor.findings.memory_use import MORE_GPUS
 from mmext.monitor.probes.batch import size_divisor
 from mmext.monitor.probes.model_memory import model_memory, tensor_bytes
@@ -55,9 +56,10 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         raise ValueError('the config has no train_dataloader: there is no job to check')
     loaders = _loaders(config, world_size)
     dry_run = DryRun(config)
-    problem = class_count_problem(dry_run.model, leaves(loaders['train'].dataset))
-    if problem and problem.too_few:
-        raise ValueError(problem.message)
+    datasets = list(leaves(loaders['train'].dataset))
+    check_num_classes(dry_run.model, class_lists(datasets), allows_spare=True)
+    if any(isinstance(dataset, HasTiles) for dataset in datasets):
+        refuse_to_drop_bands(dry_run.model)
     np.random.seed(0)
     divisor = size_divisor(dry_run.model)
     worst = {mode: find_worst_batch(loader, divisor) for mode, loader in loaders.items()}
@@ -125,8 +127,8 @@ def _left_out(config: Config, dry_run: DryRun, outside: int) -> str:
     return text
 
 
+@explaining_empty_datasets()
 def _loaders(config: Config, world_size: int) -> dict[str, DataLoader]:
-    explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')
     configs = {mode: config.get(f'{mode}_dataloader') for mode in ('train', 'val')}
     # Samplers only ask how many ranks there are, and would refuse here what they refuse in the job.

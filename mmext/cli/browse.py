@@ -22,12 +22,12 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
-    from mmext.data.shared.full_init import explain_empty_datasets
+    from mmext.compat.datasets import explaining_empty_datasets
     from mmext.det.visualization.pictures import draw_samples, keep_out_of_scenes
 
-    explain_empty_datasets()
     init_default_scope(config.get('default_scope') or 'mmdet')
-    dataset = DATASETS.build(loader['dataset'])
+    with explaining_empty_datasets():
+        dataset = DATASETS.build(loader['dataset'])
     keep_out_of_scenes(dataset, args.output)
     count = draw_samples(dataset, args.output, args.count, args.seed)
     print(f'Drew {count} tiles into {args.output}. Dotted boxes are ignored in training.')

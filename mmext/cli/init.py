@@ -1,19 +1,17 @@
 """Look at scenes and their labels, and write a config that trains on them."""
 
 import argparse
-import re
 import shlex
 import textwrap
 from pathlib import Path
 
 from mmext.core.atomic_write import atomic_write
-from mmext.core.options import positive_number
+from mmext.core.options import options_as_flags, positive_number
 
 _FLAGS = {
     name: f'--{name.replace("_", "-")}' for name in ('label_field', 'label_crs', 'label_layer')
 }
 _FLAGS |= dict(ann_file='--labels', gsd='--resolution')
-_OPTION = re.compile(rf'(?<![^ ])({"|".join(_FLAGS)})(?=[ =:,.]|$)')
 
 
 def _band_list(text: str) -> list[int | str]:
@@ -79,11 +77,8 @@ def run(args: argparse.Namespace) -> int:
     bands = args.bands and [band for part in args.bands for band in part]
     own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)
     own['replaces'] = str(output) if output.exists() else None
-    try:
+    with options_as_flags(_FLAGS):
         project = Project.survey(InitOptions(args.scenes, args.labels, **own))
-    except (ValueError, FileNotFoundError) as error:  # The dataset's errors name its own options.
-        message = str(error).removesuffix(', or leave it out for no labels')
-        raise ValueError(_OPTION.sub(lambda match: _FLAGS[match[1]], message)) from error
     text = config_text(project)
     if args.model:
         try_out(text, args.model)

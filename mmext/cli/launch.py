@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -11,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from mmext.core.errors import JobStopped
 from mmext.dist.devices import refuse_unusable_gpus
-from mmext.dist.env import JOB_VARIABLE, restart_count, under_torchrun
-from mmext.dist.rank_setup import building_for_cpu_ranks, building_for_own_gpus
+from mmext.dist.env import job_env
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import ignore_stop_signals, stop_request
 
@@ -43,7 +41,7 @@ def add_job_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_rank(args: argparse.Namespace) -> int:
     """Run the command so that torchrun, if it started it, ends its own output with the error."""
-    if not under_torchrun():
+    if not job_env.is_torchrun:
         return args.run(args)
     from torch.distributed.elastic.multiprocessing.errors import record
 
@@ -55,8 +53,10 @@ def run_job(args: argparse.Namespace, work: Callable[['Config'], None]) -> int:
     status = 0
     with stop_request.listening(), launcher.reporting_to_launcher(args):
         config = job_config(args)
+        with importing(args):
+            from mmext.compat.datasets import explaining_empty_datasets
         try:
-            with ending_with_siblings():
+            with ending_with_siblings(), explaining_empty_datasets():
                 work(config)
         except JobStopped as stop:
             status = launcher.status_after_stop(stop.signal)
@@ -70,33 +70,24 @@ def job_config(args: argparse.Namespace) -> 'Config':
     """The config for this rank. With ``--nproc``, this process runs the ranks and exits instead."""
     config = load_config(args)
     refuse_unusable_gpus()
-    if args.nproc and not under_torchrun():
+    if args.nproc and not job_env.is_torchrun:
         check_gpu_count(args.nproc)
         args.job_started = True
         command = torchrun_command(args.nproc, args.argv, args.max_restarts)
         sys.exit(launcher.launch(command[command.index('torch.distributed.run') + 1 :]))
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
-    config.launcher = args.launcher or ('pytorch' if under_torchrun() else 'none')
-    if config.launcher == 'none' and under_torchrun() and os.environ['WORLD_SIZE'] != '1':
+    config.launcher = args.launcher or ('pytorch' if job_env.is_torchrun else 'none')
+    is_one_of_several = job_env.is_torchrun and job_env.rank_info('pytorch').world_size > 1
+    if config.launcher == 'none' and is_one_of_several:
         raise ValueError('--launcher none would make each rank a job of its own: leave it out')
     default = os.path.join('work_dirs', Path(args.config).stem)
     config.work_dir = args.work_dir or config.get('work_dir') or default
     return config
 
 
-def meeting_place() -> tuple[str, str, str, str]:
-    """The number of machines, this one's among them, and the first one's address and port."""
-    variables = dict(NNODES='1', NODE_RANK='0', MASTER_ADDR='127.0.0.1', PORT='')
-    nodes, node, address, port = (os.environ.get(k) or v for k, v in variables.items())
-    if not port:
-        # Alone, any free port will do, and two jobs on one machine do not collide.
-        port = str(free_port()) if nodes == '1' else '29500'
-    return nodes, node, address, port
-
-
 def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list[str]:
-    nodes, node, address, port = meeting_place()
+    nodes, node, address, port = job_env.rendezvous()
     return [
         *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
         *(f'--nnodes={nodes}', f'--node_rank={node}'),
@@ -105,12 +96,6 @@ def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list
         # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
         *('-m', '--', 'mmext', *argv),
     ]
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(('127.0.0.1', 0))
-        return probe.getsockname()[1]
 
 
 def check_gpu_count(nproc: int) -> None:
@@ -128,15 +113,16 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
         from mmengine.registry import RUNNERS
         from mmengine.runner import Runner
 
+        from mmext.compat.classes import with_mixin
         from mmext.compat.torch_internals import use_whole_teams
-        from mmext.data.shared.full_init import explain_empty_datasets
+        from mmext.dist.rank_setup import setting_up_rank
+        from mmext.engine.base_runner import BaseRunner
         from mmext.engine.runner import ResilientRunner
 
         if config.get('default_scope') == 'mmdet':
             with suppress(ImportError):  # The Runner says so, if it does need mmdet.
                 import mmdet.models  # noqa: F401
 
-    explain_empty_datasets()
     use_whole_teams()
     runner_class = kind = config.get('runner_type', Runner)
     if isinstance(kind, str):
@@ -155,20 +141,16 @@ def build_runner(config: 'Config', args: argparse.Namespace) -> 'Runner':
     if not is_resilient or args.command != 'train':
         stop_request.stop_listening()
     args.job_started = True
-    on_cpus = nullcontext() if is_resilient else building_for_cpu_ranks(config)
-    with on_cpus, building_for_own_gpus(config) as patches:
-        # MMEngine's copy has this run's flags, such as --resume, and none of the comments.
-        source = Path(config.filename or '')
-        copy = Path(config.work_dir, source.name)
-        if not is_resilient and copy.is_file() and copy.samefile(source):
-            patches.set(Runner, 'dump_config', lambda runner: None)
+    if issubclass(runner_class, Runner) and not is_resilient:
+        runner_class = with_mixin(runner_class, BaseRunner)
+    with nullcontext() if is_resilient else setting_up_rank(config):
         args.runner = runner_class.from_cfg(config)
     return args.runner
 
 
 def _refuse_restarts(config: 'Config', args: argparse.Namespace) -> None:
     """Another runner would start afresh, over the checkpoints of the attempt before."""
-    requeued = restart_count() and args.launcher == 'slurm' and JOB_VARIABLE in os.environ
+    requeued = job_env.restarts and args.launcher == 'slurm' and job_env.is_slurm_script
     if args.max_restarts or (requeued and not config.get('resume')):
         raise ValueError(
             f'{"--max-restarts" if args.max_restarts else "A requeued job"} needs runner_type = '

@@ -7,20 +7,20 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from mmext.core.errors import DeliberateError, error_line, is_lost_contact
+from mmext.core.errors import DeliberateError, JobStopped, error_line, is_lost_contact
 from mmext.core.processes import die_with_parent
-from mmext.dist.env import JOB_VARIABLE, new_job_name, torchrun_restarts
-from mmext.dist.signals import stop_request
+from mmext.dist.env import JOB_VARIABLE, job_env
+from mmext.dist.signals import STOP_SIGNALS, fatal, held_back, stop_request
 from mmext.engine.resilience import HasResilience
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
 _LAUNCHER_VARIABLE = 'MMEXT_LAUNCHER'  # The launcher's process id.
-_STOPPED, _FAILED, _MISTAKE = 'mmext/stopped', 'mmext/failed', 'mmext/mistake'
+_STOPPED, _FAILED, _MISTAKE = 'stopped', 'failed', 'mistake'
 
 
 class _Supervisor:
@@ -30,6 +30,21 @@ class _Supervisor:
         self._told: set[int] = set()
         self._errors = 0
 
+    def takes_signal(self, number: int) -> bool:
+        if is_stop := number in STOP_SIGNALS:
+            stop_request.note(number)
+        return is_stop
+
+    @contextmanager
+    def meeting(self) -> Iterator[None]:
+        with fatal():  # The wait would hold off a Python handler.
+            if stop_request.signal:
+                raise JobStopped(stop_request.signal)
+            yield
+
+    def starting(self) -> AbstractContextManager:
+        return held_back()  # A rank takes seconds to import what it needs to handle a signal.
+
     def ranks_run(self, pids: list[int]) -> None:
         if stop_request.signal:
             for pid in set(pids) - self._told:
@@ -38,9 +53,10 @@ class _Supervisor:
                     os.kill(pid, stop_request.signal)
 
     def ranks_ended(self, store: 'Store') -> bool:
+        from mmext.dist.store import JobStore
+
         try:
-            # Adding 0 reads a key, and unlike store.get it never blocks.
-            self.signal, errors, mistake = (store.add(k, 0) for k in (_STOPPED, _FAILED, _MISTAKE))
+            self.signal, errors, mistake = map(JobStore(store).count, (_STOPPED, _FAILED, _MISTAKE))
         except RuntimeError:  # The first machine's launcher has ended the job, and the store.
             return False
         self.failed, self._errors = errors > self._errors, errors
@@ -58,7 +74,7 @@ def launch(torchrun_arguments: list[str]) -> int:
     supervisor = _Supervisor()
     with Patches() as patches:
         patches.set_variable(_LAUNCHER_VARIABLE, str(os.getpid()))
-        patches.set_variable(JOB_VARIABLE, new_job_name())
+        patches.set_variable(JOB_VARIABLE, job_env.new_job_name())
         try:
             run_torchrun(torchrun_arguments, supervisor)
         except SignalException as error:  # SIGHUP or SIGQUIT, which torchrun has passed on.
@@ -92,15 +108,16 @@ def reporting_to_launcher(args: argparse.Namespace) -> Iterator[None]:
 
 
 def _report_error(error: Exception, args: argparse.Namespace) -> None:
-    from mmext.compat.torchrun import launchers_store
+    from mmext.dist.store import torchrun_store
 
-    store, runner = launchers_store(), args.runner
+    store, runner = torchrun_store(), args.runner
     step = runner.iter if runner else 0
     has_trained = step > (runner.first_step if isinstance(runner, HasResilience) else 0)
-    store.add(_FAILED, 1)
-    times = store.add(f'{_FAILED}/{os.environ["RANK"]}/{step}/{type(error).__name__}', 1)
-    reason = why_not_restart(error, times, has_trained or torchrun_restarts() > 0)
-    if reason and store.add(_MISTAKE, 1) == 1 and args.max_restarts:
+    store.add(_FAILED)
+    rank = job_env.rank_info('pytorch').rank
+    times = store.add(f'{_FAILED}/{rank}/{step}/{type(error).__name__}')
+    reason = why_not_restart(error, times, has_trained or job_env.torchrun_restarts > 0)
+    if reason and store.is_first(_MISTAKE) and args.max_restarts:
         print(f'mmext train: no restart, since {reason}: {error_line(error)}', file=sys.stderr)
 
 
@@ -119,7 +136,7 @@ def status_after_stop(signal: int) -> int:
     """A rank's exit status. Under the launcher it is 0, or torchrun would take it for a crash."""
     if not _has_launcher():
         return 128 + signal
-    from mmext.compat.torchrun import launchers_store
+    from mmext.dist.store import torchrun_store
 
-    launchers_store().set(_STOPPED, str(int(signal)))
+    torchrun_store().set(_STOPPED, str(int(signal)))
     return 0

@@ -7,10 +7,10 @@ import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mmext.core.processes import die_with_parent
-from mmext.dist.env import torchrun_restarts, under_torchrun
+from mmext.dist.env import job_env
 from mmext.inference.store_server import (
     LOOPBACK,
     SECRET_VARIABLE,
@@ -20,7 +20,10 @@ from mmext.inference.store_server import (
     users_secret,
 )
 
-from .launch import check_gpu_count, meeting_place
+from .launch import check_gpu_count
+
+if TYPE_CHECKING:
+    from mmext.dist.store import JobStore
 
 _CHILD = 'MMEXT_HELPER'  # Its parent's process id, its own number on the machine, and the port.
 
@@ -41,30 +44,30 @@ class PredictProcess(NamedTuple):
         return self.rank == 0 and not self.is_child
 
     @contextmanager
-    def store(self) -> Iterator[StoreClient | None]:
+    def store(self) -> Iterator['JobStore | None']:
         """Also puts this process on its GPU. None for one that is alone."""
         import torch
 
-        from mmext.dist.store import as_job_store
+        from mmext.dist.store import JobStore, as_job_store
 
         if self.launched == self.sharers == 1:
             yield None
             return
-        with self._meeting() as store, as_job_store(store):  # There they find their one cache.
+        # Through the job's store, the processes of a machine find their one cache.
+        with self._connection() as client, as_job_store(store := JobStore(client)):
             if gpus := torch.cuda.device_count():  # Slurm may show each task only its own.
                 torch.cuda.set_device(self.local_rank % gpus)
             yield store
 
     @contextmanager
-    def _meeting(self) -> Iterator[StoreClient]:
-        from mmext.compat.torchrun import launchers_store
+    def _connection(self) -> Iterator[StoreClient]:
+        from mmext.dist.store import torchrun_store
 
-        secret, key = self.secret or users_secret(), f'mmext/predict/{torchrun_restarts()}'
-        # If torchrun has the job's port, its store tells the others which one the store has.
-        is_taken = os.environ.get('TORCHELASTIC_USE_AGENT_STORE') == 'True'
-        notices = launchers_store(timeout=600) if is_taken else None
+        secret, key = self.secret or users_secret(), f'predict/{job_env.torchrun_restarts}'
+        # If torchrun has the job's port, its store tells the others which port this one has.
+        notices = torchrun_store(timeout=600) if job_env.torchrun_has_port else None
         if self.leads:
-            with hosting(0 if is_taken else self.port, secret, self.is_one_machine) as port:
+            with hosting(0 if notices else self.port, secret, self.is_one_machine) as port:
                 if notices:
                     notices.set(key, str(port))
                 yield join(LOOPBACK, port, secret)
@@ -76,7 +79,7 @@ class PredictProcess(NamedTuple):
 @contextmanager
 def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
     """With ``--nproc``, this process starts the others of its machine, and they end with it."""
-    if launcher := args.launcher or (under_torchrun() and 'pytorch'):
+    if launcher := args.launcher or (job_env.is_torchrun and 'pytorch'):
         if args.nproc:
             raise ValueError(f'--launcher {launcher} has started the processes: leave out --nproc')
         yield _launched(launcher)
@@ -84,10 +87,8 @@ def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
     if not args.nproc:
         yield PredictProcess()
         return
-    machines, machine, address, port = meeting_place()
-    process = PredictProcess(
-        int(machine), int(machines), 0, args.nproc, address, int(port), machines == '1'
-    )
+    machines, machine, address, port = job_env.rendezvous()
+    process = PredictProcess(machine, machines, 0, args.nproc, address, port, machines == 1)
     if _CHILD in os.environ:
         parent, number, own_port = map(int, os.environ[_CHILD].split())
         die_with_parent()
@@ -121,24 +122,8 @@ def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
 
 
 def _launched(launcher: str) -> PredictProcess:
-    env = os.environ
-    port = int(env.get('MASTER_PORT', 29500))
-    try:
-        if launcher == 'pytorch':
-            numbers = env['RANK'], env['WORLD_SIZE'], env['LOCAL_RANK'], env['LOCAL_WORLD_SIZE']
-            address, is_one_machine = env['MASTER_ADDR'], numbers[1] == numbers[3]
-        else:  # Slurm gives each task cores of its own.
-            numbers = env['SLURM_PROCID'], env['SLURM_NTASKS'], env['SLURM_LOCALID'], '1'
-            is_one_machine = env.get('SLURM_STEP_NUM_NODES') == '1'
-            address = env.get('MASTER_ADDR') or _first_host(
-                env.get('SLURM_STEP_NODELIST') or env['SLURM_NODELIST']
-            )
-    except KeyError as name:
-        program = 'torchrun' if launcher == 'pytorch' else 'srun'
-        raise ValueError(f'--launcher {launcher} needs {name}: start it with {program}') from None
-    rank, ranks, local_rank, sharers = map(int, numbers)
-    return PredictProcess(rank, ranks, local_rank, sharers, address, port, is_one_machine)
-
-
-def _first_host(nodes: str) -> str:
-    return subprocess.check_output(['scontrol', 'show', 'hostname', nodes], text=True).split()[0]
+    rank, ranks, local_rank = job_env.rank_info(launcher)
+    # Slurm gives each task cores of its own.
+    sharers = 1 if launcher == 'slurm' else job_env.local_ranks(ranks)
+    meeting = job_env.address(launcher), job_env.port, job_env.is_one_machine(launcher)
+    return PredictProcess(rank, ranks, local_rank, sharers, *meeting)

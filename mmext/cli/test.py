@@ -1,7 +1,7 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -40,6 +40,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
+    from mmext.compat.classes import mix_in
+    from mmext.engine.checkpoint.weights import RefusesOtherWeights
+
     config.load_from, config.resume = checkpoint, False
     if args.show or args.show_dir:
         _draw_predictions(config, args)
@@ -52,7 +55,8 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
     with _drawing_worst_tiles(runner, args.picture):
-        _test_if_fitting(runner, checkpoint)
+        mix_in(runner, RefusesOtherWeights)
+        runner.test()
 
 
 @contextmanager
@@ -83,27 +87,6 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
         judge = judges[0] if judges else SceneF1Metric()
         draw_worst_tiles(keeper.kept_scenes, judge, runner.test_dataloader.dataset, path)
         print(f'Hits, misses and false alarms in the worst tiles: {path}')
-
-
-def _test_if_fitting(runner: 'Runner', checkpoint: str) -> None:
-    """MMEngine would warn of weights that do not fit, and score what is left of the model."""
-    from mmext.compat.datasets import leaves
-    from mmext.compat.heads import class_count_problem
-    from mmext.compat.patches import Patches
-    from mmext.engine.checkpoint.weights import check_class_names, load_fitting
-
-    def load(load_checkpoint: Callable[..., dict], *args: object, **kwargs: object) -> dict:
-        stored = load_fitting(runner.model, checkpoint, partial(load_checkpoint, *args, **kwargs))
-        if problem := class_count_problem(runner.model, leaves(runner.test_dataloader.dataset)):
-            raise ValueError(problem.message)
-        check_class_names(
-            checkpoint, stored, (runner.test_evaluator.dataset_meta or {}).get('classes')
-        )
-        return stored
-
-    with Patches() as patches:
-        patches.wrap(runner, 'load_checkpoint', load)
-        runner.test()
 
 
 def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:

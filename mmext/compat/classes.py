@@ -1,6 +1,11 @@
-"""Recognises the classes of optional packages without importing those packages."""
+"""Recognises the classes of optional packages, and puts a mixin before the class that a config names."""
 
+import copyreg
 import sys
+from functools import cache
+from typing import TypeVar, cast
+
+Mixin = TypeVar('Mixin')
 
 
 def loaded_classes(*paths: str) -> tuple[type, ...]:
@@ -12,3 +17,42 @@ def loaded_classes(*paths: str) -> tuple[type, ...]:
     places = (path.rpartition('.') for path in paths)
     found = (getattr(sys.modules.get(module), name, None) for module, _, name in places)
     return tuple(cls for cls in found if cls is not None)
+
+
+@cache
+def with_mixin(own: type, mixin: type, behind: bool = False) -> type:
+    """A subclass of ``own``, with its name, whose methods ``mixin`` overrides.
+
+    Unless the mixin has a ``__reduce_ex__``, a copy or a pickle of an object is of the class ``own``
+    again, without the attributes that the mixin declares.
+
+    Args:
+        behind: The methods of a user's subclass come first, and reach the mixin's through ``super()``.
+    """
+
+    def reduce(self: object, protocol: int) -> tuple:
+        state = self.__getstate__() if hasattr(self, '__getstate__') else vars(self)
+        kept = {name: value for name, value in state.items() if name not in vars(mixin)}
+        return copyreg._reconstructor, (plain_class(self), object, None), kept  # type: ignore[attr-defined]
+
+    bases = (mixin,) if issubclass(mixin, own) else (own, mixin) if behind else (mixin, own)
+    namespace = dict(__module__=own.__module__, _plain=getattr(own, '_plain', own))
+    namespace['__reduce_ex__'] = vars(mixin).get('__reduce_ex__', reduce)
+    return type(own.__name__, bases, namespace)
+
+
+def mix_in(thing: object, mixin: type[Mixin], behind: bool = False) -> Mixin:
+    """It may be a user's own object, so it changes its class rather than being replaced."""
+    if not isinstance(thing, mixin):
+        thing.__class__ = with_mixin(cast(type, type(thing)), cast(type, mixin), behind)
+    return cast(Mixin, thing)
+
+
+def plain_class(thing: object) -> type:
+    """Its class without mmext's mixins."""
+    return getattr(type(thing), '_plain', type(thing))
+
+
+def overrides(thing: object, method: str, *stock: type) -> bool:
+    """Whether its class, without mmext's mixins, has another such method than all of these."""
+    return all(getattr(plain_class(thing), method) is not getattr(one, method) for one in stock)

@@ -1,14 +1,15 @@
 """The labels that mmdet's ``CocoMetric`` has read, and the category that it gives each output."""
 
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
 import numpy as np
+from mmengine.evaluator import BaseMetric
 
-from .patches import Patches
+from .classes import mix_in
 
 if TYPE_CHECKING:
     from mmdet.evaluation import CocoMetric
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 def read_truth(metric: 'CocoMetric') -> dict | None:
     """The content of its ``ann_file``. None if it has none, or if it has been used or fitted."""
     api = getattr(metric, '_coco_api', None)
-    is_new = getattr(metric, 'cat_ids', None) is None and 'compute_metrics' not in vars(metric)
+    is_new = getattr(metric, 'cat_ids', None) is None and not isinstance(metric, _Renumbered)
     return api.dataset if api is not None and is_new else None
 
 
@@ -29,10 +30,14 @@ def score_by_name(metric: 'CocoMetric', ids: Sequence) -> None:
     with redirect_stdout(io.StringIO()):
         api.createIndex()
     api.img_ann_map, api.cat_img_map = api.imgToAnns, api.catToImgs
-    places = np.argsort(np.argsort(ids))
-
-    def compute(compute_stock: Callable[[list], dict], results: list) -> dict:
-        return compute_stock([(t, dict(p, labels=places[p['labels']])) for t, p in results])
-
     if sorted(ids) != list(ids):
-        Patches().wrap(metric, 'compute_metrics', compute)
+        mix_in(metric, _Renumbered).label_places = np.argsort(np.argsort(ids))
+
+
+class _Renumbered(BaseMetric):
+    label_places: np.ndarray  # Of each output's category, among the sorted ids.
+    __reduce_ex__ = object.__reduce_ex__  # A copy has the sorted truth too.
+
+    def compute_metrics(self, results: list) -> dict:
+        renumbered = [(t, dict(p, labels=self.label_places[p['labels']])) for t, p in results]
+        return super().compute_metrics(renumbered)

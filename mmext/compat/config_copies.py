@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import cache
 
 from mmengine.config import Config
-from mmengine.runner import Runner
 
 from mmext.core.tokens import HIDDEN, hidden_url, hide_tokens_in_config
 
@@ -24,7 +23,8 @@ def hide_tokens_from_runners() -> None:
     def pretty_text(config: Config) -> str:
         if sys._getframe(1).f_globals.get('__name__', '').startswith('mmengine.runner.'):
             hide_tokens_in_config(config)
-            _hide_in_other_copies()
+            if HIDDEN in repr(config):
+                _hide_in_other_copies()
         return lay_out(config)
 
     process_patches.set(Config, 'pretty_text', property(pretty_text))
@@ -33,6 +33,7 @@ def hide_tokens_from_runners() -> None:
 @cache
 def _hide_in_other_copies() -> None:
     """YAML, JSON and services such as MLflow take a text's value, and not its ``repr``."""
+    from mmengine.runner import Runner
     from mmengine.visualization import Visualizer
 
     def add_config(add: Callable, visualizer: Visualizer, config: Config, **kwargs: object) -> None:

@@ -1,10 +1,12 @@
 """Sees through dataset wrappers, so that facts about samples can be gathered as arrays."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 import numpy as np
-from mmengine.dataset import ClassBalancedDataset, RepeatDataset
+from mmengine.dataset import BaseDataset, ClassBalancedDataset, RepeatDataset
 from torch.utils.data import ConcatDataset
 
 from mmext.core.protocols import HasImageSizes, HasRecords, NamesSources, Samples, UsesCache
@@ -127,3 +129,39 @@ def watch_coco_records(
         return record
 
     patches.wrap(CocoDataset, 'parse_data_info', parse_and_look)
+
+
+def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
+    """Call ``meet(dataset)`` as each dataset gets its first attribute.
+
+    Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
+    """
+
+    def set_attribute(set_stock: Callable, dataset: BaseDataset, name: str, value: object) -> None:
+        is_new = not vars(dataset)
+        set_stock(dataset, name, value)
+        if is_new:
+            meet(dataset)
+
+    patches.wrap(BaseDataset, '__setattr__', set_attribute)
+
+
+def is_initialized(dataset: BaseDataset) -> bool:
+    return dataset._fully_initialized
+
+
+@contextmanager
+def explaining_empty_datasets() -> Iterator[None]:
+    """MMEngine ends with numpy's "need at least one array to concatenate"."""
+    try:
+        yield
+    except ValueError as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        owners = [f.f_locals['self'] for f in frames if f.f_code.co_name == '_serialize_data']
+        if not owners or (dataset := owners[-1]).data_list:
+            raise
+        raise ValueError(
+            f'{type(dataset).__name__} has no samples: {dataset.ann_file or "its ann_file"} lists '
+            f'no image, or filter_cfg={dataset.filter_cfg} leaves none, as when no label has one '
+            "of the metainfo's classes"
+        ) from None

@@ -1,18 +1,15 @@
 """Compares the classes of an mmdet model's heads with those of its datasets."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 from torch import nn
+
+from mmext.core.errors import WrongNumClasses
+from mmext.core.protocols import Samples
 
 from .classes import loaded_classes
 
 _ASSIGNER = 'mmdet.models.task_modules.BaseAssigner'
-
-
-class Mismatch(NamedTuple):
-    message: str
-    too_few: bool  # The model would take some labels for background, or fail on them.
 
 
 def class_counts(model: nn.Module) -> dict[str, int]:
@@ -38,27 +35,35 @@ def class_counts(model: nn.Module) -> dict[str, int]:
     return {}
 
 
-def class_count_problem(model: nn.Module, datasets: Iterable[object]) -> Mismatch | None:
-    """What is wrong, if a head has a number of classes that none of the datasets has."""
-    lists = []
+def class_lists(datasets: Iterable[Samples]) -> list[Sequence]:
+    """A panoptic dataset's heads know only things, and CocoDataset only its file's categories."""
+    lists: list[Sequence] = []
     for dataset in datasets:
         metainfo = getattr(dataset, 'metainfo', None) or {}
-        # A panoptic dataset's heads know only things, and CocoDataset only its file's categories.
         found = metainfo.get('classes'), metainfo.get('thing_classes'), vars(dataset).get('cat_ids')
         lists += [names for names in found if isinstance(names, list | tuple) and names]
-    return mismatch(model, lists)
+    return lists
 
 
-def mismatch(model: nn.Module, class_lists: Sequence[Sequence]) -> Mismatch | None:
+def check_num_classes(
+    model: nn.Module, lists: Sequence[Sequence], allows_spare: bool = False
+) -> str | None:
+    """Raise if a head has a number of classes that none of the ``lists`` has.
+
+    Args:
+        allows_spare: Return the message instead, if the head has more. That does training no harm.
+    """
     for head, count in class_counts(model).items():
-        if class_lists and count not in map(len, class_lists):
-            names = list(class_lists[0])
+        if lists and count not in map(len, lists):
+            names = list(lists[0])
             message = (
                 f"the model's {head} has num_classes={count}, but the dataset has {len(names)} "
                 f'classes, {names[:5]}{" and more" * (len(names) > 5)}: correct num_classes, or the '
                 "dataset's metainfo"
             )
-            return Mismatch(message, count < min(map(len, class_lists)))
+            if allows_spare and count > min(map(len, lists)):
+                return message
+            raise WrongNumClasses(message)
     return None
 
 

@@ -1,6 +1,6 @@
 """State that MMEngine's and mmdet's classes carry from step to step, and leave out of checkpoints."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 
 import numpy as np
@@ -11,6 +11,7 @@ from mmext.core.protocols import Samples
 
 from .classes import loaded_classes
 from .datasets import wrappers_and_leaves
+from .pipelines import all_transforms
 
 # These come from the config. After an edit to one, the object's stored state no longer holds.
 _CONDITIONS = ('monitor', 'rule')
@@ -71,23 +72,15 @@ def count_before_saving(runner: Runner) -> None:
 def stateful_transforms(dataset: Samples) -> list[str]:
     """The names of those in the dataset's pipelines."""
     classes = loaded_classes(*(f'mmdet.datasets.transforms.{n}' for n in _STATEFUL_TRANSFORMS))
-    return sorted({type(step).__name__ for step in _steps(dataset) if isinstance(step, classes)})
+    return sorted({type(one).__name__ for one in _transforms(dataset) if isinstance(one, classes)})
 
 
 def mixing_caches(dataset: Samples) -> list[list]:
     """The latest samples, from which CachedMosaic and CachedMixUp take the other images of a mix."""
-    return [step.results_cache for step in _steps(dataset) if hasattr(step, 'results_cache')]
+    return [
+        vars(one)['results_cache'] for one in _transforms(dataset) if hasattr(one, 'results_cache')
+    ]
 
 
-def _steps(dataset: Samples) -> Iterator[object]:
-    return _nested(vars(part).get('pipeline') for part in wrappers_and_leaves(dataset))
-
-
-def _nested(steps: Iterable[object]) -> Iterator[object]:
-    """Compose, RandomChoice and the like keep their steps in ``transforms``."""
-    for step in steps:
-        yield step
-        inner = getattr(step, 'transforms', None)
-        if inner is not None:
-            yield from _nested(inner if isinstance(inner, list) else [inner])
-        yield from _nested(getattr(step, 'branch_pipelines', {}).values())  # MultiBranch's.
+def _transforms(dataset: Samples) -> Iterator[Callable]:
+    return all_transforms([vars(part).get('pipeline') for part in wrappers_and_leaves(dataset)])

@@ -12,11 +12,11 @@ from typing import NoReturn
 
 import numpy as np
 import torch
-from mmengine.logging import MMLogger
 from torch import Tensor
 from torch.nn import functional
 
 from mmext.core.errors import MissingOperator, naming_missing_packages
+from mmext.core.log import get_logger
 
 with naming_missing_packages('An mmcv without compiled operators'):
     import torchvision  # noqa: F401  (It registers torch.ops.torchvision.)
@@ -44,9 +44,7 @@ def _refuse(operator: str, /, *args: object, **kwargs: object) -> NoReturn:
 
 @cache
 def _say_so() -> None:
-    MMLogger.get_current_instance().info(
-        f'This mmcv has no compiled operators, so mmext supplies {_SUPPLIED}.'
-    )
+    get_logger().info(f'This mmcv has no compiled operators, so mmext supplies {_SUPPLIED}.')
 
 
 @contextmanager

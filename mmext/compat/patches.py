@@ -2,8 +2,12 @@
 
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
-from functools import wraps
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial, wraps
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import nn
 
 
 class Patches(ExitStack):
@@ -36,6 +40,37 @@ class Patches(ExitStack):
 
         self.set(owner, name, wrapper)
 
+    def enclose(
+        self, owner: object, name: str, context: Callable[[], AbstractContextManager]
+    ) -> None:
+        """Make ``owner.name(...)`` run within ``context()``."""
+
+        def around(original: Callable, *args: object, **kwargs: object) -> object:
+            with context():
+                return original(*args, **kwargs)
+
+        self.wrap(owner, name, around)
+
 
 # For patches of a class, which last as long as the process.
 process_patches = Patches()
+
+
+class _ModelStep:
+    def __init__(self, model: 'nn.Module', name: str, around: Callable) -> None:
+        self._model, self._name, self._call = model, name, partial(around, getattr(model, name))
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        return self._call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        """If a hook copies the model, the copy gets its own method, and does not run the original."""
+        return getattr, (self._model, self._name)
+
+
+def around_model_step(model: 'nn.Module', name: str, around: Callable) -> Patches:
+    """Within the block, ``model.name(...)`` calls ``around(original, ...)``."""
+    patches = Patches()
+    if hasattr(model, name):
+        patches.set(model, name, _ModelStep(model, name, around))
+    return patches

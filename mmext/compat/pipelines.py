@@ -1,32 +1,63 @@
-"""Looks into pipelines and preprocessors, and finds the config behind mmdet's inference API."""
+"""Looks into pipelines and preprocessors, and finds the model behind mmdet's inference API."""
 
 import sys
-from collections.abc import Iterator
-from types import FrameType
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 
-from mmengine.config import Config
 from mmengine.model import ImgDataPreprocessor
+from torch import Tensor, nn
+
+_ENTRIES = ('__call__', '__getitem__')
+Pipeline = Callable | Sequence  # A transform, a Compose, or a list of those.
 
 
-def all_steps(pipeline: object) -> Iterator[object]:
-    """Also those within wrappers such as ``RandomChoice`` and ``TestTimeAug``."""
-    if isinstance(pipeline, list | tuple):
+def all_transforms(pipeline: Pipeline | None) -> Iterator[Callable]:
+    """Also the transforms within ``RandomChoice``, ``TestTimeAug``, ``MultiBranch`` and their like."""
+    if pipeline is None:
+        return
+    if isinstance(pipeline, Sequence):
         inner = pipeline
     else:
         yield pipeline
         held = getattr(pipeline, '__dict__', {})
         inner = [held[name] for name in ('transforms', 'subroutines') if held.get(name)]
-    for step in inner:
-        yield from all_steps(step)
+        inner += held.get('branch_pipelines', {}).values()
+    for transform in inner:
+        yield from all_transforms(transform)
 
 
-def swaps_channels(preprocessor: ImgDataPreprocessor) -> bool:
-    return preprocessor._channel_conversion
+def running_pipelines() -> list[Pipeline]:
+    """Those that have called the current transform, and those of the datasets that have.
+
+    A dataset is not told of a wrapper such as ``MultiImageMixDataset``, which has transforms too.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    callers = (f.f_locals.get('self') for f in frames if f.f_code.co_name in _ENTRIES)
+    held = (getattr(caller, '__dict__', {}) for caller in callers)
+    return [own[name] for own in held for name in ('pipeline', 'transforms') if own.get(name)]
 
 
-def config_of_inference() -> Config | None:
-    """That of the model, if ``inference_detector`` is running. It gives a transform only a path."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get('__name__') != 'mmdet.apis.inference':
-        frame = frame.f_back
-    return getattr(frame.f_locals.get('model'), 'cfg', None) if frame else None
+def model_of_inference() -> nn.Module | None:
+    """That of ``inference_detector``, if that is running. It gives a transform only a path."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    callers = (f for f in frames if f.f_globals.get('__name__') == 'mmdet.apis.inference')
+    return next((frame.f_locals.get('model') for frame in callers), None)
+
+
+def refuse_to_drop_bands(model: nn.Module) -> None:
+    """``bgr_to_rgb`` keeps the first three channels of any image, without a word."""
+    for module in model.modules():
+        swaps = isinstance(module, ImgDataPreprocessor) and module._channel_conversion
+        if swaps and _check_channels not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_check_channels)
+
+
+def _check_channels(preprocessor: ImgDataPreprocessor, arguments: tuple) -> None:
+    images: Sequence = arguments[0]['inputs'] if arguments else []
+    first = images[0] if len(images) else None
+    if isinstance(first, Tensor) and first.ndim == 3 and len(first) > 3:
+        raise ValueError(
+            f"the data_preprocessor's bgr_to_rgb keeps only 3 of the tiles' {len(first)} channels: "
+            f"give it type='BandPreprocessor' and channels={len(first)}, or choose three bands, as "
+            'in bands=[3, 2, 1]'
+        )

@@ -1,38 +1,51 @@
-"""Puts names in MMEngine's registries without importing the classes behind them."""
+"""Offers names in MMEngine's registries without importing the classes behind them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from .classes import mix_in
 
 if TYPE_CHECKING:
     from mmengine.registry import Registry
 
 
-@dataclass(frozen=True)
-class _Deferred:
-    load: Callable[[], Callable]
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        return self.load()(*args, **kwargs)
-
-
-class _ResolvingTable(dict):
-    """A registry's table that hands out the real class in place of a deferred one.
+class _TableWithOffers(dict):
+    """A registry's table that also answers for the ``offers``, but does not list them.
 
     A registry's import locations cannot do this job: a scope such as mmseg reads its parent's
     table without importing the parent's locations.
     """
 
-    def __getitem__(self, name: str) -> Callable:
-        entry = super().__getitem__(name)
-        return entry.load() if isinstance(entry, _Deferred) else entry
+    def __init__(self, registered: dict) -> None:
+        super().__init__(registered)
+        self.offers: dict[str, Callable[[], Callable]] = {}
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.offers
+
+    def __missing__(self, name: str) -> Callable:
+        return self.offers[name]()
 
 
-def register_deferred(registry: 'Registry', name: str, load: Callable[[], Callable]) -> None:
-    """Register the class that ``load()`` returns. It is called when a config asks for ``name``."""
-    registry._module_dict = _ResolvingTable(registry._module_dict)
-    registry.register_module(name, force=True, module=_Deferred(load))
+class _GivesWay:
+    """Before ``Registry``: an offered name is still free for a user's own class."""
+
+    _module_dict: _TableWithOffers
+
+    def _register_module(self, *args: object, **kwargs: object) -> None:
+        offers, self._module_dict.offers = self._module_dict.offers, {}
+        try:
+            super()._register_module(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._module_dict.offers = offers
+
+
+def offer(registry: 'Registry', name: str, load: Callable[[], Callable]) -> None:
+    """If a config asks for ``name`` and nobody has registered that, it gets ``load()``."""
+    if not isinstance(registry, _GivesWay):
+        mix_in(registry, _GivesWay)._module_dict = _TableWithOffers(registry._module_dict)
+    registry._module_dict.offers[name] = load
 
 
 def import_after_own_modules(registry: 'Registry', module: str) -> None:

@@ -3,19 +3,19 @@
 from collections.abc import Callable
 from typing import Literal, TypeAlias, TypeVar, cast
 
+import torch
 from mmengine.dist import broadcast_object_list, is_main_process
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper, OptimWrapperDict
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, LogProcessor, Runner
+from mmengine.runner.loops import _update_losses
 from mmengine.visualization import BaseVisBackend
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
 from mmext.core.sizes import MIB
-
-from .patches import Patches
 
 Mode = Literal['train', 'val', 'test']
 MODES: tuple[Mode, ...] = ('train', 'val', 'test')
@@ -91,6 +91,11 @@ def compiles(runner: Runner) -> bool:
     return runner.cfg.get('compile') not in (None, False)
 
 
+def untraced(runner: Runner, function: Callable) -> Callable:
+    """Keeps torch.compile out of it. A job without that is spared the compiler's slow import."""
+    return torch.compiler.disable(function) if compiles(runner) else function
+
+
 def add_hook(runner: Runner, hook: HookType) -> HookType:
     """Register ``hook`` unless the runner has one of its class, and return the runner's."""
     for other in runner.hooks:
@@ -106,13 +111,19 @@ def visualizer_backends(runner: Runner) -> list[BaseVisBackend]:
     return list(runner.visualizer._vis_backends.values())
 
 
-def raise_logged_memory(patches: Patches, runner: Runner, least_bytes: Callable[[], int]) -> None:
-    """Make the `memory:` figure of MMEngine's log lines at least ``least_bytes()``."""
+class FullPeakLogProcessor(LogProcessor):
+    """The `memory:` figure of MMEngine's log lines, also where a hook has reset torch's peak."""
 
-    def around(measure: Callable[[Runner], int], runner: Runner) -> int:
-        return max(measure(runner), least_bytes() // MIB)
+    hidden_peak: Callable[[], int] | None = None  # In bytes.
 
-    patches.wrap(runner.log_processor, '_get_max_memory', around)
+    def _get_max_memory(self, runner: Runner) -> int:
+        least = self.hidden_peak() // MIB if self.hidden_peak else 0
+        return max(super()._get_max_memory(runner), least)
+
+
+def without_losses(loop: BaseLoop, mode: Mode, outputs: list) -> list:
+    """A model may end its predictions with their losses, which the loop keeps for its figures."""
+    return _update_losses(outputs, getattr(loop, f'{mode}_loss'))[0]
 
 
 def set_epoch_count(loop: TrainLoop, epoch: int) -> None:
@@ -150,3 +161,9 @@ def is_accumulating(wrapper: OptimWrapper) -> bool:
 def mute_lost_gradient_warning(runner: Runner) -> None:
     """MMEngine warns of every resume within an accumulation, also if the gradients were kept."""
     runner.logger.addFilter(lambda record: 'some iterations is lost' not in str(record.msg))
+
+
+def optim_wrappers(wrapper: OptimWrapper | dict | None) -> list[OptimWrapper]:
+    """A wrapper for each optimizer. None yet if it is still a config, as under ``runner.test()``."""
+    wrappers = list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
+    return [] if wrapper is None or isinstance(wrapper, dict) else wrappers

@@ -1,30 +1,106 @@
-"""What the stock Runner needs to serve mmext's hooks, samplers and datasets."""
+"""What the stock Runner needs to serve mmext's hooks, samplers and datasets.
 
-from collections.abc import Callable, Sized
-from functools import cache
+``ResilientRunner`` and its loops make the same calls themselves, so they get none of these patches.
+"""
 
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, Runner
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Literal, Protocol
+
+from mmengine.hooks import Hook, RuntimeInfoHook
+from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.core.errors import DeliberateError
-from mmext.core.protocols import HasMeanBatchSize, base_sampler
+from mmext.core.protocols import Evaluates, HasMeanBatchSize, base_sampler
 
 from .patches import Patches, process_patches
-from .steps import Layer, Step, add_layer
+from .runners import Mode, add_hook, built_loops, optim_wrappers
 from .stock_samplers import is_endless, most_batches
+
+Event = Literal['before_run', 'before_train']
+_actions: dict[Event, dict[Callable[[Runner], None], None]] = defaultdict(dict)
+_unpatched_blocks: list[None] = []
+
+
+class NeedsNoPatches:
+    """The base of a runner or a loop that makes these calls itself."""
+
+
+class Monitor(Protocol):
+    """Each method gives a context for something that a runner does."""
+
+    def loop(self, mode: Mode) -> AbstractContextManager: ...
+
+    def step(self, mode: Mode) -> AbstractContextManager: ...
+
+    def hooks(self, event: str) -> AbstractContextManager: ...
+
+    def phase(self, name: str) -> AbstractContextManager: ...
+
+    def backward(self) -> AbstractContextManager: ...
+
+
+def report_to(monitor: Monitor, runner: Runner, patches: Patches) -> None:
+    """MMEngine has no hook for these, and calls none when a loop raises."""
+    for mode, loop in built_loops(runner).items():
+        if isinstance(loop, NeedsNoPatches):
+            continue
+        patches.enclose(loop, 'run', partial(monitor.loop, mode))
+        if hasattr(loop, 'run_iter'):  # A loop of the user's own need not have steps.
+            patches.enclose(loop, 'run_iter', partial(monitor.step, mode))
+        if isinstance(loop, Evaluates):
+            patches.enclose(loop.evaluator, 'evaluate', partial(monitor.phase, 'metric'))
+        for wrapper in optim_wrappers(runner.optim_wrapper) if mode == 'train' else ():
+            patches.enclose(wrapper, 'backward', monitor.backward)
+
+    def call_hook(call: Callable, fn_name: str, **kwargs: object) -> None:
+        with monitor.hooks(fn_name):
+            call(fn_name, **kwargs)
+
+    if not isinstance(runner, NeedsNoPatches):
+        patches.wrap(runner, 'call_hook', call_hook)
+        patches.enclose(runner, 'save_checkpoint', partial(monitor.phase, 'checkpoint'))
+
+
+@contextmanager
+def without_patches() -> Iterator[None]:
+    """What is built in this block is for a runner that ``NeedsNoPatches``."""
+    _unpatched_blocks.append(None)
+    try:
+        yield
+    finally:
+        _unpatched_blocks.pop()
+
+
+def at_every_run(event: Event, action: Callable[[Runner], None]) -> None:
+    """For a sampler or a dataset, which is given no Runner and cannot count on a hook of mmext's."""
+    _actions[event][action] = None
+    if not _unpatched_blocks:
+        _patch_runtime_info(event)
+
+
+def run_actions(runner: Runner, event: Event) -> None:
+    for action in list(_actions[event]):
+        action(runner)
 
 
 @cache
-def let_runner_scale_lr_by_mean_batch() -> None:
-    """Wrap ``Runner.scale_lr``, which multiplies the config's batch_size and fails on a list.
+def _patch_runtime_info(event: Event) -> None:
+    """Every stock Runner has this hook."""
 
-    No hook runs between building the sampler and scaling, so a hook cannot do this.
-    """
-    process_patches.wrap(Runner, 'scale_lr', _scale_by_mean_batch)
+    def call(stock: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
+        stock(hook, runner)
+        if not isinstance(runner, NeedsNoPatches):
+            run_actions(runner, event)
+
+    process_patches.wrap(RuntimeInfoHook, event, call)
 
 
-def _scale_by_mean_batch(
-    scale_lr: Callable, runner: Runner, *args: object, **kwargs: object
-) -> None:
+@contextmanager
+def with_mean_batch_size(runner: Runner) -> Iterator[None]:
+    """For ``scale_lr``, which multiplies the config's batch_size, and fails on a list."""
     config = runner._train_dataloader
     with Patches() as patches:
         if isinstance(config, dict) and isinstance(config.get('batch_size'), list | tuple):
@@ -32,16 +108,44 @@ def _scale_by_mean_batch(
             if isinstance(batches, HasMeanBatchSize):
                 with_mean = {**config, 'batch_size': batches.mean_batch_size}
                 patches.set(runner, '_train_dataloader', with_mean)
-        scale_lr(runner, *args, **kwargs)
+        yield
 
 
-def refuse_endless_epochs(patches: Patches, loop: BaseLoop) -> None:
+def let_runner_scale_lr_by_mean_batch() -> None:
+    """No hook runs between building the sampler and scaling, so a hook cannot do this."""
+    if not _unpatched_blocks:
+        _patch_scale_lr()
+
+
+@cache
+def _patch_scale_lr() -> None:
+    def scale_lr(stock: Callable, runner: Runner, *args: object, **kwargs: object) -> None:
+        with with_mean_batch_size(runner):
+            stock(runner, *args, **kwargs)
+
+    process_patches.wrap(Runner, 'scale_lr', scale_lr)
+
+
+class _EpochLimitHook(Hook):
+    priority = 'HIGHEST'
+    error: DeliberateError
+    last_steps: dict[int, int]  # An epoch -> the last step that it may reach.
+
+    def before_train_iter(self, runner: Runner, **_: object) -> None:
+        if runner.epoch not in self.last_steps:  # len() of mmdet's batch samplers can be slow.
+            length = len(runner.train_dataloader.batch_sampler)
+            self.last_steps[runner.epoch] = runner.iter + most_batches(length)
+        if runner.iter > self.last_steps[runner.epoch]:
+            raise self.error
+
+
+def refuse_endless_epochs(runner: Runner) -> None:
     """Raise now for a sampler known to be endless, and for any other once it overruns an epoch."""
-    if not isinstance(loop, EpochBasedTrainLoop):
+    loop = runner.train_loop
+    if getattr(type(loop), 'run_epoch', None) is not EpochBasedTrainLoop.run_epoch:
         return
     batches = loop.dataloader.batch_sampler
-    stock = type(loop).run_epoch is EpochBasedTrainLoop.run_epoch
-    if not stock or batches is None or not isinstance(loop.dataloader.dataset, Sized):
+    if batches is None or not isinstance(loop.dataloader.dataset, Sized):
         return
     error = DeliberateError(
         f'{type(base_sampler(batches)).__name__} draws without end, so EpochBasedTrainLoop would '
@@ -50,13 +154,5 @@ def refuse_endless_epochs(patches: Patches, loop: BaseLoop) -> None:
     )
     if is_endless(batches):
         raise error
-    limits: dict[int, int] = {}  # An epoch -> the last step that it may reach.
-
-    def count(step: Step) -> object:
-        if loop.epoch not in limits:  # len() of mmdet's multi-dataset batch sampler is slow.
-            limits[loop.epoch] = loop.iter + most_batches(len(batches))
-        if loop.iter > limits[loop.epoch]:
-            raise error
-        return step()
-
-    add_layer(patches, loop, Layer.EPOCH_LIMIT, count)
+    hook = add_hook(runner, _EpochLimitHook())
+    hook.error, hook.last_steps = error, {}

@@ -1,8 +1,7 @@
 """Runs torchrun in this process, with a say in how it treats signals and when it restarts."""
 
-import os
 from collections.abc import Callable
-from datetime import timedelta
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Protocol
 
@@ -12,13 +11,19 @@ from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, W
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.run import parse_args, run
 
-from mmext.core.errors import JobStopped
-from mmext.dist.signals import STOP_SIGNALS, fatal, held_back, stop_request
-
 from .patches import Patches
 
 
 class Supervisor(Protocol):
+    def takes_signal(self, number: int) -> bool:
+        """Whether torchrun is to leave it alone. torchrun would kill the ranks after 30 s."""
+
+    def meeting(self) -> AbstractContextManager:
+        """Around the wait for the other machines, while no rank is alive."""
+
+    def starting(self) -> AbstractContextManager:
+        """Around the start of the ranks."""
+
     def ranks_run(self, pids: list[int]) -> None:
         """Called several times a second."""
 
@@ -27,21 +32,9 @@ class Supervisor(Protocol):
 
 
 def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
-    """A stop signal only sets ``stop_request``. torchrun itself would kill the ranks after 30 s."""
-
     def on_signal(shut_down: Callable, number: int, frame: FrameType | None) -> None:
-        (stop_request.note if number in STOP_SIGNALS else shut_down)(number, frame)
-
-    def meet(rendezvous: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> None:
-        # No rank is alive, and a wait for the other machines would hold off a Python handler.
-        with fatal():
-            if stop_request.signal:
-                raise JobStopped(stop_request.signal)
-            rendezvous(agent, group)
-
-    def start(start_ranks: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> object:
-        with held_back():  # A rank takes seconds to import what it needs to handle a signal.
-            return start_ranks(agent, group)
+        if not supervisor.takes_signal(number):
+            shut_down(number, frame)
 
     def monitor(look: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> RunResult:
         result = look(agent, group)
@@ -53,14 +46,7 @@ def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
 
     with Patches() as patches:
         patches.wrap(multiprocessing.api, '_terminate_process_handler', on_signal)
-        patches.wrap(LocalElasticAgent, '_rendezvous', meet)
-        patches.wrap(LocalElasticAgent, '_start_workers', start)
+        patches.enclose(LocalElasticAgent, '_rendezvous', supervisor.meeting)
+        patches.enclose(LocalElasticAgent, '_start_workers', supervisor.starting)
         patches.wrap(LocalElasticAgent, '_monitor_workers', monitor)
         run(parse_args(arguments))
-
-
-def launchers_store(timeout: float = 5) -> dist.Store:
-    """In a rank, the store that all of the job's launchers share. It outlasts a restart."""
-    address = os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT'])
-    store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=timeout))
-    return dist.PrefixStore(os.environ['TORCHELASTIC_RUN_ID'], store)

@@ -11,16 +11,23 @@ NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
-def atomic_write(path: Path, remedy: str) -> Iterator[Path]:
-    """Write to the path that this gives. It becomes ``path`` once it is on the disk.
+def atomic_write(
+    path: Path, remedy: str = 'Make room.', writer: str = '', flush: bool = True
+) -> Iterator[Path]:
+    """Write to the path that this gives. It becomes ``path`` once it is complete.
 
     Args:
         remedy: What to tell the user if the disk is full.
+        writer: Tells apart processes that may write the same file at the same time.
+        flush: Wait for the disk, so that the file also outlasts a loss of power.
     """
-    partial = path.with_name(PARTIAL.format(path.name))
+    partial = path.with_name(PARTIAL.format(path.name + writer))
     try:
         yield partial
-        put_in_place(partial, path)
+        if flush:
+            put_in_place(partial, path)
+        else:
+            partial.replace(path)
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise

@@ -50,6 +50,10 @@ class MissingOperator(DeliberateError):
     """The model has called one of mmcv's operators that is neither compiled nor supplied."""
 
 
+class WrongNumClasses(DeliberateError, ValueError):
+    """A head of the model has another number of classes than the data."""
+
+
 class UnlistedClass(ValueError):
     """A checkpoint is whole, but holds an object that torch builds only from a trusted file."""
 

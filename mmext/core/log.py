@@ -1,6 +1,15 @@
-"""Tables for the log."""
+"""The log, and tables for it."""
 
+import logging
+import sys
 from collections.abc import Sequence
+
+
+def get_logger() -> logging.Logger:
+    """MMEngine's current logger where that package is in use, and otherwise the logger 'mmext'."""
+    if module := sys.modules.get('mmengine.logging'):
+        return module.MMLogger.get_current_instance()
+    return logging.getLogger('mmext')
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

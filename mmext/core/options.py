@@ -1,6 +1,24 @@
 """Checks of config values, with errors that name the value."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral, Real
+
+_flags: dict[str, str] = {}
+
+
+def option(name: str) -> str:
+    """For a message: how the user gives a dataset's option, which a command may have a flag for."""
+    return _flags.get(name, name)
+
+
+@contextmanager
+def options_as_flags(flags: Mapping[str, str]) -> Iterator[None]:
+    _flags.update(flags)
+    try:
+        yield
+    finally:
+        _flags.clear()
 
 
 def whole_number(value: object, name: str, least: int = 1) -> int:

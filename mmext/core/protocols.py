@@ -197,6 +197,13 @@ class AmendsCheckpoints(Protocol):
     def amend_newest(self, change: Callable[[dict], bool], /) -> None: ...
 
 
+@runtime_checkable
+class WrapsModelStep(Protocol):
+    """A loop that calls ``step_wrapper(step, batch)``, if that is set, in place of ``step(batch)``."""
+
+    step_wrapper: Callable | None
+
+
 class Evaluator(Protocol):
     def evaluate(self, size: int) -> dict: ...
 

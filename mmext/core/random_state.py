@@ -1,15 +1,12 @@
-"""Makes every random draw follow from where training is, so that no generator's state is saved."""
+"""The global random generators of Python, numpy and torch: seeding them, and saving their state."""
 
+import pickle
 import random
 import struct
-from collections.abc import Iterator
-from dataclasses import dataclass
 from hashlib import blake2b
 
 import numpy as np
 import torch
-
-from .protocols import Batch
 
 # A seed for each library: numpy and torch would make the same bits from the same seed.
 _SEEDS = struct.Struct('<QII')
@@ -27,26 +24,21 @@ def seed_generators(purpose: str, *numbers: int) -> None:
         torch.cuda.manual_seed(for_torch)
 
 
-@dataclass(frozen=True)
-class SeededBatch:
-    """A batch's indices, which seed the generators for each sample as the loader comes to it.
+class RngState:
+    """The state that the global generators have now, the current GPU's included."""
 
-    It must not derive from list: pickle iterates over such an object to send it to a worker, which
-    would seed the generators of the rank's own process.
-    """
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._torch = torch.get_rng_state()
+        self._cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
-    indices: Batch
-    seed: int
-    step: int
-    rank: int
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._torch)
+        if self._cuda is not None:
+            torch.cuda.set_rng_state(self._cuda)
 
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, place: int) -> int:
-        return self.indices[place]
-
-    def __iter__(self) -> Iterator[int]:
-        for place, index in enumerate(self.indices):
-            seed_generators('sample', self.seed, self.step, self.rank, place)
-            yield index
+    def to_bytes(self) -> bytes:
+        """For comparing. It leaves the GPU out."""
+        return pickle.dumps((self._python, self._numpy, self._torch.numpy()))

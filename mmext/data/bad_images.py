@@ -1,12 +1,14 @@
 """Makes an error of an image that loads, but is not the one that was labelled."""
 
+import copy
 import io
 import os
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
+from mmengine import fileio
 from mmengine.dataset import BaseDataset
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
@@ -14,6 +16,10 @@ from PIL.JpegImagePlugin import JpegImageFile
 from mmext.compat.classes import loaded_classes
 from mmext.compat.patches import Patches
 
+if TYPE_CHECKING:
+    from mmcv.transforms import LoadImageFromFile
+
+_BACKEND = 'mmext_whole_jpegs'
 _LOADER = 'mmcv.transforms.LoadImageFromFile'
 _JPEG_START, _JPEG_END = b'\xff\xd8', b'\xff\xd9'
 _ORIENTATION = 0x0112  # In EXIF. From 5 on, it swaps the width and the height.
@@ -33,13 +39,15 @@ def refusing_bad_images() -> Iterator[None]:
     with Patches() as patches:
         for loader in loaded_classes(_LOADER):
             patches.wrap(loader, 'transform', _load)
-            patches.wrap(sys.modules['mmcv'], 'imfrombytes', _decode)
         yield
 
 
-def _load(load: Callable, step: object, results: dict) -> dict | None:
+def _load(load: Callable, transform: 'LoadImageFromFile', results: dict) -> dict | None:
     width, height = results.get('width'), results.get('height')
-    loaded = load(step, results)
+    checking = copy.copy(transform)
+    own = {name: getattr(transform, name) for name in ('backend_args', 'file_client_args')}
+    checking.backend_args, checking.file_client_args = dict(own, backend=_BACKEND), None
+    loaded = load(checking, results)
     if loaded and width and height:
         rows, columns = loaded['ori_shape']
         if max(abs(columns - float(width)), abs(rows - float(height))) >= 1:
@@ -47,14 +55,27 @@ def _load(load: Callable, step: object, results: dict) -> dict | None:
     return loaded
 
 
-def _decode(decode: Callable, content: bytes, *args: object, **kwargs: object) -> object:
-    """OpenCV makes up the rest of a JPEG that is cut short, without an error."""
-    # Some cameras add data after the end, so only a decoder can tell.
-    if bytes(content[:2]) == _JPEG_START and bytes(content[-2:]) != _JPEG_END:
-        with suppress(SyntaxError), JpegImageFile(io.BytesIO(content)) as image:
-            image.draft(None, (1, 1))  # An eighth of the size is the quickest way to the end.
-            image.load()
-    return decode(content, *args, **kwargs)
+@fileio.register_backend(_BACKEND, force=True)
+class _WholeJpegs(fileio.BaseStorageBackend):
+    """Reads as a transform with these options does. OpenCV would make up the rest of a short JPEG."""
+
+    def __init__(self, backend_args: dict | None, file_client_args: dict | None) -> None:
+        self._backend_args, self._client_args = backend_args, file_client_args
+
+    def get(self, filepath: str) -> bytes:
+        if self._client_args is None:
+            content = fileio.get(filepath, backend_args=self._backend_args)
+        else:
+            content = fileio.FileClient.infer_client(self._client_args, filepath).get(filepath)
+        # Some cameras add data after the end, so only a decoder can tell.
+        if bytes(content[:2]) == _JPEG_START and bytes(content[-2:]) != _JPEG_END:
+            with suppress(SyntaxError), JpegImageFile(io.BytesIO(content)) as image:
+                image.draft(None, (1, 1))  # An eighth of the size is the quickest way to the end.
+                image.load()
+        return content
+
+    def get_text(self, filepath: str) -> str:
+        return self.get(filepath).decode()
 
 
 def suspect_images(leaf: object) -> list[int]:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.dist import get_rank
-from mmengine.logging import MMLogger
 from torch import nn
 
+from mmext.core.log import get_logger
 from mmext.core.sizes import GIB
 
 _CAPS = ('max_per_img', 'nms_pre', 'max_per_image', 'topk')
@@ -121,4 +121,4 @@ class Caps:
             level = (
                 logging.ERROR if get_rank() else logging.WARNING
             )  # Other ranks show only errors.
-            MMLogger.get_current_instance().log(level, f'{message}.')
+            get_logger().log(level, f'{message}.')

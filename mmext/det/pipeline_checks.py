@@ -3,7 +3,7 @@
 from mmcv.transforms import LoadAnnotations
 
 from mmext.compat.classes import loaded_classes
-from mmext.compat.pipelines import all_steps
+from mmext.compat.pipelines import Pipeline, all_transforms
 
 _WHOLE_FILE_LOADERS = (
     'mmcv.transforms.LoadImageFromFile',
@@ -12,8 +12,8 @@ _WHOLE_FILE_LOADERS = (
 )
 
 
-def check_pipeline(pipeline: object, name: str = 'the pipeline') -> None:
-    for step in all_steps(pipeline):
+def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> None:
+    for step in all_transforms(pipeline):
         if type(step) in loaded_classes(*_WHOLE_FILE_LOADERS):
             raise whole_scene_error(type(step).__name__, name)
         if isinstance(step, LoadAnnotations) and step.with_seg:

@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from mmext.compat.torch_internals import before_loading_weights
 from mmext.core.options import true_or_false, whole_number
 from mmext.core.protocols import Samples
+from mmext.core.random_state import RngState
 
 _SAMPLES = 64
 _UNSTATED = ('mean', 'std', 'rgb_to_bgr')
@@ -110,16 +111,14 @@ def _images(dataset: Samples) -> Iterator[torch.Tensor]:
 @contextmanager
 def _own_random_numbers() -> Iterator[None]:
     """The same on every rank and at every start, and without a trace on those of training."""
-    states = random.getstate(), np.random.get_state()
+    state = RngState()
     random.seed(0)
     np.random.seed(0)
+    torch.default_generator.manual_seed(0)
     try:
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            yield
+        yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        state.restore()
 
 
 @cache

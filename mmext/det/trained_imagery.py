@@ -11,9 +11,9 @@ from mmext.geo.io.encoding import UNSTATED, Encoding
 from mmext.geo.io.ground import pixel_sides
 from mmext.geo.io.scene import Scene
 from mmext.geo.stretch import glance
+from mmext.geo.tile_dataset import TileDataset
 
-from .reads_scenes import ReadsScenes
-from .transforms import RescaleBands, stretch_in
+from .transforms import RescaleBands, stretch_of
 
 _KEY, _VERSION = 'mmext_imagery', 2
 _SAMPLED_SCENES = 32  # Of each dataset.
@@ -39,7 +39,7 @@ def channel_colours(scene: Scene) -> list[str]:
     return [scene.colours[band - 1] for band in scene.bands] if is_plain else []
 
 
-def sampled(dataset: ReadsScenes) -> Iterator[Scene]:
+def sampled(dataset: TileDataset) -> Iterator[Scene]:
     numbers = np.unique(np.linspace(0, len(dataset.readers) - 1, _SAMPLED_SCENES).round())
     return (dataset.readers[int(number)].scene for number in numbers)
 
@@ -59,9 +59,9 @@ class TrainedImagery(NamedTuple):
     heeds_all_masks: bool = False  # As in format 1.
 
     @classmethod
-    def measure(cls, datasets: Sequence[ReadsScenes]) -> 'TrainedImagery | None':
+    def measure(cls, datasets: Sequence[TileDataset]) -> 'TrainedImagery | None':
         """None if no scene shows anything, or if they differ in their number of channels."""
-        scenes, seen, stretches = [], [], [stretch_in(part.pipeline) for part in datasets]
+        scenes, seen, stretches = [], [], [stretch_of(part) for part in datasets]
         for dataset, stretch in zip(datasets, stretches, strict=True):
             for scene in sampled(dataset):
                 scenes.append(scene)

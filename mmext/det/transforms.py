@@ -11,17 +11,23 @@ from mmcv.transforms import BaseTransform
 from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
 from mmdet.structures.mask import BitmapMasks, PolygonMasks
 from mmengine.dist import get_rank
-from mmengine.logging import MMLogger
 
 from mmext.compat.datasets import leaf_configs
-from mmext.compat.pipelines import all_steps, config_of_inference
+from mmext.compat.pipelines import (
+    all_transforms,
+    model_of_inference,
+    refuse_to_drop_bands,
+    running_pipelines,
+)
+from mmext.core.log import get_logger
 from mmext.core.options import share
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.view import Band, View
 from mmext.geo.stretch import scene_range
+from mmext.geo.tile_dataset import TileDataset
 
-from .channels import watch_preprocessors, watch_transforms
+from .channels import fit_to_any_channels
 
 
 class LoadRasterTile(BaseTransform):
@@ -51,7 +57,6 @@ class LoadRasterTile(BaseTransform):
         view = View.checked(bands, crs, resolution, resampling, gsd, scale_offset)
         self._is_own_view = view != View()
         self._view = view if self._is_own_view else None
-        watch_preprocessors()
 
     def serve(self, view: View) -> None:
         """A dataset tells its pipeline how it reads scenes."""
@@ -63,11 +68,13 @@ class LoadRasterTile(BaseTransform):
         self._view = view
 
     def _reader_for(self, path: str) -> SceneReader:
-        if self._view is None and (config := config_of_inference()):
+        if model := model_of_inference():
+            refuse_to_drop_bands(model)
+        if self._view is None and (config := getattr(model, 'cfg', None)):
             self._view = View.among(leaf_configs(config.test_dataloader.dataset)[0])
         if self._view is None:
             self._view = View()
-            MMLogger.get_current_instance().warning(
+            get_logger().warning(
                 'LoadRasterTile has neither a dataset nor a config, so it reads the default bands '
                 'without a warp. If the model was trained with bands, crs or resolution, give them '
                 'to LoadRasterTile too.'
@@ -87,17 +94,16 @@ class LoadRasterTile(BaseTransform):
             if not self._warned:
                 fate = 'are kept' if self.nan_value is None else f'become {self.nan_value}'
                 # Only errors are shown from other ranks, and rank 0 may never meet this scene.
-                MMLogger.get_current_instance().log(
+                get_logger().log(
                     logging.ERROR if get_rank() else logging.WARNING,
                     f'{reader.scene.name} has NaN or infinite pixels. There and in other scenes '
                     f'they {fate}; see nan_value of LoadRasterTile.',
                 )
             self._warned = True
         for blank in results.pop('blanks', ()):
-            if blank is not None:
-                tile[blank] = 0  # An object there would be taught as background.
+            tile[blank] = 0  # An object there would be taught as background.
         if tile.shape[2] != 3:
-            watch_transforms()
+            fit_to_any_channels(running_pipelines())
         results['img'] = tile
         results['img_shape'] = results['ori_shape'] = tile.shape[:2]
         # Detectors divide their boxes by it, and a pipeline of tiles often has no Resize to set it.
@@ -164,8 +170,9 @@ class RescaleBands(BaseTransform):
         return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'
 
 
-def stretch_in(pipeline: object) -> RescaleBands | None:
-    return next((step for step in all_steps(pipeline) if isinstance(step, RescaleBands)), None)
+def stretch_of(dataset: TileDataset) -> RescaleBands | None:
+    transforms = all_transforms(vars(dataset).get('pipeline'))
+    return next((one for one in transforms if isinstance(one, RescaleBands)), None)
 
 
 def _numbers(option: Sequence) -> np.ndarray:

@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from mmext.core.options import whole_number
+from .env import job_env
 
 _VISIBLE = 'CUDA_VISIBLE_DEVICES'
 # Child processes read the choice here, so that they do not index into the list a second time.
 _CHOICE = 'MMEXT_DEVICE_CHOICE'
 _NONE_VISIBLE = ('', '-1', 'NoDevFiles')  # The last is Slurm's, for a job without GPUs.
-_SLURMS_GPUS = ('SLURM_STEP_GPUS', 'SLURM_JOB_GPUS')
 _DEVICE_FILES = Path('/dev')
 
 Devices = int | Sequence[int] | Literal['cpu']
@@ -102,18 +102,14 @@ def _sign_of_gpus() -> str | None:
         if os.environ[_VISIBLE].strip() in _NONE_VISIBLE:
             return None
         choice = _choice()
-        return f'visible_devices={choice["indices"]}' if choice else _as_set(_VISIBLE)
-    if 'SLURM_JOB_ID' in os.environ:  # The machine's other GPUs are other jobs'.
-        return next((_as_set(name) for name in _SLURMS_GPUS if os.environ.get(name)), None)
+        return f'visible_devices={choice["indices"]}' if choice else f'{_VISIBLE}={os.environ[_VISIBLE]}'
+    if job_env.is_slurm_job:  # The machine's other GPUs are other jobs'.
+        return job_env.slurm_gpus
     for file in sorted(_DEVICE_FILES.glob('nvidia[0-9]*')):
         # A container may be shown some that it cannot open.
         with suppress(OSError), file.open('rb'):
             return str(file)
     return None
-
-
-def _as_set(variable: str) -> str:
-    return f'{variable}={os.environ[variable]}'
 
 
 def refuse_unusable_gpus() -> None:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
-from .env import under_torchrun
+from .env import job_env
 from mmext.core.processes import end_process_tree
 
 _INTERVAL = 0.5
@@ -33,8 +33,10 @@ def saving() -> Iterator[None]:
 @contextmanager
 def ending_with_siblings(is_one_job: bool = True) -> Iterator[None]:
     """For a block that no rank outlives by more than a moment, unless one has crashed."""
-    is_over, ranks = threading.Event(), int(os.environ.get('LOCAL_WORLD_SIZE', 0))
-    siblings = psutil.Process().parent().children() if is_one_job and under_torchrun() else []
+    is_over, siblings, ranks = threading.Event(), [], 0
+    if is_one_job and job_env.is_torchrun:
+        siblings = psutil.Process().parent().children()
+        ranks = job_env.local_ranks(job_env.rank_info('pytorch').world_size)
     # Otherwise the parent is not torchrun, but a script around this rank.
     if len(siblings) == ranks > 1 and all(map(_is_python, siblings)):
         threading.Thread(target=_watch, args=(siblings, is_over), daemon=True).start()

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from .env import JOB_VARIABLE
-from .env import under_torchrun
+from .env import JOB_VARIABLE, job_env
+from .env import job_env
 from mmext.core.processes import end_process_tree
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
@@ -54,7 +54,7 @@ class StopRequest:
     def stop_listening(self) -> None:
         """For a job that cannot stop in good order: a signal, also one that has come, ends it."""
         number = self._restore()
-        if JOB_VARIABLE in os.environ and 'SLURM_PROCID' in os.environ:
+        if job_env.is_slurm_script:
             # tools/slurm_train.sh asks for this warning. Such a job had better use its last minutes.
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         if number:
@@ -64,7 +64,7 @@ class StopRequest:
     def note(self, number: int, frame: FrameType | None = None) -> None:
         insists = number == self.signal == signal.SIGTERM and time.monotonic() > self.time + _ECHO
         # Under torchrun a rank gets one Ctrl-C twice, from the terminal and from the launcher.
-        if (insists or (number == signal.SIGINT and self._interrupted)) and not under_torchrun():
+        if (insists or (number == signal.SIGINT and self._interrupted)) and not job_env.is_torchrun:
             end_process_tree(128 + number)
         self._interrupted |= number == signal.SIGINT
         if not self.signal:

@@ -1,17 +1,133 @@
-"""torch.distributed's key-value store, through which ranks talk without a collective."""
+"""The key-value store through which a job's processes talk without a collective."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from typing import Protocol
 
 import torch.distributed as dist
 
-_own_stores: list[dist.Store] = []
+from mmext.compat.collectives import default_store
+
+from .env import job_env
+
+
+class KeyValueStore(Protocol):
+    """The part of torch's ``Store`` that mmext uses."""
+
+    def set(self, key: str, value: str | bytes, /) -> None: ...
+
+    def get(self, key: str, /) -> bytes: ...
+
+    def add(self, key: str, amount: int, /) -> int: ...
+
+    def delete_key(self, key: str, /) -> object: ...
+
+
+@dataclass(frozen=True)
+class JobStore:
+    """Values, counters, an agreement and a barrier, under a prefix. ``StoreQueue`` adds a queue."""
+
+    backend: KeyValueStore
+    prefix: str = 'mmext'
+
+    def under(self, name: str) -> 'JobStore':
+        return replace(self, prefix=f'{self.prefix}/{name}')
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self.backend.set(f'{self.prefix}/{key}', value)
+
+    def get(self, key: str) -> bytes:
+        """Blocks until the key has a value, so ask a counter first whether it has."""
+        return self.backend.get(f'{self.prefix}/{key}')
+
+    def delete(self, key: str) -> None:
+        self.backend.delete_key(f'{self.prefix}/{key}')
+
+    def add(self, key: str, amount: int = 1) -> int:
+        return self.backend.add(f'{self.prefix}/{key}', amount)
+
+    def count(self, key: str) -> int:
+        """A counter's value. It never blocks."""
+        return self.add(key, 0)
+
+    def is_first(self, key: str) -> bool:
+        """True for one caller in the whole job."""
+        return self.add(key) == 1
+
+    def agree(self, key: str, proposal: str) -> str:
+        """The proposal of whichever rank came first. It waits for no rank that comes later."""
+        # compare_set would do this in one call, but crashes the interpreter in torch 2.1.2.
+        if self.is_first(f'{key}/proposals'):
+            self.set(key, proposal)
+        return self.get(key).decode()
+
+    def barrier(
+        self, key: str, ranks: int, timeout: float, gives_up: Callable[[], int] = lambda: False
+    ) -> bool:
+        """Whether ``ranks`` ranks have come here within ``timeout`` seconds."""
+        came, deadline, pause = self.add(key), time.monotonic() + timeout, 0.001
+        while came < ranks and time.monotonic() < deadline and not gives_up():
+            time.sleep(pause)
+            came, pause = self.count(key), min(2 * pause, 0.05)
+        return came >= ranks
+
+    def for_another_thread(self) -> 'JobStore':
+        """On one connection, that thread would block while the first waits on the store."""
+        store = self.backend
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        if isinstance(store, dist.TCPStore):
+            store = _connect(store.host, store.port, timeout=60)
+        return replace(self, backend=store)
+
+
+class StoreQueue:
+    """Texts from any rank. Each is counted only once it is there, so that no reader can block."""
+
+    def __init__(self, store: JobStore, rank: int, world_size: int) -> None:
+        self._store, self._rank = store, rank
+        self._posted = self._total = 0
+        self._fetched = [0] * world_size
+
+    def post(self, text: str) -> None:
+        self._store.set(f'{self._rank}/{self._posted}', text)
+        self._posted += 1
+        # Unlike add, set awaits no answer.
+        self._store.set(f'{self._rank}/count', str(self._posted))
+        self._store.add('total')
+
+    def fetch(self, remove: bool = False) -> list[str]:
+        """Those that are new to this reader. If none is, that takes one request."""
+        texts: list[str] = []
+        if (total := self._store.count('total')) == self._total:
+            return texts
+        self._total = total
+        for rank, first in enumerate(self._fetched):
+            if rank == self._rank and first == self._posted:
+                continue
+            self._fetched[rank] = self._store.count(f'{rank}/count')
+            for key in (f'{rank}/{number}' for number in range(first, self._fetched[rank])):
+                texts.append(self._store.get(key).decode())
+                if remove:
+                    self._store.delete(key)
+        return texts
+
+
+_own_stores: list[JobStore] = []
+
+
+def job_store() -> JobStore:
+    """The job's store. A process that is alone gets a new, empty one at each call."""
+    if _own_stores:
+        return _own_stores[-1]
+    return JobStore(default_store() or dist.HashStore())
 
 
 @contextmanager
-def as_job_store(store: dist.Store) -> Iterator[None]:
+def as_job_store(store: JobStore) -> Iterator[None]:
     """For a job whose processes share a store, but have no process group."""
     _own_stores.append(store)
     try:
@@ -20,79 +136,11 @@ def as_job_store(store: dist.Store) -> Iterator[None]:
         _own_stores.pop()
 
 
-def job_store() -> dist.Store | None:
-    """The store behind the default process group, or None without a group."""
-    if _own_stores:
-        return _own_stores[-1]
-    if dist.is_available() and dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
-    return None
+def torchrun_store(timeout: float = 5) -> JobStore:
+    """In a rank, the store that all of the job's launchers share. It outlasts a restart."""
+    store = _connect(job_env.address('pytorch'), job_env.port, timeout)
+    return JobStore(dist.PrefixStore(job_env.torchrun_id, store))
 
 
-def second_connection(store: dist.Store) -> dist.Store:
-    """The same store for another thread, which would block while the first thread waits on it."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if not isinstance(store, dist.TCPStore):
-        return store
-    return dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=60))
-
-
-def agree(key: str, proposal: str) -> str:
-    """The proposal of whichever rank came first. It waits for no rank that comes later."""
-    store = job_store()
-    if store is None:
-        return proposal
-    # store.compare_set would do this in one call, but crashes the interpreter in torch 2.1.2.
-    if store.add(f'mmext/{key}/proposals', 1) == 1:
-        store.set(f'mmext/{key}', proposal)
-    return store.get(f'mmext/{key}').decode()
-
-
-def meet(
-    store: dist.Store,
-    key: str,
-    ranks: int,
-    patience: float,
-    gives_up: Callable[[], object] = lambda: False,
-) -> bool:
-    """Sign in under ``key``, and say whether ``ranks`` ranks have within ``patience`` seconds."""
-    came, deadline, pause = store.add(key, 1), time.monotonic() + patience, 0.001
-    while came < ranks and time.monotonic() < deadline and not gives_up():
-        time.sleep(pause)
-        # Adding 0 reads a counter, and unlike store.get it never blocks.
-        came, pause = store.add(key, 0), min(2 * pause, 0.05)
-    return came >= ranks
-
-
-class Mailbox:
-    """Texts from any rank. Each is counted only once it is there, so that no reader can block."""
-
-    def __init__(self, store: dist.Store, prefix: str, rank: int, world_size: int) -> None:
-        self._store, self._rank = dist.PrefixStore(prefix, store), rank
-        self._posted = self._total = 0
-        self._fetched = [0] * world_size
-
-    def post(self, text: str) -> None:
-        self._store.set(f'{self._rank}/{self._posted}', text)
-        self._posted += 1
-        self._store.set(
-            f'{self._rank}/count', str(self._posted)
-        )  # Unlike add, it awaits no answer.
-        self._store.add('total', 1)
-
-    def fetch(self, remove: bool = False) -> list[str]:
-        """Those that are new to this reader. If none is, that takes one request."""
-        texts: list[str] = []
-        if (total := self._store.add('total', 0)) == self._total:
-            return texts
-        self._total = total
-        for rank, first in enumerate(self._fetched):
-            if rank == self._rank and first == self._posted:
-                continue
-            self._fetched[rank] = self._store.add(f'{rank}/count', 0)
-            for key in (f'{rank}/{number}' for number in range(first, self._fetched[rank])):
-                texts.append(self._store.get(key).decode())
-                if remove:
-                    self._store.delete_key(key)
-        return texts
+def _connect(host: str, port: int, timeout: float) -> dist.TCPStore:
+    return dist.TCPStore(host, port, is_master=False, timeout=timedelta(seconds=timeout))

@@ -1,104 +1,101 @@
-"""The DataLoader of a resumable loop."""
+"""The DataLoader of mmext's loops."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from weakref import WeakSet
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkersIterator
 
-from mmext.compat.patches import Patches
 from mmext.core.processes import die_with_parent
 from mmext.core.protocols import Batches, base_sampler
 from mmext.dist.signals import held_back, ignore_stop_signals
 
+from .recovery.sample_guard import guarded_parts
 
-def loads_by_index(loader: object) -> bool:
+
+def loads_by_index(loader: Iterable) -> bool:
     if not isinstance(loader, DataLoader) or type(loader).__iter__ is not DataLoader.__iter__:
         return False
     return loader.batch_sampler is not None and not isinstance(loader.dataset, IterableDataset)
 
 
-def load_batches(loader: DataLoader, batches: Iterator[Iterable[int]]) -> Iterator[object]:
-    """Iterate over ``loader`` as if ``batches`` were its batch sampler.
+class GuardedLoader(DataLoader):
+    """It loads as the config's loader does, until a loop calls one of the methods below.
 
-    A copy of the loader would not do. mmdet's hooks that switch the pipeline restart the persistent
-    workers of the loop's loader, so a copy's workers would keep the old pipeline.
-    """
-    with Patches() as patches:
-        patches.set(loader, 'batch_sampler', batches)
-        patches.set(loader, 'in_order', True)  # Newer torch can hand batches out as they finish.
-        if loader._iterator is not None:
-            loader._iterator._index_sampler = batches
-        iterator = iter(loader)
-    # Persistent workers read this again if a hook iterates over the loader.
-    iterator._index_sampler = loader.batch_sampler
-    return iterator
-
-
-def replace_batch_sampler(loader: DataLoader, batch_sampler: Batches) -> None:
-    """DataLoader refuses a plain assignment."""
-    vars(loader)['batch_sampler'] = batch_sampler
-    if loader.batch_size is not None:  # It made its own batch sampler, and shows the sampler.
-        vars(loader)['sampler'] = base_sampler(batch_sampler)
-
-
-class IdleLoader:
-    """Takes a loader's place in IterBasedTrainLoop's constructor, which may start the workers."""
-
-    def __init__(self, loader: DataLoader) -> None:
-        self.dataset, self.was_started = loader.dataset, False
-
-    def __iter__(self) -> Iterator[object]:
-        self.was_started = True
-        return iter(())
-
-
-def draw_workers_seed() -> torch.Tensor:
-    """Make the one draw that starting a DataLoader makes. Returns the generator's earlier state."""
-    state = torch.get_rng_state()
-    torch.empty((), dtype=torch.int64).random_()
-    return state
-
-
-def load_through(patches: Patches, loader: DataLoader, **parts: Callable) -> None:
-    """Give the loader's iterators ``wrap(loader.name)`` for each ``name=wrap`` of ``parts``.
-
-    Hooks still find the loader's own dataset, which some of them change.
+    Hooks always find the config's dataset and sampler on it, which some of them change.
     """
 
-    def start(get_iterator: Callable[[], Iterator]) -> Iterator:
-        with Patches() as while_starting:
-            for name, wrap in parts.items():
-                while_starting.set(loader, name, wrap(getattr(loader, name)))
-            return get_iterator()
+    _batches: Iterator[Iterable[int]] | None = None
+    _guards_samples = False
+    _shielded: WeakSet[WorkersIterator] | None = None
+    _iterator: WorkersIterator | None  # torch keeps persistent workers here.
 
-    patches.wrap(loader, '_get_iterator', start)
-    _end_persistent_workers(loader)
-    patches.callback(_end_persistent_workers, loader)
+    def load(self, batches: Iterator[Iterable[int]]) -> Iterator[object]:
+        """Iterate as if ``batches`` were the batch sampler.
 
-
-def shield_workers(patches: Patches, loader: DataLoader) -> None:
-    """Let the workers outlast a stop signal to the whole job, but neither the run nor their rank."""
-    iterators: WeakSet[_MultiProcessingDataLoaderIter] = WeakSet()
-
-    def start(get_iterator: Callable[[], _MultiProcessingDataLoaderIter]) -> Iterator:
-        with held_back():
-            iterator = get_iterator()
-        for worker in iterator._workers:
-            worker.terminate = worker.kill  # torch's last resort with a worker that is stuck.
-        iterators.add(iterator)
+        Another loader would not do: mmdet's hooks that switch the pipeline restart the persistent
+        workers of the loop's own.
+        """
+        self._batches = batches
+        if self._iterator is not None:
+            self._iterator._index_sampler = batches
+        try:
+            iterator = iter(self)
+        finally:
+            self._batches = None
+        # Persistent workers read this again if a hook iterates over the loader.
+        iterator._index_sampler = self.batch_sampler
         return iterator
 
-    def end_all() -> None:
-        for iterator in list(iterators):
-            iterator._shutdown_workers()
+    @contextmanager
+    def guarding(self, shields_workers: bool) -> Iterator[None]:
+        """In this block, a sample that fails is named, or replaced if the request allows that.
 
-    if loader.num_workers:
-        load_through(patches, loader, worker_init_fn=lambda own: partial(_start_shielded, own))
-        patches.wrap(loader, '_get_iterator', start)
-        patches.callback(end_all)
+        Args:
+            shields_workers: They outlast a stop signal to the whole job, but neither this block nor
+                their rank.
+        """
+        before = self._guards_samples, self._shielded
+        self._guards_samples = loads_by_index(self)
+        shielded: WeakSet[WorkersIterator] = WeakSet()
+        self._shielded = shielded if shields_workers and self.num_workers else None
+        self._end_workers()
+        try:
+            yield
+        finally:
+            self._end_workers(*shielded)
+            self._guards_samples, self._shielded = before
+
+    def _end_workers(self, *others: WorkersIterator) -> None:
+        for iterator in (*others, self._iterator):
+            if isinstance(iterator, WorkersIterator):
+                iterator._shutdown_workers()
+        self._iterator = None
+
+    def _get_iterator(self) -> Iterator[object]:
+        plain = copy.copy(self)  # Of the config's class.
+        if self._batches is not None:  # Newer torch can hand batches out as they finish.
+            plain.__dict__.update(batch_sampler=self._batches, in_order=True)
+        if self._guards_samples:
+            plain.__dict__.update(guarded_parts(self))
+        if self._shielded is None:
+            return plain._get_iterator()
+        plain.worker_init_fn = partial(_start_shielded, plain.worker_init_fn)
+        with held_back():
+            iterator: WorkersIterator = plain._get_iterator()
+        for worker in iterator._workers:
+            worker.terminate = worker.kill  # torch's last resort with a worker that is stuck.
+        self._shielded.add(iterator)
+        return iterator
+
+    def replace_batch_sampler(self, batch_sampler: Batches) -> None:
+        """DataLoader refuses a plain assignment."""
+        self.__dict__['batch_sampler'] = batch_sampler
+        if self.batch_size is not None:  # It made its own batch sampler, and shows the sampler.
+            self.__dict__['sampler'] = base_sampler(batch_sampler)
 
 
 def _start_shielded(own_start: Callable[[int], None] | None, worker: int) -> None:
@@ -106,9 +103,3 @@ def _start_shielded(own_start: Callable[[int], None] | None, worker: int) -> Non
     die_with_parent()
     if own_start:
         own_start(worker)
-
-
-def _end_persistent_workers(loader: DataLoader) -> None:
-    if isinstance(loader._iterator, _MultiProcessingDataLoaderIter):
-        loader._iterator._shutdown_workers()
-    loader._iterator = None

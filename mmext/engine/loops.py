@@ -1,16 +1,17 @@
 """MMEngine's two training loops, made to stop after any step and go on from there.
 
-Both inherit ``run_iter``, the step. Whatever mmext adds to a step is a layer: see compat/steps.py.
+They work under any Runner. ResilientRunner puts the guards of step.py before them.
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from mmengine.hooks import ParamSchedulerHook
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch.utils.data import DataLoader
 
-from mmext.compat.hidden_state import count_before_saving, stateful_transforms
+from mmext.compat.classes import mix_in
 from mmext.compat.patches import Patches
 from mmext.compat.runners import (
     add_hook,
@@ -20,20 +21,15 @@ from mmext.compat.runners import (
     set_last_step,
     validation_is_due,
 )
-from mmext.compat.steps import Layer, Step, add_layer
 from mmext.core.random_state import seed_generators
 from mmext.data.position import Position
-from mmext.monitor.run_status import RunStatus
 
-from .checkpoint.rank_state import restore_own_state
-from .dataloader import IdleLoader, draw_workers_seed, loads_by_index
-from .ddp import average_in_rank_order
-from .recovery.stopping import Stopper
+from .dataloader import GuardedLoader, loads_by_index
 from .resilience import HasResilience
-from .resume.progress import Pace, pace_schedules
+from .resume.progress import Pace, PacedSchedulerHook
+from .resume.restore import LoadedState
 from .resume.sampler_recipe import SamplerRecipe
 from .resume.tracker import ProgressHook, Tracker
-from .step import guard_loop
 
 
 class LoaderWithoutIndices(TypeError):
@@ -54,6 +50,7 @@ class ResumableLoop(BaseLoop):
         loader = build_train_loader(runner, dataloader)
         if not loads_by_index(loader):
             raise LoaderWithoutIndices(loader)
+        loader = mix_in(loader, GuardedLoader)
         config = dataloader if isinstance(dataloader, dict) else {}
         recipe = SamplerRecipe(loader, config, seed_for_samplers(runner))
         # None under the stock Runner, where only the order of samples is resumed.
@@ -63,7 +60,6 @@ class ResumableLoop(BaseLoop):
         self.progress_hook = add_hook(runner, ProgressHook(self.tracker))
         # The runner may have had the hook of an earlier loop.
         self.progress_hook.tracker = self.tracker
-        self._stopper: Stopper | None = None
         return loader
 
     @property
@@ -73,49 +69,29 @@ class ResumableLoop(BaseLoop):
     @contextmanager
     def _training(self) -> Iterator[None]:
         """Everything before the first epoch, and after the last."""
-        runner = self.runner
         with Patches() as self._patches:
-            loaded = self.tracker.start()
-            if options := self._resilience:
-                count_before_saving(runner)
-                earlier = loaded.bad_samples
-                self._stopper = guard_loop(self._patches, self, self.tracker, options, earlier)
-            if status := RunStatus.of(runner):
-                status.loop_begins()
-            runner.call_hook('before_train')
-            if options and loaded.ranks:
-                restore_own_state(runner, loaded.ranks)
-            if self.tracker.seed_steps:
-                add_layer(self._patches, self, Layer.SEED, self._seed_step)
-                average_in_rank_order(runner.model)
-                if names := stateful_transforms(self.dataloader.dataset):
-                    runner.logger.info(
-                        f'{", ".join(names)} in the pipeline keep state that no checkpoint holds: '
-                        'a resumed run will see the same images, but augmented in other ways.'
-                    )
-            if self._stopper:
-                self._stopper.stop_if_asked()
-                runner.checkpoints.claim()
+            self._before_train(self.tracker.start())
             yield
-            runner.call_hook('after_train')
+            self.runner.call_hook('after_train')
 
-    def _seed_step(self, step: Step) -> object:
-        seed_generators('step', self.runner.seed, self.iter, self.runner.rank)
-        return step()
+    def _before_train(self, loaded: LoadedState) -> None:
+        self.runner.call_hook('before_train')
+
+    def _seed(self, purpose: str, *place: int) -> None:
+        if self.tracker.seed_steps:
+            seed_generators(purpose, self.runner.seed, *place)
 
     def _call_epoch_hooks(self, name: str) -> None:
-        if self.tracker.seed_steps:
-            seed_generators(name, self.runner.seed, self.epoch)
+        self._seed(name, self.epoch)
         self.runner.call_hook(name)
 
     def _validate_if_due(self) -> None:
         if validation_is_due(self):
-            if self.tracker.seed_steps:
-                seed_generators('validation', self.runner.seed, self.iter, self.runner.rank)
-            if self._stopper:
-                self._stopper.validate()
-            else:
-                self.runner.val_loop.run()
+            self._seed('validation', self.iter, self.runner.rank)
+            self._validate()
+
+    def _validate(self) -> None:
+        self.runner.val_loop.run()
 
     def _validate_if_missed(self) -> None:
         """A checkpoint is saved before the validation that is due, on which a schedule may depend."""
@@ -162,7 +138,9 @@ class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
             progress.pace = progress.pace or Pace(progress.epoch_steps, taken=self.iter)
             progress.epoch_steps = length
         if progress.pace:
-            pace_schedules(self._patches, self.runner, progress.pace)
+            for hook in self.runner.hooks:
+                if isinstance(hook, ParamSchedulerHook):
+                    self._patches.set(mix_in(hook, PacedSchedulerHook), 'pace', progress.pace)
             later = (self.max_epochs - self.epoch - 1) * length
             set_last_step(self, self.iter + max(0, left) + later)
 
@@ -197,3 +175,21 @@ class ResumableIterBasedTrainLoop(ResumableLoop, IterBasedTrainLoop):
                 self._validate_if_due()
             self._call_epoch_hooks('after_train_epoch')
         return self.runner.model
+
+
+class IdleLoader:
+    """Takes a loader's place in IterBasedTrainLoop's constructor, which may start the workers."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self.dataset, self.was_started = loader.dataset, False
+
+    def __iter__(self) -> Iterator[object]:
+        self.was_started = True
+        return iter(())
+
+
+def draw_workers_seed() -> torch.Tensor:
+    """Make the one draw that starting a DataLoader makes. Returns the generator's earlier state."""
+    state = torch.get_rng_state()
+    torch.empty((), dtype=torch.int64).random_()
+    return state

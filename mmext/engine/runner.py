@@ -1,6 +1,5 @@
 """The Runner behind ``runner_type = 'ResilientRunner'``."""
 
-import copy
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -11,22 +10,38 @@ from pathlib import Path
 
 import torch
 from mmengine.config import Config
+from mmengine.optim import BaseOptimWrapper
 from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from torch.utils.data import DataLoader
 
-from mmext.compat.collectives import forget_earlier_attempts
+from mmext.compat.classes import mix_in
+from mmext.compat.datasets import explaining_empty_datasets
 from mmext.compat.object_stores import is_on_store
 from mmext.compat.patches import Patches
-from mmext.compat.runners import add_hook, as_on_rank_0, built_loops, done_on_rank_0
+from mmext.compat.reducer import averages_gradients
+from mmext.compat.runners import (
+    Mode,
+    add_hook,
+    as_on_rank_0,
+    built_loops,
+    done_on_rank_0,
+    optim_wrappers,
+)
 from mmext.compat.safe_loading import trusting
+from mmext.compat.stock_runner import (
+    NeedsNoPatches,
+    run_actions,
+    with_mean_batch_size,
+    without_patches,
+)
 from mmext.compat.torch_internals import use_whole_teams
 from mmext.core.errors import JobStopped, naming_unlisted_classes
 from mmext.data.coco.checked_dataset import checking_labels
-from mmext.data.shared.full_init import explain_empty_datasets
 from mmext.data.shared.shared_dataset import sharing_datasets
 from mmext.dist.devices import refuse_unusable_gpus
-from mmext.dist.env import job_name, restart_count, torchrun_restarts
-from mmext.dist.rank_setup import building_for_cpu_ranks, building_for_own_gpus
+from mmext.dist.env import job_env
+from mmext.dist.rank_setup import setting_up_rank
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import stop_request
 from mmext.monitor.hooks.gpu_memory_hook import GPUMemoryHook
@@ -34,16 +49,20 @@ from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
 from mmext.monitor.hooks.oom_report_hook import OOMReportHook
 from mmext.monitor.hooks.phase_timer_hook import PhaseTimerHook
-from mmext.monitor.run_status import RunStatus
+from mmext.monitor.records.recorder import Recorder
+from mmext.monitor.run_monitor import RunMonitor
 
-from .checkpoint.checkpoint_hook import checkpoint_hooks, make_safe
+from .base_runner import BaseRunner
+from .checkpoint.checkpoint_hook import SafeCheckpointHook, checkpoint_hooks
 from .checkpoint.choosing import JOB_KEY
 from .checkpoint.manager import Checkpoints
 from .checkpoint.portable_config import PortableConfigHook
 from .checkpoint.rank_state import gather_rank_states, hidden_state_only
 from .checkpoint.saver import refuse_spoilt_weights
 from .checkpoint.weights import LoadedWeights
-from .dataloader import loads_by_index
+from .dataloader import GuardedLoader, loads_by_index
+from .ddp import RepeatableDDP
+from .eval_loops import GuardedEvalLoop
 from .labels_hook import LabelsHook
 from .loops import (
     LoaderWithoutIndices,
@@ -51,12 +70,16 @@ from .loops import (
     ResumableIterBasedTrainLoop,
     ResumableLoop,
 )
+from .oom.collective_record import CollectiveRecord
+from .oom.recoveries import RecoveryReports
+from .optim import GuardedOptimWrapper
+from .recovery.non_finite import call_hooks_after_skipped_step
 from .resilience import Resilience
 from .resume.edits_hook import EditsHook
 from .resume.settings import settings_of
 from .resume.starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
 from .start_request import StartRequest
-from .step import guard_evaluation
+from .step import GuardedTrainLoop
 
 _TIMESTAMP = '%Y%m%d_%H%M%S'  # MMEngine names a run's folder so.
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
@@ -66,7 +89,7 @@ _RESUMABLE = {
 }
 
 
-class ResilientRunner(Runner):
+class ResilientRunner(BaseRunner, NeedsNoPatches):
     """MMEngine's ``Runner``, whose job finishes. See docs/resuming.md and docs/surviving.md.
 
     Args:
@@ -87,7 +110,7 @@ class ResilientRunner(Runner):
         self._origins: list[str] = []
         self._stamp = ''  # Of the file that was loaded last.
         self._loaded = LoadedWeights()
-        explain_empty_datasets()
+        self.monitor = RunMonitor.of(self)
         super().__init__(*args, **kwargs)
         self._asked = self._resume, self._load_from
 
@@ -100,12 +123,8 @@ class ResilientRunner(Runner):
                 "`strategy`, or set runner_type = 'FlexibleRunner', which has none of mmext's guards"
             )
         refuse_unusable_gpus()
-        cfg = copy.deepcopy(cfg)
-        with Patches() as patches:
-            if torchrun_restarts():
-                forget_earlier_attempts(patches)
-            with building_for_cpu_ranks(cfg), building_for_own_gpus(cfg):
-                return super().from_cfg(cfg)
+        with setting_up_rank(cfg):
+            return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict) -> None:
         super().setup_env(env_cfg)
@@ -133,32 +152,58 @@ class ResilientRunner(Runner):
     def register_hook(self, *args: object, **kwargs: object) -> None:
         super().register_hook(*args, **kwargs)
         for hook in checkpoint_hooks(self):
-            make_safe(hook)
+            mix_in(hook, SafeCheckpointHook, behind=True)
+
+    def wrap_model(self, model_wrapper_cfg: dict | None, model: torch.nn.Module) -> torch.nn.Module:
+        model = super().wrap_model(model_wrapper_cfg, model)
+        return mix_in(model, RepeatableDDP) if averages_gradients(model) else model
+
+    def build_optim_wrapper(self, optim_wrapper: BaseOptimWrapper | dict) -> BaseOptimWrapper:
+        built = super().build_optim_wrapper(optim_wrapper)
+        for wrapper in optim_wrappers(built):
+            GuardedOptimWrapper.adopt(wrapper)
+        return built
+
+    def scale_lr(self, optim_wrapper: BaseOptimWrapper, auto_scale_lr: dict | None = None) -> None:
+        with with_mean_batch_size(self):
+            super().scale_lr(optim_wrapper, auto_scale_lr)
+
+    @staticmethod
+    def build_dataloader(
+        dataloader: DataLoader | dict, seed: int | None = None, diff_rank_seed: bool = False
+    ) -> DataLoader:
+        return mix_in(Runner.build_dataloader(dataloader, seed, diff_rank_seed), GuardedLoader)
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._reading_labels():
-            return self._build_resumable(loop)
+        return self._build_loop('train', self._build_resumable, loop)
 
     def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._reading_labels():
-            return super().build_val_loop(loop)
+        return self._build_loop('val', super().build_val_loop, loop)
 
     def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        with self._reading_labels():
-            return super().build_test_loop(loop)
+        return self._build_loop('test', super().build_test_loop, loop)
 
-    @contextmanager
-    def _reading_labels(self) -> Iterator[None]:
-        with (
-            checking_labels(),
-            sharing_datasets() if self.resilience.share_datasets else nullcontext(),
-        ):
-            yield
+    def _build_loop(self, mode: Mode, build: Callable, options: BaseLoop | dict) -> BaseLoop:
+        shares = sharing_datasets() if self.resilience.share_datasets else nullcontext()
+        with without_patches(), explaining_empty_datasets(), checking_labels(), shares:
+            loop = build(options)
+        if mode != 'train':
+            mix_in(loop, GuardedEvalLoop).guarded_mode = mode
+        elif isinstance(loop, ResumableLoop):
+            mix_in(loop, GuardedTrainLoop)
+        return loop
 
     def call_hook(self, fn_name: str, **kwargs: object) -> None:
-        if fn_name == 'before_run':  # The loops are built by now.
-            self._labels.check(self)
-        super().call_hook(fn_name, **kwargs)
+        with self.monitor.hooks(fn_name):
+            if fn_name == 'before_run':  # The loops are built by now.
+                self._labels.check(self)
+                run_actions(self, 'before_run')
+            elif fn_name == 'before_train':
+                run_actions(self, 'before_train')
+            if fn_name == 'after_train_iter' and getattr(self._train_loop, 'is_skipping', False):
+                call_hooks_after_skipped_step(self, **kwargs)
+            else:
+                super().call_hook(fn_name, **kwargs)
 
     def _build_resumable(self, loop: BaseLoop | dict) -> BaseLoop:
         """Build a stock loop's config as the resumable loop, and any other as it is."""
@@ -181,7 +226,8 @@ class ResilientRunner(Runner):
         with (
             stop_request.listening(pass_on=True),
             self.checkpoints.open(),  # First, since a job that is refused must leave no records.
-            RunStatus.kept(self, 'train', self._asked[0]),
+            self.monitor.recording('train', self._asked[0]) as status,
+            without_patches(),  # A resume may build samplers again.
         ):
             loop = self.train_loop
             if loop is not None and not isinstance(loop, ResumableLoop):
@@ -192,6 +238,7 @@ class ResilientRunner(Runner):
                 with ending_with_siblings(self.world_size > 1):
                     model = super().train()
             except JobStopped:
+                status.publish_findings()
                 self.visualizer.close()  # As after_run would, which no hook gets after a stop.
                 raise
             finally:
@@ -200,16 +247,24 @@ class ResilientRunner(Runner):
             return model
 
     def val(self) -> dict:
-        with RunStatus.kept(self, 'val'), Patches() as patches:
-            if self.val_loop:
-                guard_evaluation(patches, self.val_loop, 'val', self.resilience)
+        with self._evaluating('val'):
             return super().val()
 
     def test(self) -> dict:
-        with RunStatus.kept(self, 'test'), Patches() as patches:
-            if self.test_loop:
-                guard_evaluation(patches, self.test_loop, 'test', self.resilience)
+        with self._evaluating('test'):
             return super().test()
+
+    @contextmanager
+    def _evaluating(self, mode: Mode) -> Iterator[None]:
+        with self.monitor.recording(mode), Patches() as patches:
+            loop = self.val_loop if mode == 'val' else self.test_loop
+            if isinstance(loop, GuardedEvalLoop):
+                retry_parts = None
+                if self.resilience.on_oom == 'retry':
+                    reports = RecoveryReports(self, patches, Recorder(self, 'guards'))
+                    retry_parts = CollectiveRecord(patches), reports
+                patches.enter_context(loop.guarding(retry_parts, is_in_training=False))
+            yield
 
     def _warn_of_plain_loop(self, loop: BaseLoop) -> None:
         is_stock = type(loop) in _RESUMABLE and not loads_by_index(loop.dataloader)
@@ -242,7 +297,7 @@ class ResilientRunner(Runner):
         request = self.request or StartRequest.recovered(
             *self._asked, self.cfg.filename, sys.argv[1:]
         )
-        is_restart = restart_count() > 0
+        is_restart = job_env.restarts > 0
         start = done_on_rank_0(
             partial(decide_start, self, request, self._edits.settings, is_restart)
         )
@@ -294,6 +349,8 @@ class ResilientRunner(Runner):
                 super().resume(filename, resume_optimizer, resume_param_scheduler, map_location)
         finally:
             self._resume = False
+        if isinstance(loop, ResumableLoop):
+            loop.tracker.pace = self._edits.pace
         if not self._is_training:
             self.checkpoints.expect_run(str(filename), self._edits.meta, is_newest=False)
         self.first_step, self._origins = self.iter, self._edits.meta.get(ORIGINS_KEY, [])
@@ -310,9 +367,9 @@ class ResilientRunner(Runner):
         backend_args: dict | None = None,
     ) -> None:
         """Call this on every rank, as ``CheckpointHook`` does. Only rank 0 writes."""
-        refuse_spoilt_weights(self.model, self.iter)
-        meta = {**(meta or {}), JOB_KEY: job_name(), ORIGINS_KEY: self._origins}
-        with ExitStack() as stack:
+        meta = {**(meta or {}), JOB_KEY: job_env.job_name, ORIGINS_KEY: self._origins}
+        with self.monitor.phase('checkpoint'), ExitStack() as stack:
+            refuse_spoilt_weights(self.model, self.iter)
             if isinstance(loop := built_loops(self).get('train'), ResumableLoop):
                 # Without the optimizer no resume could be exact, so the other ranks are not asked.
                 ranks = gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
@@ -324,22 +381,20 @@ class ResilientRunner(Runner):
             file = stack.enter_context(self.checkpoints.writing(folder, name))
             options = save_optimizer, save_param_scheduler, meta, by_epoch
             super().save_checkpoint(str(file.parent), file.name, None, *options)
-        if save_optimizer and (status := RunStatus.of(self)):
-            status.note('save', step=meta['iter'])  # MMEngine has filled it in.
+        if save_optimizer and self.monitor.status:
+            self.monitor.status.note('save', step=meta['iter'])  # MMEngine has filled it in.
 
     def dump_config(self) -> None:
         """Never over the user's own file, and over a training's copy only once this run trains."""
         if self.rank != 0:
             return
-        source = Path(self.cfg.filename or f'{self.timestamp}.py')
-        dump, work = Path(self.work_dir, source.name), self.checkpoints.work
-        is_source = dump.is_file() and source.is_file() and dump.samefile(source)
+        copy, work = self.config_copy, self.checkpoints.work
         is_taken = not self._is_training and (
-            work.is_locked() or (dump.exists() and work.pointer())
+            work.is_locked() or (copy and copy.exists() and work.pointer())
         )
-        if not (is_source or is_taken or dump in self._portable.copies):
+        if copy and not is_taken and copy not in self._portable.copies:
             super().dump_config()
-            self._portable.add_copy(dump)
+            self._portable.add_copy(copy)
         if not self._is_training:
             self._portable.add_copy(Path(self.log_dir, 'vis_data/config.py'))
             self._portable.complete_copies(self.cfg)

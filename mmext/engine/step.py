@@ -1,89 +1,157 @@
-"""Puts ResilientRunner's guards around its loops."""
+"""A training step under ResilientRunner, with all that guards it. Start at ``run_iter``."""
 
-from mmengine.runner import BaseLoop, Runner
-from torch.utils.data import DataLoader
+from collections.abc import Callable
 
-from mmext.compat.collectives import CollectiveRecord
+import torch
+from mmengine.optim import OptimWrapper
+from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+
+from mmext.compat.classes import overrides
 from mmext.compat.datasets import leaves
-from mmext.compat.patches import Patches
-from mmext.compat.runners import Mode, built_loops
-from mmext.compat.steps import Layer, add_layer
+from mmext.compat.hidden_state import count_before_saving, stateful_transforms
+from mmext.compat.patches import Patches, around_model_step
+from mmext.compat.runners import built_loops, optim_wrappers, untraced
+from mmext.compat.stock_runner import NeedsNoPatches
 from mmext.monitor.records.recorder import Recorder
 
+from .checkpoint.rank_state import restore_own_state
 from .checkpoint.saver import Saver
-from .dataloader import shield_workers
+from .ddp import average_in_rank_order
+from .eval_loops import GuardedEvalLoop
+from .loops import ResumableLoop
+from .oom.collective_record import CollectiveRecord
 from .oom.recoveries import RecoveryReports
-from .oom.retry import EvaluationRetry
 from .oom.training_retry import TrainingRetry, why_no_retry
+from .optim import GuardedOptimWrapper
 from .recovery.bad_samples import BadSamples
 from .recovery.buffers import BufferBackup
 from .recovery.non_finite import NonFiniteGuard
-from .recovery.sample_guard import guard_samples
 from .recovery.step_sync import StepSync
 from .recovery.stopping import Stopper
-from .resilience import Resilience
+from .resume.restore import LoadedState
 from .resume.tracker import Tracker
 
 
-def guard_loop(
-    patches: Patches, loop: BaseLoop, tracker: Tracker, options: Resilience, bad_samples: list[dict]
-) -> Stopper:
-    """``bad_samples`` are those that the resumed checkpoint lists."""
-    runner = loop.runner
-    recorder = Recorder(runner, 'guards')
-    _guard_loaders(patches, runner)
-    size = sum(map(len, leaves(loop.dataloader.dataset)))
-    tracker.bad_samples = BadSamples(runner, recorder, options.bad_sample_limit(size), bad_samples)
-    saver = Saver(
-        runner, options.checkpoint_minutes, lambda: tracker.progress.moment, tracker.source
-    )
-    sync = StepSync(runner, saver.is_due)
-    most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
-    buffers = BufferBackup(runner.model)
-    retry = (
-        _retry_in_training(patches, loop, recorder, buffers) if options.on_oom == 'retry' else None
-    )
-    guard = NonFiniteGuard(
-        runner, patches, sync, recorder, buffers, most_skips, lambda: tracker.batch
-    )
-    if retry:
-        retry.on_failure.append(guard.forget_terms)
-    stopper = Stopper(runner, sync, saver, recorder)
-    add_layer(patches, loop, Layer.NON_FINITE, guard.around_step)
-    add_layer(patches, loop, Layer.STOP, stopper.around_step)
-    return stopper
+class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
+    """ResilientRunner puts it before the config's resumable loop, which may be a user's subclass."""
+
+    guards: 'StepGuards | None' = None  # While it trains.
+
+    def run_iter(self, *args: object, **kwargs: object) -> None:
+        """An error that leaves this method ends the run."""
+        runner, guards = self.runner, self.guards
+        if guards is None:
+            return super().run_iter(*args, **kwargs)
+        self._seed('step', self.iter, runner.rank)
+        guards.sync.latest = None
+        # The monitor explains an out-of-memory error that the retry has given up on.
+        with runner.monitor.step('train'), guards.non_finite.watching(self.tracker.batch):
+            if kwargs or overrides(self, 'run_iter', EpochBasedTrainLoop, IterBasedTrainLoop):
+                # A user's own step calls the model by itself.
+                with around_model_step(runner.model, 'train_step', guards.train_step):
+                    super().run_iter(*args, **kwargs)
+            else:
+                index, batch = args if len(args) == 2 else (self.iter, *args)
+                step = dict(batch_idx=index, data_batch=batch)
+                runner.call_hook('before_train_iter', **step)
+                outputs = guards.train_step(
+                    runner.model.train_step, batch, optim_wrapper=runner.optim_wrapper
+                )
+                # ProgressHook comes first, and moves the position on before a hook can save it.
+                runner.call_hook('after_train_iter', **step, outputs=outputs)
+                self._iter += 1
+        return guards.stopper.save_or_stop_if_due()
+
+    @property
+    def is_skipping(self) -> bool:
+        return self.guards is not None and self.guards.non_finite.is_skipping
+
+    def run(self) -> torch.nn.Module:
+        with self.runner.monitor.loop('train'):
+            return super().run()
+
+    def _before_train(self, loaded: LoadedState) -> None:
+        runner, guards = self.runner, StepGuards(self.runner, self.tracker, loaded, self._patches)
+        self._patches.set(self, 'guards', guards)
+        self._patches.enter_context(self.dataloader.guarding(shields_workers=True))
+        if isinstance(val_loop := built_loops(runner).get('val'), GuardedEvalLoop):
+            self._patches.enter_context(val_loop.guarding(guards.retry_parts, is_in_training=True))
+        count_before_saving(runner)
+        super()._before_train(loaded)
+        if loaded.ranks:
+            restore_own_state(runner, loaded.ranks)
+        if self.tracker.seed_steps:
+            average_in_rank_order(runner.model)
+            if names := stateful_transforms(self.dataloader.dataset):
+                runner.logger.info(
+                    f'{", ".join(names)} in the pipeline keep state that no checkpoint holds: '
+                    'a resumed run will see the same images, but augmented in other ways.'
+                )
+        guards.stopper.stop_if_asked()
+        runner.checkpoints.claim()
+
+    def _validate(self) -> None:
+        if self.guards and isinstance(loop := self.runner.val_loop, GuardedEvalLoop):
+            loop.run_stoppably(self.guards.stopper)
+        else:
+            super()._validate()
 
 
-def guard_evaluation(patches: Patches, loop: BaseLoop, mode: Mode, options: Resilience) -> None:
-    """For a validation or a test that runs by itself."""
-    runner = loop.runner
-    guard_samples(patches, loop.dataloader)
-    if options.on_oom == 'retry':
-        recoveries = RecoveryReports(runner, patches, Recorder(runner, 'guards'))
-        retry = EvaluationRetry(runner, mode, CollectiveRecord(patches), recoveries)
-        add_layer(patches, loop, Layer.RETRY, retry.around_step)
+class StepGuards:
+    """What a training run has against faults, until ``patches`` is closed.
 
+    Within the model's ``train_step``, the optimizer's wrapper calls ``backward`` and ``update``.
+    """
 
-def _retry_in_training(
-    patches: Patches, loop: BaseLoop, recorder: Recorder, buffers: BufferBackup
-) -> TrainingRetry | None:
-    runner = loop.runner
-    collectives, recoveries = CollectiveRecord(patches), RecoveryReports(runner, patches, recorder)
-    if val_loop := built_loops(runner).get('val'):
-        validation = EvaluationRetry(runner, 'val', collectives, recoveries)
-        add_layer(patches, val_loop, Layer.RETRY, validation.around_step)
-    if reason := why_no_retry(runner):
-        runner.logger.info(
-            f'A training step that runs out of memory is not retried, since {reason}.'
+    def __init__(
+        self, runner: Runner, tracker: Tracker, loaded: LoadedState, patches: Patches
+    ) -> None:
+        options, recorder, self._monitor = (
+            runner.resilience,
+            Recorder(runner, 'guards'),
+            runner.monitor,
         )
-        return None
-    training = TrainingRetry(runner, patches, collectives, recoveries, buffers)
-    add_layer(patches, loop, Layer.RETRY, training.around_step)
-    return training
+        limit = options.bad_sample_limit(sum(map(len, leaves(runner.train_dataloader.dataset))))
+        tracker.bad_samples = BadSamples(runner, recorder, limit, loaded.bad_samples)
+        minutes = options.checkpoint_minutes
+        saver = Saver(runner, minutes, lambda: tracker.progress.moment, tracker.source)
+        self.sync = StepSync(runner, saver.is_due)
+        self.stopper = Stopper(runner, self.sync, saver, recorder)
+        buffers = BufferBackup(runner.model)
+        most_skips = options.max_skipped_steps if options.on_non_finite == 'skip' else None
+        self.non_finite = NonFiniteGuard(runner, patches, self.sync, recorder, buffers, most_skips)
+        self.retry_parts, self.retry = None, None
+        if options.on_oom == 'retry':
+            self.retry_parts = CollectiveRecord(patches), RecoveryReports(runner, patches, recorder)
+            if reason := why_no_retry(runner):
+                runner.logger.info(
+                    f'A training step that runs out of memory is not retried, since {reason}.'
+                )
+            else:
+                forget = self.non_finite.forget_terms
+                self.retry = TrainingRetry(runner, patches, *self.retry_parts, buffers, forget)
+        for name in ('backward', 'update'):
+            setattr(self, name, untraced(runner, getattr(self, name)))
+        for wrapper in optim_wrappers(runner.optim_wrapper):
+            patches.set(GuardedOptimWrapper.adopt(wrapper), 'guards', self)
 
+    def train_step(self, step: Callable, *args: object, **kwargs: object) -> object:
+        """The model's step, and once more if it runs out of memory."""
+        return self.retry.run(step, *args, **kwargs) if self.retry else step(*args, **kwargs)
 
-def _guard_loaders(patches: Patches, runner: Runner) -> None:
-    for mode, loop in built_loops(runner).items():
-        if mode != 'test' and isinstance(loop.dataloader, DataLoader):
-            guard_samples(patches, loop.dataloader)
-            shield_workers(patches, loop.dataloader)
+    def backward(self, wrapper: OptimWrapper, loss: torch.Tensor, run: Callable[[], None]) -> None:
+        check = self.non_finite.begin_check(wrapper, loss)
+        if self.retry:
+            self.retry.before_backward(loss)
+        with self._monitor.backward():
+            run()
+        if self.retry:  # What follows is a collective, which the other ranks call only once.
+            self.retry.end_repeatable_part()
+        if check:
+            self.non_finite.judge(wrapper, check)
+
+    def update(self, run: Callable[[], None]) -> None:
+        if self.retry:
+            self.retry.end_repeatable_part()
+        if not self.non_finite.is_skipping:
+            run()

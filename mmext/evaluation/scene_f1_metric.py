@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
-from mmengine.logging import MMLogger
 
-from mmext.core.log import text_table
+from mmext.core.log import get_logger, text_table
 from mmext.core.options import positive_number, share
 from mmext.geo.io.ground import in_metres
 from mmext.geo.targets.boxes import centres
@@ -112,6 +111,6 @@ class SceneF1Metric(SceneMetric):
             [name, *(f'{value:.3f}' for value in counts.figures().values()), *map(str, counts)]
             for name, counts in lines
         ]
-        MMLogger.get_current_instance().info(
+        get_logger().info(
             f'Detections {self.rule}, with score_thr={threshold}:\n{text_table(header, rows)}'
         )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import shapely
 from mmengine.evaluator import BaseMetric
-from mmengine.logging import MMLogger
 from rasterio import Affine
 
+from mmext.core.log import get_logger
 from mmext.geo.io.grid import Grid, Window
 from mmext.geo.io.scene import fingerprint
 from mmext.geo.io.scene_names import file_name
@@ -47,7 +47,7 @@ class _ScoredTile:
 
 def tell_if_nothing_learned(name: str, figure: float) -> None:
     if figure < LEAST_LEARNED:
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             f'The model has learned next to nothing that holds on these scenes: {name} is {figure:.3f}. '
             'If training is over, check with `mmext browse` that the labels lie on their objects, '
             'and then add labels or epochs.'

@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 
 from mmext.core.index import DependsOn, Index
+from mmext.core.options import option
 
 from .cache.blocks import BlockCache
 from .cache.reader import SceneReader, check_tile_bytes, scene_arrays
@@ -214,7 +215,7 @@ class Indexer:
             raise ValueError(
                 f'filter_cfg={options} leaves none of the {len(keep)} tiles of '
                 f'{readers[0].scene.name}{" and the other scenes" * (len(readers) > 1)}: loosen it, '
-                'or check ann_file and tile_size'
+                f'or check {option("ann_file")} and tile_size'
             )
         return np.flatnonzero(keep)
 
@@ -225,7 +226,7 @@ def _refuse_mixed_units(scenes: list[Scene], resolution: float) -> None:
         one, other = units[min(units)], units[max(units)]
         raise ValueError(
             f'resolution={resolution:g} is in the unit of the CRS, in which {one.name} and '
-            f'{other.name} differ: give gsd=METRES instead'
+            f'{other.name} differ: give {option("gsd")}=METRES instead'
         )
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-from mmengine.logging import MMLogger
 
+from mmext.core.log import get_logger
 from mmext.core.sizes import MIB
 
 from .cache.blocks import Piece
@@ -83,7 +83,7 @@ def _measure(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
     direct = reader if is_url(scene.path) else SceneReader(scene, None, reader.max_open_files)
     limits = _percentiles(direct, _usual_patches(scene), percentiles)
     if empty := (np.flatnonzero(np.isnan(limits[0])) + 1).tolist():
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             f'RescaleBands found no valid pixel in the channels {empty} where it samples '
             f'{scene.name}, so they are black. If they have any, give in_range.'
         )

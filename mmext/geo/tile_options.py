@@ -1,13 +1,11 @@
-"""Checks of ``CachedRasterDataset``'s options, which would otherwise fail far from their cause."""
+"""Checks of a dataset's options, which would otherwise fail far from their cause."""
 
 import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from inspect import signature
 from numbers import Real
 
 import numpy as np
-from mmengine.config import Config
 
 from mmext.core.options import share, true_or_false
 from mmext.core.tokens import without_tokens
@@ -15,48 +13,28 @@ from mmext.core.tokens import without_tokens
 from .io.scene_names import FilePattern
 
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
-_PATH = (str, os.PathLike), 'one path'
-# Option -> the types that it takes beside None, and those in words.
-_TYPES = dict(
-    ann_file=(
-        (str, os.PathLike),
-        "a path, a pattern such as 'labels/{stem}.json', or a list of those",
-    ),
-    aoi=((str, os.PathLike, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
+PATH = str, os.PathLike
+OptionTypes = Mapping[
+    str, tuple[tuple[type, ...], str]
+]  # What each takes beside None, and in words.
+TILE_OPTIONS: OptionTypes = dict(
+    ann_file=(PATH, "a path, a pattern such as 'labels/{stem}.json', or a list of those"),
+    aoi=((*PATH, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
     split=((Mapping,), "a dict, as in dict(part='train', val=0.2, seed=0)"),
     class_map=((Mapping,), "a dict, as in {'Oak': 'tree'}"),
-    data_root=_PATH,
-    data_prefix=((Mapping,), "a dict, as in dict(img='images')"),
+    data_root=(PATH, 'one path'),
     label_field=((str,), "a field's name"),
     label_layer=((str, int), "a layer's name"),
-    metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
     filter_cfg=((Mapping,), 'a dict, as in dict(filter_empty_gt=True)'),
-    pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
-    indices=((int, list, tuple, range, np.ndarray), 'a number or a list of numbers'),
-    test_mode=((int,), 'True or False'),
-    lazy_init=((int,), 'True or False'),
-    max_refetch=((int,), 'a whole number'),
 )
 
 
-def check_names(options: Mapping, *owners: type) -> None:
-    """Refuse a misspelt option here: mmengine's base class would blame itself for it."""
-    known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
-    if unknown := sorted(set(options) - known):
-        raise ValueError(
-            f'{owners[0].__name__} has no option {unknown}: choose from {sorted(known)}'
-        )
-
-
-def check_types(options: Mapping) -> None:
-    for name, (types, words) in _TYPES.items():
+def check_types(known: OptionTypes, options: Mapping) -> None:
+    for name, (types, words) in known.items():
         value = options.get(name)
         parts = value if name == 'ann_file' and isinstance(value, list | tuple) else [value]
         if value is not None and not all(isinstance(part, types) for part in parts):
             raise ValueError(without_tokens(f'{name}={value!r} must be {words}'))
-    prefix = options.get('data_prefix') or {}
-    if not isinstance(prefix.get('img', ''), _PATH[0]):
-        raise ValueError(f'data_prefix={prefix!r} must be {_TYPES["data_prefix"][1]}')
 
 
 def check_filters(filters: Mapping) -> None:

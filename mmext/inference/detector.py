@@ -17,7 +17,8 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import load_checkpoint
 from torch import nn
 
-from mmext.compat.heads import mismatch
+from mmext.compat.heads import check_num_classes
+from mmext.compat.pipelines import refuse_to_drop_bands
 from mmext.det.trained_imagery import TrainedImagery
 from mmext.engine.checkpoint.weights import check_class_names, load_fitting
 from mmext.engine.models import build_model, model_options
@@ -83,8 +84,8 @@ def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Tr
             f'neither the config nor {checkpoint} names the classes: '
             "give the dataset metainfo=dict(classes=('tree',))"
         )
-    if problem := mismatch(model, [names]):
-        raise ValueError(problem.message)
+    check_num_classes(model, [names])
+    refuse_to_drop_bands(model)
     return Trained(
         model.to(get_device()).eval(), names, Threshold.of(stored), stored.get('meta', {})
     )

@@ -6,10 +6,9 @@ from contextlib import closing, suppress
 from functools import partial
 from itertools import compress
 
-from mmengine.logging import MMLogger
-
 from mmext.compat.datasets import leaf_configs
 from mmext.compat.runners import MODES
+from mmext.core.log import get_logger
 from mmext.det.visualization.pictures import check_picture, keep_out_of
 from mmext.evaluation.threshold import LEAST_LEARNED
 from mmext.geo.io.find_scenes import find_scenes
@@ -69,11 +68,11 @@ class Predictor:
             spare(path, self._inputs(paths))
         self._output.expect(self._scenes, self._detector.classes, self._detector.tiles.ann_file)
         if kept := self._detector.kept_threshold:
-            MMLogger.get_current_instance().info(
+            get_logger().info(
                 f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
             )
         if (own := self._detector.validated) and own.f1 is not None and own.f1 < LEAST_LEARNED:
-            MMLogger.get_current_instance().warning(
+            get_logger().warning(
                 f'The model has learned next to nothing: its F1 in validation was {own.f1:.3f}. '
                 'Expect a map of that quality.'
             )
@@ -157,7 +156,7 @@ class Predictor:
         return total
 
     def _tell_of_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
-        logger = MMLogger.get_current_instance()
+        logger = get_logger()
         if kept and self._request.resume:
             logger.info(f'Resuming with {kept:,} of {total:,} tiles done')
         elif kept:

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmengine.logging import MMLogger
-
 from mmext.core.atomic_write import atomic_write
+from mmext.core.log import get_logger
 from mmext.core.tokens import without_tokens
 from mmext.det.input_check import InputMismatch
 from mmext.geo.io.scene_names import absolute, public_name
@@ -26,7 +25,7 @@ class Skipped:
             )
             raise kind(text) from error
         if number not in self.reasons:
-            MMLogger.get_current_instance().warning(without_tokens(f'Skipped: {error}'))
+            get_logger().warning(without_tokens(f'Skipped: {error}'))
         self.reasons[number] = str(error)
 
     def all_of_them(self) -> ValueError:

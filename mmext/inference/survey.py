@@ -9,8 +9,8 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import shapely
-from mmengine.logging import MMLogger
 
+from mmext.core.log import get_logger
 from mmext.det.input_check import (
     InputWarning,
     check_values,
@@ -75,7 +75,7 @@ def survey(
         fits = for_each(list(for_each(list(areas), partial(fitter.look, scenes))), fitter.fit)
         fitter.warn(list(fits))
     elif not request.as_is:
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             'The checkpoint does not say what imagery it was trained on, so nothing checks that '
             'these scenes are like that in resolution, type and bands'
         )
@@ -122,7 +122,7 @@ def _areas(
     if not request.aoi:
         warnings.append(f"Only the config's aoi is mapped: {_EVERYWHERE}")
     for warning in warnings:
-        MMLogger.get_current_instance().warning(warning)
+        get_logger().warning(warning)
     return {number: area for number, area in zip(scenes, areas, strict=True) if not area.is_empty}
 
 
@@ -204,4 +204,4 @@ class Fitter:
                 texts[warning.kind].append(f'{scene.name} {warning.text}.')
         for first, *others in texts.values():
             more = f' Likewise {len(others)} more of the scenes.' if others else ''
-            MMLogger.get_current_instance().warning(first + more)
+            get_logger().warning(first + more)

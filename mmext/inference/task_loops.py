@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
 
-from mmengine.logging import MMLogger
-
+from mmext.core.log import get_logger
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import is_url
 
@@ -112,6 +111,6 @@ class _Scenes:
             except (OSError, ValueError) as error:
                 if not self._has_warned:
                     text = f'Such scenes are left to the first process: {error}'
-                    MMLogger.get_current_instance().warning(text)
+                    get_logger().warning(text)
                 self._has_warned = True
         return self._scene

@@ -10,9 +10,8 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from mmext.dist.store import meet
+from mmext.dist.store import JobStore
 
-from .store_server import StoreClient
 from .tasks import Task
 
 POLL_SECONDS = 0.02
@@ -26,22 +25,18 @@ class JobSettings(NamedTuple):
     channels: int  # Of a tile.
 
 
-def _count(store: StoreClient, key: str) -> int:
-    return store.add(key, 0)  # Unlike store.get, it never blocks.
-
-
 class Leader:
-    def __init__(self, store: StoreClient) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store, self._served, self._answers = store, 0, 0
         self._lent: dict[int, Task] = {}
 
     def brief(self, job_settings: JobSettings) -> None:
         self._store.set('briefing', json.dumps(job_settings))
-        self._store.add('briefed', 1)
+        self._store.add('briefed')
 
     def lend(self, tasks: Iterator[Task]) -> list[Task]:
         """As many as helpers have asked for."""
-        tickets, lent = range(self._served + 1, _count(self._store, 'asked') + 1), []
+        tickets, lent = range(self._served + 1, self._store.count('asked') + 1), []
         for self._served, task in zip(tickets, tasks, strict=False):
             self._store.set(f'task/{self._served}', task.to_json())
             self._lent[self._served] = task
@@ -52,12 +47,12 @@ class Leader:
 
     def collect(self) -> Iterator[tuple[Task, bytes | None]]:
         """What helpers have seen. None for a task that one could not do."""
-        before, self._answers = self._answers, _count(self._store, 'answers')
+        before, self._answers = self._answers, self._store.count('answers')
         for ticket in list(self._lent) if self._answers > before else ():
-            if _count(self._store, f'done/{ticket}'):
+            if self._store.count(f'done/{ticket}'):
                 seen = self._store.get(f'seen/{ticket}')
                 for kind in ('task', 'seen', 'done'):
-                    self._store.delete_key(f'{kind}/{ticket}')
+                    self._store.delete(f'{kind}/{ticket}')
                 yield self._lent.pop(ticket), seen or None
 
     def dismiss(self, ranks: int) -> bool:
@@ -65,37 +60,37 @@ class Leader:
 
         Returns whether all have.
         """
-        self._store.add('over', 1)
-        return meet(self._store, 'left', ranks, _PATIENCE)
+        self._store.add('over')
+        return self._store.barrier('left', ranks, _PATIENCE)
 
 
 class Helper:
-    def __init__(self, store: StoreClient) -> None:
+    def __init__(self, store: JobStore) -> None:
         self._store = store
 
     def is_dismissed(self) -> bool:
-        return bool(_count(self._store, 'over'))
+        return bool(self._store.count('over'))
 
     def job_settings(self) -> JobSettings | None:
         """Waits for it. None if the leader has ended before."""
         while not self.is_dismissed():
-            if _count(self._store, 'briefed'):
+            if self._store.count('briefed'):
                 return JobSettings(*json.loads(self._store.get('briefing')))
             time.sleep(5 * POLL_SECONDS)
         return None
 
     def draw_ticket(self) -> int:
-        return self._store.add('asked', 1)
+        return self._store.add('asked')
 
     def task(self, ticket: int) -> Task | None:
-        if _count(self._store, 'served') < ticket:
+        if self._store.count('served') < ticket:
             return None
         return Task.from_json(self._store.get(f'task/{ticket}'))
 
     def answer(self, ticket: int, seen: bytes | None) -> None:
         self._store.set(f'seen/{ticket}', seen or b'')
-        self._store.add(f'done/{ticket}', 1)
-        self._store.add('answers', 1)
+        self._store.add(f'done/{ticket}')
+        self._store.add('answers')
 
     def leave(self) -> None:
-        self._store.add('left', 1)
+        self._store.add('left')

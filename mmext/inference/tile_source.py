@@ -12,7 +12,7 @@ from mmext.core.options import whole_number
 from mmext.core.sizes import MIB
 from mmext.det.dataset import CachedRasterDataset
 from mmext.det.trained_imagery import TrainedImagery
-from mmext.det.transforms import stretch_in
+from mmext.det.transforms import stretch_of
 from mmext.geo.cache.blocks import BlockCache
 from mmext.geo.cache.cache_config import CacheConfig
 from mmext.geo.io.band_stack import describe_scene
@@ -73,7 +73,7 @@ class TileSource:
         self._cache: BlockCache | None = None
         # It has the options as the dataset's class understands them, and reads nothing.
         self.example = self._build(scenes=[], lazy_init=True, cache=options.get('cache'))
-        self.stretch = stretch_in(self.example.pipeline)
+        self.stretch = stretch_of(self.example)
         self._view = self.example.view
         self._imagery: TrainedImagery | None = None
 
@@ -113,7 +113,7 @@ class TileSource:
         cache = dict(size=None if self._cache else 0, max_open_files=most_open)
         dataset = self._build(scenes=scene, cache=cache, lazy_init=False)
         if self._imagery:
-            self._imagery.restore(stretch_in(dataset.pipeline))
+            self._imagery.restore(stretch_of(dataset))
         is_foreign_to_torch = scene.dtype.kind == 'u' and scene.dtype.itemsize > 1
         if fit.gain or (is_foreign_to_torch and self.stretch is None):
             dataset.pipeline.transforms.insert(1, _Convert(fit.gain))

@@ -1,14 +1,15 @@
-"""One run of a Runner, as mmext's hooks share it."""
+"""Follows a runner through a run, for mmext's hooks and for the run's records."""
 
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
 from mmengine.runner import Runner
 
 from mmext.compat.patches import Patches
-from mmext.compat.runners import Mode, built_loops
+from mmext.compat.runners import Mode
+from mmext.compat.stock_runner import report_to
 from mmext.core.errors import JobStopped
 from mmext.dist.devices import devices_in_effect
 
@@ -20,63 +21,130 @@ from .run_status import RunStatus
 class Watcher(Protocol):
     def run_started(self, run: 'RunMonitor') -> None: ...
 
+    def step_ended(self, mode: Mode, error: Exception | None) -> None: ...
+
     def run_ended(self, crashed: bool) -> None: ...
 
 
 class RunMonitor:
-    """One ``runner.train()``, ``val()`` or ``test()``.
+    """A run is one ``runner.train()``, ``val()`` or ``test()``.
 
-    MMEngine calls no hook when these raise, so this wraps the loops to tell its ``watchers``.
+    ``ResilientRunner`` and its loops enter the contexts below. The stock Runner is patched to do so.
     """
-
-    status: RunStatus
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.watchers: list[Watcher] = []
-        self.patches = Patches()  # Undone when the run ends.
+        self.status: RunStatus | None = None
+        self.patches = Patches()  # Undone when the run's loop ends.
         self.probe: device.CudaProbe | None = None
-        self.training = self._running = False
-        self._started = time.perf_counter()
+        self.training = self._is_in_loop = False
+        self._watchers: list[Watcher] = []
+        self._started: float | None = None
         self._timeline: Timeline | None = None
-        self.patches.set(runner, 'mmext_run', self)
-        for mode, loop in built_loops(runner).items():
-            self.patches.wrap(loop, 'run', partial(self._around_loop, mode))
-        _check_visible_devices(runner)
-        self.probe = device.find_probe()
 
     @classmethod
     def of(cls, runner: Runner) -> 'RunMonitor':
-        """The run that ``runner`` is starting."""
-        return vars(runner).get('mmext_run') or cls(runner)
+        if 'mmext_monitor' not in vars(runner):
+            runner.mmext_monitor = cls(runner)
+        return runner.mmext_monitor
+
+    def add_watcher(self, watcher: Watcher) -> None:
+        """For the run that is starting."""
+        if not self._watchers:
+            self._started = self._started or time.perf_counter()
+            report_to(self, self.runner, self.patches)
+            _check_visible_devices(self.runner)
+            self.probe = device.find_probe()
+        if watcher not in self._watchers:
+            self._watchers.append(watcher)
 
     def timeline(self) -> Timeline:
         """The run's one timeline. It costs time in each step, so it starts only when asked for."""
         if self._timeline is None:
-            self._timeline = Timeline(
-                self.runner, self.patches, self.probe, self.training, self._started
-            )
+            started = self._started or time.perf_counter()
+            self._timeline = Timeline(self.runner, self.patches, self.probe, self.training, started)
         return self._timeline
 
-    def _around_loop(self, mode: Mode, run_loop: Callable[[], object]) -> object:
-        if self._running:  # Validation within training.
-            return run_loop()
-        self._running, self.training, crashed = True, mode == 'train', True
+    @contextmanager
+    def recording(self, mode: Mode, resumes: bool = False) -> Iterator[RunStatus]:
+        """Record how the run in this block begins and ends, unless an enclosing block does."""
+        if self.status:
+            yield self.status
+            return
+        self.status = RunStatus(self.runner)
+        try:
+            with self.status.keeping(mode, resumes):
+                yield self.status
+        finally:
+            self.status = None
+            self._forget_run()
+
+    @contextmanager
+    def loop(self, mode: Mode) -> Iterator[None]:
+        if self._is_in_loop or not (self._watchers or self.status):  # Validation within training.
+            yield
+            return
+        self._is_in_loop, self.training, crashed = True, mode == 'train', True
         # The status is outermost, so that it passes on the findings that hooks make as they end.
-        with RunStatus.kept(self.runner, mode) as self.status, self.patches:
+        with self.recording(mode) as status, ExitStack() as stack:
+            stack.callback(self._forget_run)
             try:
-                self.status.loop_begins()
-                for watcher in self.watchers:
+                status.note('loop')
+                for watcher in self._watchers:
                     watcher.run_started(self)
-                result = run_loop()
+                yield
                 crashed = False
-                return result
             except JobStopped:
                 crashed = False
                 raise
             finally:
-                for watcher in self.watchers:
+                for watcher in self._watchers:
                     watcher.run_ended(crashed)
+
+    def _forget_run(self) -> None:
+        self._watchers, self._timeline, self._started, self._is_in_loop = [], None, None, False
+        self.patches.close()
+
+    @contextmanager
+    def step(self, mode: Mode) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            for watcher in self._watchers:
+                watcher.step_ended(mode, error)
+            raise
+        for watcher in self._watchers:
+            watcher.step_ended(mode, None)
+
+    @contextmanager
+    def hooks(self, event: str) -> Iterator[None]:
+        if event == 'before_run':
+            self._started = self._started or time.perf_counter()
+        if timeline := self._timeline:
+            timeline.hooks_begin(event)
+        if self.status:  # LoggerHook closes the visualizer after the run.
+            self.status.publish_findings(at_once=event == 'after_run')
+        yield
+        if timeline:
+            timeline.hooks_end(event)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        with ExitStack() as stack:
+            if timeline := self._timeline:
+                stack.callback(timeline.enter, timeline.phase)
+                timeline.enter(name)
+            yield
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        is_complete = False
+        try:
+            yield
+            is_complete = True
+        finally:
+            if self._timeline:
+                self._timeline.backward_ended(is_complete)
 
 
 def _check_visible_devices(runner: Runner) -> None:

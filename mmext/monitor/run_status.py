@@ -1,26 +1,28 @@
 """Records how a run began and ended, and passes its findings on to the visualizer."""
 
 import threading
+import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from textwrap import indent
 
 from mmengine.runner import Runner
 from mmengine.visualization import TensorboardVisBackend
 
-from mmext.compat.patches import Patches
 from mmext.compat.reducer import unused_parameters
 from mmext.compat.runners import Mode, visualizer_backends
 from mmext.core.errors import JobStopped, error_line, is_lost_contact
-from mmext.dist.env import restart_count
+from mmext.dist.env import job_env
 
 from .findings.bad_steps import explain_unused
 from .records import liveness, record_files
 from .records.record_files import FOLDER, append, record_file, stamp
 from .records.recorder import Recorder
+
+_PUBLISHING_INTERVAL = 10.0  # Seconds.
 
 
 class RunStatus:
@@ -30,32 +32,25 @@ class RunStatus:
         self._runner, self._folder = runner, Path(runner.log_dir) / FOLDER
         self.recorder = Recorder(runner, 'status')
         self._publisher = FindingPublisher(runner)
-        self._has_begun = False
-
-    @classmethod
-    def of(cls, runner: Runner) -> 'RunStatus | None':
-        """That of the run that is under way."""
-        return vars(runner).get('mmext_status')
-
-    @classmethod
-    def kept(
-        cls, runner: Runner, mode: Mode, resumes: bool = False
-    ) -> AbstractContextManager['RunStatus']:
-        """Keep the status of the run in this block, unless an enclosing block does."""
-        status = cls.of(runner)
-        return nullcontext(status) if status else cls(runner).keeping(mode, resumes)
+        self._next_look = time.monotonic() + _PUBLISHING_INTERVAL
 
     @contextmanager
-    def keeping(self, mode: Mode, resumes: bool) -> Iterator['RunStatus']:
-        with Patches() as patches:
-            patches.set(self._runner, 'mmext_status', self)
-            self._start(patches, mode, resumes or self._runner.iter > 0)
-            try:
-                yield self
-            except BaseException as error:
-                self._end_with(error)
-                raise
+    def keeping(self, mode: Mode, resumes: bool) -> Iterator[None]:
+        resumes, ended = resumes or self._runner.iter > 0, threading.Event()
+        self.note(
+            'start', mode=mode, resumes=resumes, restart=job_env.restarts, **liveness.whoami()
+        )
+        if self._runner.rank == 0:
+            threading.Thread(target=self._beat, args=(ended,), daemon=True).start()
+        try:
+            yield
+        except BaseException as error:
+            self._end_with(error)
+            raise
+        else:
             self._end('finished')
+        finally:
+            ended.set()
 
     def note(self, event: str, **fields: object) -> None:
         rank = self._runner.rank
@@ -63,22 +58,15 @@ class RunStatus:
         with suppress(OSError):
             append(record_file(self._folder, 'status', rank), record)
 
-    def loop_begins(self) -> None:
-        if not self._has_begun:
-            self._has_begun = True
-            self.note('loop')
+    def publish_findings(self, at_once: bool = True) -> None:
+        """Otherwise only every few seconds, since it asks the disk about every rank."""
+        if self._runner.rank == 0 and (at_once or time.monotonic() >= self._next_look):
+            self._next_look = time.monotonic() + _PUBLISHING_INTERVAL
+            self._publisher.publish()
 
     def abort(self, reason: str) -> None:
         """The process is about to end without leaving its blocks."""
         self._end('failed', error=reason)
-
-    def _start(self, patches: Patches, mode: Mode, resumes: bool) -> None:
-        self.note('start', mode=mode, resumes=resumes, restart=restart_count(), **liveness.whoami())
-        if self._runner.rank == 0:
-            self._publisher.follow_logging(patches)
-            ended = threading.Event()
-            threading.Thread(target=self._beat, args=(ended,), daemon=True).start()
-            patches.callback(ended.set)
 
     def _beat(self, ended: threading.Event) -> None:
         while not ended.wait(liveness.BEAT):
@@ -102,8 +90,7 @@ class RunStatus:
 
     def _end(self, status: str, **fields: object) -> None:
         self.note('end', status=status, **fields)
-        if self._runner.rank == 0:
-            self._publisher.publish()
+        self.publish_findings()
 
 
 class FindingPublisher:
@@ -114,14 +101,6 @@ class FindingPublisher:
         self._published: Counter = Counter()  # By rank.
         self._kinds: Counter = Counter()
         self._bytes_seen = 0
-
-    def follow_logging(self, patches: Patches) -> None:
-        def publish_first(action: Callable, *args: object, **kwargs: object) -> object:
-            self.publish()
-            return action(*args, **kwargs)
-
-        for name in ('add_scalars', 'close'):
-            patches.wrap(self._runner.visualizer, name, publish_first)
 
     def publish(self) -> None:
         try:

@@ -8,8 +8,8 @@ import mmdet
 import pytest
 
 from mmext.cli import main
-from mmext.cli.launch import free_port
 from mmext.demo import write_demo
+from mmext.dist.env import free_port
 from tests.support.forked import forked_output
 from tests.support.ranks import ROOT, command, output_of
 from tests.support.runs import log_text

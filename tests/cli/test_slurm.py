@@ -3,7 +3,7 @@
 import pytest
 from mmengine.config import Config
 
-from mmext.cli.launch import free_port
+from mmext.dist.env import free_port
 from tests.engine.jobs import EPOCHS, report
 from tests.support.faults import fault
 from tests.support.ranks import output_of

@@ -12,9 +12,9 @@ import torch
 from mmengine.config import Config
 
 from mmext.cli import main
-from mmext.cli.launch import free_port
 from mmext.cli.launcher import why_not_restart
 from mmext.core.errors import DeliberateError
+from mmext.dist.env import free_port
 from tests.engine.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
 from tests.support.faults import fault, with_faults
 from tests.support.forked import forked, forked_output

@@ -324,7 +324,7 @@ def test_damaged_or_other_index_is_rebuilt(listing, tmp_path, monkeypatch, log):
     for content in (b'', whole[:20], whole[:-9], whole.replace(b'bb', b'bx')):
         path.write_bytes(content)
         assert lines_of(shared(listing, folder)) == ['a', 'bb', 'c', 'd']
-    path.with_name(f'{path.name}.0.part').touch()  # As a kill during the save leaves it.
+    path.with_name(f'.{path.name}.0.partial').touch()  # As a kill during the save leaves it.
     monkeypatch.setattr(stored_index, 'FORMAT', 2)
     shared(listing, folder)
     assert 'it was in format 1' in log() and list(folder.iterdir()) == [path]

@@ -14,8 +14,9 @@ from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 
 import mmext
 from mmext.cli import main
-from mmext.cli.launch import free_port
+from mmext.compat.classes import plain_class
 from mmext.demo import write_demo
+from mmext.dist.env import free_port
 from tests.support.detectors import Paint, detector_config
 from tests.support.forked import forked_output
 from tests.support.mask_rcnn import STOCK_CONFIGS
@@ -68,7 +69,7 @@ def test_without_seed_steps_the_weights_are_the_stock_runners(tmp_path, loop, ra
     ],
 )
 def test_stock_loop_becomes_the_resumable_one(tmp_path, loop, resumable):
-    assert type(build(tmp_path, job(loop)).train_loop) is getattr(mmext, resumable)
+    assert plain_class(build(tmp_path, job(loop)).train_loop) is getattr(mmext, resumable)
 
 
 def test_hooks_that_the_config_lacks_are_added(tmp_path):

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from mmext.compat import collectives
 from mmext.compat.patches import Patches
 from mmext.compat.torch_internals import without_dispatch_modes
 from mmext.core.sizes import MIB
 from mmext.engine import ddp
+from mmext.engine.oom import collective_record
 from mmext.engine.oom.offload import saved_off_the_device
 from tests.support.planted import broken, plant, unbroken
 from tests.support.ranks import run_ranks, wait_until
@@ -96,8 +96,8 @@ def test_a_parameter_that_gets_its_gradient_in_parts(tmp_path, counts):
 def recorded_in_a_step(rank, folder):
     runner, sizes = build(folder, varied(steps=2)), []
     runner.model.register_comm_hook(None, allreduce_hook)
-    copy_all = collectives._copy_all
-    collectives._copy_all = lambda *tensors: sizes.append(1) or copy_all(*tensors)
+    copy_all = collective_record._copy_all
+    collective_record._copy_all = lambda *tensors: sizes.append(1) or copy_all(*tensors)
     runner.train()
     return sizes
 
@@ -109,7 +109,7 @@ def test_a_communication_hooks_gradients_are_not_copied(tmp_path):
 def overlapping(rank, folder):
     """Rank 1 joins the collective only once rank 0 has come back from starting it."""
     with Patches() as patches:
-        (record := collectives.CollectiveRecord(patches)).start()
+        (record := collective_record.CollectiveRecord(patches)).start()
         if rank == 1:
             wait_until((folder / 'came back').exists, 10)
         work = dist.all_reduce(total := torch.ones(1), async_op=True)

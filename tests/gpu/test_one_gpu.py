@@ -11,10 +11,11 @@ from mmengine.config import Config
 
 from mmext.check.forecast import Forecast, Load
 from mmext.check.tensor_counter import count_step
-from mmext.compat.collectives import CollectiveRecord, group_timeout, issued_collectives
+from mmext.compat.collectives import group_timeout, issued_collectives
 from mmext.compat.gpu_kernels import imitate_cuda_kernels
 from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
+from mmext.engine.oom.collective_record import CollectiveRecord
 from mmext.monitor.probes.device import find_probe
 from tests.support.gpu import SHRINK, at_most, nccl_alone
 from tests.support.ranks import output_of, python

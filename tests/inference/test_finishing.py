@@ -17,7 +17,7 @@ import shapely
 
 from mmext import CachedRasterDataset
 from mmext.cli import main, progress_bar
-from mmext.cli.launch import free_port
+from mmext.dist.env import free_port
 from mmext.geo.stitching.object_store import ObjectStore
 from mmext.geo.writers.output import Output
 from mmext.inference import journal, store_server, task_queue, tasks

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from mmext.monitor.findings.hang import RankState, diagnose
+from mmext.monitor.findings.hang import diagnose
+from mmext.monitor.probes.heartbeat import RankState
 from mmext.monitor.records.run_records import RunRecords
 from tests.monitor.test_phase_timer_hook import SlowNoise, slow_down
 from tests.support.gpu import on_a_late_device

@@ -12,7 +12,7 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.registry import HOOKS, MODELS
 
-from mmext.dist.env import restart_count
+from mmext.dist.env import job_env
 
 from .toy import ToyNet
 
@@ -80,7 +80,7 @@ class Fault(Hook):
         setattr(self, at, self.look)
 
     def look(self, runner, **_):
-        if self.cue == (runner.iter, runner.rank, restart_count()):
+        if self.cue == (runner.iter, runner.rank, job_env.restarts):
             self.cue = None
             self.action(runner, **self.options)
 

@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 
-from mmext.cli.launch import free_port
+from mmext.dist.env import free_port
 
 from .runs import skip_mmengines_waits
 

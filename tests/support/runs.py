@@ -13,10 +13,11 @@ from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS, RUNNERS
-from mmengine.runner import Runner, loops
+from mmengine.runner import loops
 from mmengine.visualization import Visualizer
 
-from mmext.dist.rank_setup import building_for_cpu_ranks
+from mmext.dist.rank_setup import setting_up_rank
+from mmext.engine.base_runner import BaseRunner
 from mmext.monitor.records import record_files
 
 
@@ -29,8 +30,8 @@ def build(work_dir, config, hooks=()):
     if 'runner_type' in config:  # As mmdet's tools/train.py does.
         runner = RUNNERS.build(config)
     else:
-        with building_for_cpu_ranks(config):
-            runner = Runner.from_cfg(config)
+        with setting_up_rank(config):  # As `mmext train` does.
+            runner = BaseRunner.from_cfg(config)
     for hook in hooks:
         runner.register_hook(hook)
     return runner

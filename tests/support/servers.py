@@ -17,7 +17,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from mmext.cli.launch import free_port
+from mmext.dist.env import free_port
 
 from .ranks import context, wait_until
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 from mmengine.dataset import BaseDataset
 
 from mmext.compat.classes import loaded_classes
+from mmext.compat.datasets import on_new_datasets
 from mmext.compat.patches import Patches
 from mmext.core.errors import error_line
 from mmext.core.tokens import without_tokens
-from mmext.data.shared.full_init import on_new_datasets
 
 from .mending import fill_area, has_box, in_file_order, list_by_name, turn_boxes
 

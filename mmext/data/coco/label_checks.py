@@ -11,8 +11,9 @@ from torch.utils.data import ConcatDataset
 from mmext.compat.classes import loaded_classes
 from mmext.compat.coco_metric import read_truth, score_by_name
 from mmext.compat.datasets import leaves
-from mmext.compat.heads import class_count_problem, class_counts
-from mmext.compat.pipelines import all_steps
+from mmext.compat.heads import check_num_classes, class_counts, class_lists
+from mmext.compat.pipelines import all_transforms
+from mmext.core.errors import WrongNumClasses
 from mmext.core.protocols import HasRecords, Samples
 
 from .checked_dataset import LabelCounts, label_counts_of
@@ -33,10 +34,11 @@ def label_problems(
             yield from _nothing_to_go_by(counted, mode)
         for leaf in own:
             yield from _without_outlines(leaf, most_bad_samples if mode == 'train' else 0)
-        problem = class_count_problem(model, own) if model and counted else None
-        # Spare outputs do training no harm, but a metric has no category for them.
-        if problem and (problem.too_few or mode != 'train'):
-            yield problem.message
+        if model and counted:
+            try:  # A metric has no category for a spare output.
+                check_num_classes(model, class_lists(own), allows_spare=mode == 'train')
+            except WrongNumClasses as error:
+                yield str(error)
     yield from _numbered_in_two_ways([leaf for own in parts.values() for leaf in own])
     if model is None or class_counts(model):  # A model that takes text gets each sample's names.
         yield from _in_two_orders(parts)
@@ -77,7 +79,7 @@ def _nothing_to_go_by(counted: Sequence[LabelCounts], mode: str) -> Iterator[str
 
 
 def _without_outlines(leaf: Samples, allowed: int) -> Iterator[str]:
-    steps = all_steps(getattr(leaf, 'pipeline', None))
+    steps = all_transforms(getattr(leaf, 'pipeline', None))
     needs_them = any(getattr(step, 'with_mask', False) for step in steps)
     if needs_them and (census := label_counts_of(leaf)) and census.without_outline > allowed:
         yield (

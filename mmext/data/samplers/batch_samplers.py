@@ -6,20 +6,19 @@ from dataclasses import replace
 from itertools import chain
 
 import numpy as np
-from mmengine.logging import MMLogger
 from torch.utils.data import BatchSampler, Sampler
 
 from mmext.compat.datasets import gather, image_sizes, leaves, sample_sources
 from mmext.compat.stock_runner import let_runner_scale_lr_by_mean_batch
 from mmext.compat.stock_samplers import rank_and_world_size
+from mmext.core.log import get_logger
 from mmext.core.options import true_or_false, whole_number
 from mmext.core.protocols import Batch, BatchSize, HasEpoch, Samples, Seeded
 
 from .batch_plan import Batching, BatchPlan, plan_epoch
 from .orders import order_of, usual_counts
-from .replacement_notice import announce_replacement
 from .reshard import cut
-from .samplers import check_sources, machines_of
+from .samplers import announce_replacement, check_sources, machines_of
 from .stored_seed import serve_stock_loops
 from .sweep import announce_order
 
@@ -124,7 +123,7 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         ranks = batching.world_size if batching.sync_sources else 1
         for source, batches in enumerate(batching.batches(counts)):
             if counts[source] and batching.divide(batches, ranks) == 0:
-                MMLogger.get_current_instance().warning(
+                get_logger().warning(
                     f'Source {source} is never trained on: its {counts[source]} draws an epoch do '
                     f'not fill {ranks} x {batching.batch_sizes[source]} samples; {remedy}'
                 )

@@ -1,9 +1,15 @@
-"""Imported by mmdet's sampler registry, after mmdet's own samplers, to take their names."""
+"""Imported by mmdet's sampler registry after mmdet's own samplers, so that mmext's have their names."""
+
+from functools import partial
 
 from mmdet.registry import DATA_SAMPLERS
 
+from mmext.compat.registries import offer
 from mmext.registry import REPLACED, load
 
 for _name in REPLACED:
-    for _registry in (DATA_SAMPLERS, DATA_SAMPLERS.parent):
-        _registry.register_module(_name, force=True, module=load(_name))
+    for _registry in (DATA_SAMPLERS, DATA_SAMPLERS.parent):  # mmdet puts some in the parent.
+        # A user's own class of that name stays.
+        if getattr(_registry.module_dict.get(_name), '__module__', '').startswith('mmdet.'):
+            del _registry.module_dict[_name]
+        offer(_registry, _name, partial(load, _name))

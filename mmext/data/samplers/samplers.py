@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from numbers import Real
 
 import numpy as np
@@ -9,12 +10,13 @@ from mmengine.dist import get_dist_info, sync_random_seed
 from mmengine.logging import MMLogger
 from torch.utils.data import ConcatDataset, Sampler
 
+from mmext.core.log import get_logger
 from mmext.core.options import whole_number
 from mmext.core.protocols import Samples, SplitsByMachine
 from mmext.core.sizes import format_size
+from mmext.registry import REPLACED
 
 from .batch_plan import apportion, index_type
-from .replacement_notice import announce_replacement
 from .stored_seed import serve_stock_loops
 from .sweep import announce_order, plan_sweeps, sweep_basis
 
@@ -69,7 +71,7 @@ class GlobalOrderSampler(Sampler):
         own = self.sweep_basis
         # Where the user has edited cache.size, the config wins.
         if own and own['sizes'] == basis['sizes'] and own != basis:
-            MMLogger.get_current_instance().info(
+            get_logger().info(
                 f'The order of tiles stays that for a cache of {format_size(basis["budget"])}, as '
                 f'in the checkpoint. This machine has {format_size(own["budget"])}.'
             )
@@ -152,7 +154,7 @@ class MultiDataSampler(GlobalOrderSampler):
         self.source_counts = apportion(self.total_size, dataset_ratio)
         if not replacement:
             for source in np.flatnonzero((self.source_counts == 0) & np.greater(dataset_ratio, 0)):
-                MMLogger.get_current_instance().warning(
+                get_logger().warning(
                     f'dataset_ratio={dataset_ratio} gives source {source} none of the '
                     f'{self.total_size} draws of an epoch: raise its share'
                 )
@@ -234,3 +236,12 @@ def interleave(counts: np.ndarray, machines: int, rng: np.random.Generator) -> n
     rounds = np.repeat(numbers, counts // machines)
     rng.shuffle(rounds)
     return np.concatenate([np.repeat(rounds, machines), np.repeat(numbers, counts % machines)])
+
+
+def announce_replacement() -> None:
+    _announce_once(get_logger())
+
+
+@cache
+def _announce_once(logger: MMLogger) -> None:
+    logger.info(f"mmext replaces mmdet's {', '.join(REPLACED)}")

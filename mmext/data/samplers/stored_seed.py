@@ -5,19 +5,16 @@ would draw another order. The resumable loops tell the sampler its seed themselv
 loop, this module does so when training starts.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 from mmengine.dist import get_world_size
-from mmengine.hooks import RuntimeInfoHook
-from mmengine.logging import MessageHub, MMLogger
+from mmengine.logging import MessageHub
 from mmengine.runner import Runner
 from torch.utils.data import DataLoader
 
-from mmext.compat.patches import Patches, process_patches
-from mmext.compat.stock_runner import refuse_endless_epochs
+from mmext.compat.stock_runner import at_every_run, refuse_endless_epochs
 from mmext.core.errors import check_format
+from mmext.core.log import get_logger
 from mmext.core.protocols import GroupsDraws, HasGlobalOrder, Seeded, Sweeps, WrapsSampler
 from mmext.data.position import OwnsPosition
 
@@ -44,7 +41,7 @@ def resumed_seed(hub: MessageHub) -> int | None:
     """The stored seed, with a warning if it alone cannot bring the stored order back."""
     order = stored_order(hub)
     if order and order.world_size != get_world_size():
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             f'The world size was {order.world_size} in the checkpoint and is now '
             f'{get_world_size()}. Training goes on, but samples may be repeated or skipped: '
             "runner_type='ResilientRunner' would go on with those that the epoch has not used."
@@ -68,18 +65,12 @@ def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
     save_order(hub, sampler.seed, sampler)
 
 
-@cache
 def serve_stock_loops() -> None:
-    """Make every Runner store and restore its training sampler's seed.
-
-    mmext's samplers call this when they are built. They are given no Runner, and the user's config
-    need not have any of mmext's hooks, so this patches a hook that every Runner has.
-    """
-    process_patches.wrap(RuntimeInfoHook, 'before_train', _before_train)
+    """Make every Runner store and restore its training sampler's seed."""
+    at_every_run('before_train', _before_train)
 
 
-def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
-    before_train(hook, runner)
+def _before_train(runner: Runner) -> None:
     loop = runner.train_loop
     if isinstance(loop, OwnsPosition) or not isinstance(loop.dataloader, DataLoader):
         return
@@ -88,7 +79,7 @@ def _before_train(before_train: Callable, hook: RuntimeInfoHook, runner: Runner)
         samplers.append(samplers[-1].sampler)
     if not any(isinstance(sampler, GroupsDraws | HasGlobalOrder) for sampler in samplers):
         return  # Training uses no sampler of mmext's.
-    refuse_endless_epochs(Patches(), loop)
+    refuse_endless_epochs(runner)
     if isinstance(sampler := samplers[-1], Seeded) and sampler.seed is not None:
         # A new run must not take up a seed that is in the hub already: Runners that start within
         # one second share their message hub.

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
-from mmengine.logging import MMLogger
 
 from mmext.compat.datasets import cached_leaves, gather, leaves
+from mmext.core.log import get_logger
 from mmext.core.protocols import HasTiles, ReadsAhead, Samples
-from mmext.dist.env import machine_count
+from mmext.dist.env import job_env
 
 # The columns of a dataset's ``tile_layout()``: a tile's scene and window, the size of its scene's
 # blocks, and the bytes of a pixel.
@@ -89,7 +89,7 @@ def plan_sweeps(
     if not any(swept) or sum(leaf.decoded_bytes for leaf in cached.values()) <= budget:
         return [None] * len(sources), 1
 
-    machines = machine_count(world_size)
+    machines = job_env.machines(world_size)
     if world_size % machines:
         machines = 1
     # The cache forgets its oldest blocks, so a source's share of it is its share of the draws.
@@ -98,7 +98,7 @@ def plan_sweeps(
         Sweep(_layout(source), share, machines) if share else None
         for source, share in zip(sources, shares, strict=True)
     ]
-    lanes, logger = sum(sweep.lanes for sweep in sweeps if sweep), MMLogger.get_current_instance()
+    lanes, logger = sum(sweep.lanes for sweep in sweeps if sweep), get_logger()
     logger.info(f'The tiles do not fit in the cache: sweeping {lanes} regions at a time')
     if lanes < _FEW_LANES:
         logger.warning('Batches from so few regions can cost accuracy: raise cache.size')

@@ -4,23 +4,23 @@ import gc
 import logging
 import os
 import pickle
-import random
 import signal
 import sys
 from contextlib import suppress
 from typing import NoReturn
 
-import numpy as np
 import torch
 from mmengine.logging import MMLogger
 
+from mmext.compat.collectives import on_asking_for_ranks
 from mmext.core.errors import CannotShare, error_line
 from mmext.core.index import BuildIndex
+from mmext.core.log import get_logger
 from mmext.core.memory_file import MemoryFile
 from mmext.core.processes import die_with_parent
+from mmext.core.random_state import RngState
 
 from .dependencies import Dependencies
-from .full_init import on_asking_for_ranks
 from .packing import LogLine, write_body
 
 
@@ -30,7 +30,7 @@ class BuilderDied(RuntimeError):
 
 def build_apart(build: BuildIndex, file: MemoryFile) -> Dependencies:
     """Write the index's body to ``file``. Raises ``CannotShare`` or ``BuilderDied``."""
-    report, logger = MemoryFile.create('mmext-report'), MMLogger.get_current_instance()
+    report, logger = MemoryFile.create('mmext-report'), get_logger()
     _flush()
     # Not multiprocessing, which refuses a child to a rank that is a daemon.
     if (child := os.fork()) == 0:
@@ -68,11 +68,11 @@ def _build(build: BuildIndex, file: MemoryFile, report: MemoryFile, logger: MMLo
     collector = _Collector(logging.INFO)
     logger.handlers = [collector]
     on_asking_for_ranks(lambda: end(CannotShare('reading them asks about the ranks')))
-    sources, generators = Dependencies(), _random_state()
+    sources, generators = Dependencies(), RngState().to_bytes()
     sources.add_all_that_python_reads()
     try:
         index = build(sources.add)
-        if _random_state() != generators:
+        if RngState().to_bytes() != generators:
             raise CannotShare('reading them draws random numbers')
         write_body(file, index, collector.lines)
     except MemoryError:
@@ -91,10 +91,6 @@ class _Collector(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.lines.append((record.levelno, record.getMessage()))
-
-
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 def _flush() -> None:

@@ -2,14 +2,11 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-import torch.distributed as dist
 from mmengine.dataset import BaseDataset
 
-from mmext.compat.patches import Patches, process_patches
 from mmext.core.errors import CannotShare
 from mmext.core.index import DependsOn, Index
 
@@ -17,41 +14,6 @@ from .user_globals import user_globals
 
 _RECORDS = ('data_bytes', 'data_address')
 _PLAIN = Mapping | list | tuple | set | str | int | float | None
-
-
-def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
-    """Call ``meet(dataset)`` as each dataset gets its first attribute.
-
-    Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
-    """
-
-    def set_attribute(set_stock: Callable, dataset: BaseDataset, name: str, value: object) -> None:
-        is_new = not vars(dataset)
-        set_stock(dataset, name, value)
-        if is_new:
-            meet(dataset)
-
-    patches.wrap(BaseDataset, '__setattr__', set_attribute)
-
-
-@cache
-def explain_empty_datasets() -> None:
-    """MMEngine would end with numpy's "need at least one array to concatenate"."""
-
-    def serialize(own: Callable, dataset: BaseDataset) -> object:
-        if not dataset.data_list:
-            raise ValueError(
-                f'{type(dataset).__name__} has no samples: {dataset.ann_file or "its ann_file"} lists '
-                f'no image, or filter_cfg={dataset.filter_cfg} leaves none, as when no label has one '
-                "of the metainfo's classes"
-            )
-        return own(dataset)
-
-    process_patches.wrap(BaseDataset, '_serialize_data', serialize)
-
-
-def is_initialized(dataset: BaseDataset) -> bool:
-    return dataset._fully_initialized
 
 
 def options_of(dataset: BaseDataset) -> dict[str, object]:
@@ -117,10 +79,3 @@ def _named_paths(dataset: BaseDataset) -> Iterator[str]:
             path = os.fspath(value)
             if os.path.exists(path) or (name == 'ann_file' and '://' in path):
                 yield path
-
-
-def on_asking_for_ranks(react: Callable[[], object]) -> None:
-    """For the rest of this process, every collective and question about ranks calls ``react``."""
-    if dist.is_available():
-        process_patches.set(dist, 'is_initialized', react)
-        process_patches.set(dist.distributed_c10d, '_get_default_group', react)

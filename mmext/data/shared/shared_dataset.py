@@ -8,21 +8,15 @@ from functools import partial
 from pathlib import Path
 
 from mmengine.dataset import BaseDataset
-from mmengine.logging import MMLogger
 from mmengine.registry import DATASETS
 from torch.utils.data import Dataset, get_worker_info
 
+from mmext.compat.datasets import explaining_empty_datasets, is_initialized, on_new_datasets
 from mmext.compat.patches import Patches
 from mmext.core.index import BuildIndex, BuildsIndex, Index
+from mmext.core.log import get_logger
 
-from .full_init import (
-    adopt_records,
-    explain_empty_datasets,
-    is_initialized,
-    on_new_datasets,
-    options_of,
-    read_records,
-)
+from .full_init import adopt_records, options_of, read_records
 from .sharing import shared_index
 
 
@@ -54,7 +48,7 @@ class SharedDataset:
         if not isinstance(dataset, Dataset):
             raise TypeError(f"dataset={dataset!r} must be a config, as in dict(type='CocoDataset')")
         if not isinstance(dataset, BaseDataset) or is_initialized(dataset):
-            MMLogger.get_current_instance().warning(
+            get_logger().warning(
                 f'This {type(dataset).__name__} has been built already, so it is not shared: '
                 'give SharedDataset its config'
             )
@@ -90,9 +84,9 @@ def _mark(dataset: BaseDataset, index_dir: Path | None) -> None:
     vars(dataset)['full_init'] = partial(_init_shared, dataset, index_dir)
 
 
+@explaining_empty_datasets()
 def _init_shared(dataset: BaseDataset, index_dir: Path | None) -> None:
     vars(dataset).pop('full_init', None)
-    explain_empty_datasets()
     kind = type(dataset)
 
     def obtain(options: dict[str, object], build: BuildIndex) -> Index:

@@ -8,13 +8,12 @@ from itertools import count
 from logging import INFO, WARNING
 from pathlib import Path
 
-from mmengine.logging import MMLogger
-
 from mmext.core.errors import CannotShare
 from mmext.core.index import BuildIndex, Index
+from mmext.core.log import get_logger
 from mmext.core.machine import boot_id
 from mmext.core.memory_file import MemoryFile
-from mmext.dist.store import agree
+from mmext.dist.store import job_store
 
 from .builder import BuilderDied, build_apart
 from .dependencies import Dependencies
@@ -30,7 +29,7 @@ def shared_index(
     kind: type, options: dict[str, object], build: BuildIndex, index_dir: Path | None
 ) -> Index | None:
     """None if this rank has to read the annotations for itself."""
-    logger = MMLogger.get_current_instance()
+    logger = get_logger()
     try:
         key = f'{kind.__name__}-{options_digest(kind, options)}'
     except CannotShare as reason:
@@ -112,7 +111,7 @@ def once_a_machine(key: str, fill: Callable[[MemoryFile], None]) -> MemoryFile:
         fcntl.lockf(own.fd, fcntl.LOCK_EX)
         try:
             offer = f'/proc/{os.getpid()}/fd/{own.fd} {os.fstat(own.fd).st_ino}'
-            elected = agree(next(attempts), offer)
+            elected = job_store().agree(next(attempts), offer)
             if elected == offer:
                 fill(own)
                 return own

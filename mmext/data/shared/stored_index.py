@@ -10,6 +10,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
+from mmext.core.atomic_write import PARTIAL, atomic_write
 from mmext.core.memory_file import MemoryFile
 from mmext.core.sizes import MIB
 
@@ -77,18 +78,16 @@ class StoredIndex:
         own = str(self.path.parent)
         stamps = pickle.dumps({p: stamp for p, stamp in sources.stamps.items() if p != own})
         checksum = zlib.crc32(file.view(), zlib.crc32(stamps))
-        for leftover in self.path.parent.glob(f'{self.path.name}.*.part'):
+        for leftover in self.path.parent.glob(PARTIAL.format(f'{self.path.name}.*')):
             leftover.unlink(missing_ok=True)
-        part = self.path.with_name(f'{self.path.name}.{secrets.token_hex(6)}.part')
-        try:
-            with open(part, 'xb', opener=partial(os.open, mode=0o600)) as stored:
-                stored.write(_HEADER.pack(_MAGIC, FORMAT, self._code, checksum, len(stamps)))
-                stored.write(stamps)
-                stored.write(file.view())
-            with suppress(FileNotFoundError):  # Another machine is saving it too, and began later.
-                part.replace(self.path)
-        finally:
-            part.unlink(missing_ok=True)
+        with (
+            suppress(FileNotFoundError),  # Another machine is saving it too, and began later.
+            atomic_write(self.path, writer=f'.{secrets.token_hex(6)}', flush=False) as draft,
+            open(draft, 'xb', opener=partial(os.open, mode=0o600)) as stored,
+        ):
+            stored.write(_HEADER.pack(_MAGIC, FORMAT, self._code, checksum, len(stamps)))
+            stored.write(stamps)
+            stored.write(file.view())
 
 
 def _check_private(fd: int, path: Path) -> None:

@@ -5,7 +5,8 @@ from mmengine.model import BaseTTAModel
 from mmengine.runner import Runner
 
 from mmext.compat.patches import Patches
-from mmext.compat.runners import bare_model
+from mmext.compat.runners import Mode, bare_model, built_loops
+from mmext.core.protocols import WrapsModelStep
 from mmext.det.caps import Caps
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
 
@@ -29,10 +30,13 @@ class CapsHook(Hook):
 
     after_test_epoch = after_val_epoch
 
-    def _begin(self, runner: Runner, mode: str) -> None:
+    def _begin(self, runner: Runner, mode: Mode) -> None:
         self._patches.close()  # An error may have ended the last one.
-        model = bare_model(runner)
-        model = model.module if isinstance(model, BaseTTAModel) else model
+        model, loop = bare_model(runner), built_loops(runner)[mode]
         given = [m.score_thr for m in f1_metrics(runner, mode) if m.score_thr is not None]
-        caps = Caps(model, min([*given, DEFAULT_SCORE_THR]), is_scored=True)
-        self._patches.wrap(model, f'{mode}_step', caps.run)
+        inner = model.module if isinstance(model, BaseTTAModel) else model
+        caps = Caps(inner, min([*given, DEFAULT_SCORE_THR]), is_scored=True)
+        if inner is model and isinstance(loop, WrapsModelStep):
+            self._patches.set(loop, 'step_wrapper', caps.run)
+        else:
+            self._patches.wrap(inner, f'{mode}_step', caps.run)

@@ -10,12 +10,12 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.core.errors import check_format
-from mmext.det.reads_scenes import ReadsScenes
 from mmext.det.trained_imagery import TrainedImagery
 from mmext.geo.io.geometry import apply_affine, footprint, onto_grid, polygonal, reproject
 from mmext.geo.io.ground import is_on_earth
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import scene_stem
+from mmext.geo.tile_dataset import TileDataset
 from mmext.geo.tiling.copies import source_name
 from mmext.geo.tiling.layout import SceneArea
 
@@ -23,7 +23,7 @@ _KEY, _VERSION = 'mmext_ground', 1
 _LEAST_SHARE = 0.001  # Scenes that adjoin may overlap by a hair.
 
 
-def _covered(datasets: Sequence[ReadsScenes]) -> Iterator[SceneArea]:
+def _covered(datasets: Sequence[TileDataset]) -> Iterator[SceneArea]:
     return (pair for dataset in datasets for pair in dataset.covered())
 
 
@@ -46,7 +46,7 @@ class TrainedGround:
         areas = {key: sorted(own) for key, own in self.areas.items()}
         meta[_KEY] = dict(version=_VERSION, areas=areas, is_whole=self.is_whole)
 
-    def add(self, datasets: Sequence[ReadsScenes]) -> None:
+    def add(self, datasets: Sequence[TileDataset]) -> None:
         for scene, area in _covered(datasets):
             if not scene.grid.is_plain:
                 (placed,) = apply_affine(np.array([area]), scene.grid.transform)
@@ -55,7 +55,7 @@ class TrainedGround:
             self.areas[_file_key(scene)].add(area.wkb)
             self.areas[f'{"copy" if _is_copy(scene) else "name"}:{source_name(scene.path)}'] = set()
 
-    def share_of(self, datasets: Sequence[ReadsScenes]) -> tuple[float, str]:
+    def share_of(self, datasets: Sequence[TileDataset]) -> tuple[float, str]:
         """How much of their tiles' pixels show this ground, and the scene that has most of it."""
         trees = {
             key[4:] or None: shapely.STRtree(shapely.from_wkb(sorted(own)))
@@ -103,7 +103,7 @@ class GroundHook(Hook):
     priority = 'HIGHEST'  # The figures are logged by later hooks.
 
     def __init__(self) -> None:
-        self.datasets: dict[str, Sequence[ReadsScenes]] = {}  # By mode.
+        self.datasets: dict[str, Sequence[TileDataset]] = {}  # By mode.
         self._ground = TrainedGround()
         self._in_validation: tuple[float, str] | None = None
 

@@ -13,32 +13,32 @@ from mmext.det.input_check import (
     matching_bands,
     matching_size,
 )
-from mmext.det.reads_scenes import ReadsScenes
 from mmext.det.trained_imagery import TrainedImagery, levels_of, sampled
-from mmext.det.transforms import stretch_in
+from mmext.det.transforms import stretch_of
 from mmext.geo.io.encoding import UNSTATED, refuse_mixed
 from mmext.geo.io.ground import pixel_metres
 from mmext.geo.io.resample import with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.view import View
+from mmext.geo.tile_dataset import TileDataset
 
 
 class ImageryHook(Hook):
     """A run that trains or tests on tiles gets it."""
 
     def __init__(self) -> None:
-        self.trained_on: Sequence[ReadsScenes] = ()
-        self.validated_on: Sequence[ReadsScenes] = ()
-        self.tested_on: Sequence[ReadsScenes] = ()
+        self.trained_on: Sequence[TileDataset] = ()
+        self.validated_on: Sequence[TileDataset] = ()
+        self.tested_on: Sequence[TileDataset] = ()
         self._imagery: TrainedImagery | None = None
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
 
-    def _restore(self, *datasets: ReadsScenes) -> None:
+    def _restore(self, *datasets: TileDataset) -> None:
         if self._imagery:
             for dataset in datasets:
-                self._imagery.restore(stretch_in(dataset.pipeline))
+                self._imagery.restore(stretch_of(dataset))
 
     def before_val(self, runner: Runner) -> None:
         self._restore(*self.validated_on)
@@ -89,7 +89,7 @@ def _refuse_unconverted(scene: Scene, view: View, trained: TrainedImagery) -> No
             )
 
 
-def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) -> Iterator[str]:
+def _differences(scene: Scene, dataset: TileDataset, trained: TrainedImagery) -> Iterator[str]:
     def worded(warning: InputWarning | None) -> list[str]:
         return [f'{scene.name} {warning.text}'] if warning else []
 
@@ -97,7 +97,7 @@ def _differences(scene: Scene, dataset: ReadsScenes, trained: TrainedImagery) ->
         matching_bands(scene, trained, bool(dataset.view.bands))
         yield from worded(matching_size(scene, trained)[1])
         with suppress(OSError):  # The test reports it when it comes to it.
-            stretch = stretch_in(dataset.pipeline)
+            stretch = stretch_of(dataset)
             yield from worded(check_values(scene, levels_of(scene), trained, stretch))
     except InputMismatch as error:
         yield str(error)

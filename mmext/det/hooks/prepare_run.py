@@ -1,23 +1,25 @@
 """Fits a run's model and hooks to its tiles before the first step, under any Runner."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 from itertools import islice, product
 
 from mmcv.transforms import Compose
-from mmengine.hooks import RuntimeInfoHook
 from mmengine.runner import BaseLoop, Runner
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.datasets import leaves, wrappers_and_leaves
-from mmext.compat.heads import class_count_problem, heeds_ignored_boxes
-from mmext.compat.patches import process_patches
+from mmext.compat.heads import (
+    check_num_classes,
+    class_lists,
+    heeds_ignored_boxes,
+)
+from mmext.compat.pipelines import refuse_to_drop_bands
 from mmext.compat.runners import add_hook, built_loops, metrics_of
 from mmext.core.protocols import MeasuresBands, Samples
 from mmext.det.pipeline_checks import check_pipeline
-from mmext.det.reads_scenes import ReadsScenes
 from mmext.geo.io.encoding import refuse_mixed
 from mmext.geo.stitching.mosaics import mosaic_ids
+from mmext.geo.tile_dataset import TileDataset
 from mmext.geo.tiling.layout import shared_ground
 
 from .caps_hook import CapsHook
@@ -29,24 +31,17 @@ from .tile_drawing import draw_tiles
 _TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
 
 
-@cache
-def check_every_run() -> None:
-    """A dataset is given no Runner, so this patches a hook that every Runner has."""
-    process_patches.wrap(RuntimeInfoHook, 'before_run', _before_run)
-
-
-def _before_run(before_run: Callable, hook: RuntimeInfoHook, runner: Runner) -> None:
-    before_run(hook, runner)
-    trained: list[ReadsScenes] = []
+def prepare_run(runner: Runner) -> None:
+    trained: list[TileDataset] = []
     for mode, loop in built_loops(runner).items():
         dataset = getattr(loop.dataloader, 'dataset', None)
         if not isinstance(dataset, Samples):
             continue
         parts = list(leaves(dataset))
-        if not (tiled := [part for part in parts if isinstance(part, ReadsScenes)]):
+        if not (tiled := [part for part in parts if isinstance(part, TileDataset)]):
             continue
-        if problem := class_count_problem(runner.model, parts):
-            raise ValueError(problem.message)
+        check_num_classes(runner.model, class_lists(parts))
+        refuse_to_drop_bands(runner.model)
         if len(tiled) == len(parts):
             for wrapper in wrappers_and_leaves(dataset):
                 check_pipeline(vars(wrapper).get('pipeline'))
@@ -77,7 +72,7 @@ def _prepare_training(runner: Runner, dataset: Samples) -> None:
 
 
 def _prepare_scoring(
-    runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[ReadsScenes]
+    runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[TileDataset]
 ) -> None:
     mosaics = iter(mosaic_ids([reader.scene for part in tiled for reader in part.readers]))
     for place, part in enumerate(tiled):
@@ -90,7 +85,7 @@ def _prepare_scoring(
                 f'SceneCocoMetric in {mode}_evaluator'
             )
     for hook in runner.hooks:
-        draw_tiles(hook, f'after_{mode}_iter', tiled)
+        draw_tiles(hook, tiled)
     add_hook(runner, CapsHook())
     if mode == 'test':
         add_hook(runner, ImageryHook()).tested_on = tiled
@@ -100,7 +95,7 @@ def _prepare_scoring(
         add_hook(runner, ThresholdHook())
 
 
-def _refuse_leaks(trained: Sequence[ReadsScenes], scored: Sequence[ReadsScenes]) -> None:
+def _refuse_leaks(trained: Sequence[TileDataset], scored: Sequence[TileDataset]) -> None:
     """Two datasets whose splits differ, or of which only one has a split, may overlap."""
     for one, other in product(trained, scored):
         if not (one.split or other.split):

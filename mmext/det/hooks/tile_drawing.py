@@ -2,8 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import cv2
 import numpy as np
@@ -11,42 +11,49 @@ from mmdet.structures import DetDataSample
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.compat.classes import loaded_classes
-from mmext.compat.patches import Patches
-from mmext.det.reads_scenes import ReadsScenes
+from mmext.compat.classes import loaded_classes, mix_in
 from mmext.det.transforms import RescaleBands
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.scene_names import scene_stem
+from mmext.geo.tile_dataset import TileDataset
 
 
-def draw_tiles(hook: Hook, event: str, datasets: Sequence[ReadsScenes]) -> None:
+def draw_tiles(hook: Hook, datasets: Sequence[TileDataset]) -> None:
     drawers = loaded_classes('mmdet.engine.hooks.DetVisualizationHook')
-    if isinstance(hook, drawers) and vars(hook)['draw'] and event not in vars(hook):
-        readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
-        every = vars(hook)['interval'] if event == 'after_val_iter' else 1
-        Patches().wrap(hook, event, partial(_with_tiles_as_files, readers, every))
+    if isinstance(hook, drawers) and vars(hook)['draw']:
+        drawer = mix_in(hook, _DrawsTiles)
+        new = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
+        drawer.scene_readers = {**drawer.scene_readers, **new}
 
 
-def _with_tiles_as_files(
-    readers: dict[int, SceneReader],
-    every: int,
-    draw: Callable,
-    runner: Runner,
-    batch_idx: int,
-    data_batch: dict,
-    outputs: Sequence[DetDataSample],
-) -> None:
+class _DrawsTiles(Hook):
     """mmdet's hook reads ``img_path``, and would draw a tile's boxes on its whole scene."""
-    if (runner.iter + batch_idx) % every:
-        return
-    with tempfile.TemporaryDirectory() as folder:
-        shown = [sample.new() for sample in outputs]
-        for sample in (sample for sample in shown if 'scene' in sample):
-            reader, (col, row, *_) = readers[sample.scene[0]], sample.window
-            path = os.path.join(folder, f'{scene_stem(reader.scene.path)}_{col}_{row}.png')
-            cv2.imwrite(path, as_picture(reader.read(sample.window), reader))
-            sample.set_metainfo(dict(img_path=path))
-        draw(runner, batch_idx=batch_idx, data_batch=data_batch, outputs=shown)
+
+    scene_readers: Mapping[int, SceneReader] = {}
+
+    def after_val_iter(
+        self, runner: Runner, batch_idx: int, data_batch: dict, outputs: Sequence[DetDataSample]
+    ) -> None:
+        if (runner.iter + batch_idx) % self.interval == 0:
+            with self._as_files(outputs) as shown:
+                super().after_val_iter(runner, batch_idx, data_batch, shown)
+
+    def after_test_iter(
+        self, runner: Runner, batch_idx: int, data_batch: dict, outputs: Sequence[DetDataSample]
+    ) -> None:
+        with self._as_files(outputs) as shown:
+            super().after_test_iter(runner, batch_idx, data_batch, shown)
+
+    @contextmanager
+    def _as_files(self, outputs: Sequence[DetDataSample]) -> Iterator[list[DetDataSample]]:
+        with tempfile.TemporaryDirectory() as folder:
+            shown = [sample.new() for sample in outputs]
+            for sample in (sample for sample in shown if 'scene' in sample):
+                reader, (col, row, *_) = self.scene_readers[sample.scene[0]], sample.window
+                path = os.path.join(folder, f'{scene_stem(reader.scene.path)}_{col}_{row}.png')
+                cv2.imwrite(path, as_picture(reader.read(sample.window), reader))
+                sample.set_metainfo(dict(img_path=path))
+            yield shown
 
 
 def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:

@@ -5,7 +5,6 @@ import re
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -95,19 +94,6 @@ class SafeCheckpointHook(CheckpointHook):
                 (published,) = set(Path(scratch).iterdir()) - {source}
                 with folder.writing(published.name) as file:
                     file.write_bytes(published.read_bytes())
-
-
-def make_safe(hook: CheckpointHook) -> None:
-    """The hook may be the user's own object, so it changes its class rather than being replaced."""
-    if not isinstance(hook, SafeCheckpointHook):
-        hook.__class__ = _safe_class(hook.__class__)
-
-
-@cache
-def _safe_class(own: type) -> type:
-    """A user's subclass comes first, and reaches the safe methods through ``super()``."""
-    bases = (SafeCheckpointHook,) if own is CheckpointHook else (own, SafeCheckpointHook)
-    return type(own.__name__, bases, {})
 
 
 def checkpoint_hooks(runner: Runner) -> list[CheckpointHook]:

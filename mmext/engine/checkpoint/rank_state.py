@@ -17,10 +17,9 @@ from mmengine.utils import apply_to
 from torch import Tensor, nn
 
 from mmext.compat.hidden_state import read_hidden_state, write_hidden_state
-from mmext.compat.runners import as_on_rank_0, bare_model, is_accumulating
+from mmext.compat.runners import as_on_rank_0, bare_model, is_accumulating, optim_wrappers
 from mmext.core.protocols import Stateful
-from mmext.dist.store import agree, job_store, meet
-from mmext.monitor.probes.model_memory import optim_wrappers
+from mmext.dist.store import job_store
 
 # Seconds that rank 0 waits for the others to save too. A hook may be saving on rank 0 alone.
 PATIENCE = 30.0
@@ -76,13 +75,13 @@ def hidden_state_only(runner: Runner) -> SavedRank:
 
 def _all_ranks_are_saving(runner: Runner) -> bool:
     """Asked through the store, since a collective that one rank misses would hang the job."""
-    if (store := job_store()) is None or runner.world_size == 1:
+    if runner.world_size == 1:
         return True
     _saves[runner.timestamp, runner.iter] += 1
     key = f'save/{runner.timestamp}/{runner.iter}/{_saves[runner.timestamp, runner.iter]}'
     patience = _PATIENCE_WITH_RANK_0 if runner.rank else PATIENCE
-    all_came = meet(store, f'mmext/{key}/came', runner.world_size, patience)
-    return agree(key, str(all_came)) == 'True'
+    all_came = job_store().barrier(f'{key}/came', runner.world_size, patience)
+    return job_store().agree(key, str(all_came)) == 'True'
 
 
 def _pending_gradients(runner: Runner) -> Tensors:

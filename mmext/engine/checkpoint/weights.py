@@ -3,12 +3,17 @@
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
-from mmengine.logging import MMLogger
+from mmengine.runner import Runner
 from torch import Tensor, nn
 
+from mmext.compat.datasets import leaves
+from mmext.compat.heads import check_num_classes, class_lists
+from mmext.compat.torch_internals import versions
 from mmext.core.errors import naming_unlisted_classes
+from mmext.core.log import get_logger
 
 
 def load_fitting(model: nn.Module, path: str, load: Callable[[], dict]) -> dict:
@@ -65,7 +70,7 @@ def check_class_names(path: str, stored: dict, names: Sequence | None) -> Sequen
                 f'{path} was trained on {list(trained)}, and the config has them in another order, '
                 f"{list(names)}: put the dataset's metainfo in the first"
             )
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             f"{path} was trained on {list(trained)}, but detections get the config's class "
             f'names, {list(names)}'
         )
@@ -82,9 +87,11 @@ class LoadedWeights:
     @contextmanager
     def loading(self, model: nn.Module) -> Iterator[None]:
         # torch counts the writes to each tensor, so it does not matter how keys were renamed.
-        versions = [(t, t._version) for t in (*model.parameters(), *model.buffers())]
+        tensors = [*model.parameters(), *model.buffers()]
+        before = versions(tensors)
         yield
-        self._tensors |= {tensor for tensor, version in versions if tensor._version != version}
+        changes = zip(tensors, before, versions(tensors), strict=True)
+        self._tensors |= {tensor for tensor, old, new in changes if old != new}
 
     def copy_out(self) -> None:
         self._values = [(tensor, tensor.detach().to('cpu', copy=True)) for tensor in self._tensors]
@@ -93,3 +100,14 @@ class LoadedWeights:
         while self._values:
             tensor, value = self._values.pop()
             tensor.data.copy_(value)
+
+
+class RefusesOtherWeights:
+    """Before a runner that tests. MMEngine would only warn, and score what is left of the model."""
+
+    def load_checkpoint(self: Runner, filename: str, *args: object, **kwargs: object) -> dict:
+        load = partial(super().load_checkpoint, filename, *args, **kwargs)  # type: ignore[misc]
+        stored = load_fitting(self.model, filename, load)
+        check_num_classes(self.model, class_lists(leaves(self.test_dataloader.dataset)))
+        check_class_names(filename, stored, (self.test_evaluator.dataset_meta or {}).get('classes'))
+        return stored

@@ -15,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from mmext.compat.torch_internals import versions
 from mmext.core.errors import CannotRepeat
 from mmext.core.machine import host_memory
-from mmext.dist.env import machine_count
+from mmext.dist.env import job_env
 
 
 @dataclass
@@ -91,7 +91,7 @@ def saved_off_the_device(model: torch.nn.Module, ram: int | None = None) -> Iter
     """The block's forward and backward passes save up to ``ram`` bytes in RAM, and then in a file."""
     if ram is None:
         # All ranks of this machine may be doing the same.
-        ranks = -(-get_world_size() // machine_count(get_world_size()))
+        ranks = job_env.local_ranks(get_world_size())
         ram = host_memory().available // (2 * ranks) if next(model.parameters()).is_cuda else 0
     with tempfile.TemporaryFile() as file:
         shelf = _OffloadStore(model, ram, file)

@@ -12,12 +12,11 @@ import torch
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmext.compat.collectives import CollectiveRecord
 from mmext.compat.runners import Mode
-from mmext.compat.steps import Step, around_model_step
 from mmext.core.errors import CannotRepeat, DeliberateError, error_line, is_lost_contact
 from mmext.monitor.probes.oom_errors import is_out_of_memory
 
+from .collective_record import CollectiveRecord
 from .recoveries import RecoveryReports
 from .snapshot import ModelParts, Snapshot
 
@@ -32,10 +31,6 @@ class Retry(ABC):
         self._collectives, self._recoveries = collectives, recoveries
         self._parts = ModelParts(runner.model)
         self._usual_seconds = 0.0
-
-    def around_step(self, step: Step) -> object:
-        with around_model_step(self._runner.model, f'{self._mode}_step', self._run):
-            return step()
 
     @abstractmethod
     def _start(self) -> None:
@@ -64,7 +59,9 @@ class Retry(ABC):
         if (count := self._collectives.unrecorded()) and count != self._ddps_collectives():
             raise CannotRepeat('the step calls a collective that mmext cannot record')
 
-    def _run(self, step: Callable, batch: object, *args: object, **kwargs: object) -> object:
+    def run(self, step: Callable, batch: object, *args: object, **kwargs: object) -> object:
+        """``step(batch, ...)``, and once more if that runs out of memory."""
+
         def model_step(batch: object) -> object:
             return step(batch, *args, **kwargs)
 
@@ -101,7 +98,7 @@ class Retry(ABC):
         gc.collect()
         torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use what the allocator has cached.
 
-    def _or_raise(self, failure: Exception, repeat: Step) -> object:
+    def _or_raise(self, failure: Exception, repeat: Callable[[], object]) -> object:
         try:
             return repeat()
         except Exception as error:

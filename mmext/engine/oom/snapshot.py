@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.torch_internals import norms, versions
+from mmext.core.random_state import RngState
 
 _DEPTH = 8  # Enough for the boxes of a video's frames.
 _MOST_ITEMS = 1000  # A larger container is copied, but not looked into.
@@ -146,13 +147,7 @@ def _attributes_of(modules: list[torch.nn.Module]) -> ContainerCopies:
 class Snapshot:
     def __init__(self, model: ModelParts, batch: object) -> None:
         self._model = model
-        self._undo: list[Callable[[], object]] = [
-            partial(random.setstate, random.getstate()),
-            partial(np.random.set_state, np.random.get_state()),
-            partial(torch.set_rng_state, torch.get_rng_state()),
-        ]
-        if torch.cuda.is_initialized():
-            self._undo.append(partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state()))
+        self._undo: list[Callable[[], object]] = [RngState().restore]
         self._watched = list(model.parameters)
         if not model.has_too_much_state:
             self._keep_flags(model.modules, 'training')

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import count
 from typing import NoReturn
 
@@ -10,16 +10,16 @@ import torch
 from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 
-from mmext.compat.collectives import CollectiveRecord
+from mmext.compat.classes import mix_in
 from mmext.compat.patches import Patches
 from mmext.compat.reducer import averages_gradients
-from mmext.compat.runners import compiles
+from mmext.compat.runners import compiles, optim_wrappers
 from mmext.compat.torch_internals import drop_failed_backward_pass, versions
 from mmext.core.errors import CannotRepeat
-from mmext.engine.ddp import ForwardRecord
+from mmext.engine.ddp import ForwardRecord, RepeatableDDP
 from mmext.engine.recovery.buffers import BufferBackup
-from mmext.monitor.probes.model_memory import optim_wrappers
 
+from .collective_record import CollectiveRecord
 from .offload import saved_off_the_device
 from .recoveries import RecoveryReports
 from .retry import Retry
@@ -39,7 +39,7 @@ def why_no_retry(runner: Runner) -> str | None:
 
 
 class TrainingRetry(Retry):
-    """Build it before the guard against bad steps, whose sync must follow the repeated part."""
+    """A step can be repeated from its start to the end of its backward pass."""
 
     def __init__(
         self,
@@ -48,32 +48,34 @@ class TrainingRetry(Retry):
         collectives: CollectiveRecord,
         recoveries: RecoveryReports,
         buffers: BufferBackup,
+        on_failure: Callable[[], None],
     ) -> None:
         super().__init__(runner, 'train', collectives, recoveries)
         model, wrappers = runner.model, optim_wrappers(runner.optim_wrapper)
         self._buffers = buffers
-        self.on_failure: list[Callable[[], None]] = []  # To let go of the failed attempt's loss.
+        self._on_failure = on_failure  # It lets go of the failed attempt's loss.
         trained = (
             p for w in wrappers for group in w.optimizer.param_groups for p in group['params']
         )
         self._gradients = GradientRecord(patches, (*model.parameters(), *trained))
-        self._ddp = None
-        if averages_gradients(model):
-            self._ddp = ForwardRecord(patches, model, collectives, buffers.keep_after_hooks)
+        self._ddp = mix_in(model, RepeatableDDP) if averages_gradients(model) else None
+        self._forward = ForwardRecord(collectives.excused, buffers.keep_after_hooks)
+        if self._ddp:
+            patches.set(self._ddp, 'forward_record', self._forward)
         self._twins = Patches()
         self._loss: torch.Tensor | None = None
-        self._is_repeatable = False  # From the start of a step to the end of its backward pass.
-        for wrapper in wrappers:
-            patches.wrap(wrapper, 'backward', self._around_backward)
-            patches.wrap(wrapper, 'step', self._around_update)
+        self._is_repeatable = False
+
+    @cached_property
+    def _backward_is_unrepeatable(self) -> bool:
+        return bool(self._ddp and self._ddp.unrepeatable_feature())
 
     def _start(self) -> None:
         self._collectives.start()
         self._buffers.keep_after_hooks()
         self._gradients.arrivals.clear()
         self._loss, self._is_repeatable = None, True
-        if self._ddp:
-            self._ddp.start()
+        self._forward.clear()
 
     def obstacle(self, error: Exception) -> str | None:
         model = self._runner.model
@@ -82,56 +84,47 @@ class TrainingRetry(Retry):
         has_gradients = bool(self._gradients.arrivals)
         if (has_gradients or self._loss is not None) and not self._gradients.follows_all(model):
             return 'a parameter has been added or unfrozen since training began'
-        in_ddp = self._ddp.obstacle(error, has_gradients) if self._ddp else None
+        in_ddp = (
+            self._ddp.repeat_obstacle(self._forward, error, has_gradients) if self._ddp else None
+        )
         return super().obstacle(error) or in_ddp
 
     def undo(self, before: Snapshot) -> None:
         super().undo(before)
-        for release in self.on_failure:
-            release()
+        self._on_failure()
         drop_failed_backward_pass()
         self._buffers.restore()
 
     def _ddps_collectives(self) -> int:
-        return self._ddp.collectives_in_backward() if self._ddp else 0
+        return self._ddp.collectives_in_backward(self._forward) if self._ddp else 0
 
     def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:
         model = self._runner.model
         self._refuse_unrecorded()
         self._collectives.rewind()
-        if self._ddp:
-            self._ddp.is_repeat = True
+        self._forward.is_repeat = True
         with self._twins, saved_off_the_device(model):
             self._gradients.set_aside(self._twins, model)
             return model_step(batch)
 
-    def _around_backward(
-        self, backward: Callable, loss: torch.Tensor, *args: object, **kwargs: object
-    ) -> None:
+    def before_backward(self, loss: torch.Tensor) -> None:
         if self._is_repeatable:
             if self._loss is not None:
                 _check_same_loss(self._loss, loss.detach())
             self._loss = loss.detach()
-            if self._ddp and self._ddp.unrepeatable_backward:
+            if self._backward_is_unrepeatable:
                 self._close_collectives()  # Recording would copy each bucket.
-        backward(loss, *args, **kwargs)
-        self._end_repeatable_part()
-
-    def _around_update(self, update: Callable, *args: object, **kwargs: object) -> None:
-        self._end_repeatable_part()
-        update(*args, **kwargs)
 
     def _close_collectives(self) -> None:
         if not self._collectives.is_caught_up:
             raise CannotRepeat('the second attempt called fewer collectives than the first')
         self._collectives.stop()
 
-    def _end_repeatable_part(self) -> None:
+    def end_repeatable_part(self) -> None:
         self._close_collectives()  # ZeRO's update broadcasts all weights, which must not be copied.
         self._is_repeatable = False
         self._twins.close()
-        if self._ddp:
-            self._ddp.start()
+        self._forward.clear()
 
 
 def _check_same_loss(first: torch.Tensor, second: torch.Tensor) -> None:

@@ -5,10 +5,9 @@ from textwrap import indent
 from typing import NoReturn
 
 from mmengine.runner import Runner
-from torch.distributed import HashStore, PrefixStore
 
 from mmext.core.errors import DeliberateError
-from mmext.dist.store import Mailbox
+from mmext.dist.store import StoreQueue
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
 
@@ -26,12 +25,12 @@ class BadSamples:
 
     def __init__(self, runner: Runner, recorder: Recorder, limit: int, earlier: list[dict]) -> None:
         self._runner, self._recorder, self._limit = runner, recorder, limit
-        self._store = PrefixStore(f'{recorder.prefix}/samples', recorder.store or HashStore())
+        self._store = recorder.store.under('samples')
         failures = (SampleFailure(**record, traceback='', seconds=0) for record in earlier)
         self._known = {failure.name: failure for failure in failures}
         self._unconfirmed = set(self._known)  # They may have been repaired since.
         self._reported_earlier = {failure.file for failure in self._known.values()}
-        self._mailbox = Mailbox(self._store, 'failures', runner.rank, runner.world_size)
+        self._queue = StoreQueue(self._store.under('failures'), runner.rank, runner.world_size)
 
     def as_records(self) -> list[dict]:
         self._fetch()
@@ -45,7 +44,7 @@ class BadSamples:
         for failure in loaded.failures:
             self._unconfirmed.discard(failure.name)
             if failure.name not in self._known and self._is_first('sample', failure.name):
-                self._mailbox.post(json.dumps(failure))
+                self._queue.post(json.dumps(failure))
             self._known.setdefault(failure.name, failure)
         self._fetch()
         if len(self._known) > self._limit:
@@ -62,10 +61,10 @@ class BadSamples:
         return loaded.batch
 
     def _is_first(self, kind: str, name: str) -> bool:
-        return self._store.add(f'{kind}/{name!a}', 1) == 1
+        return self._store.is_first(f'{kind}/{name!a}')
 
     def _fetch(self) -> None:
-        for text in self._mailbox.fetch():
+        for text in self._queue.fetch():
             failure = SampleFailure(*json.loads(text))
             self._known.setdefault(failure.name, failure)
 

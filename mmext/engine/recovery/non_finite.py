@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -19,13 +20,11 @@ from mmext.compat.reducer import (
     check_all_averaged,
     will_average,
 )
-from mmext.compat.runners import compiles
-from mmext.compat.steps import Step
+from mmext.compat.runners import optim_wrappers, untraced
 from mmext.compat.torch_internals import flat_copy, norms
 from mmext.core.errors import DeliberateError
 from mmext.monitor.findings.bad_steps import CheckedNumbers, explain_non_finite
 from mmext.monitor.probes.batch import describe_batch
-from mmext.monitor.probes.model_memory import optim_wrappers
 from mmext.monitor.records.recorder import Recorder
 
 from .buffers import BufferBackup
@@ -38,7 +37,7 @@ _OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInval
 
 
 class StepCheck:
-    """The model's ``terms``, its log_vars, come to the host in the same copy as the sync's answer."""
+    """The model's ``terms``, its log_vars, come to the host in the same copy as the ranks' verdict."""
 
     def __init__(
         self,
@@ -66,7 +65,7 @@ class StepCheck:
             else self._loss.new_zeros(()),
             *(term.to(self._loss.device, non_blocking=True) for term in self._terms.values()),
         ]
-        self._request = self._sync.fill_in(torch.stack(numbers), _CHECKED, beside_ddp)
+        self._request = self._sync.request(torch.stack(numbers), _CHECKED, beside_ddp)
         return self._request
 
     def _size(self, gradients: list[torch.Tensor]) -> torch.Tensor:
@@ -80,7 +79,7 @@ class StepCheck:
 
     def result(self) -> tuple[SyncResult, CheckedNumbers, dict[str, torch.Tensor]]:
         """The verdict of all ranks, and this rank's numbers and terms on the host."""
-        agreed, numbers = self._sync.count(self._request or self.measure())
+        agreed, numbers = self._sync.finish(self._request or self.measure())
         terms = dict(zip(self._terms, numbers.unbind()[_CHECKED:], strict=True))
         return agreed, CheckedNumbers(*numbers.tolist()[:_CHECKED]), terms
 
@@ -101,7 +100,6 @@ class NonFiniteGuard:
 
     Args:
         most_skips: The job ends at this many skipped steps in a row. None ends it at the first.
-        batch: Gives the batch of the step under way.
     """
 
     def __init__(
@@ -112,33 +110,29 @@ class NonFiniteGuard:
         recorder: Recorder,
         backup: BufferBackup,
         most_skips: int | None,
-        batch: Callable[[], object],
     ) -> None:
         self._runner, self._sync, self._recorder = runner, sync, recorder
-        self._most_skips, self._batch = most_skips, batch
+        self._backup, self._most_skips = backup, most_skips
         self._wrappers = optim_wrappers(runner.optim_wrapper)
-        self._backup = backup
         self._terms: dict = {}  # The model's log_vars.
+        self._batch: object = None
         self._began: float | None = None  # None between steps.
-        self._skipping: Patches | None = None
+        self.is_skipping = (
+            False  # Until the step ends, nothing is then updated, averaged or logged.
+        )
         self._skips = self._scaler_skips = 0
-        # torch.compile must not trace the guard. Without it, leave out its slow import.
-        untraced = torch.compiler.disable if compiles(runner) else lambda method: method
         # On the class, since a deep copy or a pickle of the model would take an own patch along.
-        patches.wrap(BaseModel, 'parse_losses', untraced(self._note_terms))
-        for wrapper in self._wrappers:
-            patches.wrap(wrapper, 'backward', partial(untraced(self._around_backward), wrapper))
-            patches.wrap(wrapper, 'step', untraced(self._update_unless_skipping))
+        patches.wrap(BaseModel, 'parse_losses', untraced(runner, self._note_terms))
 
-    def around_step(self, step: Step) -> object:
-        self._began = time.perf_counter()
+    @contextmanager
+    def watching(self, batch: object) -> Iterator[None]:
+        """Around a step and its hooks."""
+        self._began, self._batch = time.perf_counter(), batch
         self._backup.keep_before_hooks()
         try:
-            return step()
+            yield
         finally:
-            if self._skipping:
-                self._skipping.close()
-            self._began, self._skipping, self._terms = None, None, {}
+            self._began, self._batch, self._terms, self.is_skipping = None, None, {}, False
 
     def forget_terms(self) -> None:
         """They hold the graph of their forward pass."""
@@ -152,40 +146,32 @@ class NonFiniteGuard:
             self._terms = parsed[1]
         return parsed
 
-    def _around_backward(
-        self,
-        wrapper: OptimWrapper,
-        backward: Callable,
-        loss: torch.Tensor,
-        *args: object,
-        **kwargs: object,
-    ) -> None:
+    def begin_check(self, wrapper: OptimWrapper, loss: torch.Tensor) -> StepCheck | None:
+        """Before the backward pass. None outside a step."""
         if self._began is None:
-            return backward(loss, *args, **kwargs)
+            return None
         model = self._runner.model
         check = StepCheck(wrapper, loss, self._backup, self._terms, self._sync)
-        is_ddp = averages_gradients(model)
-        if is_ddp and will_average(model) and loss.requires_grad:
+        if averages_gradients(model) and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
-        backward(loss, *args, **kwargs)
-        if is_ddp:  # Or this rank would wait for the sync, and the others for its gradients.
-            check_all_averaged(model)
+        return check
+
+    def judge(self, wrapper: OptimWrapper, check: StepCheck) -> None:
+        """After the backward pass. All ranks come to the same verdict."""
+        # Or this rank would wait for the others' numbers, and they for its gradients.
+        if averages_gradients(self._runner.model):
+            check_all_averaged(self._runner.model)
         agreed, own, terms = check.result()
         self._terms.update(terms)  # MMEngine's logging then has nothing to wait for.
-        if self._is_bad(wrapper, agreed) and not self._skipping:
+        if self._is_bad(wrapper, agreed) and not self.is_skipping:
             # Each rank speaks of its own batch. SyncBN spreads one rank's bad loss to all gradients.
             if not all(map(math.isfinite, own if agreed.finite[0] else own[:1])):
                 self._report(own)
-            self._skip()
-        if self._skipping:
+            self.is_skipping, self._skips = True, self._skips + 1
+        if self.is_skipping:
             self._undo()
         elif wrapper.should_update() and all(agreed.finite):
             self._skips = self._scaler_skips = 0
-        return None
-
-    def _update_unless_skipping(self, update: Callable, *args: object, **kwargs: object) -> None:
-        if not self._skipping:
-            update(*args, **kwargs)
 
     def _is_bad(self, wrapper: OptimWrapper, agreed: SyncResult) -> bool:
         loss, gradient, variances = agreed.finite
@@ -197,20 +183,10 @@ class NonFiniteGuard:
     def _report(self, own: CheckedNumbers) -> None:
         rank, step = self._runner.rank, self._runner.iter + 1
         terms = {name: float(term) for name, term in self._terms.items() if _is_number(term)}
-        files = describe_batch(self._batch()).files
+        files = describe_batch(self._batch).files
         words = explain_non_finite(rank, step, own, terms, files, self._most_skips is not None)
         seconds = time.perf_counter() - (self._began or 0)
         self._recorder.alarm(*words, files=files, seconds=seconds, step=step)
-
-    def _skip(self) -> None:
-        """Until the step ends, nothing is updated, averaged or logged."""
-        self._skipping = patches = Patches()
-        self._skips += 1
-        for hook in self._runner.hooks:
-            if isinstance(hook, (EMAHook, *loaded_classes(*_OTHER_HOOKS_TO_MUTE))):
-                patches.wrap(hook, 'after_train_iter', lambda *_, **__: None)
-            elif isinstance(hook, RuntimeInfoHook):  # One NaN would spoil the log's running means.
-                patches.wrap(hook, 'after_train_iter', _without_outputs)
 
     def _undo(self) -> None:
         self._backup.restore()
@@ -237,5 +213,11 @@ def _is_number(term: object) -> bool:
     return isinstance(term, int | float) or (isinstance(term, torch.Tensor) and term.numel() == 1)
 
 
-def _without_outputs(read: Callable, runner: Runner, **kwargs: object) -> None:
-    read(runner, **{**kwargs, 'outputs': None})
+def call_hooks_after_skipped_step(runner: Runner, **kwargs: object) -> None:
+    """``after_train_iter``, without the hooks that would average the step or stop at it."""
+    muted = (EMAHook, *loaded_classes(*_OTHER_HOOKS_TO_MUTE))
+    for hook in runner.hooks:
+        if isinstance(hook, RuntimeInfoHook):  # One NaN would spoil the log's running means.
+            hook.after_train_iter(runner, **{**kwargs, 'outputs': None})
+        elif not isinstance(hook, muted):
+            hook.after_train_iter(runner, **kwargs)

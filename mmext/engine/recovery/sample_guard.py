@@ -12,12 +12,10 @@ import numpy as np
 from torch.utils.data import DataLoader, get_worker_info
 
 from mmext.compat.datasets import sample_sources
-from mmext.compat.patches import Patches
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import refusing_bad_images
-from mmext.engine.dataloader import load_through, loads_by_index
 
 # If this many stand-ins fail one after another, the fault lies with their source.
 _STAND_INS = 50
@@ -168,13 +166,10 @@ def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
         own_start(worker)
 
 
-def guard_samples(patches: Patches, loader: object) -> None:
-    """Let the loader take ``Replaceable`` requests, and name the file if any other one fails."""
-    if isinstance(loader, DataLoader) and loads_by_index(loader):
-        load_through(
-            patches,
-            loader,
-            dataset=_GuardedSamples,
-            collate_fn=lambda own: partial(_collate, own),
-            worker_init_fn=lambda own: partial(_start_worker, own),
-        )
+def guarded_parts(loader: DataLoader) -> dict[str, object]:
+    """With these, it takes ``Replaceable`` requests, and names the file if any other one fails."""
+    return dict(
+        dataset=_GuardedSamples(loader.dataset),
+        collate_fn=partial(_collate, loader.collate_fn),
+        worker_init_fn=partial(_start_worker, loader.worker_init_fn),
+    )

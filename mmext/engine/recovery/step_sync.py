@@ -22,10 +22,10 @@ class SyncResult(NamedTuple):
 
 
 class SyncRequest(NamedTuple):
-    """A rank's part in one sync."""
+    """A rank's part in one all-reduce."""
 
     numbers: torch.Tensor  # This rank's own.
-    sums: torch.Tensor  # Over all ranks, once the sync is done.
+    sums: torch.Tensor  # Over all ranks, once that is done.
     early: dist.Work | None = None
 
 
@@ -44,11 +44,12 @@ class StepSync:
             # and crashes a forked worker whose garbage collector gets to it first.
             self._side_group = dist.new_group(backend='gloo')
 
-    def take(self) -> SyncResult:
-        return self.count(self.fill_in(torch.empty(0, device=self._device), checked=0))[0]
+    def ask(self) -> SyncResult:
+        """Only whether to save or stop."""
+        return self.finish(self.request(torch.empty(0, device=self._device), checked=0))[0]
 
-    def fill_in(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> SyncRequest:
-        """The first ``checked`` of the numbers go into the agreed."""
+    def request(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> SyncRequest:
+        """The first ``checked`` of the numbers must be finite on all ranks."""
         wishes = [self._save_is_due(), *(stop_request.signal == number for number in STOP_SIGNALS)]
         # A blocking copy to a GPU would wait for it.
         own = torch.tensor(wishes, dtype=torch.float32).to(self._device, non_blocking=True)
@@ -58,8 +59,8 @@ class StepSync:
             return SyncRequest(numbers, sums, unrecorded_all_reduce(self._side_group, [sums]))
         return SyncRequest(numbers, sums)
 
-    def count(self, request: SyncRequest) -> tuple[SyncResult, torch.Tensor]:
-        """Waits for the device once. Returns the agreed, and the request's numbers on the host."""
+    def finish(self, request: SyncRequest) -> tuple[SyncResult, torch.Tensor]:
+        """Waits for the device once. Returns the result, and the request's numbers on the host."""
         numbers, sums, early = request
         if early:
             early.wait()

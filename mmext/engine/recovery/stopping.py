@@ -1,7 +1,8 @@
 """Stops all ranks at the same point, with a checkpoint, once any of them has had a stop signal."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from signal import Signals
 from typing import NoReturn
 
@@ -9,10 +10,7 @@ from mmengine import dist
 from mmengine.hooks import EMAHook
 from mmengine.runner import Runner
 
-from mmext.compat.patches import Patches
-from mmext.compat.steps import Layer, Step, add_layer
 from mmext.core.errors import JobStopped
-from mmext.core.protocols import Evaluates
 from mmext.dist.signals import stop_request
 from mmext.engine.checkpoint.saver import Saver
 from mmext.monitor.findings.finding import Finding
@@ -34,29 +32,21 @@ class Stopper:
 
     def stop_if_asked(self) -> None:
         """Call this on every rank."""
-        if signal := self._sync.take().signal:
+        if signal := self._sync.ask().signal:
             self._stop(signal, 'during start-up')
 
-    def around_step(self, step: Step) -> object:
-        self._sync.latest = None
-        result = step()
-        # The backward pass has taken the sync, unless the model makes none through its wrapper.
-        agreed = self._sync.latest or self._sync.take()
+    def save_or_stop_if_due(self) -> None:
+        """After a step, whose backward pass has asked the ranks unless the model makes none."""
+        agreed = self._sync.latest or self._sync.ask()
         if agreed.signal:
             self._stop(agreed.signal, f'after step {self._runner.iter}')
         if agreed.save:
             self._saver.save()
-        return result
 
-    def validate(self) -> None:
-        """Ranks may have different numbers of batches, so they sync only where they leave them."""
-        loop = self._runner.val_loop
+    @contextmanager
+    def validating(self) -> Iterator[None]:
         try:
-            with Patches() as patches:
-                if isinstance(loop, Evaluates):
-                    add_layer(patches, loop, Layer.STOP, self._around_val_step)
-                    patches.wrap(loop.evaluator, 'evaluate', self._around_metrics)
-                loop.run()
+            yield
         except _ValidationLeft as left:
             signal = left.signal
         else:
@@ -66,18 +56,13 @@ class Stopper:
                 hook.after_val_epoch(self._runner)
         self._stop(signal, f'in the validation after step {self._runner.iter}')
 
-    def _around_val_step(self, step: Step) -> object:
-        asked, store = stop_request.signal, self._recorder.store
-        if store.add(f'{self._recorder.prefix}/stop', asked) if store else asked:
-            self._leave_validation_if_asked()
-        return step()
+    def before_val_step(self) -> None:
+        """Ranks may have different numbers of batches, so they meet only where they leave them."""
+        if self._recorder.store.add('stop', stop_request.signal):
+            self.before_metrics()
 
-    def _around_metrics(self, evaluate: Callable, *args: object, **kwargs: object) -> object:
-        self._leave_validation_if_asked()
-        return evaluate(*args, **kwargs)
-
-    def _leave_validation_if_asked(self) -> None:
-        if signal := self._sync.take().signal:
+    def before_metrics(self) -> None:
+        if signal := self._sync.ask().signal:
             raise _ValidationLeft(signal)
 
     def _stop(self, signal: int, when: str) -> NoReturn:

@@ -7,7 +7,6 @@ from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.compat.runners import bare_model
-from mmext.engine.loops import ResumableLoop
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
 
@@ -44,13 +43,14 @@ class EditsHook(Hook):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.meta: dict = {}  # Of the checkpoint that was resumed last.
+        self.pace: Pace | None = None  # Of its schedules, if they were laid out anew.
         self._source: str | None = None
         self._with_schedules = True
 
     @contextmanager
     def resuming(self, source: str, with_schedules: bool) -> Iterator[None]:
         """Outside this block, a checkpoint is loaded for its weights alone."""
-        self._source, self._with_schedules = source, with_schedules
+        self._source, self._with_schedules, self.pace = source, with_schedules, None
         try:
             yield
         finally:
@@ -97,10 +97,10 @@ class EditsHook(Hook):
     def _follow_config(self, runner: Runner, checkpoint: dict) -> None:
         before = _elapsed(runner, checkpoint)
         elapsed = before
-        if isinstance(loop := runner.train_loop, EpochBasedTrainLoop):
+        if isinstance(runner.train_loop, EpochBasedTrainLoop):
             elapsed = before.with_epochs_of(len(runner.train_dataloader))
-        if isinstance(loop, ResumableLoop) and elapsed != before:
-            loop.tracker.pace = Pace(elapsed.epoch_steps, elapsed.steps)
+        if elapsed != before:
+            self.pace = Pace(elapsed.epoch_steps, elapsed.steps)
         runner.logger.info(f"Stepping the config's schedules up to step {elapsed.steps}")
         replay_schedules(runner, elapsed, checkpoint['message_hub']['log_scalars'])
         checkpoint.pop('param_schedulers', None)

@@ -1,13 +1,11 @@
 """How far a loop and its schedules have come, as ``checkpoint['mmext']`` stores it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from mmengine.hooks import ParamSchedulerHook
 from mmengine.runner import Runner
 
-from mmext.compat.patches import Patches
 from mmext.core.errors import check_format
 from mmext.core.protocols import Batch
 from mmext.data.position import Position, Segment, Sharding
@@ -37,17 +35,16 @@ class Pace:
         return behind
 
 
-def pace_schedules(patches: Patches, runner: Runner, pace: Pace) -> None:
-    length = len(runner.train_dataloader)
+class PacedSchedulerHook(ParamSchedulerHook):
+    pace: Pace | None = None
 
-    def around(step: Callable, runner: Runner, batch_idx: int, **kwargs: object) -> None:
-        left = max(0, length - batch_idx - 1)
-        for _ in range(pace.catch_up(runner.epoch, left, length)):
-            step(runner, batch_idx=batch_idx, **kwargs)
-
-    for hook in runner.hooks:
-        if isinstance(hook, ParamSchedulerHook):
-            patches.wrap(hook, 'after_train_iter', around)
+    def after_train_iter(self, runner: Runner, batch_idx: int, **kwargs: object) -> None:
+        times = 1
+        if self.pace:
+            length = runner.train_loop.tracker.progress.epoch_steps
+            times = self.pace.catch_up(runner.epoch, max(0, length - batch_idx - 1), length)
+        for _ in range(times):
+            super().after_train_iter(runner, batch_idx=batch_idx, **kwargs)
 
 
 @dataclass

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from mmengine.dist import get_world_size
 from mmengine.registry import DATA_SAMPLERS
-from torch.utils.data import DataLoader
 
 from mmext.compat.stock_samplers import SamplerKind, kind_of, pretending
 from mmext.core.protocols import (
@@ -24,7 +23,7 @@ from mmext.data.samplers.epochs import batches_in_order
 from mmext.data.samplers.orders import has_fixed_epochs
 from mmext.data.samplers.reshard import cut
 from mmext.data.samplers.samplers import machines_of
-from mmext.engine.dataloader import replace_batch_sampler
+from mmext.engine.dataloader import GuardedLoader
 
 
 class SamplerRecipe:
@@ -35,7 +34,7 @@ class SamplerRecipe:
         runner_seed: What the Runner offered the sampler: None under ``diff_rank_seed``.
     """
 
-    def __init__(self, loader: DataLoader, config: dict, runner_seed: int | None) -> None:
+    def __init__(self, loader: GuardedLoader, config: dict, runner_seed: int | None) -> None:
         self._loader, self._config = loader, config
         sampler, options = base_sampler(loader.batch_sampler), config.get('sampler')
         has_config = isinstance(options, dict)
@@ -73,7 +72,7 @@ class SamplerRecipe:
         known = has_fixed_epochs(sampler) or kind_of(sampler) is not SamplerKind.UNKNOWN
         # An unknown sampler may have made a generator from its seed, and never read it again.
         if self.can_build and not known:
-            replace_batch_sampler(self._loader, self.build(self.sharding, rank))
+            self._loader.replace_batch_sampler(self.build(self.sharding, rank))
         elif isinstance(sampler, Seeded):
             sampler.seed = seed
 

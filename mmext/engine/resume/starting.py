@@ -9,7 +9,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmext.compat.object_stores import is_on_store
 from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.tokens import without_tokens
-from mmext.dist.env import job_name, restart_count
+from mmext.dist.env import job_env
 from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
 from mmext.engine.checkpoint.choosing import CheckpointNames, Choice, damage
 from mmext.engine.start_request import StartRequest
@@ -71,7 +71,7 @@ def _as_requested(
 ) -> Start:
     source = request.load_from and str(request.load_from)
     if is_restart and not request.takes_newest:
-        choice = runner.checkpoints.find_newest(job_name(), source)
+        choice = runner.checkpoints.find_newest(job_env.job_name, source)
         _tell_of(runner, choice)
         if choice.path:
             return Start(choice.path, resumes=True, is_newest=not choice.has_rival)
@@ -170,4 +170,6 @@ def report_restart(runner: Runner, source: str | None) -> None:
         earlier = attempts_up_to(recorder.folder)[:-1]
         cause = f' The run before it {earlier[-1].ending}.' if earlier else ''
         where = f'after step {runner.iter}, from {source}' if source else 'from the start'
-        recorder.warn(Finding('restarted', 0, f'Restart {restart_count()} goes on {where}.{cause}'))
+        recorder.warn(
+            Finding('restarted', 0, f'Restart {job_env.restarts} goes on {where}.{cause}')
+        )

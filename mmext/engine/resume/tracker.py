@@ -9,18 +9,18 @@ from itertools import count, islice, takewhile
 import torch
 from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import Runner
-from torch.utils.data import DataLoader
 
 from mmext.compat.runners import mute_lost_gradient_warning, seed_of_rank
 from mmext.compat.stock_samplers import is_endless
 from mmext.core.protocols import Batch, base_sampler
 from mmext.data.position import Position
 from mmext.data.samplers.stored_seed import save_order
-from mmext.engine import feed
 from mmext.engine.checkpoint.rank_state import SavedRank
+from mmext.engine.dataloader import GuardedLoader
 from mmext.engine.recovery.bad_samples import BadSamples
 from mmext.engine.resilience import HasResilience
 
+from . import feed
 from .fast_forward import FastForward
 from .progress import KEY, Pace, Progress
 from .restore import LoadedState, resume
@@ -34,7 +34,7 @@ class Tracker:
     def __init__(
         self,
         runner: Runner,
-        loader: DataLoader,
+        loader: GuardedLoader,
         recipe: SamplerRecipe,
         by_epoch: bool,
         seed_steps: bool,

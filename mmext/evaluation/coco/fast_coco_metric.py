@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from mmdet.datasets.api_wrappers import COCO
 from mmdet.evaluation import CocoMetric
-from mmengine.logging import MMLogger
 
-from mmext.core.log import text_table
+from mmext.core.log import get_logger, text_table
 
 from .curves import AP_ITEMS, AR_ITEMS, CocoTruth, by_class, proposal_recalls, summary
 from .mask_encoding import encode_masks
@@ -45,7 +44,7 @@ class FastCocoMetric(CocoMetric):
             raise ValueError(
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
             )
-        logger = MMLogger.get_current_instance()
+        logger = get_logger()
         labelled, found = zip(*results, strict=True)
         if self._truth is None:
             self._truth = self._read_truth(labelled)
@@ -94,12 +93,12 @@ class FastCocoMetric(CocoMetric):
             'their ids': self.classwise and self.cat_ids != sorted(self.cat_ids),
         }
         for error in (text for text, applies in errors.items() if applies):
-            MMLogger.get_current_instance().warning(
+            get_logger().warning(
                 f"FastCocoMetric's figures may differ from CocoMetric's, which {error}."
             )
 
     def _score(self, truth: CocoTruth, found: Sequence[dict], metric: str) -> dict[str, float]:
-        logger = MMLogger.get_current_instance()
+        logger = get_logger()
         thresholds, caps = self._thresholds, sorted(self.proposal_nums)
         curves = truth.score(found, metric, thresholds, caps)
         whole = summary(curves, thresholds, caps)

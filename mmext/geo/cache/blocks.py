@@ -29,7 +29,8 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from mmengine.logging import MMLogger
+
+from mmext.core.log import get_logger
 
 from . import cache_file
 from .cache_file import ROW_BYTES, CacheCounters, Claims, Count, try_lock, unlock
@@ -191,7 +192,7 @@ class BlockCache:
                 self._enter(key, position)
         except OSError as error:
             if not self._full:
-                MMLogger.get_current_instance().warning(
+                get_logger().warning(
                     f'The cache in {self.path.parent} cannot grow ({error}). Tiles are still right, '
                     'but slower: free some space there, or lower cache.size.'
                 )

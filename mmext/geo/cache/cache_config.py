@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from mmengine.logging import MMLogger
-
+from mmext.core.log import get_logger
 from mmext.core.machine import host_memory
 from mmext.core.options import whole_number
 from mmext.core.sizes import format_size, parse_size
@@ -62,7 +61,7 @@ class CacheConfig:
         cache = next(iter(attached.values()), None) or self._create()
         other_size = 'size' in self.given and not 0 <= self.size - cache.size < SMALLEST
         if other_size or ('dir' in self.given and self.dir != cache.path.parent):
-            MMLogger.get_current_instance().warning(
+            get_logger().warning(
                 f'cache={self.given} is not applied: a job has one cache, and the first dataset '
                 f'made it {format_size(cache.size)} in {cache.path.parent}'
             )

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from mmext.core.machine import boot_id
-from mmext.dist.store import agree
+from mmext.dist.store import job_store
 
 _TOKEN = secrets.token_hex(12)
 # Locks on bytes past the end of any file stand for other things.
@@ -30,7 +30,7 @@ _FLOCK = struct.Struct('hhqqi4x')  # Linux's struct flock: type, whence, start, 
 
 def job_file(folder: Path) -> Path:
     """The same path for a job's ranks on one machine, and for nobody else."""
-    job = agree('job', f'{_TOKEN}-{os.getpid()}')
+    job = job_store().agree('job', f'{_TOKEN}-{os.getpid()}')
     return folder / f'mmext-cache-{job}-{boot_id()}'  # Machines may share a network disk.
 
 

@@ -10,11 +10,11 @@ from functools import cache, partial
 from itertools import pairwise
 
 import numpy as np
-from mmengine.dist import get_world_size
+from torch import distributed
 from torch.utils.data import get_worker_info
 
 from mmext.core.memory_file import MemoryFile
-from mmext.dist.env import machine_count
+from mmext.dist.env import job_env
 from mmext.geo.io.grid import Window
 from mmext.geo.io.network import AT_ONCE, BackgroundThread
 
@@ -153,9 +153,9 @@ class ReadAhead:
     def __init__(self, cache: BlockCache, facts: np.ndarray, tile_size: int) -> None:
         self._cache, self._remote = cache, bool(facts[:, REMOTE].any())
         self._exceeds_cache = facts[:, DECODED_BYTES].sum() > cache.capacity
-        world_size = get_world_size()
+        world_size = distributed.get_world_size() if distributed.is_initialized() else 1
         self.order = DrawOrder(world_size)
-        ranks = -(-world_size // machine_count(world_size))
+        ranks = job_env.local_ranks(world_size)
         self._cores = len(os.sched_getaffinity(0)) // ranks
 
         sides = facts[:, [BLOCK_WIDTH, BLOCK_HEIGHT]]

@@ -7,6 +7,8 @@ from typing import Literal
 import numpy as np
 import shapely
 
+from mmext.core.options import option
+
 from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
 from .ground import moved, pixel_metres, pixel_sides, whole
 from .resample import resampled, with_size
@@ -37,7 +39,7 @@ def describe_scene(
 
 def _at_gsd(scene: Scene, gsd: float) -> Scene:
     if scene.grid.crs is None:
-        problem = scene.unplaced or 'has no CRS: assign it one, or leave gsd out'
+        problem = scene.unplaced or f'has no CRS: assign it one, or leave {option("gsd")} out'
         raise ValueError(f'gsd={gsd:g} is in metres, but {scene.name} {problem}')
     factors = pixel_sides(scene.grid) / gsd
     if np.allclose(factors, 1, 0, _SAME_SIZE):

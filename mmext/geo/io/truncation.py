@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from mmengine.logging import MMLogger
 from rasterio.enums import MaskFlags
 from rasterio.io import DatasetReader
+
+from mmext.core.log import get_logger
 
 from .scene_names import public_name
 from .vsi_files import open_file
@@ -46,7 +47,7 @@ def refuse_damaged(raster: DatasetReader) -> None:
         _check_envi(raster)
     elif raster.driver == 'PCIDSK' and raster.block_shapes[0][0] > 1:
         # The length that it states includes room that was only reserved.
-        MMLogger.get_current_instance().warning(
+        get_logger().warning(
             f'{public_name(raster.name)} is a tiled PCIDSK file, which could be cut short without '
             'an error: to be sure, convert the original to GeoTIFF'
         )

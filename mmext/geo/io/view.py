@@ -12,7 +12,7 @@ import numpy as np
 from rasterio.crs import CRS
 from rasterio.errors import CRSError
 
-from mmext.core.options import positive_number, whole_number
+from mmext.core.options import option, positive_number, whole_number
 
 from .encoding import Encoding, encoding_of
 from .scene_names import BAND, is_url, public_name
@@ -94,7 +94,7 @@ class View(NamedTuple):
         scale_offset: Sequence | Literal[False] | None = None,
     ) -> 'View':
         if gsd is not None and resolution is not None:
-            raise ValueError(f'give gsd={gsd!r} or resolution={resolution!r}, not both')
+            raise ValueError(f'give {option("gsd")}={gsd!r} or resolution={resolution!r}, not both')
         if resampling not in _RESAMPLINGS:
             raise ValueError(f'resampling={resampling!r} must be one of {_RESAMPLINGS}')
         is_list = isinstance(bands, Sequence | np.ndarray) and not isinstance(bands, str)

@@ -13,7 +13,7 @@ from mmext.geo.io.vsi_files import exists
 
 from .label_file import PIXELS, LabelOptions, OtherFormat
 from .label_source import Objects
-from .vector import VectorFile, read_vector
+from .vector import SeveralLayers, VectorFile, read_vector
 
 
 class OutsideAoi(ValueError):
@@ -64,9 +64,12 @@ def _read(path: str, label_crs: str | None) -> VectorFile:
         raise ValueError(
             f'the aoi {name} cannot be read ({error}): save it as GeoJSON or GeoPackage'
         ) from None
+    except SeveralLayers as error:
+        raise ValueError(
+            f'the aoi {name} has the layers {error.layers}: save the area on its own'
+        ) from None
     except ValueError as error:
-        problem = str(error).replace('choose one with label_layer', 'save the area on its own')
-        raise ValueError(f'the aoi {problem}') from None
+        raise ValueError(f'the aoi {error}') from None
     if (
         file.flaws['unusable']
         or not len(file.labels.crowd)

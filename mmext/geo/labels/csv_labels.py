@@ -5,6 +5,7 @@ import re
 import numpy as np
 import shapely
 
+from mmext.core.options import option
 from mmext.geo.io.geometry import LON_LAT, footprint, onto_grid
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, public_name
@@ -62,7 +63,8 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
     crs = options.crs or (LON_LAT if layout is _DEGREES else None)
     if crs is None and layout is _PROJECTED:
         raise ValueError(
-            f"{sheet.name} has eastings and northings: state their CRS, as in label_crs='EPSG:32611'"
+            f'{sheet.name} has eastings and northings: state their CRS, as in '
+            f"{option('label_crs')}='EPSG:32611'"
         )
     if crs and crs != PIXELS:
         return VectorFile(path, labels, crs, flaws)
@@ -125,7 +127,8 @@ def _outlines(sheet: Sheet, keys: list[str]) -> np.ndarray | None:
 
 
 class _PixelTable(PixelFile):
-    remedy = "its coordinates must be the scene's own pixels, unless label_crs states their CRS"
+    remedy = "its coordinates must be the scene's own pixels, "
+    remedy += f'unless {option("label_crs")} states their CRS'
 
     def near(self, scene: Scene, margin: float) -> Labels:
         """Longitudes and latitudes under the headings x and y could pass for pixels."""
@@ -134,7 +137,7 @@ class _PixelTable(PixelFile):
         if could_be_degrees and _shows_degrees(scene, some):
             raise ValueError(
                 f'{public_name(self.path)} seems to have longitudes and latitudes in {scene.name}, '
-                "and not pixels: if so, set label_crs='EPSG:4326'"
+                f"and not pixels: if so, set {option('label_crs')}='EPSG:4326'"
             )
         return super().near(scene, margin)
 
@@ -163,7 +166,9 @@ def _names(sheet: Sheet, options: LabelOptions) -> list[str] | None:
     column = sheet.find([column_key(options.field)] if options.field else _CLASS)
     if column is None and (options.field or options.need_field):
         problem = f'has no column {options.field!r}' if options.field else 'must tell classes apart'
-        raise ValueError(f'{sheet.name} {problem}: set label_field to one of {sheet.header}')
+        raise ValueError(
+            f'{sheet.name} {problem}: set {option("label_field")} to one of {sheet.header}'
+        )
     return None if column is None else sheet.texts(column)
 
 

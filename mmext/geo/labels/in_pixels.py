@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 from shapely import affinity
 
+from mmext.core.options import option
 from mmext.geo.io.geometry import apply_affine, polygonal
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, public_name
@@ -56,7 +57,7 @@ class PixelFile:
             raise ValueError(
                 f"{public_name(path)} has one image's pixels, but would label both "
                 f'{public_name(scenes[0])} and {public_name(scenes[1])}: give each scene its own '
-                "file, as in ann_file='{dir}/{stem}"
+                f"file, as in {option('ann_file')}='{{dir}}/{{stem}}"
                 f"{file_name(path).suffix}', or give a CSV file a column image_path"
             )
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import shapely
 
+from mmext.core.options import option
 from mmext.geo.io.geometry import footprint, whereabouts
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, file_name, is_url, public_name
@@ -180,22 +181,25 @@ class LabelSource:
         misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
         if not self._unplaced:
             raise FileNotFoundError(
-                f'no label file matches ann_file={self._name!r} (looked for '
+                f'no label file matches {option("ann_file")}={self._name!r} (looked for '
                 f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a '
-                "pattern such as 'labels/{stem}.json', or leave it out for no labels"
+                "pattern such as 'labels/{stem}.json'"
+                + ', or leave it out for no labels'
+                * (option('ann_file') == 'ann_file')
             )
         if not counts['sightings']:
             if others and (others == counts['labels'] or not misplaced):
                 raise ValueError(
                     f'{self._name}: the class names in the scenes, {other_names}, match none of '
-                    f'classes={self._classes.names}: correct metainfo or label_field, or give a class_map'
+                    f'classes={self._classes.names}: correct metainfo or '
+                    f'{option("label_field")}, or give a class_map'
                 )
             if misplaced:
                 raise ValueError(misplaced[0])
             raise ValueError(
                 f'{self._name} holds no point or polygon ({counts["unusable"]} empty or other '
                 f'geometries, {counts["orphaned"]} labels of images that it does not list): give'
-                ' a file with labels, or leave ann_file out'
+                f' a file with labels, or leave {option("ann_file")} out'
             )
         outside = sum(int(unplaced.sum()) for unplaced in self._unplaced.values())
         unlabelled = f'{counts["unlabelled"]} scenes without a label file'

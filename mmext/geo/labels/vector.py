@@ -18,6 +18,7 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from pyogrio.util import vsi_path
 from rasterio.errors import RasterioIOError
 
+from mmext.core.options import option
 from mmext.core.tokens import without_queries
 from mmext.geo.io.geometry import (
     AS_A_GIS_SHOWS,
@@ -40,6 +41,12 @@ from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, cl
 _TAIL_BYTES = 1 << 16
 
 
+class SeveralLayers(ValueError):
+    def __init__(self, file: str, layers: list[str]) -> None:
+        super().__init__(f'{file} has the layers {layers}: choose one with {option("label_layer")}')
+        self.layers = layers
+
+
 @dataclass
 class VectorFile:
     path: str
@@ -47,7 +54,7 @@ class VectorFile:
     crs: str | None
     flaws: Counter
     doubts: Sequence[str] = ()
-    remedy: str = "if the labels' CRS is wrong, state the right one as label_crs"
+    remedy: str = f"if the labels' CRS is wrong, state the right one as {option('label_crs')}"
     _trees: dict[tuple, shapely.STRtree] = field(default_factory=dict)
 
     def whereabouts(self) -> str:
@@ -71,17 +78,17 @@ class VectorFile:
         if self.crs is None and grid.crs is not None:
             raise ValueError(
                 f'{name} has no CRS, but {scene.name} has one: restore the .prj file, or '
-                "state the labels' CRS as in label_crs='EPSG:4326'"
+                f"state the labels' CRS as in {option('label_crs')}='EPSG:4326'"
             )
         if self.crs and scene.unplaced:
             raise ValueError(
                 f'{name} cannot be placed: {scene.name} {scene.unplaced}. If the labels are in its '
-                "pixels, set label_crs='pixels'"
+                f"pixels, set {option('label_crs')}='pixels'"
             )
         if grid.is_plain and self._seems_in_degrees:
             raise ValueError(
                 f'{name} has longitudes and latitudes, but {scene.name} has no CRS: georeference '
-                "it. If they are its pixels, set label_crs='pixels'"
+                f"it. If they are its pixels, set {option('label_crs')}='pixels'"
             )
         key = (
             grid.crs,
@@ -95,7 +102,7 @@ class VectorFile:
             except ValueError as error:
                 raise ValueError(
                     f'{name} cannot be placed on {scene.name}: {error}. If both have the same '
-                    "coordinates, give the scene's CRS as label_crs."
+                    f"coordinates, give the scene's CRS as {option('label_crs')}."
                 ) from None
             self._trees[key] = shapely.STRtree(np.where(_finite(placed), placed, np.array(None)))
         tree = self._trees[key]
@@ -146,7 +153,7 @@ def _read(given: str, options: LabelOptions) -> LabelFile:
     if layer is None and not is_json:
         layers = [layer for layer, geometry_type in pyogrio.list_layers(path) if geometry_type]
         if len(layers) > 1:
-            raise ValueError(f'{name} has the layers {layers}: choose one with label_layer')
+            raise SeveralLayers(name, layers)
         layer = layers[0] if layers else None
     columns = [] if label_field is None else [label_field]
     meta, _, wkb, values = pyogrio.raw.read(path, layer=layer, columns=columns, force_2d=True)
@@ -173,9 +180,11 @@ def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
     if options.field in fields or not (options.field or options.need_field):
         return
     problem = f'has no field {options.field!r}' if options.field else 'must tell classes apart'
-    remedy = f'set label_field to one of its fields, {fields}'
+    remedy = f'set {option("label_field")} to one of its fields, {fields}'
     if not fields:
-        remedy = 'it has no fields at all, so add one, or give one class and no label_field'
+        remedy = (
+            f'it has no fields at all, so add one, or give one class and no {option("label_field")}'
+        )
     raise ValueError(f'{name} {problem}: {remedy}')
 
 

@@ -25,7 +25,7 @@ _ROUNDS = (0.85, 0.7, _SAME_IOU)  # Their least IoUs. One more follows for the c
 
 @dataclass
 class Detections:
-    boxes: np.ndarray
+    boxes: np.ndarray  # The upright bounds of each, whatever its shape.
     scores: np.ndarray
     labels: np.ndarray
     masks: np.ndarray | None = None  # A ``Mask`` for each, in the scene's pixels.

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import cv2
 import numpy as np
 import shapely
-from mmengine.structures import InstanceData
 
 from mmext.geo.targets.masks import boxes_of, predicted_masks
 
@@ -15,8 +14,13 @@ _LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
-def as_detections(instances: InstanceData | Mapping) -> Detections:
+def as_detections(instances: Mapping) -> Detections:
     """From mmdet's ``pred_instances``."""
+    if (numbers := instances['bboxes'].shape[-1]) != 4:
+        raise ValueError(
+            f'the model gives boxes of {numbers} numbers, as rotated ones are, and mmext would take '
+            'them for upright boxes: use a model of upright boxes, or of masks'
+        )
     # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
     boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
     if 'masks' in instances and not np.any(boxes):  # SOLO's boxes are all 0.

@@ -7,10 +7,11 @@ import cv2
 import numpy as np
 import shapely
 import torch
-from pycocotools import mask as run_lengths
 
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.ground import between_grids
+
+from .rle import rle_of_polygons, rle_pixels
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,8 @@ class Mask:
         corners = [np.reshape(ring, (-1, 2)) for ring in rings]
         low = np.floor(np.vstack(corners).min(axis=0)).astype(int)
         width, height = (np.ceil(np.vstack(corners).max(axis=0)).astype(int) - low + 1).tolist()
-        parts = run_lengths.frPyObjects(
-            [(c - low).ravel().tolist() for c in corners], height, width
-        )
-        return cls.of(
-            run_lengths.decode(run_lengths.merge(parts)), *np.add(low, (col, row)).tolist()
-        )
+        rle = rle_of_polygons([(c - low).ravel().tolist() for c in corners], height, width)
+        return cls.of(rle_pixels(rle), *np.add(low, (col, row)).tolist())
 
     def within(self, box: Sequence[int]) -> np.ndarray:
         """Its pixels in a part of its own box."""
@@ -73,9 +70,7 @@ class Mask:
 
 def predicted_masks(masks: torch.Tensor | Sequence[dict], col: int, row: int) -> np.ndarray:
     """A tile's, from the model, or as the run lengths that ``mmext test --out`` keeps."""
-    pixels = (
-        run_lengths.decode(one) if isinstance(one, dict) else one.cpu().numpy() for one in masks
-    )
+    pixels = (rle_pixels(one) if isinstance(one, dict) else one.cpu().numpy() for one in masks)
     return np.array([Mask.of(one, col, row) for one in pixels], object)
 
 

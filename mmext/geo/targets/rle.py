@@ -1,4 +1,7 @@
-"""COCO's segmentations, polygons and run lengths alike, as shapes."""
+"""COCO's segmentations, polygons and run lengths alike: to shapes and pixels, and back.
+
+Reading a label needs no pycocotools, which the raster extra does not have.
+"""
 
 import numpy as np
 import shapely
@@ -9,10 +12,8 @@ from mmext.geo.io.geometry import polygonal
 def coco_outline(segmentation: list | dict) -> shapely.Geometry:
     """Raises ValueError for one that is malformed."""
     if isinstance(segmentation, dict):
-        counts, (height, width) = segmentation['counts'], map(int, segmentation['size'])
-        return _runs_outline(
-            _unpacked(counts) if isinstance(counts, str) else counts, height, width
-        )
+        height, width = map(int, segmentation['size'])
+        return _runs_outline(_counts(segmentation), height, width)
     # Some tools write the one ring without a list around it.
     listed = segmentation if isinstance(segmentation[0], list) else [segmentation]
     rings = [np.array(ring, float).reshape(-1, 2) for ring in listed if np.size(ring) >= 6]
@@ -21,11 +22,28 @@ def coco_outline(segmentation: list | dict) -> shapely.Geometry:
     return shapely.union_all(polygonal(np.array([shapely.Polygon(ring) for ring in rings], object)))
 
 
-def _unpacked(text: str) -> list[int]:
-    """A count takes five bits a character, and from the fourth on is a difference."""
+def rle_of_polygons(polygons: list[list[float]], height: int, width: int) -> dict:
+    """Filled exactly as COCO fills them."""
+    from pycocotools import mask
+
+    rle = mask.merge(mask.frPyObjects(polygons, height, width))
+    return dict(rle, counts=rle['counts'].decode())
+
+
+def rle_pixels(rle: dict) -> np.ndarray:
+    counts = _counts(rle)
+    return (
+        np.repeat(np.arange(len(counts), dtype=np.uint8) % 2, counts).reshape(rle['size'][::-1]).T
+    )
+
+
+def _counts(rle: dict) -> list[int]:
+    """In a text, a count takes five bits a character, and from the fourth on is a difference."""
+    if not isinstance(text := rle['counts'], str | bytes):
+        return text
     counts: list[int] = []
     value = shift = 0
-    for code in text.encode():
+    for code in text.encode() if isinstance(text, str) else text:
         group = code - ord('0')
         value, shift = value | (group & 31) << shift, shift + 5
         if not group & 32:

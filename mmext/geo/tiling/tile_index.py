@@ -76,7 +76,7 @@ class TileIndex:
         return np.column_stack([self.objects[run], *columns])
 
     def instances(self, tile: int, scene: int) -> list[dict]:
-        """In mmdet's format."""
+        """Each has its outline as ``mask``, and that outline's upright bounds as ``bbox``."""
         run, objects = self.objects_of(tile, scene)
         if not len(objects):
             return []

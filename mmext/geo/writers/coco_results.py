@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import shapely
-from mmengine.logging import MMLogger
-from pycocotools import mask as run_lengths
 
+from mmext.core.log import get_logger
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.ground import between_grids
 from mmext.geo.io.scene import Scene
@@ -19,6 +18,7 @@ from mmext.geo.labels.coco_json import coco_content
 from mmext.geo.labels.label_file import OtherFormat, class_name
 from mmext.geo.labels.matching import match_images
 from mmext.geo.stitching.features import Features
+from mmext.geo.targets.rle import rle_of_polygons
 
 from .table import Table
 from .text_formats import write_list
@@ -43,7 +43,7 @@ class CocoIds(NamedTuple):
         images = content.get('images', [])
         matches = match_images(ann_file or '', [image['file_name'] for image in images], paths)
         if not matches:
-            MMLogger.get_current_instance().info(
+            get_logger().info(
                 'Images and categories are numbered from 1. For the ids of a COCO file, give that '
                 'as test_dataloader.dataset.ann_file.'
             )
@@ -92,5 +92,4 @@ def _segmentation(shape: shapely.Geometry, grid: Grid) -> dict | list:
         polygons.append(np.vstack(path).ravel().tolist())
     if grid.width * grid.height > _MOST_RLE_PIXELS:
         return polygons
-    encoded = run_lengths.merge(run_lengths.frPyObjects(polygons, grid.height, grid.width))
-    return dict(encoded, counts=encoded['counts'].decode())
+    return rle_of_polygons(polygons, grid.height, grid.width)

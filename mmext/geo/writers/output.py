@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from mmengine.logging import MMLogger
-
 from mmext.core.atomic_write import NO_ROOM, put_in_place
 from mmext.core.errors import naming_missing_packages
+from mmext.core.log import get_logger
 from mmext.geo.io.geometry import LON_LAT
 from mmext.geo.io.grid import transformer
 from mmext.geo.io.ground import is_on_earth
@@ -48,7 +47,7 @@ class Output:
         if self.is_by_scene and points:
             raise ValueError("COCO's results are boxes: leave out --points")
         if not format and path.suffix == '.json' and 'coco' in path.stem.lower():
-            MMLogger.get_current_instance().warning(f'{path} will be GeoJSON: see --format coco')
+            get_logger().warning(f'{path} will be GeoJSON: see --format coco')
         self._writer = _WRITERS.get(self._format, write_geopackage)
         if self._format == 'parquet':
             with naming_missing_packages('GeoParquet'):

@@ -1,9 +1,10 @@
 """Who holds up whom, as a pure function of what each rank last said."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 
 from mmext.core.log import text_table
+from mmext.monitor.probes.heartbeat import RankState
+from mmext.monitor.probes.timeline import MOST_CALLS
 
 from .finding import Finding
 
@@ -20,31 +21,6 @@ _DOING = dict(
 )
 # Rank 0 works alone in these phases, and they may rightly take long.
 _ALONE = ('metric', 'checkpoint')
-MOST_CALLS = 64  # That a rank remembers.
-
-
-@dataclass
-class RankState:
-    rank: int
-    phase: str = 'other'
-    waiting_in: str | None = None
-    stage: int = 0
-    waits: int = 0
-    skipping: bool = False
-    epoch: int = 0
-    step: int = 0
-    stalled: float = 0.0  # Seconds without progress.
-    stack: list[str] = field(default_factory=list)
-    finished: bool = False
-    aborting: bool = False
-    host: str = ''
-    pid: int = 0
-    silent: float = 0.0  # Set by the reader: seconds without a sign of life, if that is too long.
-    fate: str = ''  # Set by a reader on the same machine: 'stopped' or 'dead'.
-    # On GPUs a collective returns at once, and the rank then waits wherever it next needs the
-    # device. Only these two tell who is behind: see Timeline.calls.
-    issued: int | None = None
-    calls: list[tuple[int, str]] = field(default_factory=list)
 
 
 def diagnose(

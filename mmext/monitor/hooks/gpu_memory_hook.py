@@ -4,7 +4,8 @@ from dataclasses import asdict
 
 from mmengine.runner import Runner
 
-from mmext.compat.runners import Mode, built_loops, raise_logged_memory
+from mmext.compat.classes import mix_in
+from mmext.compat.runners import FullPeakLogProcessor, Mode, built_loops
 from mmext.core.options import whole_number
 from mmext.core.sizes import MIB, format_size
 from mmext.data.position import describe_sharding
@@ -41,7 +42,8 @@ class GPUMemoryHook(MonitorHook):
                 'GPUMemoryHook: there is no GPU, so it logs only the sizes of model and batch'
             )
         else:
-            raise_logged_memory(self.run.patches, self.runner, self._take_hidden_peak)
+            processor = mix_in(self.runner.log_processor, FullPeakLogProcessor)
+            self.run.patches.set(processor, 'hidden_peak', self._take_hidden_peak)
 
     def _take_hidden_peak(self) -> int:
         """The highest peak that this hook has reset before MMEngine's log could read it."""

@@ -16,8 +16,8 @@ from mmext.compat.collectives import group_timeout, issued_collectives
 from mmext.compat.runners import built_loops
 from mmext.core.options import positive_number
 from mmext.core.processes import end_process_tree
-from mmext.monitor.findings.hang import RankState, describe, diagnose
-from mmext.monitor.probes.heartbeat import Heartbeat
+from mmext.monitor.findings.hang import describe, diagnose
+from mmext.monitor.probes.heartbeat import Heartbeat, RankState
 
 from .monitor_hook import TimelineHook
 
@@ -49,7 +49,7 @@ class HangWatchdogHook(TimelineHook):
         self._reported: tuple | None = None
         recorder = self.recorder
         self._heartbeat = Heartbeat(
-            recorder.store, recorder.prefix, recorder.world_size, self._beat, self._own_state
+            recorder.store, recorder.world_size, self._beat, self._own_state
         )
         # A second thread, which never touches the store and so cannot get stuck with it.
         ended = threading.Event()
@@ -134,7 +134,8 @@ class HangWatchdogHook(TimelineHook):
     def _exit(self) -> None:
         # No exception can reach a main thread that sits in a collective.
         with suppress(OSError):
-            self.run.status.abort('HangWatchdogHook ended the job, which hung')
+            if self.run.status:
+                self.run.status.abort('HangWatchdogHook ended the job, which hung')
         end_process_tree(ABORT_STATUS)
 
 

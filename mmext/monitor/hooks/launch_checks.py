@@ -1,17 +1,16 @@
 """Catches a job that would leave GPUs idle, hang, never finish an epoch, or lose classes."""
 
-import os
 from collections.abc import Sized
 
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.compat.datasets import leaves
-from mmext.compat.heads import class_count_problem
+from mmext.compat.heads import check_num_classes, class_lists
 from mmext.compat.stock_runner import refuse_endless_epochs
 from mmext.compat.stock_samplers import count_batches
 from mmext.core.errors import DeliberateError
 from mmext.core.protocols import Samples
-from mmext.dist.env import machine_count
+from mmext.dist.env import job_env
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.probes.even_steps import StepCountCheck
 
@@ -28,22 +27,19 @@ class LaunchChecks(TimelineHook):
     def begin(self) -> None:
         self._check_idle_gpus()
         if self.run.training:
-            refuse_endless_epochs(self.run.patches, self.runner.train_loop)
+            refuse_endless_epochs(self.runner)
             self._check_classes()
 
     def _check_classes(self) -> None:
-        """Spare classes do training no harm, and sources may each have only some of the model's."""
+        """Sources may each have only some of the model's classes."""
         dataset = getattr(self.runner.train_dataloader, 'dataset', None)
         parts = leaves(dataset) if isinstance(dataset, Samples) else ()
-        if problem := class_count_problem(self.runner.model, parts):
-            if problem.too_few:
-                raise DeliberateError(problem.message)
-            self.runner.logger.warning(problem.message)
+        if spare := check_num_classes(self.runner.model, class_lists(parts), allows_spare=True):
+            self.runner.logger.warning(spare)
 
     def _check_idle_gpus(self) -> None:
         runner, probe = self.runner, self.run.probe
-        ranks = runner.world_size // machine_count(runner.world_size)
-        ranks = int(os.environ.get('LOCAL_WORLD_SIZE', ranks)) if runner.distributed else 1
+        ranks = job_env.local_ranks(runner.world_size)
         if probe and runner.rank == 0 and (gpus := probe.visible_count()) > ranks:
             message = (
                 f'{gpus} GPUs are visible, but only {ranks} of them have a rank. Launch with '
@@ -55,12 +51,12 @@ class LaunchChecks(TimelineHook):
         """Stop the job if its ranks have different numbers of batches."""
         recorder, loader = self.recorder, runner.train_dataloader
         by_epoch = isinstance(runner.train_loop, EpochBasedTrainLoop)
-        if recorder.store is None or not by_epoch or not isinstance(loader.dataset, Sized):
+        if runner.world_size == 1 or not by_epoch or not isinstance(loader.dataset, Sized):
             return
-        prefix = f'{recorder.prefix}/steps/{runner.epoch}'
-        roll_call = StepCountCheck(recorder.store, prefix, runner.rank, runner.world_size)
+        store = recorder.store.under(f'steps/{runner.epoch}')
+        check = StepCountCheck(store, runner.rank, runner.world_size)
         count = count_batches(loader)
-        ranks = self.timeline.waiting('the start of the epoch', roll_call.unequal_counts, count)
+        ranks = self.timeline.waiting('the start of the epoch', lambda: check.unequal_counts(count))
         if ranks:
             counts = '; '.join(f'{n} on ranks {ranks[n][:8]}' for n in sorted(ranks))
             sampler = type(loader.batch_sampler)
@@ -69,7 +65,7 @@ class LaunchChecks(TimelineHook):
                 f'({counts}) from {sampler.__module__}.{sampler.__name__}. Use the samplers of mmext '
                 'with round_up=True, or the iteration loop.'
             )
-            if roll_call.is_reporter(min(map(min, ranks.values()))):
+            if check.is_reporter(min(map(min, ranks.values()))):
                 recorder.alarm(Finding('uneven_steps', ranks[min(ranks)][0], message))
-            roll_call.leave()
+            check.leave()
             raise DeliberateError(message)

@@ -7,6 +7,7 @@ from functools import wraps
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmext.compat.runners import Mode
 from mmext.core.errors import DeliberateError
 from mmext.monitor.records.recorder import Recorder
 from mmext.monitor.run_monitor import RunMonitor
@@ -30,13 +31,14 @@ class MonitorHook(Hook):
 
     def join(self) -> None:
         """Ask to be told when the run's loop starts and ends."""
-        watchers = RunMonitor.of(self.runner).watchers
-        if self not in watchers:
-            watchers.append(self)
+        RunMonitor.of(self.runner).add_watcher(self)
 
     def run_started(self, run: RunMonitor) -> None:
         self.active = True
         self.attempt(self.open, run)
+
+    def step_ended(self, mode: Mode, error: Exception | None) -> None:
+        """A step and its hooks have returned, or raised ``error``."""
 
     def run_ended(self, crashed: bool) -> None:
         self.attempt(self.end, crashed)

@@ -2,13 +2,11 @@
 
 from collections import defaultdict, deque
 from dataclasses import replace
-from functools import partial
 from statistics import median_low
 
 from mmengine.runner import Runner
 
-from mmext.compat.runners import built_loops
-from mmext.compat.steps import Layer, Step, add_layer
+from mmext.compat.runners import Mode
 from mmext.core.errors import error_line
 from mmext.core.sizes import MIB
 from mmext.monitor.findings.finding import Finding
@@ -41,8 +39,6 @@ class OOMReportHook(MonitorHook):
         self._divisor = size_divisor(self.runner.model)
         self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=101))
         self._held, self._batch, self._step = Trend(), BatchInfo(), 0
-        for mode, loop in built_loops(self.runner).items():
-            add_layer(self.run.patches, loop, Layer.OOM_REPORT, partial(self._around_step, mode))
         self.retry_outcome: str | None = None  # Why ResilientRunner could not recover the step.
         probe, self._has_history = self.run.probe, False
         if self.snapshot and probe and probe.keeps_history():
@@ -61,15 +57,11 @@ class OOMReportHook(MonitorHook):
         if mode == 'train' and self.run.probe:
             self._held.add(self._step, self.run.probe.allocated())
 
-    def _around_step(self, mode: str, step: Step) -> object:
-        try:
-            outputs = step()
-        except Exception as error:
-            if is_out_of_memory(error):
-                self.attempt(self._report, mode, error)
-            raise
-        self._recent[mode].append(self._batch)
-        return outputs
+    def step_ended(self, mode: Mode, error: Exception | None) -> None:
+        if error is None and self.active:
+            self._recent[mode].append(self._batch)
+        elif error is not None and is_out_of_memory(error):
+            self.attempt(self._report, mode, error)
 
     def evidence(self, mode: str, error: BaseException) -> Evidence:
         """Of the step under way, beside the steps before it."""

@@ -5,12 +5,33 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 
-import torch.distributed as dist
+from mmext.dist.store import JobStore
 
-from mmext.dist.store import second_connection
-from mmext.monitor.findings.hang import RankState
+
+@dataclass
+class RankState:
+    rank: int
+    phase: str = 'other'
+    waiting_in: str | None = None
+    stage: int = 0
+    waits: int = 0
+    skipping: bool = False
+    epoch: int = 0
+    step: int = 0
+    stalled: float = 0.0  # Seconds without progress.
+    stack: list[str] = field(default_factory=list)
+    finished: bool = False
+    aborting: bool = False
+    host: str = ''
+    pid: int = 0
+    silent: float = 0.0  # Set by the reader: seconds without a sign of life, if that is too long.
+    fate: str = ''  # Set by a reader on the same machine: 'stopped' or 'dead'.
+    # On GPUs a collective returns at once, and the rank then waits wherever it next needs the
+    # device. Only these two tell who is behind: see Timeline.calls.
+    issued: int | None = None
+    calls: list[tuple[int, str]] = field(default_factory=list)
 
 
 class Heartbeat:
@@ -22,19 +43,18 @@ class Heartbeat:
 
     def __init__(
         self,
-        store: dist.Store | None,
-        prefix: str,
+        store: JobStore,
         world_size: int,
         beat: float,
         own_state: Callable[[], RankState],
     ) -> None:
-        self._job_store, self._prefix, self._world_size = store, prefix, world_size
+        self._store, self._world_size = store, world_size
         self._beat, self._own_state = beat, own_state
         self._heard: dict[int, tuple[int, float, RankState]] = {}  # Beat number, when, state.
         self._started = self._contact = time.monotonic()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name='mmext-heartbeat', daemon=True)
-        if store is not None:
+        if world_size > 1:
             self._thread.start()
 
     def stop(self) -> None:
@@ -49,7 +69,7 @@ class Heartbeat:
 
     @property
     def store_lost(self) -> bool:
-        return self._job_store is not None and self._too_long(self._contact) > 0
+        return self._world_size > 1 and self._too_long(self._contact) > 0
 
     def state_of(self, rank: int) -> RankState:
         _, when, state = self._heard.get(rank) or (0, self._started, RankState(rank))
@@ -59,12 +79,12 @@ class Heartbeat:
     def _run(self) -> None:
         # If the store fails, stop: ``store_lost`` will say so, and retries would flood the console.
         with suppress(RuntimeError):
-            store = second_connection(self._job_store)
+            store = self._store.for_another_thread()
             while True:
                 last = self._stopping.is_set()
                 own = self._own_state()
-                store.set(f'{self._prefix}/state/{own.rank}', json.dumps(asdict(own)))
-                store.add(f'{self._prefix}/beat/{own.rank}', 1)
+                store.set(f'state/{own.rank}', json.dumps(asdict(own)))
+                store.add(f'beat/{own.rank}')
                 if last:
                     return
                 for rank in range(self._world_size):
@@ -73,11 +93,11 @@ class Heartbeat:
                         break
                 self._stopping.wait(self._beat)
 
-    def _listen(self, store: dist.Store, rank: int) -> bool:
+    def _listen(self, store: JobStore, rank: int) -> bool:
         """Whether that rank is alive and still running."""
-        beat = store.add(f'{self._prefix}/beat/{rank}', 0)
+        beat = store.count(f'beat/{rank}')
         if beat > self._heard.get(rank, (0,))[0]:
-            state = RankState(**json.loads(store.get(f'{self._prefix}/state/{rank}')))
+            state = RankState(**json.loads(store.get(f'state/{rank}')))
             self._heard[rank] = beat, time.monotonic(), state
         state = self.state_of(rank)
         return not (state.silent or state.finished)

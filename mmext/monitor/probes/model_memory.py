@@ -4,20 +4,15 @@ from collections.abc import Iterable
 
 import torch
 from mmengine.hooks import EMAHook, Hook
-from mmengine.optim import OptimWrapper, OptimWrapperDict
+from mmengine.optim import OptimWrapper
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from mmext.compat.reducer import averages_gradients
+from mmext.compat.runners import optim_wrappers
 
 
 def tensor_bytes(values: Iterable[object]) -> int:
     return sum(v.numel() * v.element_size() for v in values if isinstance(v, torch.Tensor))
-
-
-def optim_wrappers(wrapper: OptimWrapper | dict | None) -> list[OptimWrapper]:
-    """A wrapper for each optimizer. None yet if it is still a config, as under ``runner.test()``."""
-    wrappers = list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
-    return [] if wrapper is None or isinstance(wrapper, dict) else wrappers
 
 
 def model_memory(

@@ -5,36 +5,38 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from mmengine.hooks import RuntimeInfoHook
+from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
+from torch.utils.hooks import RemovableHandle
 
-from mmext.compat.collectives import issued_collectives
+from mmext.compat.collectives import (
+    Issue,
+    blocking_caller,
+    intercept_collectives,
+    issued_collectives,
+)
 from mmext.compat.patches import Patches
-from mmext.compat.runners import built_loops, compiles, reloads_batches_to_resume
-from mmext.core.protocols import Evaluates
-from mmext.monitor.findings.hang import MOST_CALLS
+from mmext.compat.runners import (
+    add_hook,
+    built_loops,
+    compiles,
+    reloads_batches_to_resume,
+)
 
 from .device import CudaProbe
-from .model_memory import optim_wrappers
 
+MOST_CALLS = 64  # That a rank remembers.
 T = TypeVar('T')
 
 PHASES = (
     *('data', 'compute', 'wait', 'workers'),
     *('val_data', 'val_step', 'metric', 'checkpoint', 'hooks', 'other'),
-)
-# Ranks wait in these as well as in backward: many losses average a count, and SyncBN its statistics.
-_COLLECTIVES = (
-    *('all_reduce', 'all_gather', 'all_gather_into_tensor', 'all_gather_object', 'barrier'),
-    *('broadcast', 'broadcast_object_list', 'gather', 'gather_object', 'reduce'),
-    'all_gather_single',  # Only newer torch has it.
 )
 
 
@@ -51,7 +53,7 @@ def _phases_after_hooks(runner: Runner) -> dict[str, str]:
 
 
 class Timeline:
-    """Follows a run by wrapping what its loops call. The watchdog reads it from another thread."""
+    """``RunMonitor`` tells it what the runner does. The watchdog reads it from another thread."""
 
     def __init__(
         self,
@@ -80,7 +82,18 @@ class Timeline:
             self._schedstat = os.open('/proc/thread-self/schedstat', os.O_RDONLY)
             patches.callback(os.close, self._schedstat)
         self._delay = self._scheduler_delay()
-        self._follow(runner, patches, training)
+        patches.set(add_hook(runner, _LossReadHook()), 'timeline', self)
+        self._arrivals: list[torch.Tensor] = []
+        self._handles: list[RemovableHandle] = []
+        # Under torch.compile, these would break its graphs.
+        if runner.world_size > 1 and not compiles(runner):
+            # Many losses average a count, and SyncBN its statistics.
+            intercept_collectives(patches, self._around_collective)
+            if training and isinstance(runner.model, DistributedDataParallel):
+                trained = (p for p in runner.model.parameters() if p.requires_grad)
+                note = self._arrivals.append
+                self._handles = [p.register_hook(lambda _, p=p: note(p)) for p in trained]
+                patches.callback(self._remove_handles)
 
     def _scheduler_delay(self) -> float:
         return 0 if self._schedstat < 0 else int(os.pread(self._schedstat, 64, 0).split()[1]) / 1e9
@@ -125,90 +138,69 @@ class Timeline:
             self._charge(self.phase)
         self.waiting_in = self._wait_mark = None
 
-    def _follow(self, runner: Runner, patches: Patches, training: bool) -> None:
-        patches.wrap(runner, 'call_hook', self._around_hooks)
-        # A GPU runs behind its host. The host waits for it when RuntimeInfoHook reads the loss.
-        self._loss_readers = [hook for hook in runner.hooks if isinstance(hook, RuntimeInfoHook)]
-        for hook in self._loss_readers:
-            patches.wrap(hook, 'after_train_iter', self._around_loss_reading)
-        patches.wrap(runner, 'save_checkpoint', partial(self._within, 'checkpoint'))
-        for loop in built_loops(runner).values():
-            if isinstance(loop, Evaluates):
-                patches.wrap(loop.evaluator, 'evaluate', partial(self._within, 'metric'))
-        # Under torch.compile, these wrappers would break its graphs.
-        if runner.world_size > 1 and not compiles(runner):
-            for name in filter(partial(hasattr, dist), _COLLECTIVES):
-                patches.wrap(dist, name, partial(self._around_collective, name))
-            if training and isinstance(runner.model, DistributedDataParallel):
-                self._follow_backward(runner, patches)
+    def hooks_begin(self, event: str) -> None:
+        if self.phase != 'checkpoint':  # Only rank 0 calls hooks while it saves: no new stage.
+            self.stage, self.waits = self.stage + 1, 0
+            self.skipping &= event != 'before_train_iter'
+            if event != 'after_train_iter':  # See _LossReadHook.
+                self.enter('hooks')
 
-    def _around_hooks(self, call_hook: Callable, fn_name: str, **kwargs: object) -> None:
-        if self.phase == 'checkpoint':  # Only rank 0 calls hooks while it saves: no new stage.
-            return call_hook(fn_name, **kwargs)
-        self.stage, self.waits = self.stage + 1, 0
-        self.skipping &= fn_name != 'before_train_iter'
-        if fn_name != 'after_train_iter' or not self._loss_readers:
-            self.enter('hooks')
-        call_hook(fn_name, **kwargs)
-        self.enter('other' if self.skipping else self._next.get(fn_name, 'other'))
-        return None
+    def hooks_end(self, event: str) -> None:
+        if self.phase != 'checkpoint':
+            self.enter('other' if self.skipping else self._next.get(event, 'other'))
 
-    def _around_loss_reading(self, read: Callable, *args: object, **kwargs: object) -> None:
-        read(*args, **kwargs)
-        self.enter('hooks')
-
-    def _within(self, phase: str, action: Callable[..., T], *args: object, **kwargs: object) -> T:
-        outer = self.phase
-        self.enter(phase)
-        try:
-            return action(*args, **kwargs)
-        finally:
-            self.enter(outer)
-
-    def _around_collective(
-        self, name: str, call: Callable[..., T], *args: object, **kwargs: object
-    ) -> T:
-        before = issued_collectives() if self._probe else None
-        result = self.waiting(name, call, *args, **kwargs)
-        # A retried step's calls, and those of other groups, leave the count as it is.
-        if before is not None and issued_collectives() != before:
-            self.calls.append((before, name))
-        return result
-
-    def waiting(self, where: str, action: Callable[..., T], *args: object, **kwargs: object) -> T:
-        self.begin_wait(where)
-        try:
-            result = action(*args, **kwargs)
-            if self._probe and self.phase == 'metric':  # On a GPU, the action was only queued.
-                self._probe.synchronize()
-            return result
-        finally:
-            self.end_wait()
-
-    def _follow_backward(self, runner: Runner, patches: Patches) -> None:
+    def backward_ended(self, is_complete: bool) -> None:
         """From a rank's last gradient to the end of backward, it waits for the others.
 
         A hook on every parameter would be slow, so the first step finds the one whose gradient
         comes last, and only that one keeps its hook.
         """
-        parameters = [p for p in runner.model.parameters() if p.requires_grad]
-        arrivals: list[torch.Tensor] = []
-        handles = [p.register_hook(lambda _, p=p: arrivals.append(p)) for p in parameters]
+        self.end_wait()
+        if is_complete and self._arrivals:
+            self._remove_handles()
+            self._handles = [
+                self._arrivals[-1].register_hook(lambda _: self.begin_wait('backward'))
+            ]
+            self._arrivals.clear()
 
-        def remove_hooks() -> None:
-            while handles:
-                handles.pop().remove()
+    def _remove_handles(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
-        def around_backward(backward: Callable, *args: object, **kwargs: object) -> None:
-            try:
-                backward(*args, **kwargs)
-            finally:
-                self.end_wait()
-            if arrivals:
-                remove_hooks()
-                handles.append(arrivals[-1].register_hook(lambda _: self.begin_wait('backward')))
-                arrivals.clear()
+    def waiting(self, where: str, action: Callable[[], T]) -> T:
+        self.begin_wait(where)
+        try:
+            result = action()
+            # On a GPU the action was only queued. The host is about to wait for it anyway.
+            if self._probe and (self.phase == 'metric' or 'object' in where):
+                self._probe.synchronize()
+            return result
+        finally:
+            self.end_wait()
 
-        patches.callback(remove_hooks)
-        for wrapper in optim_wrappers(runner.optim_wrapper):
-            patches.wrap(wrapper, 'backward', around_backward)
+    def _around_collective(self, issue: Issue, *_: object) -> dist.Work | None:
+        if (name := blocking_caller()) is None:
+            return issue()
+
+        def issue_and_wait() -> dist.Work | None:
+            before = issued_collectives() if self._probe else None
+            work = issue()
+            # A collective of another group leaves the count as it is.
+            if before is not None and issued_collectives() != before:
+                self.calls.append((before, name))
+            if work is not None:
+                work.wait()  # The caller's own wait then returns at once.
+            return work
+
+        return self.waiting(name, issue_and_wait)
+
+
+class _LossReadHook(Hook):
+    """A GPU runs behind its host, so a step lasts until RuntimeInfoHook has read the loss."""
+
+    priority = 11  # RuntimeInfoHook's is 10.
+    timeline: Timeline | None = None
+
+    def after_train_iter(self, runner: Runner, **_: object) -> None:
+        if self.timeline:
+            self.timeline.enter('hooks')

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from mmext.core.atomic_write import atomic_write
+
 from .record_files import stamp
 
 BEAT = 1.0  # Seconds.
@@ -26,9 +28,8 @@ def whoami() -> dict:
 
 
 def beat(folder: Path, step: int) -> None:
-    partial = folder / f'.{_FILE}'
-    partial.write_text(json.dumps(stamp({'step': step}, rank=0)))
-    partial.replace(folder / _FILE)
+    with atomic_write(folder / _FILE, flush=False) as file:
+        file.write_text(json.dumps(stamp({'step': step}, rank=0)))
 
 
 def last_beat(folder: Path) -> dict | None:

@@ -11,12 +11,12 @@ from pathlib import Path
 from mmengine.runner import Runner
 
 from mmext.core.tokens import without_tokens
-from mmext.dist.store import Mailbox, job_store
+from mmext.dist.store import StoreQueue, job_store
 from mmext.monitor.findings.finding import Finding
 
 from .record_files import FOLDER, append, record_file, stamp, zone_free
 
-# Ranks open their recorders in the same order, so this count gives them the same keys in the store.
+# Ranks make their recorders in the same order, so this count gives them the same keys in the store.
 _opened: Counter = Counter()
 # A round that some rank never completes is released when this many newer ones exist.
 _PATIENCE = 3
@@ -30,13 +30,9 @@ class Recorder:
         self.rank, self.world_size = runner.rank, runner.world_size
         run = zone_free(runner.timestamp)
         _opened[run, channel] += 1
-        self.prefix = f'mmext/{run}/{channel}/{_opened[run, channel]}'
-        self.store = job_store() if self.world_size > 1 else None
-        self._mailbox = None
-        if self.store is not None:
-            self._mailbox = Mailbox(
-                self.store, f'{self.prefix}/records', self.rank, self.world_size
-            )
+        self.store = job_store().under(f'{run}/{channel}/{_opened[run, channel]}')
+        queue = StoreQueue(self.store.under('records'), self.rank, self.world_size)
+        self._queue = queue if self.world_size > 1 else None
         self._channel, self._runner = channel, runner
         self._written = self._released = 0
         self._has_just_written = False
@@ -49,14 +45,14 @@ class Recorder:
         append(record_file(self.folder, self._channel, self.rank), record)
         if self.rank == 0:
             self._rounds[record['round']][0] = record
-        elif share and self._mailbox:
-            self._mailbox.post(json.dumps(record))
+        elif share and self._queue:
+            self._queue.post(json.dumps(record))
 
     def rounds(self, final_wait: float | None = None) -> list[list[dict]]:
         """On rank 0, the rounds that are newly complete. The last call may wait for the rest."""
         # The other ranks are writing at this same moment, so asking the store now would be in vain.
         too_soon, self._has_just_written = self._has_just_written and final_wait is None, False
-        if not self._rounds or (too_soon and self._mailbox):
+        if not self._rounds or (too_soon and self._queue):
             return []
         deadline = time.monotonic() + (final_wait or 0)
         released = []
@@ -75,7 +71,7 @@ class Recorder:
         return released
 
     def _fetch(self) -> None:
-        for text in self._mailbox.fetch(remove=True) if self._mailbox else ():
+        for text in self._queue.fetch(remove=True) if self._queue else ():
             record = json.loads(text)
             if record['round'] >= self._released:
                 self._rounds[record['round']][record['rank']] = record

@@ -1,5 +1,1 @@
-"""The HTML page about a run. May import the room records."""
-
-from .page import render
-
-__all__ = ['render']
+"""The HTML page about a run."""

@@ -2,19 +2,43 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
 import torch
 from mmengine.dist import get_rank
-from torch.utils.data import DataLoader
 
 from mmext.core.protocols import Batch
-from mmext.core.random_state import SeededBatch
+from mmext.core.random_state import seed_generators
+from mmext.engine.dataloader import GuardedLoader
+from mmext.engine.recovery.bad_samples import BadSamples
+from mmext.engine.recovery.sample_guard import Replaceable
 
-from .dataloader import load_batches
-from .recovery.bad_samples import BadSamples
-from .recovery.sample_guard import Replaceable
+
+@dataclass(frozen=True)
+class SeededBatch:
+    """A batch's indices, which seed the generators for each sample as the loader comes to it.
+
+    It must not derive from list: pickle iterates over such an object to send it to a worker, which
+    would seed the generators of the rank's own process.
+    """
+
+    indices: Batch
+    seed: int
+    step: int
+    rank: int
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, place: int) -> int:
+        return self.indices[place]
+
+    def __iter__(self) -> Iterator[int]:
+        for place, index in enumerate(self.indices):
+            seed_generators('sample', self.seed, self.step, self.rank, place)
+            yield index
 
 
 class DrawnBatch(NamedTuple):
@@ -23,7 +47,7 @@ class DrawnBatch(NamedTuple):
 
 
 def load(
-    loader: DataLoader,
+    loader: GuardedLoader,
     batches: Iterable[DrawnBatch],
     first_step: int,
     seed: int | None,
@@ -51,6 +75,6 @@ def load(
     with torch.random.fork_rng([], enabled=start_state is not None):
         if start_state is not None:
             torch.set_rng_state(start_state)
-        loaded = load_batches(loader, requests())
+        loaded = loader.load(requests())
     for samples in loaded:
         yield loading.popleft(), bad_samples.unpack(samples) if bad_samples else samples

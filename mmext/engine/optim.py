@@ -1,0 +1,49 @@
+"""The optimizer's wrapper under ResilientRunner."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Protocol
+
+import torch
+from mmengine.optim import BaseOptimWrapper
+
+from mmext.compat.classes import mix_in
+
+
+class UpdateGuards(Protocol):
+    def backward(
+        self, wrapper: BaseOptimWrapper, loss: torch.Tensor, run: Callable[[], None]
+    ) -> None: ...
+
+    def update(self, run: Callable[[], None]) -> None: ...
+
+
+class GuardedOptimWrapper(BaseOptimWrapper):
+    """A model calls these from its ``train_step``, where the loop cannot come between them."""
+
+    guards: UpdateGuards | None = None  # While a loop trains.
+
+    def backward(self, loss: torch.Tensor, *args: object, **kwargs: object) -> None:
+        run = partial(super().backward, loss, *args, **kwargs)
+        if self.guards:
+            self.guards.backward(self, loss, run)
+        else:
+            run()
+
+    def step(self, *args: object, **kwargs: object) -> None:
+        self._update(super().step, *args, **kwargs)
+
+    def _update(self, step: Callable, *args: object, **kwargs: object) -> None:
+        if self.guards:
+            self.guards.update(partial(step, *args, **kwargs))
+        else:
+            step(*args, **kwargs)
+
+    @classmethod
+    def adopt(cls, wrapper: BaseOptimWrapper) -> 'GuardedOptimWrapper':
+        if not isinstance(wrapper, cls):
+            guarded = mix_in(wrapper, cls)
+            # A scheduler that the user has built has put the plain class's method on the object.
+            if step := vars(guarded).get('step'):
+                wrapper.step = wraps(step)(partial(guarded._update, step))
+        return wrapper
