@@ -58,7 +58,8 @@ def test_slurm_task_takes_a_gpu_that_it_can_see(monkeypatch, runner_type, gpus, 
 
     os.environ.update(SLURM_PROCID='5', SLURM_LOCALID='5', SLURM_NTASKS='8', SLURM_NODELIST='a')
     monkeypatch.setattr('subprocess.getoutput', lambda _: '127.0.0.1')
-    monkeypatch.setattr('mmengine.device.get_device', lambda: 'cuda')
+    for module in ('mmengine.device', 'mmext.dist.rank_setup'):
+        monkeypatch.setattr(f'{module}.get_device', lambda: 'cuda')
     monkeypatch.setattr(torch.cuda, 'device_count', lambda: gpus)
     monkeypatch.setattr(torch.cuda, 'set_device', set_device)
     config = Config(plain_config([], runner_type=runner_type, launcher='slurm', work_dir='.'))
@@ -161,6 +162,7 @@ def test_each_command_says_why(device_files, monkeypatch, capsys, words, cuda, r
 
 def test_nccl_that_cannot_reach_the_other_tasks_gpus(monkeypatch):
     os.environ['SLURM_LOCALID'] = '1'
+    monkeypatch.setattr('mmext.dist.rank_setup.get_device', lambda: 'cuda')
     monkeypatch.setattr(torch.cuda, 'device_count', lambda: 1)
     with (
         pytest.raises(ValueError, match='--gpu-bind=none'),

@@ -232,8 +232,8 @@ def test_a_file_in_no_format_is_told_what_it_resembles(read, name, content, word
 
 
 def test_namesakes_are_not_compared_each_with_each(monkeypatch):
-    likeness, calls = matching._likeness, []
-    monkeypatch.setattr(matching, '_likeness', lambda *given: calls.append(1) or likeness(*given))
+    likeness, calls = matching._similarity, []
+    monkeypatch.setattr(matching, '_similarity', lambda *given: calls.append(1) or likeness(*given))
     names = [f'plot{n}/ortho.tif' for n in range(400)]
     scenes = [f'/data/{name}' for name in names]
     assert matching.match_images('/data/l.json', names, scenes) == dict(

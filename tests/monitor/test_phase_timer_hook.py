@@ -197,8 +197,9 @@ def test_a_starved_raster_dataset_is_told_of_its_cache(tmp_path, fresh_cache):
 
 
 def wraps_collectives(rank, work_dir, options):
-    plain, seen = torch.distributed.all_reduce, []
-    look = On(before_train=lambda _: seen.append(torch.distributed.all_reduce is not plain))
+    group, seen = torch.distributed.ProcessGroup, []
+    plain = vars(group)['allreduce']
+    look = On(before_train=lambda _: seen.append(vars(group)['allreduce'] is not plain))
     torch.compile = lambda function: function  # The default backend would take minutes.
     build(work_dir, plain_config(HOOK, compile=options), [look]).train()
     return seen[0]

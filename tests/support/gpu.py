@@ -10,11 +10,13 @@ from collections import Counter
 from concurrent.futures import Future
 from contextlib import contextmanager
 from datetime import timedelta
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from mmext.compat.collectives import unrecorded_all_reduce
 from mmext.compat.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
 from mmext.core.sizes import GIB, MIB
 from mmext.monitor.probes import device
@@ -132,7 +134,7 @@ class LateDevice(FakeProbe):
             if kinds == 2**kind * dist.get_world_size():
                 ended.set_result(time.perf_counter())
 
-        dist.group.WORLD.allreduce([kinds]).get_future().then(end)
+        unrecorded_all_reduce(dist.group.WORLD, [kinds]).get_future().then(end)
         self._queue.append(ended)
 
     def send_bucket(self, _, bucket):
@@ -159,7 +161,8 @@ def on_a_late_device(runner):
     """Call this in a process of its own, since it replaces all_reduce for good."""
     late = LateDevice()
     device.find_probe = lambda: late
-    dist.all_reduce = lambda *_, **__: late.issue(1)
+    queued = SimpleNamespace(wait=lambda: True)
+    dist.ProcessGroup.allreduce = lambda *_: late.issue(1) or queued
     runner.model.register_comm_hook(None, late.send_bucket)
     return late
 
