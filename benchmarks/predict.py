@@ -22,7 +22,7 @@ import mmext
 from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
 from mmext.core.sizes import MIB
 from mmext.evaluation.average_precision import GroundTruth
-from mmext.evaluation.f1 import Counts, outcomes_of, pairs_by_distance
+from mmext.evaluation.scene_f1_metric import Counts, outcomes_of, pairs_by_distance
 from mmext.geo.stitching.merge import Detections
 
 HERE = FOLDER / 'predict'

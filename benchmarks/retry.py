@@ -14,7 +14,7 @@ from mmext.compat.steps import Layer, add_layer
 from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
 from mmext.engine.oom.collective_record import CollectiveRecord
-from mmext.engine.oom.recoveries import RecoveryReports
+from mmext.engine.oom.retry import RecoveryReports
 from mmext.engine.oom.training_retry import TrainingRetry
 from mmext.engine.recovery.buffers import BufferBackup
 from tests.support.families import family_job, in_order, pictures

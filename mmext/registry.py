@@ -66,5 +66,4 @@ def install() -> None:
         return
     # mmdet's samplers can be taken out of its registry only once it has put them in.
     import_after_own_modules(DATA_SAMPLERS, 'mmext.data.samplers.replace')
-    import_after_own_modules(MODELS, 'mmext.compat.hub')
     import_after_own_modules(MODELS, 'mmext.compat.object_stores')

@@ -3,7 +3,7 @@ import subprocess
 import psutil
 import pytest
 
-from mmext.core.machine import host_memory
+from mmext.core.processes import host_memory
 from mmext.core.sizes import parse_size
 from mmext.monitor.probes import process_tree
 

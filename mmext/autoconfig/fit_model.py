@@ -1,7 +1,8 @@
 """Fits any detector's config to a project's bands, classes and objects."""
 
 import copy
-from collections.abc import Iterator
+
+from mmext.core.nested import dicts_in
 
 from .plan import TrainingPlan
 
@@ -10,16 +11,8 @@ _CAN_IGNORE = ('ATSSAssigner', 'MaxIoUAssigner', 'ApproxMaxIoUAssigner')
 _IGNORED_COVER = 0.3  # An anchor that lies this much in an ignored box is left out of the loss.
 
 
-def parts_of(options: object) -> Iterator[dict]:
-    if isinstance(options, dict):
-        yield options
-    if isinstance(options, dict | list | tuple):
-        for part in options.values() if isinstance(options, dict) else options:
-            yield from parts_of(part)
-
-
 def has_masks(model: dict) -> bool:
-    return any(part.get('mask_head') or 'Ins' in str(part.get('type')) for part in parts_of(model))
+    return any(part.get('mask_head') or 'Ins' in str(part.get('type')) for part in dicts_in(model))
 
 
 def fitted(base: dict, channels: int, classes: int, plan: TrainingPlan) -> dict:
@@ -32,15 +25,15 @@ def fitted(base: dict, channels: int, classes: int, plan: TrainingPlan) -> dict:
         pad_size_divisor=max(32, was.get('pad_size_divisor', 1)),
         **(dict(pad_mask=True) if has_masks(model) else {}),
     )
-    for part in parts_of({key: model[key] for key in model if key != 'rpn_head'}):
+    for part in dicts_in({key: model[key] for key in model if key != 'rpn_head'}):
         if 'num_classes' in part:
             part['num_classes'] = classes
-    for part in parts_of(model):
+    for part in dicts_in(model):
         _shrink_anchors(part.get('anchor_generator') or {}, plan.sizes[0])
         if part.get('type') in _CAN_IGNORE and part.get('ignore_iof_thr', -1) <= 0:
             part['ignore_iof_thr'] = _IGNORED_COVER
     _raise_caps(model, plan)
-    for part in parts_of([model.get('test_cfg'), model.get('train_cfg')]):
+    for part in dicts_in([model.get('test_cfg'), model.get('train_cfg')]):
         if 0 < part.get('iou_threshold', 0) < plan.nms:
             part['iou_threshold'] = plan.nms
     return model
@@ -62,7 +55,7 @@ def _shrink_anchors(anchors: dict, small: float) -> None:
 def _raise_caps(model: dict, plan: TrainingPlan) -> None:
     test_cfg = model.get('test_cfg') or {}
     proposals = [test_cfg.get('rpn'), (model.get('train_cfg') or {}).get('rpn_proposal')]
-    for part in (*parts_of(test_cfg), *parts_of(proposals[1])):
+    for part in (*dicts_in(test_cfg), *dicts_in(proposals[1])):
         is_for_proposals = any(part is own for own in proposals)
         wanted = dict(max_per_img=plan.max_per_img * (1 + is_for_proposals), nms_pre=plan.nms_pre)
         part.update({cap: max(part[cap], wanted[cap]) for cap in wanted if part.get(cap, 0) > 0})

@@ -14,7 +14,7 @@ from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.decode import has_alpha_mask
 from mmext.geo.io.encoding import UNSTATED, Encoding, as_option, common_encoding
 from mmext.geo.io.find_scenes import describe_all, find_scenes
-from mmext.geo.io.ground import pixel_metres
+from mmext.geo.io.geometry import pixel_metres
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import BAND, public_name
 from mmext.geo.io.view import Band, View
@@ -53,16 +53,18 @@ class Imagery:
             is_red_first = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3]))))
             is_colour = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3][::-1]))))
         else:
-            colours = [s.colours for s in describe_all(paths, partial(describe_scene, bands=bands))]
+            colours = [
+                s.colours for s in describe_all(paths, partial(describe_scene, view=View(bands)))
+            ]
             bands = bands or _data_bands(paths, colours, notes)
             tags = _common_tags(paths, colours, bands[:3])
             is_red_first, is_colour = tags == _RED_GREEN_BLUE, tags == _RED_GREEN_BLUE[::-1]
         if is_red_first:  # mmdet's transforms and pictures take the first channel for blue.
             bands = [*bands[:3][::-1], *bands[3:]]
-        scenes = list(describe_all(paths, partial(describe_scene, bands=bands)))
+        scenes = list(describe_all(paths, partial(describe_scene, view=View(bands))))
         view = View(bands, gsd=gsd or _one_resolution(scenes, notes))
         if (view := view._replace(scale_offset=_one_encoding(scenes, notes))) != View(bands):
-            scenes = list(describe_all(paths, lambda path: describe_scene(path, *view)))
+            scenes = list(describe_all(paths, partial(describe_scene, view=view)))
         stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
         return cls(scenes, bands, view, is_colour or is_red_first, stretch, notes)
 
@@ -108,7 +110,7 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
             path for path, own in zip(paths, colours, strict=True) if own[band - 1] == 'alpha'
         ]
         if tagged and all(
-            has_alpha_mask(describe_scene(path, [band])) for path in tagged[:_SAMPLED_SCENES]
+            has_alpha_mask(describe_scene(path, View([band]))) for path in tagged[:_SAMPLED_SCENES]
         ):
             notes.append(f'Band {band} only marks which pixels are empty, and is left out.')
             continue

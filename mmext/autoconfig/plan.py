@@ -1,26 +1,32 @@
 """Chooses tiles, a split, caps and a schedule that suit the objects."""
 
 import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 
 from mmext.evaluation.whole_scenes import same_labels
-from mmext.geo.io.ground import whole
+from mmext.geo.io.geometry import whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.labels.label_source import Objects
+from mmext.geo.stitching.merge import on_ground
 from mmext.geo.stitching.mosaics import mosaics
 from mmext.geo.stitching.seams import Borders, Sightings
-from mmext.geo.stitching.tile_edges import on_ground
 from mmext.geo.targets.boxes import centres, iou, touching
 from mmext.geo.tiling.jitter import SceneLayout
 from mmext.geo.tiling.layout import Layout
-from mmext.geo.tiling.split import Ground, GroundSplit
+from mmext.geo.tiling.split import BY_SCENE, Ground, GroundSplit
+from mmext.geo.tiling.windows import pairs_meeting
 
-from .choose_split import Division, best_division, by_class, per_tile, splits
 from .label_stats import Targets
 
+VAL = 0.2
+_SEEDS, _TRIALS = 20, 15
+_TOLERANCE = math.log(1.5)
 EMPTY_RATIO = 0.2
 _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
 _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
@@ -28,6 +34,82 @@ _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
 _PIXELS, _EPOCHS = 300_000_000, (12, 100)
 _KEPT_BY_NMS, _NMS_ROOM = 99.5, 0.05  # The first is a percentile.
 _TWICE = 0.9  # Labels with this IoU are one object, labelled twice.
+
+
+class Division(NamedTuple):
+    split: GroundSplit  # Of its part 'train'.
+    train: np.ndarray  # The objects of each class.
+    val: np.ndarray
+    per_tile: np.ndarray  # The objects of each training tile.
+
+    @property
+    def miss(self) -> float:
+        """How far validation's share of the objects is from ``VAL``."""
+        train, val = self.train.sum(), self.val.sum()
+        return abs(math.log(val / (train + val) / VAL)) if train and val else math.inf
+
+    @property
+    def is_even(self) -> bool:
+        return self.miss < _TOLERANCE
+
+    @property
+    def untrained(self) -> np.ndarray:
+        return np.flatnonzero((self.train == 0) & (self.val > 0))
+
+
+def splits(
+    ground: Ground, scenes: list[Scene], earlier: GroundSplit | None
+) -> Iterator[GroundSplit]:
+    """Those worth trying. Each keeps its ground, whatever scenes are added later.
+
+    Args:
+        earlier: That of the config which the new one replaces. If it can be used, no other is tried.
+    """
+    if earlier and ground.is_usable(earlier := ground.settled(earlier)):
+        yield _pinned(earlier)
+        return
+    seeds = [GroundSplit('train', VAL, seed, BY_SCENE) for seed in range(_SEEDS)]
+    if not any(map(ground.is_cut, scenes)):  # Small scenes are best kept whole.
+        yield from filter(ground.is_good, seeds)
+    for cell in ground.cells():
+        yield from filter(ground.is_good, (split._replace(cell=cell) for split in seeds))
+    yield _pinned(ground.settled(GroundSplit('train', VAL)))
+
+
+def _pinned(split: GroundSplit) -> GroundSplit:
+    return split._replace(cell=split.cell or BY_SCENE)
+
+
+def best_division(
+    plots: Callable[[GroundSplit], list[SceneLayout]],
+    candidates: Iterable[GroundSplit],
+    classes: int,
+) -> Division:
+    """Objects gather in places, so some seeds starve a part or a class."""
+    trials = []
+    for split in islice(candidates, _TRIALS):
+        train, val = (plots(split._replace(part=part)) for part in ('train', 'val'))
+        trial = Division(split, by_class(train, classes), by_class(val, classes), per_tile(train))
+        trials.append(trial)
+        if trial.is_even and not len(trial.untrained):
+            break
+    return min(trials, key=lambda one: (one.miss == math.inf, len(one.untrained), one.miss))
+
+
+def _counted(plot: SceneLayout) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a tile and an object whose centre it has. One on a border goes to one side."""
+    tiles, rows = pairs_meeting(plot.windows, np.tile(centres(plot.objects.boxes) + 1e-5, 2))
+    counts = ~plot.objects.crowd[rows]
+    return tiles[counts], rows[counts]
+
+
+def per_tile(plots: list[SceneLayout]) -> np.ndarray:
+    return np.concatenate([np.bincount(_counted(p)[0], minlength=len(p.windows)) for p in plots])
+
+
+def by_class(plots: list[SceneLayout], classes: int) -> np.ndarray:
+    labels = [plot.objects.labels[np.unique(_counted(plot)[1])] for plot in plots]
+    return np.bincount(np.concatenate(labels), minlength=classes)
 
 
 @dataclass

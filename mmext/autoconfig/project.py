@@ -2,6 +2,7 @@
 
 import glob
 import os
+import socket
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,9 +14,12 @@ from mmengine.device import get_device
 from mmengine.hub import get_config
 from mmengine.logging import MessageHub
 from mmengine.registry import DATASETS, init_default_scope
+from mmengine.runner import CheckpointLoader
 
+from mmext.compat.object_stores import HUB_SCHEME
 from mmext.configs import base_config
 from mmext.core.errors import error_line
+from mmext.core.nested import dicts_in
 from mmext.engine.models import build_model, model_options
 from mmext.geo.io.find_scenes import find_scenes
 from mmext.geo.io.scene_names import FilePattern
@@ -24,15 +28,16 @@ from mmext.geo.labels.aoi import surveyed_areas
 from mmext.geo.labels.label_file import LabelOptions
 from mmext.geo.tiling.split import GroundSplit
 
-from .fit_model import fitted, parts_of
+from .fit_model import fitted
 from .imagery import Imagery
 from .label_stats import Targets
 from .plan import TrainingPlan
-from .pretrained import choose_weights
 from .source_text import Code
 
 _LEAST_TILE = 256  # For another model, whose coarsest level may have a stride of 128.
 _LARGEST_SMALL = 40, 150  # The usual and the large objects that the base for small ones takes.
+_RESNETS = {depth: f'{HUB_SCHEME}timm/resnet{depth}.a1_in1k' for depth in (18, 34, 50, 101, 152)}
+_PATIENCE = 20  # Seconds. torch's download would wait for ever behind a firewall.
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ def _given_base(name: str) -> tuple[str, dict]:
     model = base.get('model') or {}
     needs_more = ('semantic_head', 'panoptic_head', 'language_model')
     if 'backbone' not in model or any(
-        part.get(key) for part in parts_of(model) for key in needs_more
+        part.get(key) for part in dicts_in(model) for key in needs_more
     ):
         raise ValueError(
             f'--model {name} is not a detector that learns from boxes or outlines alone: choose another'
@@ -159,3 +164,48 @@ def try_out(text: str, name: str) -> None:
             f'--model {name} fails on these tiles ({error_line(error)[:200]}). It may need a '
             'pipeline or an image size of its own: choose another, such as FCOS, RTMDet or an R-CNN.'
         ) from error
+
+
+def choose_weights(backbone: dict, may_download: bool, is_scaled: bool) -> str:
+    """Sets the backbone's ``init_cfg``, and says how.
+
+    Args:
+        is_scaled: Its own weights take pixels that are divided by their spread, as Caffe's do not.
+    """
+    own = backbone.get('init_cfg')
+    own = own if isinstance(own, dict) and own.get('type') == 'Pretrained' else None
+    candidates = [own] if own and is_scaled else []
+    is_plain = backbone.get('type') == 'ResNet' and not backbone.get('deep_stem')
+    if is_plain and backbone.get('depth') in _RESNETS:
+        candidates.append(dict(type='Pretrained', checkpoint=_RESNETS[backbone['depth']]))
+    failures = []
+    for candidate in candidates if may_download else ():
+        if not (failure := _failure(candidate['checkpoint'])):
+            backbone['init_cfg'] = candidate
+            if candidate is not own and backbone.get('style') == 'caffe':
+                backbone['style'] = 'pytorch'
+            return f'pretrained, from {candidate["checkpoint"]}'
+        failures.append(f'{candidate["checkpoint"]} cannot be had ({failure})')
+    # Random layers must all learn.
+    learning: dict[str, object] = dict(init_cfg=None) if own else {}
+    learning |= {
+        key: value
+        for key, value in dict(frozen_stages=-1, norm_eval=False).items()
+        if key in backbone
+    }
+    backbone.update(learning)
+    if 'requires_grad' in backbone.get('norm_cfg', {}):
+        backbone['norm_cfg']['requires_grad'] = True
+    return '; '.join(['random, which needs many more labels than pretrained ones', *failures])
+
+
+def _failure(checkpoint: str) -> str | None:
+    usual = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(_PATIENCE)
+    try:
+        CheckpointLoader.load_checkpoint(checkpoint, map_location='cpu', logger='silent')
+    except Exception as error:  # Each client has errors of its own.
+        return error_line(error).splitlines()[0][:160]
+    finally:
+        socket.setdefaulttimeout(usual)
+    return None

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from mmext.compat.datasets import explaining_empty_datasets, leaves, watch_coco_records
 from mmext.compat.patches import Patches
-from mmext.compat.runners import MODES
+from mmext.compat.runners import MODES, Mode
 from mmext.core.errors import error_line
 from mmext.core.protocols import HasRecords, Samples
 from mmext.core.tokens import without_tokens
@@ -37,13 +37,10 @@ class Problem(NamedTuple):
 class DataCheck:
     """Covers the datasets of training, validation and test, and each sample of them once."""
 
-    @explaining_empty_datasets()
     def __init__(self, config: Config) -> None:
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = {mode: config.get(f'{mode}_dataloader') for mode in MODES}
-        options = {
-            str(mode): unshared(own.get('dataset') or {}) for mode, own in loaders.items() if own
-        }
+        options = {mode: unshared(own.get('dataset') or {}) for mode, own in loaders.items() if own}
         if not options:
             raise ValueError('the config has no dataloader: there is no data to check')
         self._found: list[Problem] = []
@@ -55,8 +52,8 @@ class DataCheck:
         refusals = dict.fromkeys(_refusals(config, datasets))
         self._found += [Problem('labels', config.filename or 'the config', r) for r in refusals]
 
-    def _build(self, options: Mapping[str, Mapping]) -> dict[str, Samples]:
-        datasets: dict[str, Samples] = {}
+    def _build(self, options: Mapping[Mode, Mapping]) -> dict[Mode, Samples]:
+        datasets: dict[Mode, Samples] = {}
         with Patches() as patches:
             # CocoDataset leaves the worst boxes out of its records without a word.
             watch_coco_records(patches, lambda *image: self._found.extend(box_problems(*image)))
@@ -64,8 +61,9 @@ class DataCheck:
             for mode, own in options.items():
                 twins = (built for other, built in datasets.items() if options[other] == own)
                 try:
-                    dataset = next(twins, None) or DATASETS.build(own)
-                    len(dataset)  # It may be lazy.
+                    with explaining_empty_datasets():
+                        dataset = next(twins, None) or DATASETS.build(own)
+                        len(dataset)  # It may be lazy.
                     datasets[mode] = dataset
                 except Exception as error:
                     self._found.append(_unreadable(f'{mode}_dataloader', error))
@@ -103,7 +101,7 @@ def box_problems(
             yield Problem('outlying_box', file, f'{corners}, in {width:g} x {height:g} pixels')
 
 
-def _refusals(config: Config, datasets: Mapping[str, Samples]) -> Iterator[str]:
+def _refusals(config: Config, datasets: Mapping[Mode, Samples]) -> Iterator[str]:
     """What ``ResilientRunner`` would refuse as it starts."""
     try:
         model = build_model(model_options(config)) if config.get('model') else None

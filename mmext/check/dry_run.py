@@ -1,6 +1,8 @@
-"""Runs real steps of a config's model at small sizes."""
+"""Runs real steps of a config's model at small sizes, and counts the bytes of their live tensors."""
 
 import copy
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -10,15 +12,17 @@ from mmengine.logging import MessageHub
 from mmengine.model.efficient_conv_bn_eval import turn_on_efficient_conv_bn_eval
 from mmengine.optim import build_optim_wrapper
 from mmengine.runner.activation_checkpointing import turn_on_activation_checkpointing
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmext.compat.gpu_kernels import imitate_assigners_on_the_host, imitate_cuda_kernels
 from mmext.compat.patches import Patches
 from mmext.compat.runners import optim_wrappers
+from mmext.compat.torch_internals import TorchDispatchMode, in_backward_pass, tree_flatten
+from mmext.core.nested import dicts_in
 from mmext.core.protocols import MeasuresBands
 from mmext.engine.models import build_model, drop_amp_on_cpu, model_options
 
 from .forecast import Forecast, is_small
-from .tensor_counter import count_step
 from .worst_batch import WorstBatch
 
 
@@ -141,10 +145,72 @@ def _take_random_batch_resize(preprocessor: dict) -> int | None:
     return None
 
 
-def _keep_all_detections(test_cfg: object) -> None:
+def _keep_all_detections(test_cfg: Mapping | None) -> None:
     """An untrained model detects nothing, where a trained one fills max_per_img."""
-    if isinstance(test_cfg, dict):
-        if 'score_thr' in test_cfg:
-            test_cfg['score_thr'] = 0.0
-        for child in test_cfg.values():
-            _keep_all_detections(child)
+    for part in dicts_in(test_cfg):
+        if 'score_thr' in part:
+            part['score_thr'] = 0.0
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, resident: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self.peaks: dict[str, int] = {}
+        self.stage = 'input'
+        self._device = resident[0].device
+        self._resident = {StorageWeakRef(tensor.untyped_storage()) for tensor in resident}
+        self._live: dict[StorageWeakRef, int] = {}
+        self._at_most = 0
+
+    def __torch_dispatch__(
+        self, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
+    ) -> object:
+        outputs = func(*args, **(kwargs or {}))
+        for tensor in tree_flatten(outputs)[0]:
+            if (
+                isinstance(tensor, torch.Tensor)
+                and tensor.device == self._device
+                and not tensor.is_sparse
+            ):
+                storage = tensor.untyped_storage()
+                if (key := StorageWeakRef(storage)) not in self._resident:
+                    self._at_most += storage.nbytes() - self._live.get(key, 0)
+                    self._live[key] = storage.nbytes()
+        # torch 2.1 does not report freed storages. Look for them, but only if this may be a peak.
+        if self._at_most > self.peaks.get(self.stage, 0):
+            for key in [key for key in self._live if key.expired()]:
+                self._at_most -= self._live.pop(key)
+            self.peaks[self.stage] = max(self.peaks.get(self.stage, 0), self._at_most)
+        return outputs
+
+
+def count_step(
+    model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer], step: Callable[[], object]
+) -> dict[str, int]:
+    """The most bytes alive in each stage of ``step``, weights and optimizer state aside.
+
+    A stage starts where a module is entered or left, a gradient is ready, or the optimizer starts.
+    """
+    states = [value for o in optimizers for state in o.state.values() for value in state.values()]
+    resident = [*model.parameters(), *model.buffers(), *filter(torch.is_tensor, states)]
+    counter = _Counter(resident)
+
+    def enter(stage: str) -> Callable[..., None]:
+        def note(*_: object) -> None:
+            # Activation checkpointing enters modules again, with other tensors alive.
+            counter.stage = f'{stage}, going back' if in_backward_pass() else stage
+
+        return note
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(enter(f'in {name}')))
+            hooks.enter_context(module.register_forward_hook(enter(f'after {name}')))
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                hooks.enter_context(parameter.register_hook(enter(f'gradient of {name}')))
+        for optimizer in optimizers:
+            hooks.enter_context(optimizer.register_step_pre_hook(enter('optimizer')))
+        with counter:
+            step()
+    return counter.peaks

@@ -14,7 +14,7 @@ from mmext.core.errors import DeliberateError, JobStopped, error_line, is_lost_c
 from mmext.core.processes import die_with_parent
 from mmext.dist.env import JOB_VARIABLE, job_env
 from mmext.dist.signals import STOP_SIGNALS, fatal, held_back, stop_request
-from mmext.engine.resilience import HasResilience
+from mmext.engine.runner_options import HasResilience
 
 if TYPE_CHECKING:
     from torch.distributed import Store

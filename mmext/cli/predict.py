@@ -3,7 +3,6 @@
 import argparse
 import signal
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mmext.core.options import share
@@ -97,23 +96,8 @@ def run(args: argparse.Namespace) -> int:
 def _request(args: argparse.Namespace, config: 'Config') -> 'PredictRequest':
     from mmext.inference.request import PredictRequest
 
-    return PredictRequest(
-        config=config,
-        output=Path(args.output),
-        boxes_only=args.boxes,
-        aoi=False if args.everywhere else args.aoi,
-        picture=Path(args.picture) if args.picture else None,
-        checkpoint=args.checkpoint,
-        scenes=args.scenes,
-        score_thr=args.score_thr,
-        resume=args.resume,
-        skip_bad=args.skip_bad,
-        points=args.points,
-        format=args.format,
-        separate=args.separate,
-        as_is=args.as_is,
-        merge_dates=args.merge_dates,
-    )
+    aoi = False if args.everywhere else args.aoi
+    return PredictRequest.of(vars(args) | dict(config=config, boxes_only=args.boxes, aoi=aoi))
 
 
 def _lead(args: argparse.Namespace, config: 'Config', process: PredictProcess) -> 'PredictOutcome':

@@ -64,7 +64,7 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
     from mmext.compat.classes import loaded_classes
     from mmext.compat.runners import metrics_of
 
-    metrics = metrics_of(runner.test_loop)
+    metrics = metrics_of(runner, 'test') if runner.test_loop else []
     if not any(isinstance(m, loaded_classes(_SCENE_METRIC)) for m in metrics):
         if picture:
             raise ValueError('--picture needs a SceneF1Metric or SceneCocoMetric in test_evaluator')

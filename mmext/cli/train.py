@@ -4,8 +4,7 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING
 
-from mmext.engine.resilience import HasResilience
-from mmext.engine.start_request import StartRequest
+from mmext.engine.runner_options import HasResilience, StartRequest
 
 from .arguments import existing_checkpoint, whole_int
 from .launch import add_job_arguments, build_runner, run_job

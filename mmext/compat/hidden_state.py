@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
-from mmengine.hooks import CheckpointHook, EarlyStoppingHook
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
+from mmengine.optim import OptimWrapper
 from mmengine.runner import Runner
+from torch import nn
 
 from mmext.core.protocols import Samples
 
@@ -13,6 +16,7 @@ from .classes import loaded_classes
 from .datasets import wrappers_and_leaves
 from .pipelines import all_transforms
 
+Owner: TypeAlias = Hook | OptimWrapper | nn.Module
 # These come from the config. After an edit to one, the object's stored state no longer holds.
 _CONDITIONS = ('monitor', 'rule')
 # A class -> its attributes that a resumed run needs.
@@ -32,7 +36,7 @@ _ATTRIBUTES = {
 _STATEFUL_TRANSFORMS = ('CachedMosaic', 'CachedMixUp', 'Albu')
 
 
-def _places(objects: list[object]) -> Iterator[tuple[str, object, str]]:
+def _places(objects: list[Owner]) -> Iterator[tuple[str, Owner, str]]:
     for path, names in _ATTRIBUTES.items():
         classes = loaded_classes(path)
         for number, owner in enumerate(o for o in objects if isinstance(o, classes)):
@@ -41,12 +45,12 @@ def _places(objects: list[object]) -> Iterator[tuple[str, object, str]]:
                 yield f'{path}/{number}/{name}', reduce(getattr, parts, owner), last
 
 
-def read_hidden_state(objects: list[object]) -> dict[str, object]:
+def read_hidden_state(objects: list[Owner]) -> dict[str, object]:
     values = {key: getattr(owner, name) for key, owner, name in _places(objects)}
     return {key: v.item() if isinstance(v, np.generic) else v for key, v in values.items()}
 
 
-def write_hidden_state(objects: list[object], state: dict[str, object]) -> None:
+def write_hidden_state(objects: list[Owner], state: dict[str, object]) -> None:
     stored = [(owner, name, state[key]) for key, owner, name in _places(objects) if key in state]
     edited = [o for o, name, value in stored if name in _CONDITIONS and getattr(o, name) != value]
     for owner, name, value in stored:

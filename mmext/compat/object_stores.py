@@ -1,8 +1,8 @@
-"""Lets MMEngine write and load checkpoints on S3, Google Cloud Storage and Azure, through fsspec."""
+"""Lets MMEngine load checkpoints from Hugging Face, and keep them on S3, Google Cloud Storage and Azure."""
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
@@ -16,6 +16,7 @@ from mmext.core.errors import naming_missing_packages
 from .safe_loading import read_checkpoint
 
 _PACKAGES = dict(s3='s3fs', gs='gcsfs', az='adlfs')
+HUB_SCHEME = 'hf://'  # As in hf://timm/resnet18.a1_in1k.
 
 
 class FsspecBackend(BaseStorageBackend):
@@ -98,7 +99,7 @@ def remote_backend(
     return get_file_backend(path, backend_args=options)
 
 
-def _load(path: str, map_location: object = None) -> dict:
+def _load(path: str, map_location: str | Callable | None = None) -> dict:
     with tempfile.NamedTemporaryFile(suffix=f'.{os.path.basename(path)}') as file:
         file.write(FsspecBackend(path.partition('://')[0]).get(path))
         file.flush()
@@ -108,3 +109,21 @@ def _load(path: str, map_location: object = None) -> dict:
 for _scheme in filter(_is_for_fsspec, _PACKAGES):
     with suppress(KeyError):  # The user has registered a loader for it.
         CheckpointLoader.register_scheme(f'{_scheme}://', _load)
+
+
+def download(path: str) -> str:
+    """The file in Hugging Face's cache. A repository's name may be followed by a file's."""
+    owner, _, rest = path.removeprefix(HUB_SCHEME).partition('/')
+    repository, _, file = rest.partition('/')
+    with naming_missing_packages(path):
+        import safetensors  # noqa: F401  (The file would be of no use without it.)
+        from huggingface_hub import hf_hub_download
+    return hf_hub_download(f'{owner}/{repository}', file or 'model.safetensors')
+
+
+@CheckpointLoader.register_scheme(HUB_SCHEME, force=True)
+def load_from_hub(path: str, map_location: str | Callable | None = None) -> dict:
+    file = download(path)
+    from safetensors.torch import load_file
+
+    return load_file(file)

@@ -15,6 +15,7 @@ from mmengine.visualization import BaseVisBackend
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
+from mmext.core.protocols import Samples
 from mmext.core.sizes import MIB
 
 Mode = Literal['train', 'val', 'test']
@@ -30,9 +31,9 @@ def built_loops(runner: Runner) -> dict[Mode, BaseLoop]:
     return {m: loop for m, loop in zip(MODES, loops, strict=True) if isinstance(loop, BaseLoop)}
 
 
-def metrics_of(loop: BaseLoop | None) -> list[BaseMetric]:
+def metrics_of(runner: Runner, mode: Mode) -> list[BaseMetric]:
     """Empty for a loop whose evaluator is of the user's own kind."""
-    return list(getattr(getattr(loop, 'evaluator', None), 'metrics', ()))
+    return list(getattr(getattr(built_loops(runner).get(mode), 'evaluator', None), 'metrics', ()))
 
 
 def build_train_loader(runner: Runner, loader: DataLoader | dict) -> DataLoader:
@@ -167,3 +168,10 @@ def optim_wrappers(wrapper: OptimWrapper | dict | None) -> list[OptimWrapper]:
     """A wrapper for each optimizer. None yet if it is still a config, as under ``runner.test()``."""
     wrappers = list(wrapper.values()) if isinstance(wrapper, OptimWrapperDict) else [wrapper]
     return [] if wrapper is None or isinstance(wrapper, dict) else wrappers
+
+
+def built_datasets(runner: Runner) -> dict[Mode, Samples]:
+    """Those of the built loops that are read by index."""
+    loops = built_loops(runner).items()
+    found = {mode: getattr(loop.dataloader, 'dataset', None) for mode, loop in loops}
+    return {mode: own for mode, own in found.items() if isinstance(own, Samples)}

@@ -51,7 +51,10 @@ def trusting(is_own: bool) -> Iterator[None]:
 
 
 def read_checkpoint(
-    file: str | Path, map_location: object = 'cpu', is_own: bool = False, mmap: bool = False
+    file: str | Path,
+    map_location: str | Callable | None = 'cpu',
+    is_own: bool = False,
+    mmap: bool = False,
 ) -> dict:
     """Another's file is trusted as far as the installed MMEngine would, and no further."""
     from mmengine.runner.checkpoint import load_from_local  # Late, since it starts CUDA's driver.

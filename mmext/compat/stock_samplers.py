@@ -1,7 +1,7 @@
 """What is known of the samplers that torch, MMEngine and mmdet ship."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
@@ -31,7 +31,7 @@ class SamplerKind(Enum):
     UNKNOWN = auto()
 
 
-def kind_of(sampler: object) -> SamplerKind:
+def kind_of(sampler: Iterable) -> SamplerKind:
     """A subclass counts as its parent only if it has no ``__iter__`` of its own."""
     lists = f'{_MMDET}.ClassAwareSampler', f'{_MMDET}.multi_data_sampler.MultiDataSampler'
     endless = f'{_MMDET}.MultiSourceSampler', f'{_MMDET}.GroupMultiSourceSampler'
@@ -45,7 +45,7 @@ def kind_of(sampler: object) -> SamplerKind:
     return next(kinds, SamplerKind.UNKNOWN)
 
 
-def iterates_like(sampler: object, *classes: type[Sampler]) -> bool:
+def iterates_like(sampler: Iterable, *classes: type[Sampler]) -> bool:
     return any(isinstance(sampler, c) and type(sampler).__iter__ is c.__iter__ for c in classes)
 
 
@@ -84,7 +84,7 @@ def count_batches(loader: DataLoader) -> int:
     return count if count <= most_batches(length) else length
 
 
-def rank_and_world_size(sampler: object) -> tuple[int, int]:
+def rank_and_world_size(sampler: Iterable) -> tuple[int, int]:
     """The rank that a sampler draws for and the number of ranks, which may differ from the job's."""
     rank, world_size = get_dist_info()
     own = vars(sampler)

@@ -10,20 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_flatten
 
-__all__ = [
-    'TorchDispatchMode',
-    'before_loading_weights',
-    'drop_failed_backward_pass',
-    'dump_allocator_history',
-    'flat_copy',
-    'in_backward_pass',
-    'norms',
-    'start_allocator_history',
-    'stop_allocator_history',
-    'tree_flatten',
-    'versions',
-    'without_dispatch_modes',
-]
+__all__ = ['TorchDispatchMode', 'tree_flatten', 'without_dispatch_modes']  # Beside the functions.
 
 
 def start_allocator_history() -> None:

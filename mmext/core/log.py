@@ -16,3 +16,9 @@ def text_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     cells = [list(map(str, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
     return '\n'.join(''.join(map(str.rjust, row, widths)) for row in cells)
+
+
+def warn_from_any_rank(message: str) -> None:
+    """MMEngine shows only the errors of other ranks than 0, which may never meet the same data."""
+    dist = sys.modules.get('mmengine.dist')
+    get_logger().log(logging.ERROR if dist and dist.get_rank() else logging.WARNING, message)

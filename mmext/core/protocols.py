@@ -1,11 +1,12 @@
-"""What one folder may ask of another's objects, and of a user's. Test with ``isinstance``."""
+"""What one package may ask of another's objects, and of a user's. Test with ``isinstance``."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 Batch = list[int]  # Indices into a dataset.
+DataBatch = dict | Sequence | None  # What a loader gives: the samples, collated.
 BatchSize = int | Sequence[int]  # One for all sources, or one for each.
 
 
@@ -55,6 +56,8 @@ class HasTiles(Protocol):
 
 @runtime_checkable
 class UsesCache(Protocol):
+    """``TileDataset``, for the samplers and hooks that must work without the raster extra."""
+
     @property
     def cache_budget(self) -> int:
         """The bytes of cache on a machine, or 0 without a cache. The same on every rank."""
@@ -67,15 +70,9 @@ class UsesCache(Protocol):
     def decoded_bytes(self) -> int:
         """The bytes that a cache would need to hold the whole dataset."""
 
-
-@runtime_checkable
-class CountsCacheUse(Protocol):
     def cache_counters(self) -> dict[str, int] | None:
         """Hits, misses, evictions, bytes held and size, for the whole machine."""
 
-
-@runtime_checkable
-class ReadsAhead(Protocol):
     def reads_ahead(self) -> bool:
         """Whether ``expect`` would be of use now."""
 
@@ -213,6 +210,24 @@ class Evaluates(Protocol):
     evaluator: Evaluator
 
 
-def base_sampler(batch_sampler: Batches) -> object:
+def base_sampler(batch_sampler: Batches) -> Iterable:
     """The object that holds the seed and the epoch."""
     return batch_sampler.sampler if isinstance(batch_sampler, WrapsSampler) else batch_sampler
+
+
+class Index(NamedTuple):
+    arrays: dict[str, np.ndarray]  # The bulk. A machine holds one read-only copy of these.
+    state: dict[str, object]  # The rest, which is pickled, and which each rank has for itself.
+
+
+# Is called with each file, folder or URL before that is read, whether or not it exists.
+DependsOn = Callable[[str], None]
+BuildIndex = Callable[[DependsOn], Index]
+
+
+@runtime_checkable
+class BuildsIndex(Protocol):
+    """A dataset with an index of its own kind. ``SharedDataset`` takes this method's place."""
+
+    def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
+        """``build``'s result, which must follow from ``options`` and the files that it names."""

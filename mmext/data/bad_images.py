@@ -15,6 +15,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.patches import Patches
+from mmext.core.protocols import Samples
 
 if TYPE_CHECKING:
     from mmcv.transforms import LoadImageFromFile
@@ -78,7 +79,7 @@ class _WholeJpegs(fileio.BaseStorageBackend):
         return self.get(filepath).decode()
 
 
-def suspect_images(leaf: object) -> list[int]:
+def suspect_images(leaf: Samples) -> list[int]:
     """The samples whose file on a disk is absent, or has a header or an end that gives doubt."""
     steps = leaf.pipeline.transforms if isinstance(leaf, BaseDataset) else []
     if not (steps and type(steps[0]) in loaded_classes(_LOADER)) or steps[0].backend_args:

@@ -15,6 +15,7 @@ from mmengine.dataset import pseudo_collate
 from torch.utils.data import get_worker_info
 
 from mmext.core.memory_file import MemoryFile, PassedDescriptor
+from mmext.core.nested import flatten
 from mmext.core.processes import keep_freed_memory
 
 from .shm_pool import ArrayPlace, shm_pool, unpack
@@ -58,7 +59,7 @@ class _PackedBatch:
 
     def __init__(self, batch: object) -> None:
         inputs = batch.get('inputs') if isinstance(batch, dict) else None
-        images = [image for image in _flat(inputs) if _as_array(image) is not None]
+        images = [image for image in flatten(inputs) if _as_array(image) is not None]
         stream = io.BytesIO()
         _Packer(stream, images).dump(batch)
         buffer, places = shm_pool.pack([image.numpy() for image in images])
@@ -66,14 +67,6 @@ class _PackedBatch:
 
     def __reduce__(self) -> tuple:
         return _unpack, self._contents
-
-
-def _flat(inputs: object) -> list[torch.Tensor]:
-    """Augmentation at test time nests the images in lists, and semi-supervised training in a dict."""
-    if isinstance(inputs, dict | list | tuple):
-        parts = inputs.values() if isinstance(inputs, dict) else inputs
-        return [image for part in parts for image in _flat(part)]
-    return [inputs] if isinstance(inputs, torch.Tensor) else []
 
 
 def _unpack(

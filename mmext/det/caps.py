@@ -1,15 +1,14 @@
 """Keeps a model's ``test_cfg`` from cutting short what it finds in a tile."""
 
-import logging
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from mmdet.structures import DetDataSample
-from mmengine.dist import get_rank
 from torch import nn
 
-from mmext.core.log import get_logger
+from mmext.core.log import warn_from_any_rank
+from mmext.core.nested import dicts_in
 from mmext.core.sizes import GIB
 
 _CAPS = ('max_per_img', 'nms_pre', 'max_per_image', 'topk')
@@ -19,13 +18,6 @@ _MOST_MASK_BYTES = 2 * GIB
 _WEAKEST = 0.05  # Detections from this score on count for AP, and for finding the best threshold.
 
 Step = Callable[[Mapping], Sequence[DetDataSample]]
-
-
-def _parts(options: object) -> Iterator[MutableMapping]:
-    if isinstance(options, MutableMapping):
-        yield options
-        for part in options.values():
-            yield from _parts(part)
 
 
 class Caps:
@@ -40,7 +32,7 @@ class Caps:
     def __init__(self, model: nn.Module, score_thr: float, is_scored: bool) -> None:
         self._score_thr, self._is_scored, self._has_warned = score_thr, is_scored, False
         configs = (vars(module).get('test_cfg') for module in model.modules())
-        self._parts = list({id(part): part for own in configs for part in _parts(own)}.values())
+        self._parts = list({id(part): part for own in configs for part in dicts_in(own)}.values())
         self._caps = [
             (part, name, part[name])
             for part in self._parts
@@ -118,7 +110,4 @@ class Caps:
             raise ValueError(f'{message}, or raise the score threshold if they are false alarms.')
         if not self._has_warned:
             self._has_warned = True
-            level = (
-                logging.ERROR if get_rank() else logging.WARNING
-            )  # Other ranks show only errors.
-            get_logger().log(level, f'{message}.')
+            warn_from_any_rank(f'{message}.')

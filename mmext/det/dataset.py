@@ -1,10 +1,8 @@
 """An mmdet dataset whose samples are tiles of large scenes."""
 
 import copy
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
-from typing import Literal
 
 import numpy as np
 from mmdet.datasets import BaseDetDataset
@@ -16,25 +14,15 @@ from mmengine.structures import BaseDataElement
 from mmext.compat.pipelines import all_transforms
 from mmext.compat.stock_runner import at_every_run
 from mmext.core.log import get_logger
-from mmext.geo.io.find_scenes import SceneSpec
+from mmext.core.nested import flatten
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import FilePattern
-from mmext.geo.io.view import Band
 from mmext.geo.tile_dataset import TileDataset
-from mmext.geo.tile_options import (
-    PATH,
-    OptionTypes,
-    check_types,
-)
+from mmext.geo.tile_options import OptionTypes, check_types
 
 from .hooks.prepare_run import prepare_run
-from .pipeline_checks import check_pipeline, whole_scene_error
-from .transforms import LoadRasterTile, RescaleBands, stretch_of
+from .transforms import LoadRasterTile, RescaleBands, check_pipeline, stretch_of, whole_scene_error
 
-_TILE_OPTIONS = set(signature(TileDataset).parameters)
-_PREFIX = "a dict, as in dict(img='images')"
 _MMDET_OPTIONS: OptionTypes = dict(
-    data_prefix=((Mapping,), _PREFIX),
     metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
     pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
     indices=((int, list, tuple, range, np.ndarray), 'a number or a list of numbers'),
@@ -53,40 +41,11 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
     _fully_initialized = False
     __getitem__ = BaseDetDataset.__getitem__
 
-    def __init__(
-        self,
-        scenes: SceneSpec | Scene,
-        ann_file: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
-        data_root: str | os.PathLike | None = '',
-        data_prefix: dict | None = None,
-        label_field: str | None = None,
-        label_crs: str | None = None,
-        label_layer: str | None = None,
-        point_size: float | None = None,
-        min_visible: float = 0.3,
-        tile_size: int = 512,
-        overlap: int = 0,
-        bands: Sequence[Band] | None = None,
-        crs: str | int | None = None,
-        resolution: float | None = None,
-        resampling: str = 'nearest',
-        cache: dict | None = None,
-        class_map: Mapping | None = None,
-        aoi: str | os.PathLike | FilePattern | None = None,
-        split: Mapping | None = None,
-        random_windows: bool = False,
-        gsd: float | None = None,
-        scale_offset: Sequence | Literal[False] | None = None,
-        **kwargs: object,
-    ) -> None:
-        shared = {name: value for name, value in locals().items() if name in _TILE_OPTIONS}
-        _check_names(kwargs)
-        check_types(_MMDET_OPTIONS, dict(kwargs, data_prefix=data_prefix))
-        if not isinstance(folder := (data_prefix or {}).get('img', ''), PATH):
-            raise ValueError(f'data_prefix={data_prefix!r} must be {_PREFIX}')
-        shared.update(scene_folder=folder, filter_cfg=kwargs.get('filter_cfg'), lazy_init=True)
-        TileDataset.__init__(self, **shared)
-        BaseDetDataset.__init__(self, data_root=self._root, data_prefix=dict(img=folder), **kwargs)
+    def _set_up(self, **options: object) -> None:  # type: ignore[override]
+        _check_names(options)
+        check_types(_MMDET_OPTIONS, options)
+        prefix = dict(img=self._prefix)
+        BaseDetDataset.__init__(self, data_root=self._root, data_prefix=prefix, **options)
         at_every_run('before_run', prepare_run)
 
     @property
@@ -164,7 +123,8 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
         if isinstance(packed, dict) and 'data_samples' in packed:
             grid, facts = tile.reader.scene.grid, self.scene_facts(tile)
             is_part = tile.window[2:] != (grid.width, grid.height)
-            for sample in _samples(packed['data_samples']):
+            samples = flatten(packed['data_samples'])  # MultiBranch has None for other branches.
+            for sample in (one for one in samples if isinstance(one, BaseDataElement)):
                 if is_part and sample.get('ori_shape') == (grid.height, grid.width):
                     raise whole_scene_error("The pipeline's first step")
                 for key, value in facts.items():  # set_metainfo would deep-copy them.
@@ -201,12 +161,3 @@ def _check_names(options: Mapping) -> None:
         raise ValueError(
             f'CachedRasterDataset has no option {unknown}: choose from {sorted(known)}'
         )
-
-
-def _samples(packed: object) -> Iterator[BaseDataElement]:
-    """``TestTimeAug`` gives a list of them, and ``MultiBranch`` a dict, with None for other branches."""
-    if isinstance(packed, BaseDataElement):
-        yield packed
-    elif isinstance(packed, dict | list):
-        for part in packed.values() if isinstance(packed, dict) else packed:
-            yield from _samples(part)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmext.geo.io.ground import pixel_sides
+from mmext.geo.io.geometry import pixel_sides
 from mmext.geo.io.scene import Scene
 
 from .trained_imagery import TrainedImagery, channel_colours, stretch_line

@@ -8,7 +8,7 @@ import numpy as np
 
 from mmext.core.errors import check_format
 from mmext.geo.io.encoding import UNSTATED, Encoding
-from mmext.geo.io.ground import pixel_sides
+from mmext.geo.io.geometry import pixel_sides
 from mmext.geo.io.scene import Scene
 from mmext.geo.stretch import glance
 from mmext.geo.tile_dataset import TileDataset

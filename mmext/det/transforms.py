@@ -1,25 +1,25 @@
-"""Transforms for tiles."""
+"""Transforms for tiles, and the refusal of those that would give a wrong sample for one."""
 
-import logging
 import os
 from collections.abc import Sequence
 from numbers import Real
 from typing import Literal
 
 import numpy as np
-from mmcv.transforms import BaseTransform
+from mmcv.transforms import BaseTransform, LoadAnnotations
 from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
 from mmdet.structures.mask import BitmapMasks, PolygonMasks
-from mmengine.dist import get_rank
 
+from mmext.compat.classes import loaded_classes
 from mmext.compat.datasets import leaf_configs
 from mmext.compat.pipelines import (
+    Pipeline,
     all_transforms,
     model_of_inference,
     refuse_to_drop_bands,
     running_pipelines,
 )
-from mmext.core.log import get_logger
+from mmext.core.log import get_logger, warn_from_any_rank
 from mmext.core.options import share
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
@@ -28,6 +28,12 @@ from mmext.geo.stretch import scene_range
 from mmext.geo.tile_dataset import TileDataset
 
 from .channels import fit_to_any_channels
+
+_WHOLE_FILE_LOADERS = (
+    'mmcv.transforms.LoadImageFromFile',
+    'mmdet.datasets.transforms.LoadMultiChannelImageFromFiles',
+    'mmdet.datasets.transforms.InferencerLoader',
+)
 
 
 class LoadRasterTile(BaseTransform):
@@ -79,7 +85,7 @@ class LoadRasterTile(BaseTransform):
                 'without a warp. If the model was trained with bands, crs or resolution, give them '
                 'to LoadRasterTile too.'
             )
-        return SceneReader(describe_scene(os.fspath(path), *self._view))
+        return SceneReader(describe_scene(os.fspath(path), self._view))
 
     def transform(self, results: dict) -> dict:
         if 'reader' not in results:
@@ -93,11 +99,9 @@ class LoadRasterTile(BaseTransform):
                 tile[~finite] = self.nan_value
             if not self._warned:
                 fate = 'are kept' if self.nan_value is None else f'become {self.nan_value}'
-                # Only errors are shown from other ranks, and rank 0 may never meet this scene.
-                get_logger().log(
-                    logging.ERROR if get_rank() else logging.WARNING,
+                warn_from_any_rank(
                     f'{reader.scene.name} has NaN or infinite pixels. There and in other scenes '
-                    f'they {fate}; see nan_value of LoadRasterTile.',
+                    f'they {fate}; see nan_value of LoadRasterTile.'
                 )
             self._warned = True
         for blank in results.pop('blanks', ()):
@@ -214,3 +218,21 @@ class RandomTranspose(BaseTransform):
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(prob={self.prob})'
+
+
+def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> None:
+    for step in all_transforms(pipeline):
+        if type(step) in loaded_classes(*_WHOLE_FILE_LOADERS):
+            raise whole_scene_error(type(step).__name__, name)
+        if isinstance(step, LoadAnnotations) and step.with_seg:
+            raise ValueError(
+                f'{type(step).__name__} in {name} has with_seg=True, but tiles have no semantic '
+                'map: leave it out, with the head that needs it, or use with_mask=True'
+            )
+
+
+def whole_scene_error(step: str, name: str = 'the pipeline') -> ValueError:
+    return ValueError(
+        f"{step} would load the whole scene for one tile's boxes: put "
+        f"dict(type='LoadRasterTile') in its place in {name}"
+    )

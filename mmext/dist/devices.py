@@ -102,7 +102,11 @@ def _sign_of_gpus() -> str | None:
         if os.environ[_VISIBLE].strip() in _NONE_VISIBLE:
             return None
         choice = _choice()
-        return f'visible_devices={choice["indices"]}' if choice else f'{_VISIBLE}={os.environ[_VISIBLE]}'
+        return (
+            f'visible_devices={choice["indices"]}'
+            if choice
+            else f'{_VISIBLE}={os.environ[_VISIBLE]}'
+        )
     if job_env.is_slurm_job:  # The machine's other GPUs are other jobs'.
         return job_env.slurm_gpus
     for file in sorted(_DEVICE_FILES.glob('nvidia[0-9]*')):

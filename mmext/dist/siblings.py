@@ -14,6 +14,7 @@ import psutil
 
 from .env import job_env
 from mmext.core.processes import end_process_tree
+from mmext.core.processes import fate_of
 
 _INTERVAL = 0.5
 _GRACE = 2.0  # Seconds, in which the rank may end by an error of its own.
@@ -47,7 +48,7 @@ def ending_with_siblings(is_one_job: bool = True) -> Iterator[None]:
 
 
 def _watch(siblings: list[psutil.Process], is_over: threading.Event) -> None:
-    while all(map(_is_alive, siblings)):
+    while 'dead' not in map(fate_of, siblings):
         if is_over.wait(_INTERVAL):
             return
     while not is_over.wait(_GRACE):
@@ -59,9 +60,3 @@ def _is_python(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.exe() == psutil.Process().exe()
     return True  # It has died already.
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
-    return False

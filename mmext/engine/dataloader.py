@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as WorkersIterator
 
 from mmext.core.processes import die_with_parent
-from mmext.core.protocols import Batches, base_sampler
+from mmext.core.protocols import Batches, DataBatch, base_sampler
 from mmext.dist.signals import held_back, ignore_stop_signals
 
 from .recovery.sample_guard import guarded_parts
@@ -33,7 +33,7 @@ class GuardedLoader(DataLoader):
     _shielded: WeakSet[WorkersIterator] | None = None
     _iterator: WorkersIterator | None  # torch keeps persistent workers here.
 
-    def load(self, batches: Iterator[Iterable[int]]) -> Iterator[object]:
+    def load(self, batches: Iterator[Iterable[int]]) -> Iterator[DataBatch]:
         """Iterate as if ``batches`` were the batch sampler.
 
         Another loader would not do: mmdet's hooks that switch the pipeline restart the persistent
@@ -75,7 +75,7 @@ class GuardedLoader(DataLoader):
                 iterator._shutdown_workers()
         self._iterator = None
 
-    def _get_iterator(self) -> Iterator[object]:
+    def _get_iterator(self) -> Iterator[DataBatch]:
         plain = copy.copy(self)  # Of the config's class.
         if self._batches is not None:  # Newer torch can hand batches out as they finish.
             plain.__dict__.update(batch_sampler=self._batches, in_order=True)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import reduce
 from itertools import takewhile
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from mmext.compat.collectives import unrecorded_all_gather
 from mmext.compat.patches import Patches
 from mmext.compat.reducer import averages_gradients, check_all_averaged, will_average
+
+T = TypeVar('T')
 
 
 @dataclass
@@ -59,7 +62,7 @@ class RepeatableDDP(DistributedDataParallel):
         record.is_prepared = True
         return inputs
 
-    def _post_forward(self, output: object) -> object:
+    def _post_forward(self, output: T) -> T:
         record = self.forward_record
         if record and record.is_repeat and record.is_counting:
             with Patches() as patches:

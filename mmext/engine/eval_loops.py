@@ -16,8 +16,7 @@ from mmext.core.protocols import Evaluates
 
 from .dataloader import GuardedLoader
 from .oom.collective_record import CollectiveRecord
-from .oom.recoveries import RecoveryReports
-from .oom.retry import EvaluationRetry
+from .oom.retry import EvaluationRetry, RecoveryReports
 from .recovery.stopping import Stopper
 
 

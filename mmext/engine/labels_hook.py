@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.compat.datasets import leaf_configs, leaves
-from mmext.compat.runners import built_loops, done_on_rank_0, metrics_of
+from mmext.compat.runners import built_datasets, built_loops, done_on_rank_0, metrics_of
 from mmext.core.protocols import Samples
 from mmext.data.bad_images import suspect_images
 from mmext.data.coco.checked_dataset import label_count_lines, label_counts_of
@@ -17,16 +17,10 @@ from mmext.data.coco.label_checks import fit_metrics, label_problems
 from mmext.data.coco.mending import in_file_order
 
 from .recovery.sample_guard import load_or_raise
-from .resilience import Resilience
 from .resume.settings import classes_of
+from .runner_options import Resilience
 
 _KEY = 'mmext_classes'  # In a checkpoint's meta: its classes were numbered by name.
-
-
-def _datasets(runner: Runner) -> dict[str, Samples]:
-    loops = built_loops(runner).items()
-    found = {mode: getattr(loop.dataloader, 'dataset', None) for mode, loop in loops}
-    return {mode: own for mode, own in found.items() if isinstance(own, Samples)}
 
 
 class LabelsHook(Hook):
@@ -40,7 +34,7 @@ class LabelsHook(Hook):
 
     def check(self, runner: Runner) -> None:
         """Every rank calls it, and every rank gets the error."""
-        datasets = _datasets(runner)
+        datasets = built_datasets(runner)
         new = {mode: own for mode, own in datasets.items() if mode not in self._checked}
         for line in label_count_lines(leaf for own in new.values() for leaf in leaves(own)):
             runner.logger.info(line)
@@ -51,7 +45,7 @@ class LabelsHook(Hook):
         for mode, loop in built_loops(runner).items():
             if mode in new:
                 one_for_each = hasattr(getattr(loop, 'evaluator', None), 'dataset_prefixes')
-                problems += fit_metrics(metrics_of(loop), new[mode], mode, one_for_each)
+                problems += fit_metrics(metrics_of(runner, mode), new[mode], mode, one_for_each)
         if problems:
             raise ValueError('\n'.join(dict.fromkeys(problems)))
         if {'train', 'val'} <= set(new):
@@ -65,7 +59,7 @@ class LabelsHook(Hook):
         """Weights from the stock Runner know the classes in their training file's order."""
         meta = checkpoint.get('meta', {})
         counted = {
-            mode: label_counts_of(next(leaves(own))) for mode, own in _datasets(runner).items()
+            mode: label_counts_of(next(leaves(own))) for mode, own in built_datasets(runner).items()
         }
         census, stored = next(iter(counted.values()), None), classes_of(meta.get('dataset_meta'))
         if _KEY in meta or self._is_fine_tuning() or not census:

@@ -3,11 +3,12 @@
 They work under any Runner. ResilientRunner puts the guards of step.py before them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from mmengine.hooks import ParamSchedulerHook
+from mmengine.registry import LOOPS
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
 from torch.utils.data import DataLoader
 
@@ -21,15 +22,16 @@ from mmext.compat.runners import (
     set_last_step,
     validation_is_due,
 )
+from mmext.core.protocols import DataBatch
 from mmext.core.random_state import seed_generators
 from mmext.data.position import Position
 
 from .dataloader import GuardedLoader, loads_by_index
-from .resilience import HasResilience
 from .resume.progress import Pace, PacedSchedulerHook
 from .resume.restore import LoadedState
 from .resume.sampler_recipe import SamplerRecipe
 from .resume.tracker import ProgressHook, Tracker
+from .runner_options import HasResilience
 
 
 class LoaderWithoutIndices(TypeError):
@@ -183,7 +185,7 @@ class IdleLoader:
     def __init__(self, loader: DataLoader) -> None:
         self.dataset, self.was_started = loader.dataset, False
 
-    def __iter__(self) -> Iterator[object]:
+    def __iter__(self) -> Iterator[DataBatch]:
         self.was_started = True
         return iter(())
 
@@ -193,3 +195,43 @@ def draw_workers_seed() -> torch.Tensor:
     state = torch.get_rng_state()
     torch.empty((), dtype=torch.int64).random_()
     return state
+
+
+_RESUMABLE = {
+    EpochBasedTrainLoop: ResumableEpochBasedTrainLoop,
+    IterBasedTrainLoop: ResumableIterBasedTrainLoop,
+}
+
+
+def build_resumable(runner: Runner, build: Callable, loop: BaseLoop | dict) -> BaseLoop:
+    """``build`` a stock loop's config as the resumable loop, and any other as it is."""
+    stock = _loop_class(loop) if isinstance(loop, dict) else None
+    if stock is None or stock not in _RESUMABLE:
+        return build(loop)
+    options = {key: loop[key] for key in loop if key not in ('type', 'by_epoch')}
+    try:
+        return build(dict(options, type=_RESUMABLE[stock]))
+    except LoaderWithoutIndices as error:
+        options.pop('_scope_', None)
+        return stock(runner, error.loader, **options)
+
+
+def plain_loop_warning(loop: BaseLoop) -> str:
+    remedy = 'derive it from ResumableEpochBasedTrainLoop or ResumableIterBasedTrainLoop'
+    if type(loop) in _RESUMABLE and not loads_by_index(loop.dataloader):
+        remedy = 'its dataloader has no batches of indices'
+    return (
+        f'{type(loop).__name__} runs as it is, without seeded steps, an exact resume, or the '
+        f'guards against signals, bad steps and bad samples: {remedy}.'
+    )
+
+
+def _loop_class(options: dict) -> type[BaseLoop] | None:
+    if ('type' in options) == ('by_epoch' in options):  # The Runner refuses these.
+        return None
+    if 'by_epoch' in options:
+        return EpochBasedTrainLoop if options['by_epoch'] else IterBasedTrainLoop
+    if not isinstance(options['type'], str):
+        return options['type']
+    with LOOPS.switch_scope_and_registry(options.get('_scope_')) as loops:
+        return loops.get(options['type'])

@@ -11,8 +11,7 @@ from pathlib import Path
 import torch
 from mmengine.config import Config
 from mmengine.optim import BaseOptimWrapper
-from mmengine.registry import LOOPS
-from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, Runner
+from mmengine.runner import BaseLoop, Runner
 from torch.utils.data import DataLoader
 
 from mmext.compat.classes import mix_in
@@ -60,33 +59,23 @@ from .checkpoint.portable_config import PortableConfigHook
 from .checkpoint.rank_state import gather_rank_states, hidden_state_only
 from .checkpoint.saver import refuse_spoilt_weights
 from .checkpoint.weights import LoadedWeights
-from .dataloader import GuardedLoader, loads_by_index
+from .dataloader import GuardedLoader
 from .ddp import RepeatableDDP
 from .eval_loops import GuardedEvalLoop
 from .labels_hook import LabelsHook
-from .loops import (
-    LoaderWithoutIndices,
-    ResumableEpochBasedTrainLoop,
-    ResumableIterBasedTrainLoop,
-    ResumableLoop,
-)
+from .loops import ResumableLoop, build_resumable, plain_loop_warning
 from .oom.collective_record import CollectiveRecord
-from .oom.recoveries import RecoveryReports
+from .oom.retry import RecoveryReports
 from .optim import GuardedOptimWrapper
 from .recovery.non_finite import call_hooks_after_skipped_step
-from .resilience import Resilience
 from .resume.edits_hook import EditsHook
 from .resume.settings import settings_of
 from .resume.starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
-from .start_request import StartRequest
+from .runner_options import Resilience, StartRequest
 from .step import GuardedTrainLoop
 
 _TIMESTAMP = '%Y%m%d_%H%M%S'  # MMEngine names a run's folder so.
 _HOOKS = (GPUMemoryHook, HostMemoryHook, OOMReportHook, PhaseTimerHook, HangWatchdogHook)
-_RESUMABLE = {
-    EpochBasedTrainLoop: ResumableEpochBasedTrainLoop,
-    IterBasedTrainLoop: ResumableIterBasedTrainLoop,
-}
 
 
 class ResilientRunner(BaseRunner, NeedsNoPatches):
@@ -175,7 +164,9 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         return mix_in(Runner.build_dataloader(dataloader, seed, diff_rank_seed), GuardedLoader)
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        return self._build_loop('train', self._build_resumable, loop)
+        return self._build_loop(
+            'train', partial(build_resumable, self, super().build_train_loop), loop
+        )
 
     def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         return self._build_loop('val', super().build_val_loop, loop)
@@ -205,18 +196,6 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             else:
                 super().call_hook(fn_name, **kwargs)
 
-    def _build_resumable(self, loop: BaseLoop | dict) -> BaseLoop:
-        """Build a stock loop's config as the resumable loop, and any other as it is."""
-        stock = _loop_class(loop) if isinstance(loop, dict) else None
-        if stock is None or stock not in _RESUMABLE:
-            return super().build_train_loop(loop)
-        options = {key: loop[key] for key in loop if key not in ('type', 'by_epoch')}
-        try:
-            return super().build_train_loop(dict(options, type=_RESUMABLE[stock]))
-        except LoaderWithoutIndices as error:
-            options.pop('_scope_', None)
-            return stock(self, error.loader, **options)
-
     def train(self) -> torch.nn.Module:
         """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""
         if self._has_only_scored:
@@ -231,7 +210,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         ):
             loop = self.train_loop
             if loop is not None and not isinstance(loop, ResumableLoop):
-                self._warn_of_plain_loop(loop)
+                self.logger.warning(plain_loop_warning(loop))
                 stop_request.stop_listening()
             self._is_training = True
             try:
@@ -257,26 +236,15 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
     @contextmanager
     def _evaluating(self, mode: Mode) -> Iterator[None]:
         with self.monitor.recording(mode), Patches() as patches:
-            loop = self.val_loop if mode == 'val' else self.test_loop
-            if isinstance(loop, GuardedEvalLoop):
+            if loop := self.val_loop if mode == 'val' else self.test_loop:
                 retry_parts = None
                 if self.resilience.on_oom == 'retry':
                     reports = RecoveryReports(self, patches, Recorder(self, 'guards'))
                     retry_parts = CollectiveRecord(patches), reports
-                patches.enter_context(loop.guarding(retry_parts, is_in_training=False))
+                guarded = mix_in(loop, GuardedEvalLoop)
+                guarded.guarded_mode = mode
+                patches.enter_context(guarded.guarding(retry_parts, is_in_training=False))
             yield
-
-    def _warn_of_plain_loop(self, loop: BaseLoop) -> None:
-        is_stock = type(loop) in _RESUMABLE and not loads_by_index(loop.dataloader)
-        remedy = (
-            'its dataloader has no batches of indices'
-            if is_stock
-            else 'derive it from ResumableEpochBasedTrainLoop or ResumableIterBasedTrainLoop'
-        )
-        self.logger.warning(
-            f'{type(loop).__name__} runs as it is, without seeded steps, an exact resume, or the '
-            f'guards against signals, bad steps and bad samples: {remedy}.'
-        )
 
     def load_or_resume(self) -> None:
         if self._is_training:
@@ -406,14 +374,3 @@ def _free_timestamp(work_dir: str, timestamp: str) -> str:
         later = datetime.strptime(timestamp, _TIMESTAMP) + timedelta(seconds=1)
         timestamp = later.strftime(_TIMESTAMP)
     return timestamp
-
-
-def _loop_class(options: dict) -> type[BaseLoop] | None:
-    if ('type' in options) == ('by_epoch' in options):  # The Runner refuses these.
-        return None
-    if 'by_epoch' in options:
-        return EpochBasedTrainLoop if options['by_epoch'] else IterBasedTrainLoop
-    if not isinstance(options['type'], str):
-        return options['type']
-    with LOOPS.switch_scope_and_registry(options.get('_scope_')) as loops:
-        return loops.get(options['type'])

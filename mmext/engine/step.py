@@ -1,6 +1,7 @@
 """A training step under ResilientRunner, with all that guards it. Start at ``run_iter``."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from mmengine.optim import OptimWrapper
@@ -20,7 +21,7 @@ from .ddp import average_in_rank_order
 from .eval_loops import GuardedEvalLoop
 from .loops import ResumableLoop
 from .oom.collective_record import CollectiveRecord
-from .oom.recoveries import RecoveryReports
+from .oom.retry import Outputs, RecoveryReports
 from .oom.training_retry import TrainingRetry, why_no_retry
 from .optim import GuardedOptimWrapper
 from .recovery.bad_samples import BadSamples
@@ -135,9 +136,11 @@ class StepGuards:
         for wrapper in optim_wrappers(runner.optim_wrapper):
             patches.set(GuardedOptimWrapper.adopt(wrapper), 'guards', self)
 
-    def train_step(self, step: Callable, *args: object, **kwargs: object) -> object:
+    def train_step(self, step: Callable, *args: object, **kwargs: object) -> Outputs:
         """The model's step, and once more if it runs out of memory."""
-        return self.retry.run(step, *args, **kwargs) if self.retry else step(*args, **kwargs)
+        if self.retry:
+            step = partial(self.retry.run, step)
+        return step(*args, **kwargs)
 
     def backward(self, wrapper: OptimWrapper, loss: torch.Tensor, run: Callable[[], None]) -> None:
         check = self.non_finite.begin_check(wrapper, loss)

@@ -10,11 +10,18 @@ from mmengine.evaluator import BaseMetric
 from rasterio import Affine
 
 from mmext.core.log import get_logger
+from mmext.core.protocols import DataBatch
 from mmext.geo.io.grid import Grid, Window
 from mmext.geo.io.scene import fingerprint
 from mmext.geo.io.scene_names import file_name
-from mmext.geo.stitching.merge import EDGE, Detections, merge_tiles
-from mmext.geo.stitching.tile_edges import as_detections, cut_by_scene, on_valid_pixels
+from mmext.geo.stitching.merge import (
+    EDGE,
+    Detections,
+    as_detections,
+    cut_by_scene,
+    merge_tiles,
+    on_valid_pixels,
+)
 from mmext.geo.targets.boxes import centres
 from mmext.geo.targets.masks import Mask, predicted_masks, union
 
@@ -58,7 +65,7 @@ class SceneMetric(BaseMetric):
     scores_masks = False  # If the model gives any.
     kept_scenes: list[WholeScene] | None = None  # Set it to a list, and rank 0 fills that.
 
-    def process(self, data_batch: object, data_samples: Sequence[dict]) -> None:
+    def process(self, data_batch: DataBatch, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             if 'scene_objects' not in sample:
                 raise ValueError(
@@ -119,7 +126,7 @@ def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
     areas = objects[:, 7] if objects.shape[1] > 7 else None  # Older --out files have none.
     points = objects[:, 8:] if objects.shape[1] > 8 else centres(objects[:, 1:5])
     truth = GroundTruth(objects[:, 1:5], objects[:, 5].astype(int), objects[:, 6] > 0, areas)
-    found, members = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
+    found, members, _ = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
     extents = np.concatenate([tile.extents for tile in tiles])[firsts].astype(float)
     parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
     cut = np.array([any(map(parts_cut.__getitem__, own)) for own in members], bool)

@@ -13,12 +13,11 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
+from mmext.geo.io.geometry import between_grids
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import between_grids
-from mmext.geo.stitching.merge import Detections
+from mmext.geo.stitching.merge import Detections, on_ground
 from mmext.geo.stitching.object_store import ObjectStore, SceneObjects
 from mmext.geo.stitching.seams import Borders, Sightings, groups, similarity_of
-from mmext.geo.stitching.tile_edges import on_ground
 from mmext.geo.targets.boxes import area, centres, iou, touching
 from mmext.geo.targets.masks import union
 

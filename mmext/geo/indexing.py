@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from mmext.core.index import DependsOn, Index
 from mmext.core.options import option
+from mmext.core.protocols import DependsOn, Index
 
 from .cache.blocks import BlockCache
 from .cache.reader import SceneReader, check_tile_bytes, scene_arrays
 from .io.band_stack import describe_scene
 from .io.find_scenes import SceneSpec, WithSidecars, describe_all, find_scenes
-from .io.ground import unit_metres
+from .io.geometry import unit_metres
 from .io.scene import Scene, fingerprint
 from .io.scene_names import BAND, FilePattern, file_name, public_name
 from .io.view import View, band_file
@@ -59,7 +59,7 @@ class Indexer:
     prefix: str
     view: View
     labels: Sequence[FilePattern]
-    classes: Sequence[object]
+    classes: Sequence[str | int]
     label_field: str | None
     point_size: float | None
     label_crs: str | None
@@ -174,7 +174,7 @@ class Indexer:
         for path in paths:
             for file in (band_file(path, band) for band in bands or ()) if BAND in path else [path]:
                 will_open(file)
-        return describe_all(paths, lambda path: describe_scene(path, *self.view))
+        return describe_all(paths, lambda path: describe_scene(path, self.view))
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
         scenes, tiles = [], 0

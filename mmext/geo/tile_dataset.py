@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 from rasterio import __gdal_version__
 
-from mmext.core.index import BuildIndex, Index
 from mmext.core.options import positive_number, share, true_or_false, whole_number
+from mmext.core.protocols import BuildIndex, Index
 from mmext.core.sizes import format_size
 from mmext.dist.store import job_store
 
@@ -68,7 +68,7 @@ class TileDataset:
         scenes: SceneSpec | Scene,
         ann_file: str | os.PathLike | Sequence[str | os.PathLike] | None = None,
         data_root: str | os.PathLike | None = '',
-        scene_folder: str | os.PathLike = '',
+        data_prefix: dict | None = None,
         label_field: str | None = None,
         label_crs: str | None = None,
         label_layer: str | None = None,
@@ -87,13 +87,10 @@ class TileDataset:
         random_windows: bool = False,
         gsd: float | None = None,
         scale_offset: Sequence | Literal[False] | None = None,
-        classes: Sequence = (),
-        filter_cfg: Mapping | None = None,
-        test_mode: bool = False,
-        lazy_init: bool = False,
+        **kwargs: object,
     ) -> None:
-        check_types(TILE_OPTIONS, locals())
-        check_filters(filter_cfg or {})
+        check_types(TILE_OPTIONS, dict(locals(), **kwargs))
+        check_filters(cast(dict, kwargs.get('filter_cfg') or {}))
         self.tile_size = whole_number(tile_size, 'tile_size')
         self.overlap = whole_number(overlap, 'overlap', least=0)
         if overlap >= tile_size:
@@ -107,7 +104,7 @@ class TileDataset:
         self.point_size = None if point_size is None else positive_number(point_size, 'point_size')
         self._cache_config = CacheConfig.parse(cache)
         self._root = join('', os.fspath(data_root or ''))
-        self._prefix = os.fspath(scene_folder)
+        self._prefix = (data_prefix or {}).get('img', '')
         self._labels = label_patterns(self._root, ann_file)
         self.class_map = dict(class_map) if class_map else None
         self.aoi = (
@@ -117,9 +114,14 @@ class TileDataset:
         )
         self.split = None if split is None else GroundSplit.checked(split)
         self.random_windows = true_or_false(random_windows, 'random_windows')
+        self._set_up(**kwargs)  # type: ignore[arg-type]
+
+    def _set_up(
+        self, classes: Sequence = (), filter_cfg: Mapping | None = None, test_mode: bool = False
+    ) -> None:
+        """Takes the other options. An adapter has those of its toolbox instead."""
         self._classes, self.filter_cfg, self.test_mode = classes, filter_cfg, test_mode
-        if not lazy_init:
-            self.full_init()
+        self.full_init()
 
     def full_init(self) -> None:
         """Read the scenes' headers and the labels, unless that has been done."""

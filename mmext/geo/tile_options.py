@@ -13,16 +13,18 @@ from mmext.core.tokens import without_tokens
 from .io.scene_names import FilePattern
 
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
-PATH = str, os.PathLike
+_PREFIX = "a dict, as in dict(img='images')"
+_PATH = str, os.PathLike
 OptionTypes = Mapping[
     str, tuple[tuple[type, ...], str]
 ]  # What each takes beside None, and in words.
 TILE_OPTIONS: OptionTypes = dict(
-    ann_file=(PATH, "a path, a pattern such as 'labels/{stem}.json', or a list of those"),
-    aoi=((*PATH, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
+    ann_file=(_PATH, "a path, a pattern such as 'labels/{stem}.json', or a list of those"),
+    aoi=((*_PATH, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),
     split=((Mapping,), "a dict, as in dict(part='train', val=0.2, seed=0)"),
     class_map=((Mapping,), "a dict, as in {'Oak': 'tree'}"),
-    data_root=(PATH, 'one path'),
+    data_root=(_PATH, 'one path'),
+    data_prefix=((Mapping,), _PREFIX),
     label_field=((str,), "a field's name"),
     label_layer=((str, int), "a layer's name"),
     filter_cfg=((Mapping,), 'a dict, as in dict(filter_empty_gt=True)'),
@@ -35,6 +37,8 @@ def check_types(known: OptionTypes, options: Mapping) -> None:
         parts = value if name == 'ann_file' and isinstance(value, list | tuple) else [value]
         if value is not None and not all(isinstance(part, types) for part in parts):
             raise ValueError(without_tokens(f'{name}={value!r} must be {words}'))
+    if not isinstance((prefix := options.get('data_prefix') or {}).get('img', ''), _PATH):
+        raise ValueError(f'data_prefix={prefix!r} must be {_PREFIX}')
 
 
 def check_filters(filters: Mapping) -> None:

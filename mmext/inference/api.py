@@ -3,7 +3,6 @@
 import copy
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Literal
 
 from mmengine.config import Config
@@ -46,26 +45,15 @@ def predict_scenes(
         skip_bad: If a scene was left out, ``OUTPUT.skipped.txt`` exists afterwards.
     """
 
+    given = dict(locals())
+
     def of_tiles(stage: Stage, done: int, total: int | None) -> None:
         if progress and total and stage == 'Tiles':
             progress(done, total)
 
     share(score_thr, 'score_thr')
-    request = PredictRequest(
-        config=copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config),
-        checkpoint=os.fspath(checkpoint),
-        scenes=scenes,
-        output=Path(output),
-        score_thr=score_thr,
-        boxes_only=boxes_only,
-        aoi=aoi,
-        resume=resume,
-        skip_bad=skip_bad,
-        points=points,
-        format=format,
-        picture=Path(picture) if picture else None,
-        separate=separate,
-        as_is=as_is,
-        merge_dates=merge_dates,
+    given['config'] = (
+        copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
     )
+    request = PredictRequest.of(given)
     return Predictor(request, of_tiles).complete().detections

@@ -1,11 +1,10 @@
 """The trained model, with all that decides what it finds in a tile."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pprint import pformat
-from typing import NamedTuple
 
 import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its job_settings.)
 import torch
@@ -37,11 +36,11 @@ class Detector:
         init_default_scope(config.get('default_scope') or 'mmdet')
         self.tiles, self.boxes_only = TileSource(config), boxes_only
         classes = self.tiles.example.metainfo.get('classes')
-        self.model, classes, kept, meta = load_trained(model_options(config), checkpoint, classes)
-        self.classes, self.imagery = list(map(str, classes)), TrainedImagery.of(meta)
+        self.model, self.classes, stored = _load_trained(config, checkpoint, classes)
+        self.imagery = TrainedImagery.of(stored.get('meta', {}))
         if self.imagery:
             self.tiles.follow(self.imagery)
-        self.validated = kept
+        self.validated = kept = Threshold.of(stored)
         self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
         self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
         self.on_cpu = get_device() == 'cpu'
@@ -68,27 +67,20 @@ def _digest_of(options: dict) -> str:
     return digest(pformat(ConfigDict(options).to_dict()))
 
 
-class Trained(NamedTuple):
-    model: BaseModel  # Ready to predict.
-    classes: Sequence  # The given ones, or else the checkpoint's.
-    threshold: Threshold | None
-    meta: Mapping  # The checkpoint's.
-
-
-def load_trained(options: dict, checkpoint: str, classes: Sequence | None) -> Trained:
-    model = build_model(options)
-    load = partial(load_checkpoint, model, checkpoint, map_location='cpu')
-    stored = load_fitting(model, checkpoint, load)
-    if not (names := check_class_names(checkpoint, stored, classes)):
+def _load_trained(
+    config: Config, path: str, classes: Sequence | None
+) -> tuple[BaseModel, list, dict]:
+    """The model, ready to predict; the given classes or else the checkpoint's; and the checkpoint."""
+    model = build_model(model_options(config))
+    stored = load_fitting(model, path, partial(load_checkpoint, model, path, map_location='cpu'))
+    if not (names := check_class_names(path, stored, classes)):
         raise ValueError(
-            f'neither the config nor {checkpoint} names the classes: '
+            f'neither the config nor {path} names the classes: '
             "give the dataset metainfo=dict(classes=('tree',))"
         )
     check_num_classes(model, [names])
     refuse_to_drop_bands(model)
-    return Trained(
-        model.to(get_device()).eval(), names, Threshold.of(stored), stored.get('meta', {})
-    )
+    return model.to(get_device()).eval(), list(map(str, names)), stored
 
 
 def try_channels_last(model: BaseModel, channels: int) -> bool:

@@ -18,8 +18,8 @@ from scipy.sparse.csgraph import connected_components
 from mmext.det.hooks.tile_drawing import as_picture
 from mmext.det.visualization.pictures import class_key, colour, save, show
 from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.geometry import between_grids, moved, whole
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import between_grids, moved, whole
 from mmext.geo.io.resample import resampled
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name

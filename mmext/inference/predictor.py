@@ -22,15 +22,13 @@ from mmext.geo.stitching.tile_results import TileResults, merge_in_bands
 from mmext.geo.writers.output import Output, check_writable, naming_a_full_disk, spare
 
 from .detector import Detector
-from .journal import Journal, connect
 from .map_picture import draw_map
 from .replicas import Replicas
 from .request import OnProgress, PredictOutcome, PredictRequest
-from .skipped import Skipped
-from .survey import aoi_of, survey
+from .survey import Skipped, aoi_of, survey
 from .task_loops import help_out, lead
 from .task_queue import Helper, JobSettings, Leader
-from .tasks import PlannedScene, Task, digest, tasks_of
+from .tasks import Journal, PlannedScene, Task, connect, digest, tasks_of
 
 
 def _prepared(request: PredictRequest) -> tuple[Detector, list[str]]:

@@ -26,8 +26,7 @@ from mmext.det.dataset import CachedRasterDataset
 from mmext.geo.io.geometry import apply_affine, mask_outline
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import is_url
-from mmext.geo.stitching.merge import EDGE
-from mmext.geo.stitching.tile_edges import as_detections, cut_by_scene, on_valid_pixels, reaching
+from mmext.geo.stitching.merge import EDGE, as_detections, cut_by_scene, on_valid_pixels, reaching
 from mmext.geo.stitching.tile_results import ROW, TileResults
 from mmext.geo.tiling.windows import Tiling
 

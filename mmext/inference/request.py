@@ -1,8 +1,8 @@
 """What is asked of ``predict``, and what comes of it."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -33,6 +33,14 @@ class PredictRequest:
     separate: bool
     as_is: bool
     merge_dates: bool
+
+    @classmethod
+    def of(cls, given: Mapping) -> 'PredictRequest':
+        """``given`` may have other names too, and paths as texts."""
+        own = {field.name: given[field.name] for field in fields(cls)}
+        own.update(checkpoint=os.fspath(own['checkpoint']), output=Path(own['output']))
+        own['picture'] = Path(own['picture']) if own['picture'] else None
+        return cls(**own)
 
 
 class PredictOutcome(NamedTuple):

@@ -5,13 +5,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 import shapely
 
+from mmext.core.atomic_write import atomic_write
 from mmext.core.log import get_logger
+from mmext.core.tokens import without_tokens
 from mmext.det.input_check import (
+    InputMismatch,
     InputWarning,
     check_values,
     gain_to_8_bits,
@@ -24,12 +28,11 @@ from mmext.det.trained_imagery import TrainedImagery, levels_of
 from mmext.geo.indexing import MAX_TILES, count_tiles
 from mmext.geo.io.network import AT_ONCE
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import FilePattern, is_url
+from mmext.geo.io.scene_names import FilePattern, absolute, is_url, public_name
 from mmext.geo.labels.aoi import MissingAoi, OutsideAoi, surveyed_areas
 
 from .detector import Detector
 from .request import OnProgress, PredictRequest
-from .skipped import Skipped
 from .tasks import Fit, PlannedScene
 from .tile_source import TileSource
 
@@ -37,6 +40,42 @@ Value = TypeVar('Value')
 _EVERYWHERE = 'to map all of the scenes, give --everywhere (aoi=False)'
 _AT_A_TIME = 256
 _UNITS = {255: '0 to 1', 1: '0 to 255', 1 / 257: '0 to 65535'}  # By the gain to 8 bits.
+
+
+class Skipped:
+    def __init__(self, paths: Sequence[str], is_allowed: bool) -> None:
+        self._paths, self._is_allowed = paths, is_allowed
+        self.reasons: dict[int, str] = {}  # By the scene's number.
+
+    def add(self, number: int, error: OSError | ValueError) -> None:
+        """Raises, unless skipping is allowed."""
+        if not self._is_allowed:
+            also = ', and --as-is takes them as they are' * isinstance(error, InputMismatch)
+            kind = OSError if isinstance(error, OSError) else ValueError
+            text = (
+                f'{str(error).removesuffix(".")}. (--skip-bad goes on without such scenes{also}.)'
+            )
+            raise kind(text) from error
+        if number not in self.reasons:
+            get_logger().warning(without_tokens(f'Skipped: {error}'))
+        self.reasons[number] = str(error)
+
+    def all_of_them(self) -> ValueError:
+        first = self.reasons[min(self.reasons)]
+        return ValueError(f'no scene can be mapped, so nothing is written. The first: {first}')
+
+    def write(self, listing: Path) -> None:
+        """As a list that ``scenes`` can take, with each reason as a comment."""
+        if not self.reasons:
+            listing.unlink(missing_ok=True)
+            return
+        lines = (
+            f'# {" ".join(without_tokens(reason).split())}\n'
+            f'{public_name(absolute(self._paths[number]))}\n'
+            for number, reason in sorted(self.reasons.items())
+        )
+        with atomic_write(listing, 'Make room, and go on with --resume.') as partial:
+            partial.write_text(''.join(lines), 'utf-8', 'backslashreplace')
 
 
 def aoi_of(request: PredictRequest, tiles: TileSource) -> FilePattern | None:

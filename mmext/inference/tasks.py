@@ -1,18 +1,36 @@
-"""The pieces in which work is handed out, kept and resumed. They do not depend on who does them."""
+"""The pieces in which work is handed out, and the journal that keeps finished ones for a resume.
+
+Tasks do not depend on the number of processes. docs/records.md has the journal's format.
+"""
 
 import hashlib
 import json
+import shutil
+import sqlite3
+import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import shapely
 
+from mmext.core.errors import check_format
+from mmext.core.folder_lock import FolderLock
 from mmext.geo.io.scene import Scene
 from mmext.geo.tiling.windows import Tiling, meeting
 
 _TASK_PIXELS = 2**20  # Some seconds of a CPU, and a tenth of a second of a GPU.
 _TASKS_AT_A_TIME = 256
+_VERSION = 1
+_COMMIT_SECONDS = 1
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE IF NOT EXISTS runs (settings TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS tasks (key TEXT PRIMARY KEY, faults TEXT, seen BLOB);
+PRAGMA user_version = {_VERSION};
+COMMIT;
+"""
 
 
 class Fit(NamedTuple):
@@ -69,3 +87,74 @@ def tasks_of(planned: PlannedScene, tiling: Tiling, batch_size: int, run: str) -
         for part in np.split(numbers, np.flatnonzero(np.diff(numbers // size)) + 1):
             if tiles := part.tolist():
                 yield Task(number, scene.id, fit, tiles, digest(identity, tiles))
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """Without SQLite's locks, which many shared disks lack. The folder has a lock of its own."""
+    return sqlite3.connect(f'{path.absolute().as_uri()}?nolock=1', uri=True)
+
+
+class Journal:
+    def __init__(self, output: Path) -> None:
+        self.folder = output.with_name(f'{output.name}.resume')
+        self.scratch = self.folder / 'scratch'  # For what a resume makes anew.
+        self.folder.mkdir(exist_ok=True)
+        try:
+            self._lock = FolderLock(self.folder / 'lock')
+        except BlockingIOError:
+            raise OSError(
+                f'another process is writing {output}: wait for it, or choose another output. '
+                'For tasks of srun to share the work, give --launcher slurm.'
+            ) from None
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+        self._file, self._committed = connect(self.folder / 'tiles.sqlite'), time.monotonic()
+        self._is_empty = False
+
+    def begin(self, settings: dict[str, str], resume: bool) -> None:
+        try:
+            (version,) = self._file.execute('PRAGMA user_version').fetchone()
+        except sqlite3.DatabaseError as error:
+            raise ValueError(f'{self.folder} is damaged ({error}): remove it') from None
+        check_format(version, _VERSION, str(self.folder))
+        self._file.executescript(_SCHEMA)
+        self._is_empty = not self._file.execute('SELECT 1 FROM tasks LIMIT 1').fetchone()
+        runs = [json.loads(text) for (text,) in self._file.execute('SELECT * FROM runs')]
+        if resume and not self._is_empty and settings not in runs:
+            changed = [name for name, value in settings.items() if runs[-1].get(name) != value]
+            raise ValueError(
+                f'{self.folder} is of a run with another {" and ".join(changed)}: give the same as '
+                'then, or leave out --resume to start anew'
+            )
+        with self._file:
+            self._file.execute('REPLACE INTO runs VALUES (?)', [json.dumps(settings)])
+
+    def has(self, key: str) -> bool:
+        """A task in which a tile could not be read is to be done again."""
+        query = "SELECT 1 FROM tasks WHERE key = ? AND faults = '[]'"
+        return self._file.execute(query, [key]).fetchone() is not None
+
+    def get(self, key: str) -> Result:
+        query = 'SELECT seen, faults FROM tasks WHERE key = ?'
+        seen, faults = self._file.execute(query, [key]).fetchone()
+        return Result(seen, tuple(json.loads(faults)))
+
+    def put(self, key: str, result: Result) -> None:
+        row = key, json.dumps(result.faults), result.seen
+        self._file.execute('REPLACE INTO tasks VALUES (?, ?, ?)', row)
+        self._is_empty = False
+
+    def commit(self, at_once: bool = False) -> None:
+        if at_once or time.monotonic() > self._committed + _COMMIT_SECONDS:
+            self._file.commit()
+            self._committed = time.monotonic()
+
+    def close(self, is_needed: bool) -> None:
+        self._file.close()
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        if self._is_empty or not is_needed:
+            # On NFS, a file that is still open keeps its folder from being removed.
+            (self.folder / 'tiles.sqlite').unlink(missing_ok=True)
+            self._lock.close()
+            shutil.rmtree(self.folder, ignore_errors=True)
+        self._lock.close()

@@ -88,7 +88,7 @@ class TileSource:
 
     def describe(self, path: str, fit: Fit | None = None) -> Scene:
         view = self._view._replace(bands=[*fit.bands]) if fit and fit.bands else self._view
-        scene = describe_scene(path, *view)
+        scene = describe_scene(path, view)
         return resampled(scene, with_size(scene.grid, *fit.size)) if fit and fit.size else scene
 
     def tiling(self, scene: Scene) -> Tiling:

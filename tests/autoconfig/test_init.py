@@ -14,7 +14,7 @@ from rasterio import Affine
 from shapely import Point, box
 
 from mmext.cli import main
-from mmext.compat import hub
+from mmext.compat import object_stores
 from tests.support.runs import On, build
 from tests.support.scenes import TRANSFORM, scene_boxes, write_labels, write_scene
 
@@ -326,7 +326,7 @@ def test_weights_that_cannot_be_had_are_left_out(tmp_path, capsys, monkeypatch):
 
 def test_real_project_starts_from_real_weights(real_data):
     try:
-        weights = hub.load_from_hub('hf://timm/resnet18.a1_in1k')
+        weights = object_stores.load_from_hub('hf://timm/resnet18.a1_in1k')
     except OSError as error:
         pytest.skip(f'Hugging Face is out of reach: {error}')
     scenes = real_data / 'urban-trees/val'

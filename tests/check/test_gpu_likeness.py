@@ -12,8 +12,7 @@ from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from mmengine.runner import Runner
 
-from mmext.check.dry_run import DryRun
-from mmext.check.tensor_counter import count_step
+from mmext.check.dry_run import DryRun, count_step
 from mmext.check.verdict import check_job
 from mmext.check.worst_batch import find_worst_batch
 from mmext.cli import main

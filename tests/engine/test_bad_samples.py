@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from mmext.core.errors import DeliberateError
-from mmext.engine.resilience import Resilience
+from mmext.engine.runner_options import Resilience
 from tests.support.coco import write_album
 from tests.support.detectors import detector_config, recorder
 from tests.support.ranks import run_ranks

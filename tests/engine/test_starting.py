@@ -18,7 +18,7 @@ from mmengine.registry import HOOKS, RUNNERS
 
 from mmext import JobStopped
 from mmext.cli import main
-from mmext.engine.start_request import StartRequest
+from mmext.engine.runner_options import StartRequest
 from tests.support.families import family_job
 from tests.support.faults import fault, with_faults
 from tests.support.ranks import run_ranks, started, wait_until

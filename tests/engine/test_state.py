@@ -6,7 +6,7 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS, MODELS, init_default_scope
 
-from mmext.core.machine import host_memory
+from mmext.core.processes import host_memory
 from mmext.geo.cache import blocks, cache_config, cache_file
 from tests.support.families import family_job
 from tests.support.mask_rcnn import STOCK_CONFIGS

@@ -169,7 +169,7 @@ def found(*rows):
 def test_merging_by_hand():
     left = found((85, 10, 100, 30, 0.9, 0), (70, 50, 80, 60, 0.5, 0), (71, 50, 81, 60, 0.4, 0))
     right = found((25, 11, 50, 30, 0.6, 0), (10, 50, 20, 60, 0.7, 1))
-    merged, members = merge_tiles(
+    merged, members, _ = merge_tiles(
         [((0, 0, 100, 100), left), ((60, 0, 100, 100), right)], (160, 100)
     )
     # The whole view wins over the cut one. Other classes, and a tile's own boxes, stay apart.
@@ -178,7 +178,7 @@ def test_merging_by_hand():
 
 
 def test_no_detection_at_all():
-    merged, members = merge_tiles([((0, 0, 9, 9), found())], (9, 9))
+    merged, members, _ = merge_tiles([((0, 0, 9, 9), found())], (9, 9))
     assert merged.boxes.shape == (0, 4) and members == []
 
 

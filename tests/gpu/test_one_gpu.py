@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from mmengine.config import Config
 
+from mmext.check.dry_run import count_step
 from mmext.check.forecast import Forecast, Load
-from mmext.check.tensor_counter import count_step
 from mmext.compat.collectives import group_timeout, issued_collectives
 from mmext.compat.gpu_kernels import imitate_cuda_kernels
 from mmext.compat.patches import Patches

@@ -20,7 +20,7 @@ from mmext.cli import main, progress_bar
 from mmext.dist.env import free_port
 from mmext.geo.stitching.object_store import ObjectStore
 from mmext.geo.writers.output import Output
-from mmext.inference import journal, store_server, task_queue, tasks
+from mmext.inference import store_server, task_queue, tasks
 from mmext.inference.replicas import Replicas
 from tests.support.forked import forked_output
 from tests.support.ranks import command, run_ranks, started, wait_until
@@ -53,7 +53,7 @@ def county(tmp_path, monkeypatch):
 
 def note_tiles(root, name, before=lambda count: None):
     """In a process of its own: tasks are small, and the tiles of each are noted as it starts."""
-    tasks._TASK_PIXELS, journal._COMMIT_SECONDS = A_TASK * 64**2, 0
+    tasks._TASK_PIXELS, tasks._COMMIT_SECONDS = A_TASK * 64**2, 0
     do, begun = Replicas._do, []
 
     def noting(lanes, task, *args):
@@ -125,7 +125,7 @@ def test_a_scene_that_has_changed_is_done_again(tmp_path, county):
 
 def test_a_journal_that_is_in_use_damaged_or_newer(tmp_path, county):
     interrupted(tmp_path)
-    held, path = journal.Journal(tmp_path / 'out.csv'), tmp_path / 'out.csv.resume/tiles.sqlite'
+    held, path = tasks.Journal(tmp_path / 'out.csv'), tmp_path / 'out.csv.resume/tiles.sqlite'
     with pytest.raises(OSError, match=r'another process is writing .*out\.csv'):
         first_step(tmp_path)
     held.close(is_needed=True)

@@ -21,7 +21,7 @@ from mmext.cli import main
 from mmext.geo.io.geometry import reproject
 from mmext.geo.stitching import features
 from mmext.geo.writers import output, table
-from mmext.geo.writers.text_formats import as_text
+from mmext.geo.writers.table import as_text
 from tests.support.ranks import run_ranks
 from tests.support.scenes import CRS, write_coco, write_labels, write_scene
 from tests.support.spots import (

@@ -4,7 +4,7 @@ import time
 from types import SimpleNamespace
 
 from mmext.dist import store
-from mmext.monitor.probes import even_steps
+from mmext.monitor.hooks import launch_checks
 from mmext.monitor.records.run_records import RunRecords
 from tests.support.detectors import detector_config
 from tests.support.ranks import started
@@ -56,7 +56,7 @@ def test_the_stores_host_stays_until_every_rank_knows(tmp_path):
 
 
 def given_up_on(rank, work_dir):
-    even_steps.PATIENCE = 0.1
+    launch_checks.PATIENCE = 0.1
     train_unevenly(rank, work_dir, late_rank=1, delay=2)
 
 

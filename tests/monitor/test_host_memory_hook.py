@@ -53,7 +53,7 @@ def test_steady_growth_is_found_and_a_sawtooth_is_not(tmp_path, most, found):
 
 
 def test_little_memory_left_is_found(tmp_path, monkeypatch):
-    from mmext.core.machine import host_memory
+    from mmext.core.processes import host_memory
     from mmext.monitor.probes import process_tree
     from tests.test_host_memory import write_cgroup
 

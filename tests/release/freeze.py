@@ -24,7 +24,7 @@ from shapely import box
 import mmext
 from mmext.cli import main
 from mmext.core.errors import JobStopped
-from mmext.engine.resilience import Resilience
+from mmext.engine.runner_options import Resilience
 from mmext.inference import tasks
 from mmext.monitor.records import liveness
 from tests.engine.jobs import EPOCHS, job, saving, train

@@ -143,10 +143,10 @@ def test_resume_on_another_world_size_says_so(tmp_path):
 def test_stored_order_formats():
     hub = MessageHub('formats')
     hub.update_info('mmext/sample_order', dict(format=1, seed=5, world_size=1))
-    assert stored_seed.resumed_seed(hub) == 5
+    assert stored_seed.stored_order(hub).seed == 5
     hub.update_info('mmext/sample_order', dict(format=2))
     with pytest.raises(ValueError, match='upgrade mmext'):
-        stored_seed.resumed_seed(hub)
+        stored_seed.stored_order(hub)
 
 
 @pytest.mark.parametrize('loop', [EPOCHS | dict(max_epochs=1), RESUMABLE | dict(max_iters=1)])

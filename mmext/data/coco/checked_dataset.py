@@ -15,6 +15,7 @@ from mmext.compat.classes import loaded_classes
 from mmext.compat.datasets import on_new_datasets
 from mmext.compat.patches import Patches
 from mmext.core.errors import error_line
+from mmext.core.protocols import Samples
 from mmext.core.tokens import without_tokens
 
 from .mending import fill_area, has_box, in_file_order, list_by_name, turn_boxes
@@ -70,11 +71,11 @@ class LabelCounts:
         return '. '.join(parts) + '.'
 
 
-def label_counts_of(dataset: object) -> LabelCounts | None:
+def label_counts_of(dataset: Samples) -> LabelCounts | None:
     return getattr(dataset, _KEY, None)
 
 
-def label_count_lines(datasets: Iterable[object]) -> list[str]:
+def label_count_lines(datasets: Iterable[Samples]) -> list[str]:
     """Datasets that have read one file alike share a line."""
     return list(dict.fromkeys(str(own) for own in map(label_counts_of, datasets) if own))
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import repeat
 
+from mmengine.evaluator import BaseMetric
 from torch import nn
 from torch.utils.data import ConcatDataset
 
@@ -13,6 +14,7 @@ from mmext.compat.coco_metric import read_truth, score_by_name
 from mmext.compat.datasets import leaves
 from mmext.compat.heads import check_num_classes, class_counts, class_lists
 from mmext.compat.pipelines import all_transforms
+from mmext.compat.runners import Mode
 from mmext.core.errors import WrongNumClasses
 from mmext.core.protocols import HasRecords, Samples
 
@@ -23,9 +25,8 @@ _SAMPLED_IMAGES = 200
 
 
 def label_problems(
-    model: nn.Module | None, datasets: Mapping[str, Samples], most_bad_samples: int = 0
+    model: nn.Module | None, datasets: Mapping[Mode, Samples], most_bad_samples: int = 0
 ) -> Iterator[str]:
-    """``datasets`` are by mode: 'train', 'val' or 'test'."""
     parts = {mode: list(leaves(dataset)) for mode, dataset in datasets.items()}
     for mode, own in parts.items():
         counted = [census for leaf in own if (census := label_counts_of(leaf))]
@@ -97,7 +98,7 @@ def _numbered_in_two_ways(parts: Sequence[Samples]) -> Iterator[str]:
         yield from _needs_file_order(others[0], census)
 
 
-def _needs_file_order(reader: object, census: LabelCounts) -> Iterator[str]:
+def _needs_file_order(reader: Samples | BaseMetric, census: LabelCounts) -> Iterator[str]:
     if census.file_order != census.classes:
         yield (
             f'{type(reader).__name__} numbers the classes as its file lists them, and {census.file} '
@@ -106,7 +107,7 @@ def _needs_file_order(reader: object, census: LabelCounts) -> Iterator[str]:
         )
 
 
-def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
+def _in_two_orders(parts: Mapping[Mode, list[Samples]]) -> Iterator[str]:
     named = [
         (mode, tuple(metainfo['classes']))
         for mode, own in parts.items()
@@ -125,7 +126,7 @@ def _in_two_orders(parts: Mapping[str, list[Samples]]) -> Iterator[str]:
 
 
 def fit_metrics(
-    metrics: Sequence[object], dataset: Samples, mode: str, one_for_each: bool
+    metrics: Sequence[BaseMetric], dataset: Samples, mode: str, one_for_each: bool
 ) -> Iterator[str]:
     """Have each ``CocoMetric`` read its file as the dataset has. Gives what would still end it.
 
@@ -146,7 +147,9 @@ def fit_metrics(
             yield from _needs_file_order(metric, census)
 
 
-def _fit(metric: object, parts: Sequence[Samples], census: LabelCounts, name: str) -> Iterator[str]:
+def _fit(
+    metric: BaseMetric, parts: Sequence[Samples], census: LabelCounts, name: str
+) -> Iterator[str]:
     if (content := read_truth(metric)) is None:
         return
     if (image := _unlisted_image(parts, content)) is not None:
@@ -168,7 +171,7 @@ def _fit(metric: object, parts: Sequence[Samples], census: LabelCounts, name: st
             )
 
 
-def _unlisted_image(parts: Sequence[Samples], content: dict) -> object:
+def _unlisted_image(parts: Sequence[Samples], content: dict) -> int | str | None:
     listed = {image['id'] for image in content.get('images', ())}
     ids = (
         leaf.get_data_info(index).get('img_id')

@@ -1,7 +1,7 @@
 """Gets the whole job's draws out of a sampler that was written to give one rank's share."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ def _offered(sampler: HasGlobalOrder) -> np.ndarray:
     return np.asarray(sampler.global_order())
 
 
-def has_fixed_epochs(sampler: object) -> bool:
+def has_fixed_epochs(sampler: Iterable) -> bool:
     """Whether each epoch is known to have ``len()`` draws that depend on seed and epoch alone."""
     stock = kind_of(sampler) in (SamplerKind.PERMUTATION, SamplerKind.SHARED_LIST)
     return stock or iterates_like(sampler, GlobalOrderSampler)

@@ -1,7 +1,7 @@
 """Samplers: the order in which a job draws samples. The contract is in docs/samplers.md."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from numbers import Real
 
@@ -182,7 +182,7 @@ class MultiDataSampler(GlobalOrderSampler):
         return order
 
 
-def machines_of(sampler: object) -> int:
+def machines_of(sampler: Iterable) -> int:
     """The number of machines among which a sampler divides its draws."""
     return sampler.machines if isinstance(sampler, SplitsByMachine) else 1
 

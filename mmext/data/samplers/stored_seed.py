@@ -5,6 +5,7 @@ would draw another order. The resumable loops tell the sampler its seed themselv
 loop, this module does so when training starts.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from mmengine.dist import get_world_size
@@ -37,32 +38,10 @@ def stored_order(hub: MessageHub) -> SampleOrder | None:
     return SampleOrder(record['seed'], record['world_size'], record.get('sweep'))
 
 
-def resumed_seed(hub: MessageHub) -> int | None:
-    """The stored seed, with a warning if it alone cannot bring the stored order back."""
-    order = stored_order(hub)
-    if order and order.world_size != get_world_size():
-        get_logger().warning(
-            f'The world size was {order.world_size} in the checkpoint and is now '
-            f'{get_world_size()}. Training goes on, but samples may be repeated or skipped: '
-            "runner_type='ResilientRunner' would go on with those that the epoch has not used."
-        )
-    return order.seed if order else None
-
-
-def save_order(hub: MessageHub, seed: int, sampler: object) -> None:
+def save_order(hub: MessageHub, seed: int, sampler: Iterable | Seeded) -> None:
     record = dict(format=FORMAT, seed=int(seed), world_size=get_world_size())
     basis = sampler.sweep_basis if isinstance(sampler, Sweeps) else None
     hub.update_info(KEY, dict(record, sweep=basis) if basis else record)
-
-
-def follow_checkpoint(sampler: Seeded, hub: MessageHub | None = None) -> None:
-    """Give the training sampler the stored seed, if there is one, and store the sampler's."""
-    hub = hub or MessageHub.get_current_instance()
-    if (seed := resumed_seed(hub)) is not None:
-        sampler.seed = seed
-    if (order := stored_order(hub)) and order.sweep and isinstance(sampler, Sweeps):
-        sampler.keep_sweep(order.sweep)
-    save_order(hub, sampler.seed, sampler)
 
 
 def serve_stock_loops() -> None:
@@ -83,7 +62,18 @@ def _before_train(runner: Runner) -> None:
     if isinstance(sampler := samplers[-1], Seeded) and sampler.seed is not None:
         # A new run must not take up a seed that is in the hub already: Runners that start within
         # one second share their message hub.
-        if runner.iter == 0:
-            save_order(runner.message_hub, sampler.seed, sampler)
-        else:
-            follow_checkpoint(sampler, runner.message_hub)
+        if runner.iter and (order := stored_order(runner.message_hub)):
+            _follow(order, sampler)
+        save_order(runner.message_hub, sampler.seed, sampler)
+
+
+def _follow(order: SampleOrder, sampler: Seeded) -> None:
+    if order.world_size != get_world_size():
+        get_logger().warning(
+            f'The world size was {order.world_size} in the checkpoint and is now '
+            f'{get_world_size()}. Training goes on, but samples may be repeated or skipped: '
+            "runner_type='ResilientRunner' would go on with those that the epoch has not used."
+        )
+    sampler.seed = order.seed
+    if order.sweep and isinstance(sampler, Sweeps):
+        sampler.keep_sweep(order.sweep)

@@ -6,7 +6,7 @@ import numpy as np
 
 from mmext.compat.datasets import cached_leaves, gather, leaves
 from mmext.core.log import get_logger
-from mmext.core.protocols import HasTiles, ReadsAhead, Samples
+from mmext.core.protocols import HasTiles, Samples, UsesCache
 from mmext.dist.env import job_env
 
 # The columns of a dataset's ``tile_layout()``: a tile's scene and window, the size of its scene's
@@ -122,7 +122,7 @@ def _layout(dataset: Samples) -> np.ndarray:
 def announce_order(dataset: Samples, draws: Callable[[], Iterable[int]]) -> None:
     """``draws`` is called only if some dataset wants to know."""
     parts = list(leaves(dataset))
-    if not any(isinstance(part, ReadsAhead) and part.reads_ahead() for part in parts):
+    if not any(isinstance(part, UsesCache) and part.reads_ahead() for part in parts):
         return
     # All samples are numbered in one row. A dataset that is listed twice takes one stretch of it.
     distinct = list({id(part): part for part in parts}.values())
@@ -134,5 +134,5 @@ def announce_order(dataset: Samples, draws: Callable[[], Iterable[int]]) -> None
     cuts = np.cumsum(np.bincount(owners, minlength=len(distinct)))
     by_part = np.split(drawn[np.argsort(owners, kind='stable')], cuts)
     for part, own in zip(distinct, by_part, strict=False):
-        if isinstance(part, ReadsAhead) and len(own):
+        if isinstance(part, UsesCache) and len(own):
             part.expect(own - start_of[id(part)], len(own) / len(drawn))

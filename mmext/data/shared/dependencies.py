@@ -1,14 +1,18 @@
-"""The files and variables that an index was built from, and whether they have changed since."""
+"""What an index depends on, and whether that has changed: files, variables, options and code."""
 
 import os
+import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from pathlib import Path
 from stat import S_ISDIR
 
+import numpy as np
+
 from mmext.compat.patches import process_patches
+from mmext.core.errors import CannotShare, error_line
 
 Stamp = tuple[int, int, int] | bytes | None  # None for a file that is not there.
 
@@ -92,3 +96,42 @@ class Dependencies:
     def changed(self) -> str | None:
         """One that has changed, appeared or gone."""
         return next((path for path, stamp in self.stamps.items() if _stamp(path) != stamp), None)
+
+
+def options_digest(kind: type, options: Mapping[str, object]) -> str:
+    # Relative paths start from the working folder.
+    facts = [kind.__module__, kind.__qualname__, os.getcwd(), options]
+    return blake2b(_spelt(facts).encode(errors='backslashreplace'), digest_size=12).hexdigest()
+
+
+def _spelt(value: object) -> str:
+    """Unlike a pickle, this depends neither on a set's order nor on which equal objects are one."""
+    if isinstance(value, str):  # A SignedUrl's own repr leaves its query out.
+        return str.__repr__(value)
+    if isinstance(value, bytes | int | float | Path | None):
+        return repr(value)
+    if isinstance(value, Mapping):
+        parts = [f'{_spelt(key)}: {_spelt(item)}' for key, item in value.items()]
+    elif isinstance(value, set | frozenset):
+        parts = sorted(map(_spelt, value))
+    elif isinstance(value, list | tuple):
+        parts = list(map(_spelt, value))
+    else:
+        try:
+            parts = [blake2b(pickle.dumps(value)).hexdigest()]
+        except Exception as error:
+            raise CannotShare(
+                f'an option cannot be pickled, or a global variable ({error_line(error)})'
+            ) from error
+    return f'{type(value).__name__}({", ".join(parts)})'
+
+
+def code_digest(kind: type) -> bytes:
+    """Of the modules of a class and its bases, of mmext, and of what decides a pickle's form."""
+    modules = (sys.modules.get(base.__module__) for base in kind.__mro__)
+    files = [Path(name) for module in modules if (name := getattr(module, '__file__', None))]
+    files += sorted(Path(__file__).parents[2].rglob('*.py'))
+    digest = blake2b(f'{sys.version_info[:2]} {np.__version__}'.encode(), digest_size=16)
+    for file in filter(Path.is_file, files):
+        digest.update(file.read_bytes())
+    return digest.digest()

@@ -13,10 +13,10 @@ from torch.utils.data import Dataset, get_worker_info
 
 from mmext.compat.datasets import explaining_empty_datasets, is_initialized, on_new_datasets
 from mmext.compat.patches import Patches
-from mmext.core.index import BuildIndex, BuildsIndex, Index
 from mmext.core.log import get_logger
+from mmext.core.protocols import BuildIndex, BuildsIndex, Index
 
-from .full_init import adopt_records, options_of, read_records
+from .full_init import options_of, read_records
 from .sharing import shared_index
 
 
@@ -102,6 +102,6 @@ def _init_shared(dataset: BaseDataset, index_dir: Path | None) -> None:
     elif index := shared_index(
         kind, options_of(dataset), partial(read_records, dataset), index_dir
     ):
-        adopt_records(dataset, index)
+        vars(dataset).update(index.state, **index.arrays)
     else:
         dataset.full_init()

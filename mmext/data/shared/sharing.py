@@ -9,16 +9,14 @@ from logging import INFO, WARNING
 from pathlib import Path
 
 from mmext.core.errors import CannotShare
-from mmext.core.index import BuildIndex, Index
 from mmext.core.log import get_logger
-from mmext.core.machine import boot_id
 from mmext.core.memory_file import MemoryFile
+from mmext.core.processes import boot_id
+from mmext.core.protocols import BuildIndex, Index
 from mmext.dist.store import job_store
 
-from .builder import BuilderDied, build_apart
-from .dependencies import Dependencies
-from .identity import code_digest, options_digest
-from .packing import BuildOutcome, LogLine, conclude, is_concluded, unpack
+from .builder import BuilderDied, BuildOutcome, LogLine, build_apart, conclude, is_concluded, unpack
+from .dependencies import Dependencies, code_digest, options_digest
 from .stored_index import Outdated, StoredIndex
 
 # A dataset that is built a second time may find its files changed, so it gets a new election.

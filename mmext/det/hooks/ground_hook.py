@@ -11,8 +11,14 @@ from mmengine.runner import Runner
 
 from mmext.core.errors import check_format
 from mmext.det.trained_imagery import TrainedImagery
-from mmext.geo.io.geometry import apply_affine, footprint, onto_grid, polygonal, reproject
-from mmext.geo.io.ground import is_on_earth
+from mmext.geo.io.geometry import (
+    apply_affine,
+    footprint,
+    is_on_earth,
+    onto_grid,
+    polygonal,
+    reproject,
+)
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import scene_stem
 from mmext.geo.tile_dataset import TileDataset

@@ -16,7 +16,7 @@ from mmext.det.input_check import (
 from mmext.det.trained_imagery import TrainedImagery, levels_of, sampled
 from mmext.det.transforms import stretch_of
 from mmext.geo.io.encoding import UNSTATED, refuse_mixed
-from mmext.geo.io.ground import pixel_metres
+from mmext.geo.io.geometry import pixel_metres
 from mmext.geo.io.resample import with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.view import View

@@ -4,19 +4,15 @@ from collections.abc import Sequence
 from itertools import islice, product
 
 from mmcv.transforms import Compose
-from mmengine.runner import BaseLoop, Runner
+from mmengine.runner import Runner
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.datasets import leaves, wrappers_and_leaves
-from mmext.compat.heads import (
-    check_num_classes,
-    class_lists,
-    heeds_ignored_boxes,
-)
+from mmext.compat.heads import check_num_classes, class_lists, heeds_ignored_boxes
 from mmext.compat.pipelines import refuse_to_drop_bands
-from mmext.compat.runners import add_hook, built_loops, metrics_of
+from mmext.compat.runners import Mode, add_hook, built_datasets, metrics_of
 from mmext.core.protocols import MeasuresBands, Samples
-from mmext.det.pipeline_checks import check_pipeline
+from mmext.det.transforms import check_pipeline
 from mmext.geo.io.encoding import refuse_mixed
 from mmext.geo.stitching.mosaics import mosaic_ids
 from mmext.geo.tile_dataset import TileDataset
@@ -33,10 +29,7 @@ _TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
 
 def prepare_run(runner: Runner) -> None:
     trained: list[TileDataset] = []
-    for mode, loop in built_loops(runner).items():
-        dataset = getattr(loop.dataloader, 'dataset', None)
-        if not isinstance(dataset, Samples):
-            continue
+    for mode, dataset in built_datasets(runner).items():
         parts = list(leaves(dataset))
         if not (tiled := [part for part in parts if isinstance(part, TileDataset)]):
             continue
@@ -57,7 +50,7 @@ def prepare_run(runner: Runner) -> None:
             add_hook(runner, ImageryHook()).trained_on = trained
         else:
             _refuse_leaks(trained if mode == 'val' else (), tiled)
-            _prepare_scoring(runner, loop, mode, tiled)
+            _prepare_scoring(runner, mode, tiled)
 
 
 def _prepare_training(runner: Runner, dataset: Samples) -> None:
@@ -71,13 +64,11 @@ def _prepare_training(runner: Runner, dataset: Samples) -> None:
             module.measure_once(dataset)
 
 
-def _prepare_scoring(
-    runner: Runner, loop: BaseLoop, mode: str, tiled: Sequence[TileDataset]
-) -> None:
+def _prepare_scoring(runner: Runner, mode: Mode, tiled: Sequence[TileDataset]) -> None:
     mosaics = iter(mosaic_ids([reader.scene for part in tiled for reader in part.readers]))
     for place, part in enumerate(tiled):
         part.will_be_scored(place, list(islice(mosaics, len(part.readers))))
-    for metric in metrics_of(loop):
+    for metric in metrics_of(runner, mode):
         by_tile = isinstance(metric, loaded_classes(*_TILE_METRICS))
         if by_tile and any(part.shows_unsurveyed_ground() for part in tiled):
             raise ValueError(

@@ -6,7 +6,7 @@ from mmengine import fileio
 from mmengine.hooks import Hook
 from mmengine.runner import Runner, find_latest_checkpoint, save_checkpoint
 
-from mmext.compat.runners import built_loops, metrics_of
+from mmext.compat.runners import Mode, metrics_of
 from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.atomic_write import atomic_write
 from mmext.core.protocols import AmendsCheckpoints
@@ -14,9 +14,8 @@ from mmext.evaluation.scene_f1_metric import SceneF1Metric
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
 
 
-def f1_metrics(runner: Runner, mode: str) -> list[SceneF1Metric]:
-    loops = {str(name): loop for name, loop in built_loops(runner).items()}
-    return [metric for metric in metrics_of(loops.get(mode)) if isinstance(metric, SceneF1Metric)]
+def f1_metrics(runner: Runner, mode: Mode) -> list[SceneF1Metric]:
+    return [metric for metric in metrics_of(runner, mode) if isinstance(metric, SceneF1Metric)]
 
 
 class ThresholdHook(Hook):

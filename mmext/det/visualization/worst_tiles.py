@@ -13,8 +13,7 @@ from mmext.compat.datasets import leaves
 from mmext.core.protocols import Samples
 from mmext.det.hooks.tile_drawing import as_picture
 from mmext.evaluation.average_precision import FALSE, TRUE
-from mmext.evaluation.f1 import outcomes_and_misses
-from mmext.evaluation.scene_f1_metric import SceneF1Metric
+from mmext.evaluation.scene_f1_metric import SceneF1Metric, outcomes_and_misses
 from mmext.evaluation.whole_scenes import WholeScene
 from mmext.geo.io.grid import Window
 from mmext.geo.io.scene_names import file_name

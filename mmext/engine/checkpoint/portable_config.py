@@ -98,7 +98,7 @@ def _is_plain_colour(imagery: Mapping) -> bool:
     return is_bgr and imagery['dtypes'] == ['uint8'] and not imagery['stretched']
 
 
-def _images_instead(tiles: Mapping, metainfo: object) -> dict:
+def _images_instead(tiles: Mapping, metainfo: Mapping | list | None) -> dict:
     # mmdet's heads need the scale_factor that only a Resize sets.
     pipeline = [dict(type='LoadImageFromFile'), dict(type='Resize', scale_factor=1.0)]
     pipeline += [each for each in tiles.get('pipeline', ()) if not _is(each, 'LoadRasterTile')]

@@ -16,7 +16,7 @@ from mmengine.runner import Runner
 from mmengine.utils import apply_to
 from torch import Tensor, nn
 
-from mmext.compat.hidden_state import read_hidden_state, write_hidden_state
+from mmext.compat.hidden_state import Owner, read_hidden_state, write_hidden_state
 from mmext.compat.runners import as_on_rank_0, bare_model, is_accumulating, optim_wrappers
 from mmext.core.protocols import Stateful
 from mmext.dist.store import job_store
@@ -150,22 +150,22 @@ def _buffers(runner: Runner) -> Tensors:
     }
 
 
-def _stateful_objects(runner: Runner) -> list[object]:
+def _stateful_objects(runner: Runner) -> list[Owner]:
     return [*runner.hooks, *optim_wrappers(runner.optim_wrapper), *bare_model(runner).modules()]
 
 
-def read_own_state(objects: Iterable[object]) -> dict[str, object]:
+def read_own_state(objects: Iterable[Owner]) -> dict[str, object]:
     states = {key: read() for key, (read, _) in _accesses(objects)}
     return apply_to(states, lambda value: isinstance(value, Tensor), lambda t: t.detach().cpu())
 
 
-def write_own_state(objects: Iterable[object], states: dict[str, object]) -> None:
+def write_own_state(objects: Iterable[Owner], states: dict[str, object]) -> None:
     for key, (_, write) in _accesses(objects):
         if key in states:
             write(states[key])
 
 
-def _accesses(objects: Iterable[object]) -> Iterator[tuple[str, _Access]]:
+def _accesses(objects: Iterable[Owner]) -> Iterator[tuple[str, _Access]]:
     """A hook goes by its class, so that it finds its state after others were added or removed."""
     seen: Counter = Counter()
     for owner in objects:

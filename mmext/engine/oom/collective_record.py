@@ -18,6 +18,7 @@ from mmext.compat.collectives import (
 from mmext.compat.patches import Patches
 from mmext.compat.torch_internals import versions
 from mmext.core.errors import CannotRepeat
+from mmext.core.nested import flatten
 
 _ONLY_ONCE = 'the step calls a collective, which the other ranks call only once'
 
@@ -105,10 +106,13 @@ class CollectiveRecord:
     def forbid(self) -> None:
         self._handle = self._refuse
 
-    def _around(self, issue: Issue, name: str, group: dist.ProcessGroup, args: tuple) -> object:
+    def _around(
+        self, issue: Issue, name: str, group: dist.ProcessGroup, args: tuple
+    ) -> dist.Work | None:
         if self._handle is None:
             return issue()
-        return self._handle(issue, name, group, _tensors(args[:1]))
+        results = [one.detach() for one in flatten(args[:1]) if isinstance(one, torch.Tensor)]
+        return self._handle(issue, name, group, results)
 
     def _note(self, issue: Issue, *_: object) -> dist.Work | None:
         self._obstacle = _ONLY_ONCE
@@ -150,9 +154,3 @@ class CollectiveRecord:
 def _copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
         target.data.copy_(source)  # Autograd does not see what a collective writes.
-
-
-def _tensors(value: object) -> list[torch.Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in _tensors(part)]
-    return [value.detach()] if isinstance(value, torch.Tensor) else []

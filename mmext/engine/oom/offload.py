@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mmext.compat.torch_internals import versions
 from mmext.core.errors import CannotRepeat
-from mmext.core.machine import host_memory
+from mmext.core.processes import host_memory
 from mmext.dist.env import job_env
 
 

@@ -1,24 +1,84 @@
-"""Repeats a step that has run out of memory: in validation and test, one image at a time."""
+"""Repeats a step that has run out of memory, and reports that. Validation goes image by image."""
 
 import gc
 import time
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
+from typing import cast
 
 import torch
 from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 
-from mmext.compat.runners import Mode
+from mmext.compat.patches import Patches
+from mmext.compat.runners import Mode, built_loops
 from mmext.core.errors import CannotRepeat, DeliberateError, error_line, is_lost_contact
+from mmext.core.protocols import DataBatch
+from mmext.monitor.findings.out_of_memory import (
+    Evidence,
+    Recovery,
+    explain_recoveries,
+    gather_evidence,
+)
+from mmext.monitor.hooks.oom_report_hook import OOMReportHook
+from mmext.monitor.probes import device
+from mmext.monitor.probes.batch import describe_batch, size_divisor
 from mmext.monitor.probes.oom_errors import is_out_of_memory
+from mmext.monitor.records.recorder import Recorder
 
 from .collective_record import CollectiveRecord
-from .recoveries import RecoveryReports
 from .snapshot import ModelParts, Snapshot
+
+# A job in which every step fails must not flood its log and its report.
+_REPORTED_SINGLY, _THEN_TOGETHER = 10, 100
+Outputs = dict | Sequence  # A training step's losses, or the predictions.
+ModelStep = Callable[[DataBatch], Outputs]
+
+
+class RecoveryReports:
+    def __init__(self, runner: Runner, patches: Patches, recorder: Recorder) -> None:
+        self._runner, self._recorder = runner, recorder
+        self._unreported: list[Recovery] = []
+        self._counts: Counter = Counter()  # By mode.
+        patches.callback(self._report)
+
+    def evidence(self, mode: str, batch: DataBatch, error: BaseException) -> Evidence:
+        if hook := self._report_hook():  # It also knows the usual batch.
+            return hook.evidence(mode, error)
+        described = describe_batch(batch, size_divisor(self._runner.model))
+        return gather_evidence(self._runner, mode, described, error, device.find_probe())
+
+    def add(self, evidence: Evidence, seconds: float) -> None:
+        mode = evidence.mode
+        if self._unreported and self._unreported[0].evidence.mode != mode:
+            self._report()
+        self._counts[mode] += 1
+        step = self._runner.iter + (mode == 'train') if 'train' in built_loops(self._runner) else 0
+        self._unreported.append(Recovery(evidence, step, seconds, self._counts[mode]))
+        if self._counts[mode] <= _REPORTED_SINGLY or len(self._unreported) == _THEN_TOGETHER:
+            self._report()
+
+    def explain_failure(self, words: str) -> None:
+        if hook := self._report_hook():
+            hook.retry_outcome = words
+        else:
+            self._runner.logger.error(f'The retry of the step that ran out of memory: {words}.')
+
+    def _report_hook(self) -> OOMReportHook | None:
+        hooks = (hook for hook in self._runner.hooks if isinstance(hook, OOMReportHook))
+        return next((hook for hook in hooks if hook.active), None)
+
+    def _report(self) -> None:
+        if recoveries := self._unreported:
+            self._unreported = []
+            finding, details, files = explain_recoveries(self._runner.rank, recoveries)
+            seconds = sum(recovery.seconds for recovery in recoveries)
+            step = recoveries[-1].step
+            self._recorder.alarm(finding, details, files=files, seconds=seconds, step=step)
 
 
 class Retry(ABC):
@@ -47,7 +107,7 @@ class Retry(ABC):
         before.restore()
 
     @abstractmethod
-    def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:
+    def _repeat(self, model_step: ModelStep, batch: DataBatch) -> Outputs:
         """The step with less on the device. Raises CannotRepeat rather than go wrong."""
 
     def _ddps_collectives(self) -> int:
@@ -59,10 +119,10 @@ class Retry(ABC):
         if (count := self._collectives.unrecorded()) and count != self._ddps_collectives():
             raise CannotRepeat('the step calls a collective that mmext cannot record')
 
-    def run(self, step: Callable, batch: object, *args: object, **kwargs: object) -> object:
+    def run(self, step: Callable, batch: DataBatch, *args: object, **kwargs: object) -> Outputs:
         """``step(batch, ...)``, and once more if that runs out of memory."""
 
-        def model_step(batch: object) -> object:
+        def model_step(batch: DataBatch) -> Outputs:
             return step(batch, *args, **kwargs)
 
         began, before = time.perf_counter(), Snapshot(self._parts, batch)
@@ -98,7 +158,7 @@ class Retry(ABC):
         gc.collect()
         torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use what the allocator has cached.
 
-    def _or_raise(self, failure: Exception, repeat: Callable[[], object]) -> object:
+    def _or_raise(self, failure: Exception, repeat: Callable[[], Outputs]) -> Outputs:
         try:
             return repeat()
         except Exception as error:
@@ -116,7 +176,7 @@ class EvaluationRetry(Retry):
     def _start(self) -> None:
         self._collectives.watch()
 
-    def _repeat(self, model_step: Callable[[object], object], batch: object) -> list:
+    def _repeat(self, model_step: ModelStep, batch: DataBatch) -> list:
         self._collectives.forbid()
         sizes = {len(column) for column in _columns(batch)}
         if len(sizes) != 1:
@@ -124,7 +184,7 @@ class EvaluationRetry(Retry):
         outputs = []
         for index in range(sizes.pop()):
             self._refuse_unrecorded()
-            outputs.append(_on_host(model_step(_one(batch, index))))
+            outputs.append(_on_host(model_step(cast(DataBatch, _one(batch, index)))))
         return outputs
 
 

@@ -20,6 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.torch_internals import norms, versions
+from mmext.core.protocols import DataBatch
 from mmext.core.random_state import RngState
 
 _DEPTH = 8  # Enough for the boxes of a video's frames.
@@ -145,7 +146,7 @@ def _attributes_of(modules: list[torch.nn.Module]) -> ContainerCopies:
 
 
 class Snapshot:
-    def __init__(self, model: ModelParts, batch: object) -> None:
+    def __init__(self, model: ModelParts, batch: DataBatch) -> None:
         self._model = model
         self._undo: list[Callable[[], object]] = [RngState().restore]
         self._watched = list(model.parameters)

@@ -16,13 +16,13 @@ from mmext.compat.reducer import averages_gradients
 from mmext.compat.runners import compiles, optim_wrappers
 from mmext.compat.torch_internals import drop_failed_backward_pass, versions
 from mmext.core.errors import CannotRepeat
+from mmext.core.protocols import DataBatch
 from mmext.engine.ddp import ForwardRecord, RepeatableDDP
 from mmext.engine.recovery.buffers import BufferBackup
 
 from .collective_record import CollectiveRecord
 from .offload import saved_off_the_device
-from .recoveries import RecoveryReports
-from .retry import Retry
+from .retry import ModelStep, Outputs, RecoveryReports, Retry
 from .snapshot import Snapshot
 
 # A GPU may add in another order the second time, or choose a kernel that needs less memory.
@@ -98,7 +98,7 @@ class TrainingRetry(Retry):
     def _ddps_collectives(self) -> int:
         return self._ddp.collectives_in_backward(self._forward) if self._ddp else 0
 
-    def _repeat(self, model_step: Callable[[object], object], batch: object) -> object:
+    def _repeat(self, model_step: ModelStep, batch: DataBatch) -> Outputs:
         model = self._runner.model
         self._refuse_unrecorded()
         self._collectives.rewind()

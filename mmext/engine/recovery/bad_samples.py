@@ -7,6 +7,7 @@ from typing import NoReturn
 from mmengine.runner import Runner
 
 from mmext.core.errors import DeliberateError
+from mmext.core.protocols import DataBatch
 from mmext.dist.store import StoreQueue
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
@@ -37,7 +38,7 @@ class BadSamples:
         fields = ('sample', 'file', 'name', 'error')
         return [{key: getattr(failure, key) for key in fields} for failure in self._known.values()]
 
-    def unpack(self, loaded: object) -> object:
+    def unpack(self, loaded: DataBatch) -> DataBatch:
         """The batch, once its failures are counted."""
         if not isinstance(loaded, RepairedBatch):
             return loaded

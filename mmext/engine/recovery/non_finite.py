@@ -23,6 +23,7 @@ from mmext.compat.reducer import (
 from mmext.compat.runners import optim_wrappers, untraced
 from mmext.compat.torch_internals import flat_copy, norms
 from mmext.core.errors import DeliberateError
+from mmext.core.protocols import DataBatch
 from mmext.monitor.findings.bad_steps import CheckedNumbers, explain_non_finite
 from mmext.monitor.probes.batch import describe_batch
 from mmext.monitor.records.recorder import Recorder
@@ -115,7 +116,7 @@ class NonFiniteGuard:
         self._backup, self._most_skips = backup, most_skips
         self._wrappers = optim_wrappers(runner.optim_wrapper)
         self._terms: dict = {}  # The model's log_vars.
-        self._batch: object = None
+        self._batch: DataBatch = None
         self._began: float | None = None  # None between steps.
         self.is_skipping = (
             False  # Until the step ends, nothing is then updated, averaged or logged.
@@ -125,7 +126,7 @@ class NonFiniteGuard:
         patches.wrap(BaseModel, 'parse_losses', untraced(runner, self._note_terms))
 
     @contextmanager
-    def watching(self, batch: object) -> Iterator[None]:
+    def watching(self, batch: DataBatch) -> Iterator[None]:
         """Around a step and its hooks."""
         self._began, self._batch = time.perf_counter(), batch
         self._backup.keep_before_hooks()

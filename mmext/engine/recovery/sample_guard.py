@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from mmext.compat.datasets import sample_sources
 from mmext.core.errors import error_line
-from mmext.core.protocols import HasRecords, Samples
+from mmext.core.protocols import DataBatch, HasRecords, Samples
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import refusing_bad_images
 
@@ -40,7 +40,7 @@ class SampleFailure(NamedTuple):
 class RepairedBatch(NamedTuple):
     """What a guarded loader gives for a batch in which samples failed."""
 
-    batch: object  # None if one of them found no stand-in.
+    batch: DataBatch  # None if one of them found no stand-in.
     failures: list[SampleFailure]
 
 
@@ -67,7 +67,7 @@ class _GuardedSamples:
                 return self.dataset.__getitems__(list(indices))
         if not isinstance(request, Replaceable):
             return [load_or_raise(self.dataset, index) for index in indices]
-        samples: list[object] = []
+        samples: list[dict] = []
         failures: list[SampleFailure] = []
         for index in indices:
             for candidate in self._itself_then_stand_ins(index, request.seed):
@@ -101,7 +101,7 @@ class _GuardedSamples:
         return (record.get('width') or 0) < (record.get('height') or 0)
 
 
-def load_or_raise(dataset: Samples, index: int) -> object:
+def load_or_raise(dataset: Samples, index: int) -> dict:
     """For a sample that is scored, and so can have no stand-in."""
     try:
         with refusing_bad_images():
@@ -151,7 +151,7 @@ def _culprit(dataset: Samples, index: int, error: Exception) -> tuple[str, str]:
     return file, f'{file} {record.get("sample_idx", "")}'
 
 
-def _collate(collate: Callable[[list], object], samples: list | RepairedBatch) -> object:
+def _collate(collate: Callable[[list], DataBatch], samples: list | RepairedBatch) -> DataBatch:
     if not isinstance(samples, RepairedBatch):
         return collate(samples)
     return RepairedBatch(

@@ -131,7 +131,7 @@ def changes_between(old: Settings | None, new: Settings) -> list[Change]:
     return sorted(changes, key=lambda change: SECTIONS.index(change.parts[0]))
 
 
-def classes_of(metainfo: object) -> list:
+def classes_of(metainfo: Mapping | list | None) -> list:
     """A concat whose parts differ has a list of their metainfos, and goes by the first."""
     first = metainfo[0] if isinstance(metainfo, list) and metainfo else metainfo
     return list(first.get('classes') or ()) if isinstance(first, Mapping) else []

@@ -12,7 +12,7 @@ from mmext.core.tokens import without_tokens
 from mmext.dist.env import job_env
 from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
 from mmext.engine.checkpoint.choosing import CheckpointNames, Choice, damage
-from mmext.engine.start_request import StartRequest
+from mmext.engine.runner_options import StartRequest
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.history import attempts_up_to
 from mmext.monitor.records.recorder import Recorder

@@ -1,31 +1,98 @@
 """A loop's place in its data: loads what follows it, and moves it on with each step."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from itertools import count, islice, takewhile
+from typing import NamedTuple
 
 import torch
+from mmengine.dist import get_rank
 from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import Runner
 
 from mmext.compat.runners import mute_lost_gradient_warning, seed_of_rank
 from mmext.compat.stock_samplers import is_endless
-from mmext.core.protocols import Batch, base_sampler
+from mmext.core.protocols import Batch, DataBatch, base_sampler
+from mmext.core.random_state import seed_generators
 from mmext.data.position import Position
 from mmext.data.samplers.stored_seed import save_order
 from mmext.engine.checkpoint.rank_state import SavedRank
 from mmext.engine.dataloader import GuardedLoader
 from mmext.engine.recovery.bad_samples import BadSamples
-from mmext.engine.resilience import HasResilience
+from mmext.engine.recovery.sample_guard import Replaceable
+from mmext.engine.runner_options import HasResilience
 
-from . import feed
 from .fast_forward import FastForward
 from .progress import KEY, Pace, Progress
-from .restore import LoadedState, resume
-from .resume_note import ResumeNote
+from .restore import LoadedState, ResumeNote, resume
 from .sampler_recipe import SamplerRecipe
+
+
+@dataclass(frozen=True)
+class SeededBatch:
+    """A batch's indices, which seed the generators for each sample as the loader comes to it.
+
+    It must not derive from list: pickle iterates over such an object to send it to a worker, which
+    would seed the generators of the rank's own process.
+    """
+
+    indices: Batch
+    seed: int
+    step: int
+    rank: int
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, place: int) -> int:
+        return self.indices[place]
+
+    def __iter__(self) -> Iterator[int]:
+        for place, index in enumerate(self.indices):
+            seed_generators('sample', self.seed, self.step, self.rank, place)
+            yield index
+
+
+class DrawnBatch(NamedTuple):
+    epoch: int
+    indices: Batch
+
+
+def load(
+    loader: GuardedLoader,
+    batches: Iterable[DrawnBatch],
+    first_step: int,
+    seed: int | None,
+    bad_samples: BadSamples | None,
+    start_state: torch.Tensor | None = None,
+) -> Iterator[tuple[DrawnBatch, DataBatch]]:
+    """Each of ``batches`` paired with its loaded samples, however far the workers have read ahead.
+
+    Args:
+        seed: If given, each sample is seeded from this, its step, its rank and its place.
+        bad_samples: If given, the loader is guarded, and replaces a sample that fails.
+        start_state: If given, the loader starts as if torch's generator were in this state.
+    """
+    loading: deque[DrawnBatch] = deque()
+    rank = get_rank()
+
+    def requests() -> Iterator[Iterable]:
+        for step, drawn in zip(count(first_step), batches):
+            loading.append(drawn)
+            indices = (
+                drawn.indices if seed is None else SeededBatch(drawn.indices, seed, step, rank)
+            )
+            yield Replaceable(indices, f'{seed} {step} {rank}') if bad_samples else indices
+
+    with torch.random.fork_rng([], enabled=start_state is not None):
+        if start_state is not None:
+            torch.set_rng_state(start_state)
+        loaded = loader.load(requests())
+    for samples in loaded:
+        yield loading.popleft(), bad_samples.unpack(samples) if bad_samples else samples
 
 
 class Tracker:
@@ -46,7 +113,7 @@ class Tracker:
         self.source: str | None = None  # The file that was resumed. Only ResilientRunner tells.
         self.pace: Pace | None = None  # Of schedules that were laid out anew for this run.
         self.bad_samples: BadSamples | None = None
-        self.batch: object = None  # The one that the loop took last.
+        self.batch: DataBatch = None  # The one that the loop took last.
         self._unwritten_note: ResumeNote | None = None
 
     def start(self) -> LoadedState:
@@ -73,7 +140,7 @@ class Tracker:
         progress.position, progress.last_batch = self._loaded_up_to
         progress.steps, progress.validated = self._runner.iter + 1, False
 
-    def load_epoch(self) -> tuple[Iterator[object], int]:
+    def load_epoch(self) -> tuple[Iterator[DataBatch], int]:
         """What is left of the epoch, and how many steps that is if ``len()`` is right."""
         batches, position = filter(None, self._rest_of_epoch()), self.progress.position
         left = len(self._loader) - position.steps
@@ -82,11 +149,11 @@ class Tracker:
             most = max(0, left) if is_endless(self._loader.batch_sampler) else None
             listed = list(islice(batches, most))
             batches, left = filter(None, listed), len(listed)
-        return self._load(feed.DrawnBatch(position.epoch, batch) for batch in batches), left
+        return self._load(DrawnBatch(position.epoch, batch) for batch in batches), left
 
     def load_all_epochs(
         self, restart_workers: bool, start_state: torch.Tensor | None
-    ) -> Iterator[object]:
+    ) -> Iterator[DataBatch]:
         """Batches without end. ``restart_workers`` for each pass, as the stock loop does."""
         passes = self._all_epochs(self._rest_of_epoch())
         if not restart_workers:
@@ -134,20 +201,20 @@ class Tracker:
             self._runner.logger.log(*line)
             self._unwritten_note = None
 
-    def _all_epochs(self, batches: Iterator[Batch | None]) -> Iterator[feed.DrawnBatch | None]:
+    def _all_epochs(self, batches: Iterator[Batch | None]) -> Iterator[DrawnBatch | None]:
         """``batches`` and then all later epochs, with a None after each pass over the data."""
         for epoch in count(self.progress.position.epoch):
             for batch in batches:
-                yield None if batch is None else feed.DrawnBatch(epoch, batch)
+                yield None if batch is None else DrawnBatch(epoch, batch)
             yield None
             batches = self._fast_forward.epochs.batches(epoch + 1)
 
     def _load(
-        self, batches: Iterator[feed.DrawnBatch], start_state: torch.Tensor | None = None
-    ) -> Iterator[object]:
+        self, batches: Iterator[DrawnBatch], start_state: torch.Tensor | None = None
+    ) -> Iterator[DataBatch]:
         runner, position = self._runner, self.progress.position
         seed = runner.seed if self.seed_steps else None
-        loaded = feed.load(self._loader, batches, runner.iter, seed, self.bad_samples, start_state)
+        loaded = load(self._loader, batches, runner.iter, seed, self.bad_samples, start_state)
         for drawn, self.batch in loaded:
             position = position.after_step(drawn.epoch, self._recipe.sharding)
             self._loaded_up_to = position, drawn.indices

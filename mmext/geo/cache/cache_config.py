@@ -8,8 +8,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from mmext.core.log import get_logger
-from mmext.core.machine import host_memory
 from mmext.core.options import whole_number
+from mmext.core.processes import host_memory
 from mmext.core.sizes import format_size, parse_size
 from mmext.geo.io.scene import Scene
 

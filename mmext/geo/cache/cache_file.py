@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from mmext.core.machine import boot_id
+from mmext.core.processes import boot_id
 from mmext.dist.store import job_store
 
 _TOKEN = secrets.token_hex(12)

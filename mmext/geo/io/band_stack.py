@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
 
 import numpy as np
 import shapely
@@ -10,31 +9,22 @@ import shapely
 from mmext.core.options import option
 
 from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
-from .ground import moved, pixel_metres, pixel_sides, whole
+from .geometry import moved, pixel_metres, pixel_sides, whole
 from .resample import resampled, with_size
 from .scene import Scene, describe, fingerprint
 from .scene_names import BAND, public_name
 from .source_files import SourceFiles
-from .view import Band, band_file
+from .view import Band, View, band_file
 
 _LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
 _SAME_SIZE = 0.03  # Pixels that are this close to a gsd would only be blurred.
 _MOST_ENLARGING = 64
 
 
-def describe_scene(
-    path: str,
-    bands: Sequence[Band] | None = None,
-    crs: str | None = None,
-    resolution: float | None = None,
-    resampling: str = 'nearest',
-    gsd: float | None = None,
-    scale_offset: Encoding | Literal[False] | None = None,
-) -> Scene:
-    """The options are those of a ``View``."""
-    scene = _whole(path, bands, crs, resolution, resampling)
-    scene = _at_gsd(scene, gsd) if gsd else scene
-    return _encoded(scene, scale_offset) if scale_offset else scene
+def describe_scene(path: str, view: View) -> Scene:
+    scene = _whole(path, view.bands, view.crs, view.resolution, view.resampling)
+    scene = _at_gsd(scene, view.gsd) if view.gsd else scene
+    return _encoded(scene, view.scale_offset) if view.scale_offset else scene
 
 
 def _at_gsd(scene: Scene, gsd: float) -> Scene:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from mmext.core.index import DependsOn
+from mmext.core.protocols import DependsOn
 
 from .network import AT_ONCE
 from .scene import Scene

@@ -1,6 +1,8 @@
 """A scene's pixels and where they lie, as stored and after a warp."""
 
 import math
+import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,7 +12,11 @@ from pyproj import Transformer
 from pyproj.exceptions import ProjError
 from rasterio import Affine
 from rasterio.crs import CRS
+from rasterio.io import DatasetReader
+from rasterio.transform import from_gcps
 from rasterio.warp import calculate_default_transform
+
+from .vsi_files import open_file
 
 Window = tuple[int, int, int, int]  # Column, row, width, height.
 
@@ -18,6 +24,7 @@ Window = tuple[int, int, int, int]  # Column, row, width, height.
 _MOST_SPREAD = 10
 _MOST_THINNING = 20  # Square pixels in degrees keep a 14th of a scene's at 88 degrees north.
 _SAMPLES = 33  # Points along each side.
+_MOST_ERROR = 2  # Pixels between a control point and where the transform puts it.
 
 
 @dataclass(frozen=True)
@@ -125,3 +132,46 @@ def _ground(native: Grid, target: str) -> float:
     if not np.isfinite(pieces).any():
         raise ValueError('it lies where that CRS is not defined')
     return float(np.median(pieces[np.isfinite(pieces)])) * (_SAMPLES - 1) ** 2
+
+
+def stored_grid(name: str, raster: DatasetReader) -> tuple[Grid, str]:
+    """The text follows the scene's name in an error. It is empty unless the grid has lost its place."""
+    transform, crs, unplaced = raster.transform, raster.crs, ''
+    if raster.driver == 'PNM':
+        try:
+            open_file(os.path.splitext(raster.files[0])[0] + '.wld').close()
+        except OSError:  # Without a world file, GDAL leaves the transform uninitialised.
+            transform = Affine.identity()
+    if transform.is_identity:
+        points, points_crs = raster.gcps
+        if len(points) >= 3:
+            transform, crs = from_gcps(points), points_crs
+            if (error := _error(transform, points)) > _MOST_ERROR:
+                unplaced = _advice(
+                    f'control points that are up to {error:,.0f} px off any grid', '-tps'
+                )
+        elif raster.tags(ns='RPC'):
+            unplaced = _advice('RPCs, which need the terrain', '-rpc -to RPC_DEM=DEM.tif')
+        elif raster.tags(ns='GEOLOCATION'):
+            unplaced = _advice('arrays of coordinates', '-geoloc')
+    if unplaced:
+        transform, crs = Affine.identity(), None
+    if transform.determinant == 0 or not np.isfinite(transform).all():
+        raise ValueError(
+            f'{name} has the transform {tuple(transform)[:6]}, whose pixels have no size or no '
+            'place: georeference it again'
+        )
+    wkt = sys.intern(crs.to_wkt()) if crs else None
+    return Grid(raster.width, raster.height, transform, wkt), unplaced
+
+
+def _error(transform: Affine, points: list) -> float:
+    if not transform.determinant:
+        return 0
+    return max(
+        float(np.hypot(*np.subtract(~transform * (p.x, p.y), (p.col, p.row)))) for p in points
+    )
+
+
+def _advice(cause: str, flags: str) -> str:
+    return f'is placed by {cause}: rectify it, as with `gdalwarp {flags} SCENE rectified.tif`'

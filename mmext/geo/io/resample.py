@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 from rasterio import Affine
 
+from .geometry import pixel_sides
 from .grid import Grid
-from .ground import pixel_sides
 from .handles import with_raster
 from .scene import Scene, fingerprint, on_grid
 

@@ -13,8 +13,7 @@ from rasterio.io import DatasetReader
 from mmext.core.sizes import MIB
 
 from .encoding import UNSTATED, Encoding, stated_encoding
-from .georeference import stored_grid
-from .grid import Grid, warped_grid
+from .grid import Grid, stored_grid, warped_grid
 from .handles import RasterSource, with_raster
 from .network import unchanged_from_now
 from .orientation import Orientation

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import shapely
 
-from mmext.geo.io.geometry import footprint, polygonal, whereabouts
-from mmext.geo.io.ground import NOWHERE, whole
+from mmext.geo.io.geometry import NOWHERE, footprint, polygonal, whereabouts, whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, file_name, public_name
 from mmext.geo.io.vsi_files import exists

@@ -57,7 +57,7 @@ class LabelSource:
         self,
         patterns: Sequence[FilePattern],
         scenes: Sequence[Scene],
-        classes: Sequence[object],
+        classes: Sequence[str | int],
         options: LabelOptions,
         point_size: float | None = None,
         class_map: Mapping | None = None,
@@ -241,7 +241,7 @@ def spelling(name: str) -> str:
 class Classes:
     """``class_map`` takes a label's name to one of ``names``, or to None to leave the label out."""
 
-    def __init__(self, names: Sequence[object], class_map: Mapping | None = None) -> None:
+    def __init__(self, names: Sequence[str | int], class_map: Mapping | None = None) -> None:
         self.names = list(map(str, names))
         self._exact = {name: number for number, name in enumerate(self.names)}
         self._spelt = {spelling(name): number for name, number in self._exact.items()}

@@ -8,13 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from mmext.geo.io.geometry import polygonal
-from mmext.geo.io.ground import between_grids
+from mmext.geo.io.geometry import between_grids, polygonal
 from mmext.geo.io.scene import Scene
 from mmext.geo.targets.boxes import centres
 
+from .merge import on_ground
 from .object_store import Part, boxes_of
-from .tile_edges import on_ground
 
 _AT_A_TIME = 10_000
 
@@ -30,9 +29,7 @@ class Features(NamedTuple):
 
 
 def features(
-    objects: Iterable[list[Part]],
-    scenes: Sequence[Scene],
-    areas: Sequence[shapely.Geometry | None],
+    objects: Iterable[list[Part]], scenes: Sequence[Scene], areas: Sequence[shapely.Geometry | None]
 ) -> Iterator[Features]:
     """An object goes to the scene of its best part. ``areas`` has each scene's share of the aoi."""
     remaining = iter(objects)

@@ -12,8 +12,8 @@ import shapely
 
 from mmext.core.sizes import MIB
 from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.geometry import between_grids, moved, whole
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import between_grids, moved, whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
 from mmext.geo.targets.boxes import area, centres, intersection

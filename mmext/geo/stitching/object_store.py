@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from mmext.geo.io.ground import between_grids, moved
+from mmext.geo.io.geometry import between_grids, moved
 
 from .merge import Detections
 from .seams import GAP, Borders, Sightings, groups, links

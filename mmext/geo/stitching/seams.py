@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
+from mmext.geo.io.geometry import moved, neighbours, whole
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import moved, neighbours, whole
 from mmext.geo.targets.boxes import area, intersection, touching
 
 from .merge import EDGE

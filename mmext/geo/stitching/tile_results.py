@@ -9,7 +9,7 @@ import shapely
 
 from mmext.geo.tiling.windows import Tiling
 
-from .merge import EDGE, Detections, merged
+from .merge import EDGE, Detections, merge_tiles
 from .object_store import SceneObjects
 
 ROW = np.dtype(
@@ -81,7 +81,7 @@ def _settle(
         for window, own in zip(windows.tolist(), np.split(seen.rows, starts[1:]), strict=True)
     ]
     size = tiling.cols[-1] + tiling.width, tiling.rows[-1] + tiling.height
-    found, parts, owners = merged(tiles, size)
+    found, parts, owners = merge_tiles(tiles, size)
 
     is_open, cut = np.zeros((2, len(parts)), bool)
     bottoms = windows[tile_of, 1] + seen.rows['box'][:, 3].clip(0)

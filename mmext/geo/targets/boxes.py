@@ -1,4 +1,4 @@
-"""Arrays of boxes, each as left, top, right and bottom."""
+"""Arrays of upright bounds, each as left, top, right and bottom."""
 
 from collections.abc import Iterator
 

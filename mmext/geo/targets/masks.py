@@ -8,8 +8,8 @@ import numpy as np
 import shapely
 import torch
 
+from mmext.geo.io.geometry import between_grids
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import between_grids
 
 from .rle import rle_of_polygons, rle_pixels
 

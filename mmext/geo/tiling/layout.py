@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import shapely
 
-from mmext.geo.io.ground import moved, neighbours, whole
+from mmext.geo.io.geometry import moved, neighbours, whole
 from mmext.geo.io.scene import Scene, fingerprint
 from mmext.geo.labels.aoi import within
 from mmext.geo.labels.label_source import Objects

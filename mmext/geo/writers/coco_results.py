@@ -9,8 +9,8 @@ import numpy as np
 import shapely
 
 from mmext.core.log import get_logger
+from mmext.geo.io.geometry import between_grids
 from mmext.geo.io.grid import Grid
-from mmext.geo.io.ground import between_grids
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import public_name
 from mmext.geo.io.vsi_files import exists
@@ -20,8 +20,7 @@ from mmext.geo.labels.matching import match_images
 from mmext.geo.stitching.features import Features
 from mmext.geo.targets.rle import rle_of_polygons
 
-from .table import Table
-from .text_formats import write_list
+from .table import Table, write_list
 
 _MOST_RLE_PIXELS = 2**32 - 1
 

@@ -12,17 +12,15 @@ from pathlib import Path
 from mmext.core.atomic_write import NO_ROOM, put_in_place
 from mmext.core.errors import naming_missing_packages
 from mmext.core.log import get_logger
-from mmext.geo.io.geometry import LON_LAT
+from mmext.geo.io.geometry import LON_LAT, is_on_earth
 from mmext.geo.io.grid import transformer
-from mmext.geo.io.ground import is_on_earth
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
 from mmext.geo.stitching.features import Features
 
 from .coco_results import CocoIds, write_coco
 from .gdal_formats import other_layers, write_flatgeobuf, write_geopackage
-from .table import Table
-from .text_formats import write_csv, write_geojson
+from .table import Table, write_csv, write_geojson
 
 Writer = Callable[[Path, Table], None]
 _WRITERS: dict[str, Writer] = dict(

@@ -1,15 +1,19 @@
 """Findings from the ranks' records of GPU memory and of RAM."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from statistics import median
+from typing import NamedTuple
+
+import numpy as np
 
 from mmext.core.sizes import GIB, MIB, format_size
 from mmext.monitor.probes.batch import BatchInfo
 
 from .finding import Finding
-from .trend import Trend
 
+_KEPT = 32
 ALLOCATOR_REMEDY = (
     'Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to fewer shapes.'
 )
@@ -21,6 +25,44 @@ MORE_GPUS = (
     'More GPUs will not help: they split the dataset, while each still holds the whole model and '
     'its own full batch.'
 )
+
+
+class Growth(NamedTuple):
+    amount: float
+    span: float
+
+
+class Trend:
+    """Tells steady growth from warm-up and a sawtooth. It keeps the latest points, and a sample of all."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_KEPT)
+        self._whole: list[tuple[float, float]] = []
+        self._seen, self._stride = 0, 1
+
+    def add(self, when: float, value: float) -> None:
+        self._recent.append((when, value))
+        if self._seen % self._stride == 0:
+            self._whole.append((when, value))
+            if len(self._whole) == 2 * _KEPT:
+                self._whole, self._stride = self._whole[::2], 2 * self._stride
+        self._seen += 1
+
+    def growth(self, least: float) -> Growth | None:
+        """Growth of ``least`` or more that has kept up its pace."""
+        return _steady(self._whole, least) or _steady(list(self._recent), least)
+
+
+def _steady(points: Sequence[tuple[float, float]], least: float) -> Growth | None:
+    if len(points) < 10:
+        return None
+    # Compare the lowest point of each fifth, which spikes do not move. The first fifth is warm-up.
+    cuts = np.linspace(0, len(points), 6).astype(int)[1:]
+    floors = [min(points[start:end], key=lambda point: point[1]) for start, end in pairwise(cuts)]
+    rises = [after[1] - before[1] for before, after in pairwise(floors)]
+    if sum(rises) < least or min(rises) < sum(rises) / 8:
+        return None
+    return Growth(sum(rises), floors[-1][0] - floors[0][0])
 
 
 class MemoryJudge:

@@ -14,8 +14,7 @@ from mmext.monitor.probes.model_memory import model_memory
 from mmext.monitor.probes.oom_errors import at_the_failure, is_on_host, requested_bytes
 
 from .finding import Finding
-from .memory_use import ALLOCATOR_REMEDY, LEAK_REMEDY, MORE_GPUS
-from .trend import Growth
+from .memory_use import ALLOCATOR_REMEDY, LEAK_REMEDY, MORE_GPUS, Growth
 
 # Twice what mmdet's standard configs resize to.
 _LARGE_IMAGE = 2 * 1333 * 800
@@ -47,12 +46,6 @@ class Evidence:
 
 def find_cause(evidence: Evidence) -> Cause:
     return _device_cause(evidence) or _batch_cause(evidence)
-
-
-def likeliest_cause(evidence: Evidence) -> tuple[str, str]:
-    """The cause's name, and its explanation with the cure."""
-    cause = find_cause(evidence)
-    return cause.name, f'{cause.evidence} {cause.remedy}'
 
 
 def _device_cause(evidence: Evidence) -> Cause | None:

@@ -1,5 +1,6 @@
 """Each rank's device memory, with the batch behind its peak."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 
 from mmengine.runner import Runner
@@ -7,6 +8,7 @@ from mmengine.runner import Runner
 from mmext.compat.classes import mix_in
 from mmext.compat.runners import FullPeakLogProcessor, Mode, built_loops
 from mmext.core.options import whole_number
+from mmext.core.protocols import DataBatch
 from mmext.core.sizes import MIB, format_size
 from mmext.data.position import describe_sharding
 from mmext.monitor.findings.memory_use import MemoryJudge
@@ -53,7 +55,9 @@ class GPUMemoryHook(MonitorHook):
     def before_train(self, runner: Runner) -> None:
         runner.logger.info(describe_sharding(runner.train_dataloader, runner.world_size))
 
-    def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
+    def _before_iter(
+        self, runner: Runner, batch_idx: int, data_batch: DataBatch, mode: str
+    ) -> None:
         if self._mode is None:
             self._mode, self._peak = mode, -1
             if probe := self.run.probe:
@@ -61,7 +65,12 @@ class GPUMemoryHook(MonitorHook):
                 probe.reset_peak()
 
     def _after_iter(
-        self, runner: Runner, batch_idx: int, data_batch: object, outputs: object, mode: Mode
+        self,
+        runner: Runner,
+        batch_idx: int,
+        data_batch: DataBatch,
+        outputs: Sequence | dict | None,
+        mode: Mode,
     ) -> None:
         if self.run.probe is None:  # Without a GPU, report the window's largest batch.
             batch = describe_batch(data_batch, self._divisor)

@@ -10,12 +10,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from mmext.compat.collectives import group_timeout, issued_collectives
 from mmext.compat.runners import built_loops
 from mmext.core.options import positive_number
-from mmext.core.processes import end_process_tree
+from mmext.core.processes import end_process_tree, fate_of
 from mmext.monitor.findings.hang import describe, diagnose
 from mmext.monitor.probes.heartbeat import Heartbeat, RankState
 
@@ -118,7 +116,7 @@ class HangWatchdogHook(TimelineHook):
             return
         for state in states:
             if state.silent and state.host == own.host:
-                state.fate = _fate(state.pid)
+                state.fate = fate_of(state.pid)
         finding = diagnose(states, store_lost, self._group_timeout)
         if self._reported != (finding.kind, finding.rank):
             self._reported = finding.kind, finding.rank
@@ -137,11 +135,3 @@ class HangWatchdogHook(TimelineHook):
             if self.run.status:
                 self.run.status.abort('HangWatchdogHook ended the job, which hung')
         end_process_tree(ABORT_STATUS)
-
-
-def _fate(pid: int) -> str:
-    try:
-        status = psutil.Process(pid).status()
-    except psutil.NoSuchProcess:
-        return 'dead'
-    return {psutil.STATUS_STOPPED: 'stopped', psutil.STATUS_ZOMBIE: 'dead'}.get(status, '')

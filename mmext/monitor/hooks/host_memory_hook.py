@@ -1,13 +1,14 @@
 """The RAM that each rank and its workers take, and what the machine has left."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from mmengine.runner import Runner
 
 from mmext.compat.datasets import cached_leaves
-from mmext.compat.runners import built_loops
+from mmext.compat.runners import built_datasets
 from mmext.core.options import whole_number
-from mmext.core.protocols import CountsCacheUse, Samples
+from mmext.core.protocols import DataBatch
 from mmext.core.sizes import MIB, format_size
 from mmext.monitor.findings.memory_use import HostJudge
 from mmext.monitor.probes.process_tree import TreeGauge
@@ -24,9 +25,7 @@ class HostMemoryHook(MonitorHook):
         self.interval = whole_number(interval, 'interval')
 
     def begin(self) -> None:
-        datasets = (loop.dataloader.dataset for loop in built_loops(self.runner).values())
-        cached = cached_leaves(dataset for dataset in datasets if isinstance(dataset, Samples))
-        self._cached = [leaf for leaf in cached if isinstance(leaf, CountsCacheUse)]
+        self._cached = cached_leaves(built_datasets(self.runner).values())
         self._judge, self._gauge = HostJudge(), TreeGauge()
         self._steps = 0
         self._pending: tuple[dict, Future] | None = None
@@ -34,7 +33,12 @@ class HostMemoryHook(MonitorHook):
         self._thread = self.run.patches.enter_context(ThreadPoolExecutor(1, 'mmext-host-memory'))
 
     def _after_iter(
-        self, runner: Runner, batch_idx: int, data_batch: object, outputs: object, mode: str
+        self,
+        runner: Runner,
+        batch_idx: int,
+        data_batch: DataBatch,
+        outputs: Sequence | dict | None,
+        mode: str,
     ) -> None:
         # Ranks must sample at the same steps, and their validation steps may differ in number.
         if mode == 'val' and self.run.training:

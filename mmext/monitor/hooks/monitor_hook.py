@@ -9,6 +9,7 @@ from mmengine.runner import Runner
 
 from mmext.compat.runners import Mode
 from mmext.core.errors import DeliberateError
+from mmext.core.protocols import DataBatch
 from mmext.monitor.records.recorder import Recorder
 from mmext.monitor.run_monitor import RunMonitor
 
@@ -89,5 +90,5 @@ class TimelineHook(MonitorHook):
         self.timeline = run.timeline()
         super().open(run)
 
-    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: DataBatch) -> None:
         self.timeline.collect_device_waits()

@@ -8,15 +8,16 @@ from mmengine.runner import Runner
 
 from mmext.compat.runners import Mode
 from mmext.core.errors import error_line
+from mmext.core.protocols import DataBatch
 from mmext.core.sizes import MIB
 from mmext.monitor.findings.finding import Finding
+from mmext.monitor.findings.memory_use import Trend
 from mmext.monitor.findings.out_of_memory import (
     Evidence,
     describe_evidence,
+    find_cause,
     gather_evidence,
-    likeliest_cause,
 )
-from mmext.monitor.findings.trend import Trend
 from mmext.monitor.probes.batch import BatchInfo, describe_batch, size_divisor
 from mmext.monitor.probes.oom_errors import is_on_host, is_out_of_memory, is_unsure
 
@@ -51,7 +52,9 @@ class OOMReportHook(MonitorHook):
                 'backend:cudaMallocAsync out of PYTORCH_CUDA_ALLOC_CONF.'
             )
 
-    def _before_iter(self, runner: Runner, batch_idx: int, data_batch: object, mode: str) -> None:
+    def _before_iter(
+        self, runner: Runner, batch_idx: int, data_batch: DataBatch, mode: str
+    ) -> None:
         self._batch = describe_batch(data_batch, self._divisor)
         self._step = (runner.iter if mode == 'train' else batch_idx) + 1
         if mode == 'train' and self.run.probe:
@@ -76,7 +79,7 @@ class OOMReportHook(MonitorHook):
 
     def _report(self, mode: str, error: Exception) -> None:
         rank, evidence = self.runner.rank, self.evidence(mode, error)
-        cause, explanation = likeliest_cause(evidence)
+        cause = find_cause(evidence)
         details = describe_evidence(evidence, evidence.batch.files)
         if self.retry_outcome:
             details += f'\n  retry: {self.retry_outcome}'
@@ -84,12 +87,13 @@ class OOMReportHook(MonitorHook):
         if self._has_history:
             details += f'\n  snapshot: {snapshot} (open it at pytorch.org/memory_viz)'
         kind = 'host memory' if is_on_host(error) else 'memory'
-        message = f'Rank {rank} ran out of {kind} in {mode} step {self._step}. {explanation}'
+        where = f'{mode} step {self._step}'
+        message = f'Rank {rank} ran out of {kind} in {where}. {cause.evidence} {cause.remedy}'
         if is_unsure(error):
             message += (
                 f' The error, "{error_line(error).splitlines()[0]}", usually means that. If much of '
                 "the device is free, check instead that CUDA's libraries match torch and the driver."
             )
-        self.recorder.alarm(Finding(f'oom_{cause}', rank, message), details)
+        self.recorder.alarm(Finding(f'oom_{cause.name}', rank, message), details)
         if self._has_history and self.run.probe:
             self.run.probe.dump_snapshot(str(snapshot))

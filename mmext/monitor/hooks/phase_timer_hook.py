@@ -1,11 +1,13 @@
 """Accounts for each rank's wall time."""
 
+from collections.abc import Sequence
+
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmext.compat.datasets import cached_leaves
 from mmext.compat.runners import add_hook, built_loops
 from mmext.core.log import text_table
-from mmext.core.protocols import Samples
+from mmext.core.protocols import DataBatch, Samples
 from mmext.monitor.findings.phase_times import TimeJudge
 from mmext.monitor.probes.timeline import PHASES
 
@@ -42,7 +44,7 @@ class PhaseTimerHook(TimelineHook):
             self._close_period()
         self._epoch = runner.epoch + 1
 
-    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: object) -> None:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: DataBatch) -> None:
         super().before_train_iter(runner, batch_idx, data_batch)
         self._note_warm_up()
         if self._validated or (self._never_validates and self._steps == _STEPS_WITHOUT_VALIDATION):
@@ -50,7 +52,7 @@ class PhaseTimerHook(TimelineHook):
         self._report()
 
     def after_train_iter(
-        self, runner: Runner, batch_idx: int, data_batch: object, outputs: object
+        self, runner: Runner, batch_idx: int, data_batch: DataBatch, outputs: Sequence | dict | None
     ) -> None:
         self._steps += 1
 

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from mmext.core.nested import flatten
+from mmext.core.protocols import DataBatch
+
 if TYPE_CHECKING:  # `mmext report` uses this module, and runs without torch.
     import torch
-
-_LISTS, _NESTS = (list, tuple), (list, tuple, dict)
 
 
 @dataclass(frozen=True)
@@ -39,28 +40,18 @@ def size_divisor(model: 'torch.nn.Module') -> int:
     return getattr(preprocessor, 'pad_size_divisor', getattr(preprocessor, 'size_divisor', 1)) or 1
 
 
-def _flat(value: object) -> list:
-    if isinstance(value, dict):  # The branches of a semi-supervised batch.
-        value = list(value.values())
-    if not isinstance(value, _LISTS):
-        return [value]
-    items: list = []
-    for part in value:
-        items += _flat(part) if isinstance(part, _NESTS) else (part,)
-    return items
-
-
-def describe_batch(batch: object, divisor: int = 1) -> BatchInfo:
-    inputs, samples = batch, []
+def describe_batch(batch: DataBatch, divisor: int = 1) -> BatchInfo:
+    inputs: object = batch
+    samples = []
     if isinstance(batch, dict):
         inputs = batch.get('inputs', next(iter(batch.values()), None))
-        samples = _flat(batch.get('data_samples', []))
+        samples = flatten(batch.get('data_samples', []))
     elif isinstance(batch, list | tuple) and batch:
         inputs = batch[0]
     if hasattr(inputs, 'shape'):
         shape = list(inputs.shape)
     else:
-        shapes = [item.shape for item in _flat(inputs) if hasattr(item, 'shape')]
+        shapes = [item.shape for item in flatten(inputs) if hasattr(item, 'shape')]
         shape = [len(shapes), *map(max, zip(*shapes, strict=False))] if shapes else []
     if len(shape) > 3:
         shape[-2:] = [-(-side // divisor) * divisor for side in shape[-2:]]

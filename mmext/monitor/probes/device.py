@@ -95,14 +95,9 @@ class CudaProbe:
         """The allocator cudaMallocAsync does not, and raises if it is asked to."""
         return torch.cuda.get_allocator_backend() == 'native'
 
-    def start_history(self) -> None:
-        torch_internals.start_allocator_history()
-
-    def stop_history(self) -> None:
-        torch_internals.stop_allocator_history()
-
-    def dump_snapshot(self, path: str) -> None:
-        torch_internals.dump_allocator_history(path)
+    start_history = staticmethod(torch_internals.start_allocator_history)
+    stop_history = staticmethod(torch_internals.stop_allocator_history)
+    dump_snapshot = staticmethod(torch_internals.dump_allocator_history)
 
 
 def find_probe() -> CudaProbe | None:

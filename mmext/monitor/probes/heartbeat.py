@@ -42,11 +42,7 @@ class Heartbeat:
     """
 
     def __init__(
-        self,
-        store: JobStore,
-        world_size: int,
-        beat: float,
-        own_state: Callable[[], RankState],
+        self, store: JobStore, world_size: int, beat: float, own_state: Callable[[], RankState]
     ) -> None:
         self._store, self._world_size = store, world_size
         self._beat, self._own_state = beat, own_state

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from mmext.core.machine import host_memory
+from mmext.core.processes import host_memory
 from mmext.core.sizes import KIB
 
 # The kernel walks every page of every process to share them out. That may take this share of a core...

@@ -22,12 +22,7 @@ from mmext.compat.collectives import (
     issued_collectives,
 )
 from mmext.compat.patches import Patches
-from mmext.compat.runners import (
-    add_hook,
-    built_loops,
-    compiles,
-    reloads_batches_to_resume,
-)
+from mmext.compat.runners import add_hook, built_loops, compiles, reloads_batches_to_resume
 
 from .device import CudaProbe
 
