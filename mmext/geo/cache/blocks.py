@@ -8,7 +8,7 @@ appended, so a block is intact exactly while ``position >= head - capacity``.
 - A writer locks its place in the ring, moves the head, writes the block and enters it in the index,
   in that order. Killed at any point, it leaves nothing half-written that can be found.
 - A reader copies without a lock, and then checks that the head has not come round meanwhile.
-- A process that is suspended holds up no other. They write past the place that it has locked, and
+- A suspended process holds up no other. The others write past the place that it has locked, and
   decode for themselves the block that it has claimed.
 - Only written pages are read through the mapping and blocks are written with ``pwrite``, so a full
   disk is an error code and never a bus error.
@@ -38,7 +38,7 @@ from .cache_file import ROW_BYTES, CacheCounters, Claims, Count, try_lock, unloc
 Key = tuple[int, int]
 Load = Callable[[Key], np.ndarray]
 
-# Key, position, and a seal on those, by which a reader knows an entry that is being rewritten.
+# Key, position, and a checksum (seal) by which a reader detects an entry that is being rewritten.
 _ENTRY = struct.Struct('4q')
 _KEY, _WORD = struct.Struct('2q'), struct.Struct('q')
 _WAYS = 16
@@ -46,7 +46,7 @@ _BUCKET, _BUCKET_LOG = _WAYS * _ENTRY.size, _WAYS * _WORD.size
 _PAGE, _ALIGNMENT = 4096, 64
 SMALLEST = 2 * _PAGE
 _MOST_PROCESSES = 2048
-# Seconds of waiting for another's block. A frozen container's processes do not show as suspended.
+# Seconds to wait for another process's block. A frozen container does not show as suspended.
 _PATIENCE = 10
 
 
@@ -65,7 +65,7 @@ class BlockCache:
     def __init__(self, path: Path, size: int) -> None:
         self.path = path
         self._fd = cache_file.join(path)
-        # Without a priority this does not run at exit, when read-ahead threads may still write here.
+        # Without a priority this does not run at exit, when prefetch threads may still write here.
         # When the cache is freed it runs after `leave`, since the newest weak reference goes first.
         Finalize(self, os.close, (self._fd,))
         # A negative priority runs after the dataloader's workers have been stopped.
@@ -96,7 +96,7 @@ class BlockCache:
         """A forked child has neither its parent's file locks nor its threads."""
         if self._pid != os.getpid():
             # Freeing the parent's mapping closes a descriptor, which drops all locks on the file.
-            vars(self).pop('_ledger', None)
+            vars(self).pop('_counters', None)
             self._counters, self._claims = CacheCounters(self._fd, self._rows), Claims(self._fd)
             self._storing, self._pid = threading.Lock(), os.getpid()
 
@@ -129,9 +129,8 @@ class BlockCache:
         try:
             if not self.copy_present([piece]):
                 return True
-            gives_up = waited > _PATIENCE or (
-                waited > 0.01 and claims.holder_is_suspended(piece.key)
-            )
+            is_stuck = waited > 0.01 and claims.holder_is_suspended(piece.key)
+            gives_up = waited > _PATIENCE or is_stuck
             if claimed or gives_up:
                 block = load(piece.key)
                 piece.target[...] = block[piece.part]
@@ -147,7 +146,7 @@ class BlockCache:
         return [key for key in keys if self._find(key) < oldest]
 
     def fetch(self, key: Key, load: Load) -> None:
-        """Bring a block into the cache, unless it is there or another thread is at it."""
+        """Bring a block into the cache, unless it is there or another thread is decoding it."""
         self._join()
         if self._counters.row is not None and not self._full and self._claims.take(key):
             try:
@@ -182,9 +181,8 @@ class BlockCache:
                     return
                 offset = self._ring + position % self.capacity
                 try:
-                    self._write(
-                        _WORD.pack(position), self._log_slot(self._counters.total(Count.STORED))
-                    )
+                    slot = self._log_slot(self._counters.total(Count.STORED))
+                    self._write(_WORD.pack(position), slot)
                     self._counters.add(Count.STORED)
                     self._write(np.ascontiguousarray(block).data.cast('B'), offset)
                 finally:
@@ -193,21 +191,19 @@ class BlockCache:
         except OSError as error:
             if not self._full:
                 get_logger().warning(
-                    f'The cache in {self.path.parent} cannot grow ({error}). Tiles are still right, '
-                    'but slower: free some space there, or lower cache.size.'
+                    f'The cache in {self.path.parent} cannot grow ({error}). Tiles are still '
+                    'right, but slower: free some space there, or lower cache.size.'
                 )
             self._full = True
 
     def _reserve(self, size: int) -> int | None:
-        """Lock room at the head of the ring, and move the head past it."""
+        """Lock space at the head of the ring, and move the head past it."""
         for attempt in range(1, 33):
             position = head = self._counters.head()
             if head % self.capacity + size > self.capacity:  # A block never wraps around.
                 position += -head % self.capacity
-            offset, end = (
-                self._ring + position % self.capacity,
-                position + size + -size % _ALIGNMENT,
-            )
+            offset = self._ring + position % self.capacity
+            end = position + size + -size % _ALIGNMENT
             if try_lock(self._fd, offset, size):
                 if self._counters.head() == head:
                     self._counters.move_head(end)
@@ -215,7 +211,7 @@ class BlockCache:
                 unlock(self._fd, offset, size)
             elif attempt % 8:  # Another writer is about to move the head.
                 time.sleep(0.0002)
-            else:  # It has stalled, and may write here whenever it goes on.
+            else:  # That writer has stalled, and may write here whenever it resumes.
                 self._counters.move_head(end)
         return None
 
