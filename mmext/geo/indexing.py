@@ -1,4 +1,4 @@
-"""Reads a dataset's scenes and labels into its index. Of a machine's ranks, only one need do so."""
+"""Builds a dataset's index from its scenes and labels. Only one rank of a machine need do so."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -36,7 +36,7 @@ MAX_INSTANCES_A_SCENE = 20_000_000
 
 
 def count_tiles(scene: Scene, size: int, overlap: int) -> int:
-    """Also refuses a scene whose tiles would be too large."""
+    """The number of a scene's tiles. Raises if a tile would be too large."""
     width, height = scene.grid.width, scene.grid.height
     check_tile_bytes(scene, min(width, size), min(height, size))
     return tile_count(width, size, overlap) * tile_count(height, size, overlap)
@@ -75,7 +75,7 @@ class Indexer:
     reach: int  # How far a tile may move.
 
     def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
-        """The arrays are those of ``TileIndex``, ``Surroundings`` and ``Readers``, and kept 'tiles'."""
+        """The arrays of ``TileIndex``, ``Jitter`` and ``Readers``, plus the kept 'tiles'."""
         will_open = WithSidecars(depends_on)
         scenes = self._describe_scenes(will_open)
         source = None
@@ -88,11 +88,11 @@ class Indexer:
                 will_open(path)
             for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
                 depends_on(str(file))
-        surveyed, doubts = None, list[str]()
+        surveyed, aoi_warnings = None, list[str]()
         if self.aoi:
             for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in scenes):
                 will_open(path)
-            surveyed, doubts = surveyed_areas(self.aoi, scenes, self.label_crs)
+            surveyed, aoi_warnings = surveyed_areas(self.aoi, scenes, self.label_crs)
         layout = Layout(scenes, surveyed, self.split)
         arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
         if self.point_size is None:  # Without points, the boxes give the centres.
@@ -108,11 +108,9 @@ class Indexer:
                 depends_on(path)
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
-        state: dict = dict(
-            survey=Survey(labels, warnings + doubts + layout.doubts, kinds),
-            division=layout.division,
-        )
-        state['encodings'] = {scene.encoding: scene.name for scene in reversed(scenes)}
+        survey = Survey(labels, warnings + aoi_warnings + layout.warnings, kinds)
+        encodings = {scene.encoding: scene.name for scene in reversed(scenes)}
+        state = dict(survey=survey, division=layout.division, encodings=encodings)
         return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
 
     def _cut(
@@ -125,12 +123,12 @@ class Indexer:
         cutting = self.tile_size, self.overlap, self.min_visible
         if not (self.aoi or self.split or self.reach):
             return index_scene(scene.grid, objects, *cutting)
-        plot = layout.plot(number, objects, *cutting, cut=not self.test_mode)
-        arrays = index_scene(scene.grid, plot.objects, *cutting, plot.windows)
-        return arrays | jitter_arrays(plot, self.reach)
+        placed = layout.plot(number, objects, *cutting, cut=not self.test_mode)
+        arrays = index_scene(scene.grid, placed.objects, *cutting, placed.windows)
+        return arrays | jitter_arrays(placed, self.reach)
 
     def _account_for_ground(self, index: TileIndex) -> str:
-        """For the log. Raises if the dataset's ground has no tile, or none of the objects."""
+        """Text for the log. Raises if the aoi or split leaves no tile, or no object."""
         limits = ['the aoi'] * bool(self.aoi)
         remedy = 'check the aoi'
         if self.split:
@@ -139,9 +137,8 @@ class Indexer:
         ground = ' and '.join(limits)
         if not len(index.windows):
             raise ValueError(f'no tile fits in {ground}: {remedy}')
-        scene_of = index.scene_of(
-            np.repeat(np.arange(len(index.windows)), np.diff(index.instance_ends))
-        )
+        tile_of = np.repeat(np.arange(len(index.windows)), np.diff(index.instance_ends))
+        scene_of = index.scene_of(tile_of)
         count = len(np.unique((index.objects + index.object_ends[scene_of])[~index.ignored]))
         if self.labels and not count:
             raise ValueError(
@@ -150,17 +147,13 @@ class Indexer:
         return f'; {count} objects are in {ground}' if self.labels else ''
 
     def _identified(self, scene: Scene, number: int, index: TileIndex) -> Scene:
-        """Two datasets of a concat may cut or label one file in two ways, and those are two scenes.
+        """Gives the scene a new id: two datasets of a concat may tile or label a file differently.
 
         Nothing here may differ between machines, as a folder or a computed coordinate could.
         """
         labels = index.object_labels[slice(*index.object_ends[number : number + 2])]
-        labelling = (
-            ' '.join(file_name(pattern.path).name for pattern in self.labels),
-            self.label_layer,
-            self.point_size,
-            labels.tobytes(),
-        )
+        names = ' '.join(file_name(pattern.path).name for pattern in self.labels)
+        labelling = names, self.label_layer, self.point_size, labels.tobytes()
         cutting: tuple = self.tile_size, self.overlap, self.min_visible
         if self.aoi or self.split:
             cutting += (self.aoi and file_name(self.aoi.path).name, self.split)
@@ -214,8 +207,8 @@ class Indexer:
         if not keep.any():
             raise ValueError(
                 f'filter_cfg={options} leaves none of the {len(keep)} tiles of '
-                f'{readers[0].scene.name}{" and the other scenes" * (len(readers) > 1)}: loosen it, '
-                f'or check {option("ann_file")} and tile_size'
+                f'{readers[0].scene.name}{" and the other scenes" * (len(readers) > 1)}: '
+                f'loosen it, or check {option("ann_file")} and tile_size'
             )
         return np.flatnonzero(keep)
 
@@ -240,12 +233,12 @@ def check_limits(scene: Scene, objects: Objects, label_file: str, size: int, ove
             f'{label_file} has a label at {objects.boxes[worst].round().tolist()} in the pixels of '
             f'{scene.name} that meets {tiles[worst]:,} tiles and has {vertices[worst]:,} vertices. '
             f'The limits are {MAX_TILES_AN_OBJECT:,} tiles, and {MAX_VERTICES_TIMES_TILES:,} for '
-            'tiles times vertices: remove it if it outlines an area and not an object, simplify it, '
-            'or check point_size and tile_size'
+            'tiles times vertices: remove it if it outlines an area and not an object, '
+            'simplify it, or check point_size and tile_size'
         )
     if tiles.sum() > MAX_INSTANCES_A_SCENE:
         raise ValueError(
-            f'the labels of {label_file} meet the tiles of {scene.name} {tiles.sum():,} times, past '
-            f'the limit of {MAX_INSTANCES_A_SCENE:,}: check tile_size={size}, overlap={overlap} and '
-            'point_size, or split the scene'
+            f'the labels of {label_file} meet the tiles of {scene.name} {tiles.sum():,} times, '
+            f'past the limit of {MAX_INSTANCES_A_SCENE:,}: check tile_size={size}, '
+            f'overlap={overlap} and point_size, or split the scene'
         )

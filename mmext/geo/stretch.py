@@ -17,7 +17,7 @@ from .io.scene_names import is_url
 
 # Percentiles come from a grid of this many patches a side, each this many pixels a side.
 _PATCHES, _PATCH_SIDE = 6, 256
-# A scene with so many channels that its patches take more is thinned out to this.
+# The sample's largest size. A scene with many channels is thinned out to fit.
 _SAMPLE_BYTES = 64 * MIB
 _BYTES_AT_A_TIME = 16 * MIB
 
@@ -28,16 +28,17 @@ def scene_range(
     """A row for each percentile, and a column for each channel.
 
     Args:
-        heeds_all_masks: If False, pixels count that an alpha band hides, or a warped scene's mask.
+        heeds_all_masks: If False, alpha bands and the masks of warped scenes are ignored.
     """
     if (key := (percentiles, heeds_all_masks)) not in reader.ranges:
         limits = np.empty((2, reader.scene.channels))
-        seen = reader if heeds_all_masks else replace(reader, scene=_with_fewer_masks(reader.scene))
+        scene = reader.scene if heeds_all_masks else _with_fewer_masks(reader.scene)
+        sampled = replace(reader, scene=scene)
         if reader.cache is None:
-            limits = _measure(seen, percentiles)
+            limits = _measure(sampled, percentiles)
         else:  # Through the cache, so that one worker measures for all.
             piece = Piece((fingerprint(reader.scene.version, key), 0), limits.shape, ..., limits)
-            reader.cache.fill([piece], lambda _: _measure(seen, percentiles))
+            reader.cache.fill([piece], lambda _: _measure(sampled, percentiles))
         reader.ranges[key] = limits
     return reader.ranges[key]
 
@@ -48,7 +49,7 @@ def _with_fewer_masks(scene: Scene) -> Scene:
 
 
 def glance(scene: Scene, percentiles: Sequence[float]) -> np.ndarray:
-    """Like ``scene_range``, from far fewer pixels. NaN for a channel that seems to have no valid one."""
+    """Like ``scene_range``, from far fewer pixels. NaN for a channel with no valid sample."""
     # A file in strips decodes its whole width anyway.
     across = _PATCHES if scene.block[0] < scene.grid.width else scene.grid.width
     few = _patches(scene, _spans(scene.grid.height, 3, 64), _spans(scene.grid.width, across))

@@ -1,4 +1,4 @@
-"""Tiles of large scenes: where scenes, labels, tiling, the cache and reading ahead come together."""
+"""A dataset of tiles from large scenes. It ties together labels, tiling, cache and prefetch."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,7 +45,7 @@ from .tiling.tile_index import TileIndex, ignored_pixels
 class Tile(NamedTuple):
     """Where a tile is, and what it shows, without its pixels."""
 
-    number: int  # Among all tiles of the index, whatever the dataset keeps of them.
+    number: int  # Among all tiles of the index, including those that the dataset filters out.
     scene: int
     reader: SceneReader
     window: Window
@@ -55,7 +55,7 @@ class Tile(NamedTuple):
 class TileDataset:
     """A sample is a dict of ``image`` (H x W x C), ``instances``, ``window`` and ``path``.
 
-    It takes the options that docs/reference.md lists for ``CachedRasterDataset``, its adapter to mmdet.
+    Its options are in docs/reference.md, under its mmdet adapter ``CachedRasterDataset``.
     """
 
     erases_ignored = False  # For a model that would learn such objects as background.
@@ -107,11 +107,9 @@ class TileDataset:
         self._prefix = (data_prefix or {}).get('img', '')
         self._labels = label_patterns(self._root, ann_file)
         self.class_map = dict(class_map) if class_map else None
-        self.aoi = (
-            FilePattern.under(self._root, aoi)
-            if aoi and not isinstance(aoi, FilePattern)
-            else aoi or None
-        )
+        if aoi and not isinstance(aoi, FilePattern):
+            aoi = FilePattern.under(self._root, aoi)
+        self.aoi = cast(FilePattern | None, aoi or None)
         self.split = None if split is None else GroundSplit.checked(split)
         self.random_windows = true_or_false(random_windows, 'random_windows')
         self._set_up(**kwargs)  # type: ignore[arg-type]
@@ -119,7 +117,7 @@ class TileDataset:
     def _set_up(
         self, classes: Sequence = (), filter_cfg: Mapping | None = None, test_mode: bool = False
     ) -> None:
-        """Takes the other options. An adapter has those of its toolbox instead."""
+        """Takes the remaining options. An adapter overrides this to take its toolbox's options."""
         self._classes, self.filter_cfg, self.test_mode = classes, filter_cfg, test_mode
         self.full_init()
 
@@ -152,15 +150,14 @@ class TileDataset:
         return self.view.scale_offset is not False
 
     def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
-        """``SharedDataset`` takes this method's place."""
+        """``SharedDataset`` replaces this method."""
         return build(lambda path: None)
 
     def _indexer(self) -> Indexer:
-        own: dict = dict(root=self._root, prefix=self._prefix, filter_cfg=self.filter_cfg or {})
-        own['labels'] = self._labels
         moves = self.random_windows and not self.test_mode
-        own['reach'] = (self.tile_size - self.overlap + 1) // 2 if moves else 0
-        options = dict(vars(self), **own, classes=self._classes or ())
+        options = dict(vars(self), root=self._root, prefix=self._prefix, labels=self._labels)
+        options.update(filter_cfg=self.filter_cfg or {}, classes=self._classes or ())
+        options['reach'] = (self.tile_size - self.overlap + 1) // 2 if moves else 0
         return Indexer(**{field.name: options[field.name] for field in fields(Indexer)})
 
     def _use_tiles(self, tiles: np.ndarray) -> None:
@@ -193,7 +190,7 @@ class TileDataset:
         return dict(image=image, instances=tile.instances, window=tile.window, path=path)
 
     def tile(self, index: int, instances: list[dict] | None = None) -> Tile:
-        """``instances`` take the place of the labels' own."""
+        """If ``instances`` are given, they replace those from the labels."""
         self.full_init()
         number = int(self._tiles[index])
         scene = int(self._index.scene_of(number))
@@ -212,7 +209,7 @@ class TileDataset:
         return self.test_mode or self._is_scored
 
     def draw(self, index: int, tile: Tile) -> tuple[Tile, list[np.ndarray]]:
-        """For the tile that is about to be read: where it moves to, and masks of pixels to blank out."""
+        """Call before reading a tile. Returns the moved tile, and masks of pixels to blank out."""
         if self._ahead:
             self._ahead.before_reading(index, len(self._tiles), self._locate)
         if self._jitter.reach and not self.is_scored:
@@ -228,7 +225,7 @@ class TileDataset:
         filters = self.filter_cfg or {}
         # A tile that a filter has kept for its objects must not lose them all.
         is_filtered = filters.get('filter_empty_gt') or filters.get('empty_ratio') is not None
-        needs_object = is_filtered and not all(one['ignore_flag'] for one in tile.instances)
+        needs_object = is_filtered and not all(i['ignore_flag'] for i in tile.instances)
         place = tile.number, tile.scene, tile.reader.scene.grid, tile.window
         moved = self._jitter.moved(*place, self.min_visible, needs_object)
         return tile._replace(window=moved[0], instances=moved[1]) if moved else tile
@@ -245,8 +242,8 @@ class TileDataset:
         )
         if not self.is_scored:
             return facts
-        if self._mosaics is None:  # No Runner has told it.
-            self._mosaics = mosaic_ids([own.scene for own in self.readers])
+        if self._mosaics is None:  # No Runner has called `will_be_scored`.
+            self._mosaics = mosaic_ids([other.scene for other in self.readers])
         facts.update(
             instances=instances,
             georeference=(grid.transform[:6], grid.crs),
@@ -260,19 +257,19 @@ class TileDataset:
         return facts
 
     def will_be_scored(self, place: int, mosaics: Sequence[int]) -> None:
-        """As the ``place``-th part of a concat, whose scenes may look just like another part's.
+        """Marks this as scored part ``place`` of a concat, whose parts may have identical scenes.
 
         Args:
-            mosaics: A number for each scene, which those of one mosaic share.
+            mosaics: A number for each scene. The scenes of one mosaic have the same number.
         """
         self._is_scored, self._id_offset, self._mosaics = True, place * MAX_TILES, mosaics
 
     def shows_unsurveyed_ground(self) -> bool:
-        """Outside ``test_mode`` such pixels are blank."""
+        """Whether tiles show pixels outside the aoi. Outside ``test_mode`` those are blank."""
         return bool(self.test_mode) and self._jitter.has_edges
 
     def scene_paths(self) -> list[str]:
-        """Those that ``scenes`` names by now."""
+        """The paths that ``scenes`` matches now."""
         if isinstance(self.scenes, Scene):
             return [self.scenes.path]
         return find_scenes(self.scenes, self._root, self._prefix, self.bands)
@@ -281,9 +278,9 @@ class TileDataset:
         """Each scene that has tiles, and their surveyed area in its pixels."""
         tiles = np.unique(self._tiles)
         by_scene = np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
-        for number, own in enumerate(by_scene):
-            if len(own):
-                area = self._jitter.covered(own, self._index.windows[own])
+        for number, kept in enumerate(by_scene):
+            if len(kept):
+                area = self._jitter.covered(kept, self._index.windows[kept])
                 yield self.readers[number].scene, area
 
     def scene_id(self, reader: SceneReader) -> int:

@@ -15,9 +15,8 @@ from .io.scene_names import FilePattern
 _FILTERS = ('filter_empty_gt', 'min_size', 'filter_nodata', 'empty_ratio')
 _PREFIX = "a dict, as in dict(img='images')"
 _PATH = str, os.PathLike
-OptionTypes = Mapping[
-    str, tuple[tuple[type, ...], str]
-]  # What each takes beside None, and in words.
+# For each option, the types that it takes besides None, and their description for an error.
+OptionTypes = Mapping[str, tuple[tuple[type, ...], str]]
 TILE_OPTIONS: OptionTypes = dict(
     ann_file=(_PATH, "a path, a pattern such as 'labels/{stem}.json', or a list of those"),
     aoi=((*_PATH, FilePattern), "one path, or a pattern such as 'areas/{stem}.json'"),

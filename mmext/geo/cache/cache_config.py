@@ -49,7 +49,7 @@ class CacheConfig:
         return cls(size, Path(str(values['dir'])).expanduser().absolute(), max_open_files, given)
 
     def open(self, scenes: Sequence[Scene]) -> BlockCache | None:
-        """The job's cache, once it is known to have room for these scenes."""
+        """The job's cache, after checking that its disk has space for these scenes."""
         if cache := self.attach():
             check_room(cache, {scene.version: scene.decoded_bytes for scene in scenes})
         return cache
@@ -78,16 +78,16 @@ class CacheConfig:
 
 
 def check_room(cache: BlockCache, decoded_bytes: dict[int, int]) -> None:
-    """Refuse scenes, given by their versions, if the cache's disk would fill up."""
+    """Raises if the cache's disk would fill up. ``decoded_bytes`` is keyed by scene version."""
     if sum(_demand.get(cache, {}).values()) >= cache.size:  # All of it is known to fit.
         return
     demand = _demand.get(cache, {}) | decoded_bytes
     needed = min(cache.size, sum(demand.values()))
-    room = shutil.disk_usage(cache.path.parent).free + cache.path.stat().st_blocks * 512
-    if needed > room:
+    space = shutil.disk_usage(cache.path.parent).free + cache.path.stat().st_blocks * 512
+    if needed > space:
         raise OSError(
             f'the cache needs {format_size(needed)}, but {cache.path.parent} has only '
-            f'{format_size(room)} free: enlarge it (docker run --shm-size), lower cache.size, '
+            f'{format_size(space)} free: enlarge it (docker run --shm-size), lower cache.size, '
             'or set cache.dir to a folder on a local disk'
         )
     _demand[cache] = demand

@@ -1,4 +1,4 @@
-"""A job's cache file: its life, the locks on its bytes, and its running numbers.
+"""A job's cache file: its creation and removal, the locks on its bytes, and its counters.
 
 Every process that opens the file holds a shared ``flock`` on it, which the kernel drops however
 the process ends. A file that nobody holds is a leftover, and anyone of the same user removes it.
@@ -23,7 +23,7 @@ from mmext.core.processes import boot_id
 from mmext.dist.store import job_store
 
 _TOKEN = secrets.token_hex(12)
-# Locks on bytes past the end of any file stand for other things.
+# Locks on bytes past the end of any file stand for counter rows and for claims on blocks.
 ROW_LOCKS, _CLAIM_LOCKS = 1 << 59, 1 << 60
 _FLOCK = struct.Struct('hhqqi4x')  # Linux's struct flock: type, whence, start, length, pid.
 
@@ -52,7 +52,7 @@ def join(path: Path) -> int:
 
 
 def leave(path: Path, fd: int) -> None:
-    """Stop holding the file. Closing ``fd`` would not do that, since forked workers share its lock."""
+    """Release the file. Closing ``fd`` would not do that, since forked workers share its lock."""
     fcntl.flock(fd, fcntl.LOCK_UN)
     _remove_if_unheld(path)
 
@@ -125,7 +125,7 @@ ROW_BYTES = 8 * (1 + len(Count))
 
 
 class CacheCounters:
-    """The cache's running numbers. Make a new one in each process, which writes a row of its own.
+    """The cache's counters. Each process makes its own instance, which writes to a separate row.
 
     A total is the sum of a column. The ring's head is the highest of a column, so a process that
     wakes after a long stop cannot move it back.
@@ -139,7 +139,7 @@ class CacheCounters:
         memory = mmap.mmap(fd, rows * ROW_BYTES)
         self._columns: np.ndarray = np.ndarray((1 + len(Count), rows), np.int64, memory)
         self._heads = self._columns[0]
-        # It takes over an ended process's numbers. None if living ones hold all the rows.
+        # A row keeps the counts of its previous process. None if live processes hold all rows.
         self.row = next((row for row in range(rows) if try_lock(fd, ROW_LOCKS + row)), None)
 
     def head(self) -> int:

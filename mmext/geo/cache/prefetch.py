@@ -21,33 +21,33 @@ from mmext.geo.io.network import AT_ONCE, BackgroundThread
 from .blocks import BlockCache
 from .reader import BLOCK_HEIGHT, BLOCK_WIDTH, DECODED_BYTES, PIXEL_BYTES, REMOTE, SceneReader
 
-_SCALE = 1 << 20  # A share is stored as a whole number of these.
-_LARGEST_BATCH = 64
 Job = Callable[[], None]
+Locate = Callable[[int], tuple[SceneReader, Window]]
+
+_SCALE = 1 << 20  # A share is stored as an integer, multiplied by this.
+_LARGEST_BATCH = 64
 # Tiles ahead: enough to keep every request busy, or the threads that decode local scenes.
 _REMOTE_DEPTH, _LOCAL_DEPTH, _LOCAL_THREADS = 64, 8, 2
-_CACHE_SHARE = 1 / 4  # What all ranks of a machine may have read ahead.
-
-Locate = Callable[[int], tuple[SceneReader, Window]]
+_CACHE_SHARE = 1 / 4  # The share of the cache that all ranks of a machine may read ahead.
 
 
 class DrawOrder:
     """A rank's sampler states its order, and the rank and its workers each find their place in it.
 
-    A read is a sign of a place only if the draw before that was read lately too, and it takes two
-    signs in a row to believe one. So a resume is followed from its third tile, and the tiles that
-    Mosaic picks at random are not.
+    A read suggests a place only if the preceding draw was also read recently, and a place is
+    trusted after two such reads in a row. So prefetching follows a resumed run from its third
+    tile, and ignores the tiles that Mosaic picks at random.
 
     Args:
-        world_size: Without a stated order, tiles are expected 1 or this many apart, as in validation.
+        world_size: With no stated order, tiles are expected 1 or this far apart, as in validation.
     """
 
     def __init__(self, world_size: int) -> None:
         self._world_size = world_size
-        # Its length, its share, the draws, the draws sorted, and the place of each of those.
+        # Holds the length, the share, the draws, the sorted draws, and each sorted draw's place.
         self._file = MemoryFile.create('mmext-order')
         os.ftruncate(self._file.fd, 16)
-        self._lately: deque[int] = deque(maxlen=8)
+        self._recent: deque[int] = deque(maxlen=8)
         self._place = 0
 
     def __reduce__(self) -> tuple:
@@ -55,12 +55,11 @@ class DrawOrder:
         return DrawOrder, (self._world_size,), vars(self) if MemoryFile.can_be_sent() else None
 
     def expect(self, draws: np.ndarray, share: float) -> None:
-        """``share`` is the part that these are of all the rank's draws."""
+        """``share`` is the fraction of all the rank's draws that ``draws`` make up."""
         places = np.argsort(draws, kind='stable')
+        numbers = np.concatenate([draws, draws[places], places], dtype=np.int64)
         # A worker that reads while this is written at worst fetches some tiles in vain.
-        self._file.write(
-            np.concatenate([draws, draws[places], places], dtype=np.int64).tobytes(), 16
-        )
+        self._file.write(numbers.tobytes(), 16)
         self._file.write(np.array([len(draws), share * _SCALE], np.int64).tobytes(), 0)
 
     def following(self, index: int, most: int, workers: int) -> list[int]:
@@ -68,7 +67,7 @@ class DrawOrder:
         try:
             return self._in_order(index, most, workers) or self._in_steps(index, most, workers)
         finally:
-            self._lately.append(index)
+            self._recent.append(index)
 
     def _in_order(self, index: int, most: int, workers: int) -> list[int]:
         gaps = {1, workers}  # In batches of one, a worker reads every `workers`-th draw.
@@ -78,7 +77,7 @@ class DrawOrder:
         most = -(-most * share // _SCALE)
         for place in places[slice(*ranked.searchsorted([index, index + 1]))].tolist():
             earlier = [n for gap in gaps for n in draws[place - gap :][:1].tolist()]
-            if place < workers or any(draw in self._lately for draw in earlier):
+            if place < workers or any(draw in self._recent for draw in earlier):
                 last, self._place = self._place, place
                 if place < workers or 0 < place - last <= workers * _LARGEST_BATCH:
                     return draws[place + 1 :][:most].tolist()
@@ -86,7 +85,7 @@ class DrawOrder:
 
     def _in_steps(self, index: int, most: int, workers: int) -> list[int]:
         """A worker's indices rise by one step within a batch, and by many from batch to batch."""
-        rises = [after - before for before, after in pairwise([*self._lately, index])]
+        rises = [after - before for before, after in pairwise([*self._recent, index])]
         step = 1 if any(rise % self._world_size for rise in rises) else self._world_size
         largest = step * (1 + (workers - 1) * _LARGEST_BATCH)
         if len(rises) < 2 or not all(0 < rise <= largest for rise in rises):
@@ -115,7 +114,7 @@ class PrefetchThreads:
                 self._changed.wait_for(lambda: self._jobs)
                 job = self._jobs.popleft()
                 self._busy += 1
-            with suppress(Exception):  # Whoever needs the block will meet the error, and report it.
+            with suppress(Exception):  # The reader that needs the block will report the error.
                 job()
             del job  # Or an idle thread would keep its cache alive.
             with self._changed:
@@ -147,7 +146,7 @@ class ReadAhead:
     """Local scenes are read ahead only once the cache has overflowed, and only on spare cores.
 
     Args:
-        facts: Those of the dataset's ``Readers``.
+        facts: The dataset's ``Readers.facts``.
     """
 
     def __init__(self, cache: BlockCache, facts: np.ndarray, tile_size: int) -> None:
@@ -159,18 +158,16 @@ class ReadAhead:
         self._cores = len(os.sched_getaffinity(0)) // ranks
 
         sides = facts[:, [BLOCK_WIDTH, BLOCK_HEIGHT]]
-        touched = ((tile_size - 2) // sides + 2) * sides
-        tile_bytes = np.minimum(
-            touched.prod(axis=1) * facts[:, PIXEL_BYTES], facts[:, DECODED_BYTES]
-        )
+        touched = (((tile_size - 2) // sides + 2) * sides).prod(axis=1)
+        tile_bytes = np.minimum(touched * facts[:, PIXEL_BYTES], facts[:, DECODED_BYTES])
         fitting = int(cache.capacity * _CACHE_SHARE / ranks / tile_bytes.max())
         self._depth = min(fitting, _REMOTE_DEPTH if self._remote else _LOCAL_DEPTH)
         self._asked: list[int] = []
 
     def is_useful(self) -> bool:
-        if self._remote:
-            return self._depth > 0
-        return self._depth > 0 and (self._exceeds_cache or self._cache.has_overflowed())
+        return self._depth > 0 and (
+            self._remote or self._exceeds_cache or self._cache.has_overflowed()
+        )
 
     def before_reading(self, index: int, size: int, locate: Locate) -> None:
         """``index`` is about to be read from a dataset of ``size`` tiles."""

@@ -1,9 +1,8 @@
 """Puts tiles together from blocks, with a reader for each of a dataset's scenes."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import overload
 
 import numpy as np
 
@@ -58,7 +57,7 @@ class SceneReader:
         return tile
 
     def absent_blocks(self, window: Window) -> list[Key]:
-        """Those that the window needs and the cache lacks, if they can be decoded in any order."""
+        """The window's blocks that the cache lacks. Empty if blocks must be decoded in order."""
         scene, (col, row, width, height) = self.scene, window
         if self.cache is None or scene.sequential:
             return []
@@ -110,14 +109,10 @@ class SceneReader:
             for left in _block_starts(col, width, block_width):
                 cols = min(block_width, scene.grid.width - left)
                 x0, x1 = max(col, left), min(col + width, left + cols)
-                pieces.append(
-                    Piece(
-                        (scene.version, top * scene.grid.width + left),
-                        (rows, cols, tile.shape[2]),
-                        (slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)),
-                        tile[y0 - row : y1 - row, x0 - col : x1 - col],
-                    )
-                )
+                key = scene.version, top * scene.grid.width + left
+                part = slice(y0 - top, y1 - top), slice(x0 - left, x1 - left)
+                target = tile[y0 - row : y1 - row, x0 - col : x1 - col]
+                pieces.append(Piece(key, (rows, cols, tile.shape[2]), part, target))
         return pieces
 
     def _decode_block(self, key: Key) -> np.ndarray:
@@ -130,9 +125,9 @@ class SceneReader:
 def check_tile_bytes(scene: Scene, width: int, height: int) -> None:
     if (size := width * height * scene.pixel_bytes) > MAX_TILE_BYTES:
         raise ValueError(
-            f'{width:,} x {height:,} pixels of {scene.name} take {format_size(size)}, past the limit '
-            f'of {format_size(MAX_TILE_BYTES)} for a tile: give a smaller tile_size or fewer bands. '
-            '`mmext predict` cuts a whole scene into tiles.'
+            f'{width:,} x {height:,} pixels of {scene.name} take {format_size(size)}, past the '
+            f'limit of {format_size(MAX_TILE_BYTES)} for a tile: give a smaller tile_size or fewer '
+            'bands. `mmext predict` cuts a whole scene into tiles.'
         )
 
 
@@ -150,8 +145,8 @@ def scene_arrays(scenes: Sequence[Scene]) -> dict[str, np.ndarray]:
     )
 
 
-class Readers(Sequence[SceneReader]):
-    """From the ``scene_arrays`` among ``arrays``."""
+class Readers:
+    """A reader for each scene, made on demand from the ``scene_arrays`` among ``arrays``."""
 
     def __init__(
         self, arrays: dict[str, np.ndarray], cache: BlockCache | None, max_open_files: int
@@ -159,20 +154,15 @@ class Readers(Sequence[SceneReader]):
         self._bytes, self._ends = arrays['scene_bytes'], arrays['scene_ends']
         self.facts, self.cache, self._max_open_files = arrays['scene_facts'], cache, max_open_files
         self._made: dict[int, SceneReader] = {}
-        self._ranges: dict[int, dict] = {}  # Measuring them is slow, so they outlive the readers.
+        self._ranges: dict[int, dict] = {}  # Measuring ranges is slow, so they outlive the readers.
 
     def __len__(self) -> int:
         return len(self.facts)
 
-    @overload
-    def __getitem__(self, number: int) -> SceneReader: ...
+    def __iter__(self) -> Iterator[SceneReader]:
+        return (self[number] for number in range(len(self)))
 
-    @overload
-    def __getitem__(self, number: slice) -> list[SceneReader]: ...
-
-    def __getitem__(self, number: int | slice) -> SceneReader | list[SceneReader]:
-        if isinstance(number, slice):
-            return [self[one] for one in range(len(self))[number]]
+    def __getitem__(self, number: int) -> SceneReader:
         if (reader := self._made.get(number)) is None:
             number = range(len(self))[number]
             scene = pickle.loads(self._bytes[self._ends[number] : self._ends[number + 1]].data)

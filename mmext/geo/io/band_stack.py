@@ -1,6 +1,5 @@
-"""Describes a scene as a dataset views it, also one that has a file for each band."""
+"""Describes a scene as a dataset sees it. A scene may have a separate file for each band."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,15 +13,15 @@ from .resample import resampled, with_size
 from .scene import Scene, describe, fingerprint
 from .scene_names import BAND, public_name
 from .source_files import SourceFiles
-from .view import Band, View, band_file
+from .view import View, band_file
 
 _LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
-_SAME_SIZE = 0.03  # Pixels that are this close to a gsd would only be blurred.
+_SAME_SIZE = 0.03  # Resampling a scene that is this close to the gsd would only blur it.
 _MOST_ENLARGING = 64
 
 
 def describe_scene(path: str, view: View) -> Scene:
-    scene = _whole(path, view.bands, view.crs, view.resolution, view.resampling)
+    scene = _describe_bands(path, view)
     scene = _at_gsd(scene, view.gsd) if view.gsd else scene
     return _encoded(scene, view.scale_offset) if view.scale_offset else scene
 
@@ -40,12 +39,12 @@ def _at_gsd(scene: Scene, gsd: float) -> Scene:
             f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
             f'gsd={gsd:g}: check its georeference, or leave it out'
         )
-    # It fills its grid, so no value need stand for the outside.
+    # The scene fills the new grid, so it needs no extra nodata value for the outside.
     return replace(resampled(scene, with_size(scene.grid, width, height)), nodata=scene.nodata)
 
 
 def _encoded(scene: Scene, target: Encoding) -> Scene:
-    """A file that states no scale or offset is taken to have those of ``target``."""
+    """A file that states no scale or offset is assumed to use ``target``."""
     if len(target) not in (1, scene.channels):
         raise ValueError(
             f'scale_offset has {len(target)} pairs, but {scene.name} gives {scene.channels} '
@@ -55,25 +54,20 @@ def _encoded(scene: Scene, target: Encoding) -> Scene:
     source = encoding_of(np.where(is_unstated, target, scene.encoding))
     if source == target:
         return replace(scene, encoding=target)
-    line = conversion(source, target)
+    coefficients = conversion(source, target)
     return replace(
         scene,
         layers=scene.layers or (scene,),
         encoding=target,
-        conversion=line,
-        dtype=scene.dtype if keeps_type(scene.dtype, line) else np.dtype(np.float32),
+        conversion=coefficients,
+        dtype=scene.dtype if keeps_type(scene.dtype, coefficients) else np.dtype(np.float32),
         id=fingerprint(scene.id, source, target),
         version=fingerprint(scene.version, source, target),
     )
 
 
-def _whole(
-    path: str,
-    bands: Sequence[Band] | None,
-    crs: str | None,
-    resolution: float | None,
-    resampling: str,
-) -> Scene:
+def _describe_bands(path: str, view: View) -> Scene:
+    bands = view.bands
     if BAND not in path:
         numbers = [band for band in bands or () if isinstance(band, int)]
         if len(numbers) < len(bands or ()):
@@ -81,26 +75,26 @@ def _whole(
                 f'bands={bands} has names, but {public_name(path)} is one file: put {BAND} where '
                 "the name stands in the scenes' paths, or give the numbers of the file's bands"
             )
-        return describe(path, numbers or None, crs, resolution, resampling)
+        return describe(path, numbers or None, view)
     if not bands:
         raise ValueError(f"{public_name(path)} needs the bands' names, as in bands=('B02', 'B03')")
 
     layers = []
     for file in (band_file(path, band) for band in bands):
-        layer = describe(file, None, crs, resolution, resampling)
-        is_coloured_in = layer.palette is not None  # As a map of land cover is, for the eye.
-        layers.append(describe(file, [1], crs, resolution, resampling) if is_coloured_in else layer)
-    return _stacked(path, layers, resampling)
+        layer = describe(file, None, view)
+        # A palette, as in a land cover map, is only for display: read the stored values.
+        layers.append(layer if layer.palette is None else describe(file, [1], view))
+    return _stacked(path, layers, view.resampling)
 
 
 def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
-    finest = min(layers, key=lambda one: (pixel_metres(one.native), -one.native.width))
+    finest = min(layers, key=lambda layer: (pixel_metres(layer.native), -layer.native.width))
     for layer in layers:
         _check_same_place(layer, finest)
-    nodata = [
-        np.full(layer.channels, np.nan) if layer.band_nodata is None else layer.band_nodata
-        for layer in layers
-    ]
+    nodata = np.hstack(
+        [np.full(s.channels, np.nan) if s.band_nodata is None else s.band_nodata for s in layers]
+    )
+    encodings = [np.broadcast_to(layer.encoding, (layer.channels, 2)) for layer in layers]
     parts = [layer.parts for layer in layers if layer.parts]
     channels = sum(layer.channels for layer in layers)
     on_finest = (
@@ -114,13 +108,11 @@ def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
         path=path,
         layers=tuple(on_finest),
         colours=(),
-        encoding=encoding_of(
-            np.vstack([np.broadcast_to(one.encoding, (one.channels, 2)) for one in layers])
-        ),
+        encoding=encoding_of(np.vstack(encodings)),
         bands=tuple(range(1, channels + 1)),
         dtype=np.result_type(*(layer.dtype for layer in layers)),
         nodata=layers[0].nodata,
-        band_nodata=None if np.isnan(np.hstack(nodata)).all() else np.hstack(nodata),
+        band_nodata=None if np.isnan(nodata).all() else nodata,
         parts=SourceFiles(
             [file for part in parts for file in part.paths],
             [stamp for part in parts for stamp in part.stamps],
@@ -132,12 +124,12 @@ def _stacked(path: str, layers: list[Scene], resampling: str) -> Scene:
 
 
 def _check_same_place(layer: Scene, finest: Scene) -> None:
-    own, target = layer.native, finest.native
-    if own == target:
+    source, target = layer.native, finest.native
+    if source == target:
         return
-    if own.crs is None or target.crs is None:
+    if source.crs is None or target.crs is None:
         problem = 'differ in their pixels, and one has no CRS by which to align them'
-    elif shapely.area(moved(whole(own), own, target)) < _LEAST_OVERLAP * whole(target).area:
+    elif shapely.area(moved(whole(source), source, target)) < _LEAST_OVERLAP * whole(target).area:
         problem = 'do not show the same ground'
     else:
         return

@@ -23,13 +23,13 @@ from .scene_names import is_url
 
 _NO_CRS = 'LOCAL_CS["none",UNIT["metre",1]]'  # rasterio warps nothing without a CRS.
 _PATCH = 64
-_MOST_SOFT = 0.15  # Of the pixels that a mask shows, this share may be at a soft edge.
+_MOST_SOFT = 0.15  # The share of an alpha mask's visible pixels that may be partly transparent.
 
 
-class _PlaceInDoubt(Exception):
-    """A remote TIFF's block has no place: it is blank, or the request for its place has failed.
+class _NoBlockOffset(Exception):
+    """A remote TIFF's block has no offset: it is blank, or the request for the offset failed.
 
-    GDAL gives blank pixels for both, without an error. On opening a file, such a failure is one.
+    GDAL silently gives blank pixels for both. It does report a failure while it opens a file.
     """
 
 
@@ -43,22 +43,22 @@ def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     is_remote_tiff = scene.driver == 'GTiff' and is_url(scene.path) and not scene.sequential
     source = scene.source._replace(lane=_lane(scene, window)) if is_remote_tiff else scene.source
 
-    def read_if_sure(raster: DatasetReader) -> np.ndarray | None:
-        with suppress(_PlaceInDoubt):
+    def read_if_located(raster: DatasetReader) -> np.ndarray | None:
+        with suppress(_NoBlockOffset):
             return read(raster, scene, window, is_remote_tiff)
         return None
 
     with _naming_faults(scene, window):
-        if (sure := with_raster(source, read_if_sure, max_open)) is not None:
-            return sure
+        if (pixels := with_raster(source, read_if_located, max_open)) is not None:
+            return pixels
         eager = source._replace(eager=True)
         return with_raster(eager, lambda raster: read(raster, scene, window, False), max_open)
 
 
-def _converted(pixels: np.ndarray, scene: Scene, line: np.ndarray) -> np.ndarray:
-    """Nodata stays nodata, and no other pixel becomes that."""
+def _converted(pixels: np.ndarray, scene: Scene, coefficients: np.ndarray) -> np.ndarray:
+    """Nodata pixels keep their value, and no valid pixel is converted to the nodata value."""
     nodata = np.nan if scene.band_nodata is None else scene.band_nodata
-    values = converted(pixels, line, scene.dtype)
+    values = converted(pixels, coefficients, scene.dtype)
     if scene.dtype.kind != 'f':
         values = np.where(values == nodata, np.where(values > 0, values - 1, values + 1), values)
     is_blank = (pixels == nodata) | ~scene.valid(pixels)[..., None]
@@ -67,7 +67,7 @@ def _converted(pixels: np.ndarray, scene: Scene, line: np.ndarray) -> np.ndarray
 
 @contextmanager
 def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
-    """The files are looked at after the read, so that a change during it is noticed too."""
+    """Explains a failed read. Files are checked afterwards, to catch a change during the read."""
     fault = ''
     try:
         yield
@@ -86,8 +86,8 @@ def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
         )
     elif fault:
         fault = (
-            f'the file is truncated, corrupt or out of reach: {fault}. Copy it again or, if it looks '
-            'right in other programs, convert it with gdal_translate.'
+            f'the file is truncated, corrupt or out of reach: {fault}. Copy it again or, if it '
+            'looks right in other programs, convert it with gdal_translate.'
         )
     if fault:
         raise OSError(
@@ -96,16 +96,16 @@ def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
 
 
 def _lane(scene: Scene, window: Window) -> int:
-    """Neighbours in a remote file take turns between two handles.
+    """Neighbouring blocks of a remote file alternate between two handles.
 
-    If one handle read both, GDAL would download the blocks after them too, which others are fetching.
+    With one handle, GDAL would also download the following blocks, which other threads fetch.
     """
     (width, height), (col, row, *_) = scene.block, window
     return (row // height * -(-scene.grid.width // width) + col // width) % 2
 
 
 def unmasked(scene: Scene, window: Window, max_open: int) -> np.ndarray | None:
-    """Which pixels of the window the file's mask or true alpha band shows. None if it has neither."""
+    """Which pixels of the window the file's mask or true alpha band shows. None without either."""
     if scene.layers:
         masks = [unmasked(layer, window, max_open) for layer in scene.layers]
         known = [mask for mask in masks if mask is not None]
@@ -164,7 +164,7 @@ def _look_up_blocks(raster: DatasetReader, bands: tuple[int, ...], window: Windo
     across = range(col // cols, (col + width - 1) // cols + 1)
     for band, y, x in product(bands, down, across):
         if raster.get_tag_item(f'BLOCK_OFFSET_{x}_{y}', 'TIFF', bidx=band) in (None, '0'):
-            raise _PlaceInDoubt
+            raise _NoBlockOffset
 
 
 def _read(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:
@@ -180,8 +180,8 @@ def _interleave(planes: np.ndarray) -> np.ndarray:
     if not 2 <= len(planes) <= 4:
         return np.ascontiguousarray(planes.transpose(1, 2, 0))
     # OpenCV does it some ten times faster than numpy or GDAL, but lacks some types of each size.
-    stand_in = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}[planes.itemsize]
-    return cv2.merge(list(planes.view(stand_in))).view(planes.dtype)
+    same_size = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}[planes.itemsize]
+    return cv2.merge(list(planes.view(same_size))).view(planes.dtype)
 
 
 def _read_warped(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The scale and offset by which a scene stores its values, and their conversion to another's."""
+"""The scale and offset with which a scene stores its values, and conversion between them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,9 +18,9 @@ _SENTINEL_2_BAND = re.compile(r'.*_B(\d\d|8A)(_\d0m)?\.jp2')
 
 
 def encoding_of(pairs: Sequence[Sequence[float]] | np.ndarray) -> Encoding:
-    # Some formats keep them as float32.
-    own = tuple((float(f'{scale:.7g}'), float(f'{offset:.7g}')) for scale, offset in pairs)
-    return own[:1] if len(set(own)) == 1 else own
+    # Round to 7 digits, since some formats store them as float32.
+    rounded = tuple((float(f'{scale:.7g}'), float(f'{offset:.7g}')) for scale, offset in pairs)
+    return rounded[:1] if len(set(rounded)) == 1 else rounded
 
 
 def stated_encoding(raster: DatasetReader, bands: Sequence[int]) -> Encoding:
@@ -32,7 +32,7 @@ def stated_encoding(raster: DatasetReader, bands: Sequence[int]) -> Encoding:
 
 @lru_cache(maxsize=64)
 def _in_product(folder: Path) -> Encoding:
-    """ESA's own products state it in their XML, and not in the band's file."""
+    """ESA's Sentinel-2 products state the encoding in their XML, and not in the band's file."""
     names = ('MTD_MSIL2A.xml', 'MTD_MSIL1C.xml')
     files = (parent / name for parent in folder.parents[:4] for name in names)
     text = next((file.read_bytes() for file in files if file.is_file()), b'')
@@ -44,31 +44,32 @@ def _in_product(folder: Path) -> Encoding:
 
 
 def conversion(source: Encoding, target: Encoding) -> np.ndarray:
-    """Two rows: by what to multiply the stored values, and what to add."""
+    """Two rows of coefficients: the factor for the stored values, and the term to add."""
     (scale, offset), (new_scale, new_offset) = np.transpose(source), np.transpose(target)
     return np.array(np.broadcast_arrays(scale / new_scale, (offset - new_offset) / new_scale))
 
 
-def keeps_type(dtype: np.dtype, line: np.ndarray) -> bool:
-    is_shift = np.allclose(line[0], 1) and np.allclose(line[1], line[1].round(), 0, 0.01)
+def keeps_type(dtype: np.dtype, coefficients: np.ndarray) -> bool:
+    factor, term = coefficients
+    is_shift = np.allclose(factor, 1) and np.allclose(term, term.round(), 0, 0.01)
     return dtype.kind == 'f' or bool(is_shift)
 
 
-def converted(pixels: np.ndarray, line: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    values = pixels * line[0].astype(np.float32) + line[1].astype(np.float32)
+def converted(pixels: np.ndarray, coefficients: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    values = pixels * coefficients[0].astype(np.float32) + coefficients[1].astype(np.float32)
     if dtype.kind != 'f':
         values = np.rint(values).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
     return values.astype(dtype)
 
 
 def common_encoding(found: Mapping[Encoding, str]) -> Encoding | None:
-    """One for all, if these differ. A file that states none is taken to have no offset."""
-    stated = [own for own in found if own != UNSTATED]
+    """A shared encoding, if these differ. A file that states none is assumed to have no offset."""
+    stated = [encoding for encoding in found if encoding != UNSTATED]
     if UNSTATED in found:
-        stated += [encoding_of([(scale, 0) for scale, _ in own]) for own in stated]
+        stated += [encoding_of([(scale, 0) for scale, _ in encoding]) for encoding in stated]
     if len(set(stated)) < 2:
         return None
-    return min(stated, key=lambda own: (max(abs(offset) for _, offset in own), own))
+    return min(stated, key=lambda encoding: (max(abs(offset) for _, offset in encoding), encoding))
 
 
 def as_option(encoding: Encoding) -> tuple:
@@ -76,9 +77,9 @@ def as_option(encoding: Encoding) -> tuple:
 
 
 def refuse_mixed(found: Mapping[Encoding, str], wanted: Encoding | None = None) -> None:
-    """``found`` has the name of a scene for each. ``wanted`` is the one to advise."""
+    """``found`` maps each encoding to a scene's name. The error recommends ``wanted``."""
     if common := common_encoding(found):
-        first, second, *_ = (f'{name} has {as_option(own)}' for own, name in found.items())
+        first, second, *_ = (f'{name} has {as_option(pairs)}' for pairs, name in found.items())
         raise ValueError(
             f'the scenes store their values with unlike scales and offsets: {first}, and {second}. '
             f'Give each dataset scale_offset={as_option(wanted or common)}, or scale_offset=False '

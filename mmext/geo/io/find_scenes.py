@@ -62,14 +62,11 @@ def find_scenes(
 
 
 def _is_there(path: str) -> bool:
-    """A subdataset's holder may be a folder, as Zarr's is."""
+    """The container of a subdataset may be a folder, as in Zarr."""
+    if is_url(path) or BAND in path:
+        return True
     file = holder(path)
-    return (
-        is_url(path)
-        or BAND in path
-        or os.path.isfile(file)
-        or (file != path and os.path.isdir(file))
-    )
+    return os.path.isfile(file) or (file != path and os.path.isdir(file))
 
 
 def _matching(entry: str, folder: str, bands: Sequence[Band]) -> list[str]:
@@ -109,21 +106,21 @@ def _listed(listing: Path, folder: str, keep_missing: bool) -> list[str]:
             continue
         # Lists of a data split often give bare names.
         endings = ('', *SUFFIXES, *map(str.upper, SUFFIXES))
-        places = (
-            join(base, name + end) for base in (folder, str(listing.parent)) for end in endings
-        )
+        bases = folder, str(listing.parent)
+        places = (join(base, name + end) for base in bases for end in endings)
         path = next(filter(_is_there, places), join(folder, name) if keep_missing else None)
         if path is None:
             raise FileNotFoundError(
                 f'{listing}, line {number}: no scene {name!r} in {os.path.abspath(folder)} or '
-                "beside the list; give one path a line, or the folder as data_prefix=dict(img='...')"
+                'beside the list; give one path a line, or the folder as '
+                "data_prefix=dict(img='...')"
             )
         paths.append(path)
     return paths
 
 
 def describe_all(paths: Sequence[str], describe: Callable[[str], Scene]) -> Iterator[Scene]:
-    """In order. Remote scenes are opened many at a time."""
+    """Yields the scenes in order. Remote scenes are opened concurrently."""
     if not any(map(is_url, paths)):
         yield from map(describe, paths)
         return
@@ -132,11 +129,11 @@ def describe_all(paths: Sequence[str], describe: Callable[[str], Scene]) -> Iter
 
 
 class WithSidecars:
-    """Passes on a file that GDAL will open, and those beside it that GDAL may open too."""
+    """Reports a file to ``depends_on``, with the sidecar files that GDAL may open beside it."""
 
     def __init__(self, depends_on: DependsOn) -> None:
         self._depends_on = depends_on
-        self._families: dict[str, dict[str, list[str]]] = {}  # By folder, and then by first name.
+        self._listings: dict[str, dict[str, list[str]]] = {}  # By folder, then by base name.
 
     def __call__(self, path: str) -> None:
         path = holder(path)
@@ -144,22 +141,22 @@ class WithSidecars:
         if is_url(path):
             return
         folder, name = os.path.split(path)
-        for relative in self._listed(folder).pop(_first_name(name), ()):
-            self._depends_on(os.path.join(folder, relative))
+        for sidecar in self._listed(folder).pop(_base_name(name), ()):
+            self._depends_on(os.path.join(folder, sidecar))
         if os.path.isdir(path):  # A format such as .gdb is a folder.
             for parts in self._listed(path).values():
                 for part in parts:
                     self._depends_on(os.path.join(path, part))
 
     def _listed(self, folder: str) -> dict[str, list[str]]:
-        if folder not in self._families:
+        if folder not in self._listings:
             self._depends_on(folder or '.')
-            self._families[folder] = defaultdict(list)
+            self._listings[folder] = defaultdict(list)
             with suppress(OSError):
                 for name in os.listdir(folder or '.'):
-                    self._families[folder][_first_name(name)].append(name)
-        return self._families[folder]
+                    self._listings[folder][_base_name(name)].append(name)
+        return self._listings[folder]
 
 
-def _first_name(name: str) -> str:
+def _base_name(name: str) -> str:
     return name.partition('.')[0].lower()

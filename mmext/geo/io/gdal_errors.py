@@ -1,4 +1,4 @@
-"""Hears what GDAL says while it reads. Of many kinds of damage it only warns, and makes pixels up."""
+"""Turns GDAL's warnings of damage into errors. GDAL itself often warns and invents pixels."""
 
 import logging
 import re
@@ -22,14 +22,14 @@ _DAMAGE = re.compile(
 
 
 class _Listener(threading.local):
-    heard: list[str] | None = None
+    messages: list[str] | None = None
     path = ''
 
 
 _listener = _Listener()
 
 
-def _harmless(message: str) -> str:
+def _without_token(message: str) -> str:
     # GDAL names a file by what follows its last slash, which may lie within the token.
     query = _listener.path.replace(' ', '%20').partition('?')[2] if is_web(_listener.path) else ''
     tail = query.rpartition('/')[2]
@@ -37,37 +37,37 @@ def _harmless(message: str) -> str:
     return without_queries(message.replace(tail, '') if len(tail) > 3 else message)
 
 
-def _overhear(log: Callable[..., None], *args: object, **kwargs: object) -> None:
+def _record(log: Callable[..., None], *args: object, **kwargs: object) -> None:
     """rasterio passes GDAL's message as the last argument."""
-    if _listener.heard is not None and isinstance(args[-1], str):
-        _listener.heard.append(message := _harmless(args[-1]))
+    if _listener.messages is not None and isinstance(args[-1], str):
+        _listener.messages.append(message := _without_token(args[-1]))
         args = (*args[:-1], message)
     log(*args, **kwargs)
 
 
 @cache
 def _tap_loggers() -> None:
-    # A handler would hear nothing in a program that has turned rasterio's logging down.
+    # A log handler would get nothing in a program that has raised rasterio's log level.
     for name in ('rasterio._env', 'rasterio._err'):
         for method in ('log', 'info'):
-            process_patches.wrap(logging.getLogger(name), method, _overhear)
+            process_patches.wrap(logging.getLogger(name), method, _record)
 
 
 @contextmanager
 def catching_gdal_errors(path: str) -> Iterator[None]:
-    """Turn a warning of damage into an error, and give any error of GDAL's its cause and no token."""
+    """Raise on a warning of damage. GDAL's errors get their cause added and tokens removed."""
     _tap_loggers()
-    outer = _listener.heard, _listener.path
-    heard: list[str] = []
-    _listener.heard, _listener.path = heard, path
+    outer = _listener.messages, _listener.path
+    messages: list[str] = []
+    _listener.messages, _listener.path = messages, path
     try:
         yield
     except Exception as error:
         if not type(error).__module__.startswith('rasterio'):
             raise
-        causes = dict.fromkeys([_harmless(str(error.__cause__ or error)), *heard[:1]])
+        causes = dict.fromkeys([_without_token(str(error.__cause__ or error)), *messages[:1]])
         raise RasterioIOError('; '.join(map(str.strip, causes))) from None
     finally:
-        _listener.heard, _listener.path = outer
-    if damage := next(filter(_DAMAGE.search, heard), None):
+        _listener.messages, _listener.path = outer
+    if damage := next(filter(_DAMAGE.search, messages), None):
         raise RasterioIOError(f'it is damaged: {" ".join(damage.split())}')

@@ -15,11 +15,11 @@ LON_LAT = 'EPSG:4326'
 AS_A_GIS_SHOWS = (1, 0, 0, 0, -1, 0)  # An image without a georeference lies below y = 0 there.
 NOWHERE = shapely.Polygon()
 _SCALE_ERROR = 0.01  # Within this, a CRS's own unit is used, so that lengths are those of a GIS.
-_STEPS = 32  # A scene's side is bent in this many pieces on its way into another CRS.
+_STEPS = 32  # A scene's side is cut into this many segments before it is reprojected.
 
 
 def reproject(geometries: np.ndarray, source: str | None, target: str | None) -> np.ndarray:
-    """Without both CRSs, the coordinates are taken as they are."""
+    """If either CRS is missing, the coordinates are returned unchanged."""
     convert = transformer(source, target) if source and target else None
     if convert is None:
         return geometries
@@ -76,7 +76,8 @@ def whereabouts(geometries: np.ndarray, crs: str | None) -> str:
     if system.is_geographic or system.is_projected:
         lon, lat = shapely.get_coordinates(reproject(centre, crs, LON_LAT))[0]
         if abs(lon) <= 360 and abs(lat) <= 90:
-            return f'in {name} near {abs(lat):.3f}{"NS"[int(lat < 0)]} {abs(lon):.3f}{"EW"[int(lon < 0)]}'
+            north_south = f'{abs(lat):.3f}{"NS"[int(lat < 0)]}'
+            return f'in {name} near {north_south} {abs(lon):.3f}{"EW"[int(lon < 0)]}'
     return f'in {name} near x={x:.0f}, y={y:.0f}, which is nowhere on Earth'
 
 
@@ -112,8 +113,8 @@ def unit_metres(crs: str | None) -> float:
     return CRS(crs).axis_info[0].unit_conversion_factor if crs else 1
 
 
-def _in_space(grid: Grid, pixels: np.ndarray) -> np.ndarray:
-    """Metres from the Earth's centre, which have neither a pole nor an antimeridian."""
+def _geocentric(grid: Grid, pixels: np.ndarray) -> np.ndarray:
+    """Metres from the Earth's centre. These coordinates have no pole and no antimeridian."""
     x, y = grid.transform * tuple(pixels.T)
     if convert := transformer(str(grid.crs), LON_LAT):
         x, y = convert.transform(x, y)
@@ -126,35 +127,33 @@ def in_metres(grid: Grid, pixels: np.ndarray) -> np.ndarray:
     flat = np.column_stack(grid.transform * tuple(np.vstack([steps, pixels]).T))
     flat *= unit_metres(grid.crs)
     if is_on_earth(grid.crs):
-        true, stated = (
-            np.linalg.norm(p[1:3] - p[0], axis=1) for p in (_in_space(grid, steps), flat)
-        )
+        ground = _geocentric(grid, steps)
+        true, stated = (np.linalg.norm(p[1:3] - p[0], axis=1) for p in (ground, flat))
         if np.isfinite(true).all() and not np.allclose(stated, true, _SCALE_ERROR, 0):
-            return _in_space(grid, pixels)
+            return _geocentric(grid, pixels)
     return flat[3:]
 
 
 def pixel_sides(grid: Grid) -> np.ndarray:
-    """The width and height of the scene's middle pixel, in metres. Without a CRS, in its own unit."""
+    """The width and height of the middle pixel, in metres or, without a CRS, in the grid's unit."""
     centre = np.array([grid.width, grid.height]) / 2
     origin, *ends = in_metres(grid, centre + np.array([(0, 0), (1, 0), (0, 1)]))
     return np.linalg.norm(ends - origin, axis=1)
 
 
 def pixel_metres(grid: Grid) -> float:
-    """The side of a square as large as that pixel, to three digits."""
+    """The side of a square with the area of the middle pixel, to three digits."""
     return float(f'{pixel_sides(grid).prod() ** 0.5:.3g}')
 
 
 def neighbours(grids: Sequence[Grid]) -> list[list[int]]:
-    """For each grid, the others that may overlap it. One without a georeference has none."""
+    """For each grid, the others that may overlap it. A grid without a georeference has none."""
     planes: dict[str, dict[int, Sequence[float]]] = defaultdict(dict)
     for number, grid in enumerate(grids):
         if is_on_earth(grid.crs):
             # Seen from above the pole. That also pairs the hemispheres, which only costs time.
-            points = _in_space(
-                grid, lattice(0, 0, grid.width, grid.height)[:, ::4, ::4].reshape(2, -1).T
-            )
+            pixels = lattice(0, 0, grid.width, grid.height)[:, ::4, ::4].reshape(2, -1).T
+            points = _geocentric(grid, pixels)
             points = points[np.isfinite(points).all(axis=1), :2]
             if not len(points):  # Its coordinates are nowhere on Earth.
                 continue
@@ -172,7 +171,7 @@ def neighbours(grids: Sequence[Grid]) -> list[list[int]]:
 
 
 def moved(area: shapely.Geometry, source: Grid, target: Grid) -> shapely.Geometry:
-    """The part of an area in the pixels of ``source`` that ``target`` shows, in its pixels."""
+    """Moves an area from the pixels of ``source`` to those of ``target``, and clips it there."""
     if source == target or area.is_empty:
         return area
     if (placed := _placed(area, source, target)) is None:
@@ -190,7 +189,7 @@ def _placed(area: shapely.Geometry, source: Grid, target: Grid) -> shapely.Geome
 
 
 def between_grids(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
-    """From the pixels of one to those of the other, rounded so that aligned edges meet exactly."""
+    """From source pixels to target pixels, rounded so that aligned edges meet exactly."""
     if source == target:
         return shapes
     on_map = onto_grid(apply_affine(shapes, source.transform), source.crs, target)

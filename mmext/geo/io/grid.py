@@ -11,6 +11,7 @@ from pyproj import CRS as ProjCRS
 from pyproj import Transformer
 from pyproj.exceptions import ProjError
 from rasterio import Affine
+from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
 from rasterio.io import DatasetReader
 from rasterio.transform import from_gcps
@@ -22,7 +23,7 @@ Window = tuple[int, int, int, int]  # Column, row, width, height.
 
 # A warped grid may span this many times the ground that the scene's bounds enclose.
 _MOST_SPREAD = 10
-_MOST_THINNING = 20  # Square pixels in degrees keep a 14th of a scene's at 88 degrees north.
+_MOST_THINNING = 20  # At 88 degrees north, square pixels in degrees keep 1/14 of the pixels.
 _SAMPLES = 33  # Points along each side.
 _MOST_ERROR = 2  # Pixels between a control point and where the transform puts it.
 
@@ -64,7 +65,7 @@ def is_in_degrees(crs: str) -> bool:
 
 @cache
 def transformer(source: str, target: str) -> Transformer | None:
-    """None if the two are the same."""
+    """None if the two CRSs are the same."""
     first, second = ProjCRS(source), ProjCRS(target)
     try:
         return None if first == second else Transformer.from_crs(first, second, always_xy=True)
@@ -86,8 +87,8 @@ def warped_grid(native: Grid, crs: str | None, resolution: float | None) -> tupl
     """The north-up grid, and how many of the scene's own pixels one of its pixels spans."""
     source = CRS.from_wkt(native.crs)
     target = CRS.from_user_input(crs or source)
-    own_size = (native.transform.a, -native.transform.e)
-    if target == source and (resolution is None or np.allclose(own_size, resolution, 1e-9, 0)):
+    native_size = (native.transform.a, -native.transform.e)
+    if target == source and (resolution is None or np.allclose(native_size, resolution, 1e-9, 0)):
         return native, 1
 
     left, bottom, right, top = bounds = native.bounds
@@ -115,13 +116,12 @@ def warped_grid(native: Grid, crs: str | None, resolution: float | None) -> tupl
             f'that leaves one pixel, as its own measure {natural:.3g} in the unit of the CRS, '
             f'{target.units_factor[0]}'
         )
-    return Grid(
-        width, height, Affine(size, 0, left, 0, -size, top), target.to_wkt()
-    ), size / natural
+    transform = Affine(size, 0, left, 0, -size, top)
+    return Grid(width, height, transform, target.to_wkt()), size / natural
 
 
 def _ground(native: Grid, target: str) -> float:
-    """The area that the scene's bounds should take in ``target``, by a typical piece of them."""
+    """The area that the scene's bounds should take in ``target``, estimated from a median piece."""
     x, y = lattice(*native.bounds)
     if convert := transformer(str(native.crs), target):
         x, y = convert.transform(x, y)
@@ -135,7 +135,7 @@ def _ground(native: Grid, target: str) -> float:
 
 
 def stored_grid(name: str, raster: DatasetReader) -> tuple[Grid, str]:
-    """The text follows the scene's name in an error. It is empty unless the grid has lost its place."""
+    """The grid, and text for an error if the georeference fits no grid. Otherwise that is ''."""
     transform, crs, unplaced = raster.transform, raster.crs, ''
     if raster.driver == 'PNM':
         try:
@@ -146,10 +146,9 @@ def stored_grid(name: str, raster: DatasetReader) -> tuple[Grid, str]:
         points, points_crs = raster.gcps
         if len(points) >= 3:
             transform, crs = from_gcps(points), points_crs
-            if (error := _error(transform, points)) > _MOST_ERROR:
-                unplaced = _advice(
-                    f'control points that are up to {error:,.0f} px off any grid', '-tps'
-                )
+            if (error := _largest_error(transform, points)) > _MOST_ERROR:
+                cause = f'control points that are up to {error:,.0f} px off any grid'
+                unplaced = _advice(cause, '-tps')
         elif raster.tags(ns='RPC'):
             unplaced = _advice('RPCs, which need the terrain', '-rpc -to RPC_DEM=DEM.tif')
         elif raster.tags(ns='GEOLOCATION'):
@@ -165,12 +164,11 @@ def stored_grid(name: str, raster: DatasetReader) -> tuple[Grid, str]:
     return Grid(raster.width, raster.height, transform, wkt), unplaced
 
 
-def _error(transform: Affine, points: list) -> float:
+def _largest_error(transform: Affine, points: list[GroundControlPoint]) -> float:
     if not transform.determinant:
         return 0
-    return max(
-        float(np.hypot(*np.subtract(~transform * (p.x, p.y), (p.col, p.row)))) for p in points
-    )
+    errors = (np.subtract(~transform * (p.x, p.y), (p.col, p.row)) for p in points)
+    return max(float(np.hypot(*error)) for error in errors)
 
 
 def _advice(cause: str, flags: str) -> str:

@@ -45,7 +45,7 @@ class RasterSource(NamedTuple):
     version: int = 0
     options: tuple[tuple[str, str | int], ...] = ()
     sidecars: bool = True  # Whether to ask a server for files such as .aux.xml beside it.
-    eager: bool = False  # Read the places of all of a TIFF's blocks on opening it.
+    eager: bool = False  # Read the offsets of all of a TIFF's blocks on opening it.
     lane: int = 0  # Reads in different lanes never share a handle.
     unchanged_since: int = 0  # The time after which a server's file counts as replaced.
 
@@ -61,7 +61,7 @@ class _Handle(NamedTuple):
 
 
 class _Pool:
-    """Lends each handle to one thread at a time, and lets a fork wait until no thread is in GDAL."""
+    """Lends each handle to one thread at a time. A fork waits until no thread is in GDAL."""
 
     def __init__(self) -> None:
         self._idle: list[tuple[_Handle, float]] = []  # With their weights, the oldest first.
@@ -104,7 +104,7 @@ class _Pool:
         with self._changed:
             self._forks += 1
             self._changed.wait_for(lambda: not self.users)
-            # An inherited handle shares its file position, and returns wrong pixels without an error.
+            # An inherited handle shares its file position, and silently returns wrong pixels.
             self.close_idle()
 
     def after_fork(self) -> None:
@@ -123,7 +123,7 @@ os.register_at_fork(
 
 
 def with_raster(source: RasterSource, action: Callable[[DatasetReader], T], max_open: int = 0) -> T:
-    """Run ``action`` on the open raster, which may then stay open among ``max_open``."""
+    """Run ``action`` on the open raster. Up to ``max_open`` rasters stay open afterwards."""
     attempt = partial(_attempt, source, action, max_open)
     if is_url(source.path):
         return over_network(attempt, source.sidecars, source.unchanged_since)
@@ -138,10 +138,10 @@ def _attempt(
 ) -> T:
     with _pool:
         handle = _pool.take(source)
-        # The settings cost a twentieth of a block's decoding. A local GeoTIFF needs them only to open.
-        settled = handle and handle.raster.driver == 'GTiff' and not settings
+        # Settings cost 5% of a block's decoding time. A local GeoTIFF needs them only to open.
+        skips_settings = handle and handle.raster.driver == 'GTiff' and not settings
         settings = settings | _EAGER if source.eager else settings
-        with nullcontext() if settled else rasterio.Env(**_SETTINGS, **settings):
+        with nullcontext() if skips_settings else rasterio.Env(**_SETTINGS, **settings):
             try:
                 with catching_gdal_errors(source.path):
                     handle = handle or _open(source)

@@ -1,4 +1,4 @@
-"""GDAL's settings for a remote scene, and what follows a failed request, for any kind of URL."""
+"""GDAL's settings for a remote scene, and retries of failed requests, for any kind of URL."""
 
 import math
 import os
@@ -28,7 +28,7 @@ _TAKES_CONDITIONS = re.compile(r'(https?|s3)://|/vsi(curl|s3)/')
 _RETRY_PAUSES = (0.25, 1, 4)
 # The environment overrides these.
 _SETTINGS = dict(
-    GDAL_INGESTED_BYTES_AT_OPEN='65536',  # A COG's header, with the places of 6,000 blocks.
+    GDAL_INGESTED_BYTES_AT_OPEN='65536',  # A COG's header, with the offsets of 6,000 blocks.
     GDAL_HTTP_CONNECTTIMEOUT='10',
     GDAL_HTTP_TIMEOUT='60',
     GDAL_HTTP_LOW_SPEED_TIME='15',  # Seconds in which less than the limit arrives.
@@ -36,12 +36,12 @@ _SETTINGS = dict(
 )
 # Makes GDAL forget what it has learned from a server that was failing.
 _RETRY_SETTINGS = dict(CPL_VSIL_CURL_NON_CACHED='/vsi')
-# GDAL keeps what it has read of these, so to open one again would not show its date.
+# Files dated in the future. GDAL caches what it has read, so reopening would not show the date.
 _dated_ahead: set[str] = set()
 
 
 class BackgroundThread(threading.Thread):
-    """It never forks, and tries only once: whoever needs the pixels will try again."""
+    """A thread that never forks and never retries: the reader that needs the pixels retries."""
 
 
 @cache
@@ -50,15 +50,15 @@ def _threads(pid: int) -> ThreadPoolExecutor:
 
 
 def _headers(unchanged_since: int) -> str:
-    """The user's own, in whichever of GDAL's two notations they are, and the condition."""
-    own = str(get_gdal_config('GDAL_HTTP_HEADERS', normalize=False) or '')
-    lines = own.split('\r\n') if '\r\n' in own else _HEADER.findall(own)
+    """The user's headers, in either of GDAL's two notations, plus If-Unmodified-Since."""
+    given = str(get_gdal_config('GDAL_HTTP_HEADERS', normalize=False) or '')
+    lines = given.split('\r\n') if '\r\n' in given else _HEADER.findall(given)
     lines.append(f'If-Unmodified-Since: {formatdate(unchanged_since, usegmt=True)}')
     return ''.join(line.strip(' "') + '\r\n' for line in lines if line.strip())
 
 
 def unchanged_from_now(path: str, open_since: Callable[[int], T]) -> T:
-    """``open_since`` gets the present time, or 0 if the server cannot hold the file to that."""
+    """Calls ``open_since`` with the present time, or 0 if the server cannot check file dates."""
     if _TAKES_CONDITIONS.match(path) and path not in _dated_ahead:
         try:
             return open_since(math.ceil(time.time()))
@@ -84,9 +84,8 @@ def over_network(attempt: Attempt[T], sidecars: bool, unchanged_since: int = 0) 
             return threads.submit(attempt, settings).result()
         except RasterioIOError as error:
             # A refusal is retried too: the file is then opened anew, with the current credentials.
-            if IS_MISSING.search(str(error)) or (
-                unchanged_since and HAS_CHANGED.search(str(error))
-            ):
+            has_changed = unchanged_since and HAS_CHANGED.search(str(error))
+            if has_changed or IS_MISSING.search(str(error)):
                 raise
             settings |= _RETRY_SETTINGS
             time.sleep(pause)

@@ -1,4 +1,4 @@
-"""Turns a photograph upright by its EXIF orientation, as mmdet's own loader does and GDAL does not."""
+"""Turns a photograph upright by its EXIF orientation, as mmdet's loader does. GDAL does not."""
 
 import io
 import struct
@@ -38,7 +38,9 @@ class Orientation(NamedTuple):
 
     def grid(self, stored: Grid) -> Grid:
         """The upright pixels, each still at its place on the ground."""
-        back = self._to_stored(stored.width, stored.height)
+        a, c = (-1, stored.width) if self.columns_reversed else (1, 0)
+        e, f = (-1, stored.height) if self.rows_reversed else (1, 0)
+        back = Affine(0, a, c, e, 0, f) if self.transposed else Affine(a, 0, c, 0, e, f)
         return Grid(*self.size(stored.width, stored.height), stored.transform * back, stored.crs)
 
     def stored_window(self, window: Window, width: int, height: int) -> Window:
@@ -53,15 +55,10 @@ class Orientation(NamedTuple):
         pixels = pixels[:: -1 if self.rows_reversed else 1, :: -1 if self.columns_reversed else 1]
         return np.ascontiguousarray(pixels.swapaxes(0, 1) if self.transposed else pixels)
 
-    def _to_stored(self, width: int, height: int) -> Affine:
-        a, c = (-1, width) if self.columns_reversed else (1, 0)
-        e, f = (-1, height) if self.rows_reversed else (1, 0)
-        return Affine(0, a, c, e, 0, f) if self.transposed else Affine(a, 0, c, 0, e, f)
-
 
 @cache
 def _opencv_turns_webp() -> bool:
-    """4.13 does, and 4.10 does not."""
+    """OpenCV 4.13 applies a WebP file's orientation, and 4.10 does not."""
     exif, file = Exif(), io.BytesIO()
     exif[_TAG] = 6
     Image.new('RGB', (2, 1)).save(file, 'WEBP', exif=exif)

@@ -1,4 +1,4 @@
-"""Shows a scene on another grid than its own."""
+"""Resamples a scene onto another grid."""
 
 from dataclasses import replace
 
@@ -27,8 +27,8 @@ def resampled(scene: Scene, grid: Grid) -> Scene:
             scene, grid=grid, layers=layers, block=layers[0].block, nodata=layers[0].nodata
         )
     else:
-        whole = replace(scene, overview=None).source
-        overviews = with_raster(whole, lambda raster: raster.overviews(1))
+        full_size = replace(scene, overview=None).source
+        overviews = with_raster(full_size, lambda raster: raster.overviews(1))
         resampling = 'bilinear' if coarseness < 0.99 else 'average'
         shown = on_grid(scene, grid, overviews, coarseness, resampling)
         read = coarseness / (1 if shown.overview is None else overviews[shown.overview])

@@ -19,6 +19,7 @@ from .network import unchanged_from_now
 from .orientation import Orientation
 from .scene_names import absolute, file_name, is_url, public_name
 from .source_files import SourceFiles
+from .view import View
 
 _BLOCK_SIDE = 512
 _STRIP_BYTES = 2 * MIB
@@ -39,7 +40,7 @@ class Scene:
     sequential: bool  # Decoding a row means decoding all rows above it.
     overview: int | None = None
     resampling: str = 'nearest'
-    blends_no_nodata: bool = False  # Resampling leaves it out of each pixel's mean.
+    blends_no_nodata: bool = False  # Resampling leaves nodata out of each pixel's mean.
     id: int = 0  # The same for the same view of any copy of the file, and below 2**62.
     version: int = 0  # Also changes when the file is rewritten.
     is_cog: bool = False
@@ -48,12 +49,12 @@ class Scene:
     orientation: Orientation = field(default_factory=Orientation)
     parts: SourceFiles | None = None
     unchanged_since: int = 0
-    layers: tuple['Scene', ...] = ()  # If it has a file for each band: those, on its own grid.
+    layers: tuple['Scene', ...] = ()  # If each band has a file: those files, on this scene's grid.
     colours: tuple[str, ...] = ()  # How the file tags each of its bands, as 'red' or 'alpha'.
     unplaced: str = ''  # Why its georeference gives no grid, and the remedy.
-    encoding: Encoding = UNSTATED  # Of the values that it gives.
-    conversion: np.ndarray | None = None  # To that from the values of its ``layers``.
-    sample: bytes = b''  # Of its bytes. Every copy of the file has the same.
+    encoding: Encoding = UNSTATED  # The scale and offset of the values that a read returns.
+    conversion: np.ndarray | None = None  # Converts the values of ``layers`` to ``encoding``.
+    sample: bytes = b''  # A digest of some of the file's bytes, the same for every copy.
 
     @property
     def name(self) -> str:
@@ -67,17 +68,14 @@ class Scene:
             options['overview_level'] = self.overview
         elif self.driver == 'GTiff':  # Looking up its CRS again would be most of the opening.
             options['GEOREF_SOURCES'] = 'NONE'
-        whole = self.is_cog or (
-            self.driver == 'GTiff' and self.overview is None and not self.masked
-        )
-        # A VRT's parts may be remote, where GDAL takes a block that it cannot look up for a blank one.
-        eager = self.driver == 'VRT'
+        is_simple_tiff = self.driver == 'GTiff' and self.overview is None and not self.masked
         return RasterSource(
             self.path,
             self.version,
             tuple(options.items()),
-            not whole,
-            eager,
+            sidecars=not (self.is_cog or is_simple_tiff),
+            # A VRT's parts may be remote, where GDAL gives a blank block if a look-up fails.
+            eager=self.driver == 'VRT',
             unchanged_since=self.unchanged_since,
         )
 
@@ -98,7 +96,7 @@ class Scene:
         return self.grid.width * self.grid.height * self.pixel_bytes
 
     def is_surely_valid(self, pixels: np.ndarray) -> bool:
-        """A quick look at the first channel, which settles it for most tiles."""
+        """A quick test of the first channel, which is enough for most tiles."""
         first = pixels[..., 0]
         if self.palette is not None or np.isnan(first).any():
             return False
@@ -119,18 +117,14 @@ def fingerprint(*facts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), 'big') >> 2
 
 
-def describe(
-    path: str,
-    bands: Sequence[int] | None = None,
-    crs: str | None = None,
-    resolution: float | None = None,
-    resampling: str = 'nearest',
-) -> Scene:
+def describe(path: str, bands: Sequence[int] | None, view: View) -> Scene:
+    """Describes these bands of one file, warped to the CRS and resolution of ``view``."""
+
     def inspect(raster: DatasetReader) -> Scene:
         scene = _as_stored(path, raster, bands)
-        if crs is None and resolution is None:
+        if view.crs is None and view.resolution is None:
             return scene
-        return _warp(scene, raster.overviews(1), crs, resolution, resampling)
+        return _warp(scene, raster.overviews(1), view)
 
     def inspect_cog(raster: DatasetReader) -> Scene | None:
         return replace(inspect(raster), is_cog=True) if _is_cog(raster) else None
@@ -147,22 +141,16 @@ def describe(
     except RasterioIOError as error:
         raise OSError(f'{public_name(path)} cannot be opened as a raster: {error}') from None
     assert scene.parts is not None
-    view = (
-        scene.bands,
-        bands and tuple(bands),
-        scene.native.transform,
-        crs,
-        resolution,
-        resampling,
-    )
+    warp = view.crs, view.resolution, view.resampling
+    options = scene.bands, bands and tuple(bands), scene.native.transform, *warp
     # Each machine may keep its copy in another folder, and sign a URL with another token.
     sample = scene.parts.sample() if scene.parts.paths else b''
     known_by = (file_name(path).name, sample) if sample else scene.name
     return replace(
         scene,
         sample=sample,
-        id=fingerprint(known_by, view),
-        version=fingerprint(absolute(path), view, scene.parts.stamps),
+        id=fingerprint(known_by, options),
+        version=fingerprint(absolute(path), options, scene.parts.stamps),
     )
 
 
@@ -170,7 +158,7 @@ def _is_cog(raster: DatasetReader) -> bool:
     """A cloud-optimised GeoTIFF holds its own georeference, overviews and mask."""
     if raster.driver != 'GTiff' or raster.crs is None or raster.transform.is_identity:
         return False
-    # Those from before GDAL 3.1 do not state their layout.
+    # COGs written before GDAL 3.1 do not state their layout.
     is_tiled = raster.block_shapes[0][1] < raster.width
     stated = raster.tags(ns='IMAGE_STRUCTURE').get('LAYOUT') == 'COG'
     return stated or (is_tiled and bool(raster.overviews(1)))
@@ -190,7 +178,8 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
     chosen = tuple(bands or _default_bands(colours))
     if max(chosen) > len(colours):
         raise ValueError(
-            f'{name} has no band {max(chosen)}: choose bands={list(chosen)} from 1 to {len(colours)}'
+            f'{name} has no band {max(chosen)}: choose bands={list(chosen)} from 1 to '
+            f'{len(colours)}'
         )
     palette = None
     if paletted:
@@ -211,7 +200,7 @@ def _as_stored(path: str, raster: DatasetReader, bands: Sequence[int] | None) ->
 
     nodata = raster.nodatavals[chosen[0] - 1]
     if nodata is None and ColorInterp.alpha in colours:
-        # The band may be near-infrared, and no mask. Pixels that are 0 in every band are empty anyway.
+        # The band may be near-infrared and not a mask. Pixels with 0 in all bands are empty anyway.
         nodata = 0
     flags = raster.mask_flag_enums[0]
     masked = MaskFlags.per_dataset in flags and MaskFlags.alpha not in flags
@@ -259,15 +248,14 @@ def _default_bands(colours: list[ColorInterp]) -> list[int]:
 
 
 def _block_size(grid: Grid, cols: int, rows: int, pixel_bytes: int) -> tuple[int, int]:
-    """A whole number of the file's own blocks, so that none is decoded for two of ours."""
+    """A cache block is a whole number of the file's blocks, so none of those is decoded twice."""
     width = min(grid.width, cols * max(1, _BLOCK_SIDE // cols))
     height = min(_BLOCK_SIDE, max(32, _STRIP_BYTES // (width * pixel_bytes)))
     return width, min(grid.height, rows * max(1, height // rows))
 
 
-def _warp(
-    scene: Scene, overviews: list[int], crs: str | None, resolution: float | None, resampling: str
-) -> Scene:
+def _warp(scene: Scene, overviews: list[int], view: View) -> Scene:
+    crs, resolution = view.crs, view.resolution
     if scene.unplaced:
         raise ValueError(f'{scene.name} {scene.unplaced}')
     if scene.native.crs is None:
@@ -284,13 +272,13 @@ def _warp(
         ) from None
     if grid is scene.native:
         return scene
-    return on_grid(scene, grid, overviews, coarseness, resampling)
+    return on_grid(scene, grid, overviews, coarseness, view.resampling)
 
 
 def on_grid(
     scene: Scene, grid: Grid, overviews: list[int], coarseness: float, resampling: str
 ) -> Scene:
-    """``coarseness`` is how many of the file's pixels one of the grid's spans."""
+    """``coarseness`` is how many of the file's pixels one pixel of ``grid`` spans."""
     usable = [level for level, factor in enumerate(overviews) if factor <= coarseness * 1.01]
     return replace(
         scene,

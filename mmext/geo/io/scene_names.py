@@ -1,4 +1,4 @@
-"""What a scene's path says, and the file that a pattern such as ``{dir}/{stem}.xml`` names for it."""
+"""Parses scene paths, and fills in patterns such as ``{dir}/{stem}.xml`` for a scene."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def _split(path: str) -> tuple[str, ...]:
 
 
 def holder(path: str) -> str:
-    """The file that holds a subdataset, such as ``NETCDF:"a.nc":red``. Any other path is its own."""
+    """The file that holds a subdataset such as ``NETCDF:"a.nc":red``, or else the path itself."""
     return _split(path)[1]
 
 
@@ -65,7 +65,7 @@ def file_name(path: str) -> PurePosixPath:
 
 
 def scene_stem(path: str) -> str:
-    """That of ``T17_{band}.tif`` is T17, and that of ``T17/{band}.tif`` too."""
+    """The stem without the band: T17 for both ``T17_{band}.tif`` and ``T17/{band}.tif``."""
     name = file_name(path)
     if BAND not in name.stem:
         return name.stem
@@ -114,9 +114,8 @@ class FilePattern(NamedTuple):
         escaped = quote if is_web(self.path) else str
         head, marker, tail = self.path.partition('{dir}')
         is_beside = join(self.root, marker).startswith(head + marker)
-        head, tail = (
-            part.replace('{stem}', escaped(scene_stem(scene_path))) for part in (head, tail)
-        )
+        stem = escaped(scene_stem(scene_path))
+        head, tail = head.replace('{stem}', stem), tail.replace('{stem}', stem)
         if not marker:
             return head
         if is_beside:  # Wherever the scene is, also outside the root.

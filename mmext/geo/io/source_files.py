@@ -19,7 +19,7 @@ Area = tuple[float, float, float, float]  # Left, top, right and bottom, as shar
 
 _WHOLE: Area = (0, 0, 1, 1)
 _ARCHIVE = re.compile(r'/vsi(?:zip|tar|gzip|7z|rar)/\{?')
-# GDAL reports damage to these as it reads them, so a mosaic of thousands need not open each first.
+# GDAL reports damage to these formats on reading, so a large mosaic need not open each file first.
 _SELF_CHECKING = ('.tif', '.tiff', '.jp2', '.png', '.jpg', '.jpeg', '.webp')
 _SAMPLE_BYTES = 1024
 
@@ -32,19 +32,19 @@ class SourceFiles:
 
     @classmethod
     def of(cls, raster: DatasetReader) -> 'SourceFiles':
-        """Also refuses a file among them that has been cut short."""
+        """The raster's files. Raises if any of them is truncated."""
         found = [(file, area) for path, area in _files(raster) if (file := _on_disk(path))]
         paths, areas = [file for file, _ in found], [area for _, area in found]
         return cls(paths, list(map(_stamp, paths)), np.reshape(areas, (-1, 4)))
 
     def with_sidecar(self, ending: str) -> 'SourceFiles':
-        """For overviews or a mask that are in use. A GIS may rebuild others at any time."""
+        """Adds overviews or a mask that are in use. A GIS may rebuild unused ones at any time."""
         extra = [path + ending for path in self.paths[:1] if os.path.isfile(path + ending)]
         areas = np.vstack([self.areas, *[_WHOLE] * len(extra)])
         return SourceFiles(self.paths + extra, self.stamps + list(map(_stamp, extra)), areas)
 
     def changed(self, area: Area = _WHOLE) -> str | None:
-        """A file that shows in ``area``, and is no longer the one that it was."""
+        """A file that shows in ``area`` and has changed since the scene was described, if any."""
         near = ((self.areas[:, :2] <= area[2:]) & (self.areas[:, 2:] >= area[:2])).all(axis=1)
         for number in np.flatnonzero(near).tolist():
             pairs = zip(_stamp(self.paths[number]), self.stamps[number], strict=True)
@@ -55,7 +55,7 @@ class SourceFiles:
         return None
 
     def sample(self) -> bytes:
-        """A digest that every copy of these files has, and other scenes hardly ever."""
+        """A digest that is the same for every copy of these files, and rarely for other scenes."""
         digest = blake2b(digest_size=8)
         # A VRT's text has paths in it, which differ from copy to copy.
         pairs = zip(self.paths, self.stamps, strict=True)
@@ -90,12 +90,12 @@ def _files(raster: DatasetReader, depth: int = 0) -> Iterator[tuple[str, Area]]:
     refuse_damaged(raster)
     # Asking for the files makes GDAL look for overviews and masks, on a server too.
     is_plain = raster.driver == 'GTiff' and not raster.name.startswith(('zip:', 'tar:', 'file:'))
-    own = [raster.name] if is_plain else raster.files
-    yield from ((path, _WHOLE) for path in own[:1])
+    paths = [raster.name] if is_plain else raster.files
+    yield from ((path, _WHOLE) for path in paths[:1])
     if raster.driver != 'VRT' or depth > 8:
         return
     placed = dict(_placed_sources(raster))
-    for path in own[1:]:
+    for path in paths[1:]:
         area = placed.get(os.path.abspath(path), _WHOLE)
         if path.lower().endswith(_SELF_CHECKING):
             yield path, area
@@ -112,9 +112,8 @@ def _files(raster: DatasetReader, depth: int = 0) -> Iterator[tuple[str, Area]]:
 def _placed_sources(raster: DatasetReader) -> Iterator[tuple[str, Area]]:
     """Each source of a mosaic that shows in one place only."""
     places: dict[str, set[Area]] = {}
-    for source in ElementTree.fromstring(raster.tags(ns='xml:VRT')['xml:VRT']).iterfind(
-        './/*[DstRect]'
-    ):
+    vrt = ElementTree.fromstring(raster.tags(ns='xml:VRT')['xml:VRT'])
+    for source in vrt.iterfind('.//*[DstRect]'):
         name, rect = source.find('SourceFilename'), source.find('DstRect')
         if name is not None and rect is not None:
             folder = os.path.dirname(raster.name) if name.get('relativeToVRT') == '1' else ''

@@ -20,7 +20,7 @@ _WITHOUT_MASK_FILE = {MaskFlags.all_valid, MaskFlags.nodata, MaskFlags.alpha}
 
 
 def _stated_length(head: bytes, suffix: str) -> int:
-    """By the file's first 100 bytes. 0 for a format that does not state it."""
+    """The length that a file's first 100 bytes state, or 0 for a format that states none."""
     if suffix in ('.shp', '.shx'):
         return max(100, 2 * int.from_bytes(head[24:28], 'big'))
     if suffix == '.dbf':
@@ -35,7 +35,7 @@ def _stated_length(head: bytes, suffix: str) -> int:
 
 
 def refuse_short(file: BinaryIO, path: str, length: int | None = None) -> None:
-    """``length`` is by default the one that the file states."""
+    """Raises if the file is shorter than ``length``, by default the length in its header."""
     name = public_name(path)
     length = length or _stated_length(file.read(100), os.path.splitext(name)[1].lower())
     if (size := file.seek(0, os.SEEK_END)) < length:
@@ -46,7 +46,7 @@ def refuse_damaged(raster: DatasetReader) -> None:
     if raster.driver == 'ENVI':
         _check_envi(raster)
     elif raster.driver == 'PCIDSK' and raster.block_shapes[0][0] > 1:
-        # The length that it states includes room that was only reserved.
+        # The length in its header includes space that was only reserved.
         get_logger().warning(
             f'{public_name(raster.name)} is a tiled PCIDSK file, which could be cut short without '
             'an error: to be sure, convert the original to GeoTIFF'
@@ -68,9 +68,9 @@ def _check_envi(raster: DatasetReader) -> None:
     header = next(name for name in raster.files if public_name(name).lower().endswith('.hdr'))
     with open_file(header) as file:
         text = re.sub(rb'(?m)^\s*;.*', b'', file.read())
-    if text.count(b'{') > text.count(b'}') or fields.get('interleave', '').lower() not in (
-        ('bsq', 'bil', 'bip') if raster.count > 1 else ('bsq', 'bil', 'bip', '')
-    ):
+    interleaves = ('bsq', 'bil', 'bip') if raster.count > 1 else ('bsq', 'bil', 'bip', '')
+    has_interleave = fields.get('interleave', '').lower() in interleaves
+    if text.count(b'{') > text.count(b'}') or not has_interleave:
         raise OSError(f'{public_name(header)} is cut short, or lacks its interleave: copy it again')
     if fields.get('file_compression', '0') == '0':
         pixels = raster.width * raster.height * raster.count
@@ -81,12 +81,10 @@ def _check_envi(raster: DatasetReader) -> None:
 
 
 def _check_sidecars(path: Path, lacks_transform: bool) -> None:
-    """GDAL passes over one that it cannot parse, and the scene then has no place."""
-    notes, suffix = Path(f'{path}.aux.xml'), path.suffix
-    broken = notes.is_file() and not re.search(
-        rb'</PAMDataset>|<PAMDataset\s*/>', notes.read_bytes()
-    )
-    culprits = [notes] if broken else []
+    """GDAL ignores a sidecar that it cannot parse, and the scene then loses its georeference."""
+    aux, suffix = Path(f'{path}.aux.xml'), path.suffix
+    broken = aux.is_file() and not re.search(rb'</PAMDataset>|<PAMDataset\s*/>', aux.read_bytes())
+    culprits = [aux] if broken else []
     if lacks_transform and suffix:
         worlds = (path.with_suffix(s) for s in ('.wld', f'{suffix}w', f'{suffix[:2]}{suffix[-1]}w'))
         culprits += [w for w in worlds if w.is_file() and len(w.read_bytes().split()) < 6]

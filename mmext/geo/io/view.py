@@ -41,7 +41,7 @@ def band_scenes(
 
 
 def _with_marker(path: str, band: str, pattern: str) -> str:
-    """The band's name may also be part of the scene's, as 4 is of ``2024_B4.tif``."""
+    """Puts ``{band}`` back. The band's name may occur elsewhere too, like 4 in ``2024_B4.tif``."""
     ending = '*' + re.sub(r'^~|\*\*/', '*', pattern).lower()
 
     def candidates() -> Iterator[str]:
@@ -61,10 +61,10 @@ def _at_resolution(path: str, metres: int) -> str:
 
 
 def band_file(path: str, band: Band) -> str:
-    """The finest that the scene has."""
-    files = [_at_resolution(path, metres).replace(BAND, str(band)) for metres in (10, 20, 60)]
+    """The band's file, at the finest resolution that the scene has."""
     if is_url(path):
         return path.replace(BAND, str(band))
+    files = [_at_resolution(path, metres).replace(BAND, str(band)) for metres in (10, 20, 60)]
     if file := next(filter(os.path.isfile, files), None):
         return file
     raise FileNotFoundError(
@@ -108,30 +108,30 @@ class View(NamedTuple):
             None if resolution is None else positive_number(resolution, 'resolution'),
             resampling,
             None if gsd is None else positive_number(gsd, 'gsd'),
-            scale_offset
-            if scale_offset is None or scale_offset is False
-            else _encoding(scale_offset),
+            _encoding(scale_offset),
         )
 
     @classmethod
     def among(cls, options: Mapping) -> 'View':
-        return cls.checked(**{name: options[name] for name in cls()._asdict() if name in options})
+        return cls.checked(**{name: options[name] for name in cls._fields if name in options})
 
 
-def _encoding(option: Sequence) -> Encoding:
+def _encoding(given: Sequence | Literal[False] | None) -> Encoding | Literal[False] | None:
+    if given is None or given is False:
+        return given
     with suppress(TypeError, ValueError):
-        pairs = np.array(option, float, ndmin=2)
+        pairs = np.array(given, float, ndmin=2)
         if pairs.shape[1:] == (2,) and np.isfinite(pairs).all() and pairs[:, 0].all():
             return encoding_of(pairs)
     raise ValueError(
-        f'scale_offset={option!r} must be a pair such as (0.0001, 0), a pair for each channel, or False'
+        f'scale_offset={given!r} must be a pair such as (0.0001, 0), a pair for each channel, '
+        'or False'
     )
 
 
-def _band(band: object, bands: Sequence) -> Band:
-    return (
-        str(band) if isinstance(band, str) and band else whole_number(band, f'bands={bands}: band')
-    )
+def _band(band: Band, bands: Sequence[Band]) -> Band:
+    is_name = isinstance(band, str) and band
+    return str(band) if is_name else whole_number(band, f'bands={bands}: band')
 
 
 def checked_crs(crs: str | int | None, name: str) -> str | None:

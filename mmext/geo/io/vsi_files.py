@@ -82,7 +82,7 @@ def with_file(path: str, action: Callable[[BinaryIO], T]) -> T:
 
 
 def exists(path: str) -> bool:
-    """A server's failure to say is an error."""
+    """Raises if the server fails to answer."""
     if not is_url(path):
         return os.path.exists(path)
     try:

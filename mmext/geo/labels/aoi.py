@@ -1,4 +1,4 @@
-"""The area that was surveyed, outside which a missing label says nothing."""
+"""The surveyed area (aoi). Outside it, a missing label does not mean that there is no object."""
 
 from dataclasses import replace
 
@@ -9,6 +9,7 @@ from mmext.geo.io.geometry import NOWHERE, footprint, polygonal, whereabouts, wh
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, file_name, public_name
 from mmext.geo.io.vsi_files import exists
+from mmext.geo.targets.boxes import centres
 
 from .label_file import PIXELS, LabelOptions, OtherFormat
 from .label_source import Objects
@@ -20,13 +21,13 @@ class OutsideAoi(ValueError):
 
 
 class MissingAoi(FileNotFoundError):
-    """No scene has a file for it."""
+    """No scene has an aoi file."""
 
 
 def surveyed_areas(
     aoi: FilePattern, scenes: list[Scene], label_crs: str | None = None
 ) -> tuple[list[shapely.Geometry], list[str]]:
-    """Each scene's, in its pixels, and warnings. ``label_crs`` serves a file that has no CRS."""
+    """Each scene's area in its pixels, and warnings. ``label_crs`` is for a file without a CRS."""
     areas, missing, file = [], [], None
     for scene in scenes:
         path = aoi.for_scene(scene.path)
@@ -69,11 +70,8 @@ def _read(path: str, label_crs: str | None) -> VectorFile:
         ) from None
     except ValueError as error:
         raise ValueError(f'the aoi {error}') from None
-    if (
-        file.flaws['unusable']
-        or not len(file.labels.crowd)
-        or not shapely.area(file.labels.geometries).all()
-    ):
+    shapes = file.labels.geometries
+    if file.flaws['unusable'] or not len(shapes) or not shapely.area(shapes).all():
         raise ValueError(
             f'the aoi {name} must hold only polygons, and has points, lines, empty shapes or '
             'nothing: draw the surveyed area as polygons'
@@ -84,7 +82,7 @@ def _read(path: str, label_crs: str | None) -> VectorFile:
 
 
 def within(objects: Objects, area: shapely.Geometry, min_visible: float, cut: bool) -> Objects:
-    """Those that reach into ``area``.
+    """The objects that reach into ``area``.
 
     Args:
         cut: Cut them at its edge, as for training. Otherwise they stay whole, and are ignored if
@@ -95,15 +93,13 @@ def within(objects: Objects, area: shapely.Geometry, min_visible: float, cut: bo
     shapes = np.where(has_outline, objects.outlines, shapely.box(*objects.boxes.T))
     keep = shapely.intersects(area, shapes)
     if not cut:
-        centres = (objects.boxes[:, :2] + objects.boxes[:, 2:]) / 2
-        counted = shapely.intersects_xy(area, *centres.T)
+        counted = shapely.intersects_xy(area, *centres(objects.boxes).T)
         return replace(objects, crowd=objects.crowd | ~counted).take(keep | counted)
     boxes, outlines, crowd = objects.boxes.copy(), objects.outlines.copy(), objects.crowd.copy()
     for row in np.flatnonzero(keep & ~shapely.covers(area, shapes)):
         shape: shapely.Geometry = polygonal(shapes[row])
-        part: shapely.Geometry = polygonal(
-            shape & polygonal(shapely.clip_by_rect(area, *shape.buffer(1).bounds))
-        )
+        nearby = polygonal(shapely.clip_by_rect(area, *shape.buffer(1).bounds))
+        part: shapely.Geometry = polygonal(shape & nearby)
         keep[row] = part.area > 0
         boxes[row], outlines[row] = part.bounds, part
         crowd[row] |= part.area < min_visible * shape.area

@@ -16,7 +16,7 @@ from mmext.geo.targets.rotation import cvat_rotation, turned_corners
 from .in_pixels import check_size
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels
 from .label_text import read_json
-from .matching import as_path, match_images, namesake_doubts
+from .matching import as_path, match_images, namesake_warnings
 
 
 def coco_content(path: str) -> dict:
@@ -39,11 +39,11 @@ def read_coco(path: str, options: LabelOptions) -> 'CocoFile':
 
 
 class CocoFile:
-    """Ids and numbers may be written as text. ``scenes`` are the paths of all that it may label."""
+    """Ids and numbers may be written as text. ``scenes`` are the paths that the file may label."""
 
     remedy = "make each image's file_name end as its scene's path does"
 
-    def __init__(self, path: str, content: dict, scenes: Sequence[str] = ()) -> None:
+    def __init__(self, path: str, content: dict, scenes: Sequence[str]) -> None:
         self.path, self.flaws = path, Counter[str]()
         self._images = content['images']
         numbers = self._by_id('images', range(len(self._images)), content)
@@ -62,12 +62,11 @@ class CocoFile:
             if angle := cvat_rotation(annotation):
                 turned = turned_corners(list(map(float, annotation['bbox'])), angle)
                 boxes[row] = outlines[row] = shapely.Polygon(turned)
+        crowd = [_is_set(a.get('iscrowd')) or _is_set(a.get('ignore')) for a in annotations]
         self.labels = Labels(
             np.where(shapely.area(outlines) > 0, outlines, boxes),
             np.array([classes[class_name(a['category_id'])] for a in annotations], object),
-            np.array(
-                [_is_set(a.get('iscrowd')) or _is_set(a.get('ignore')) for a in annotations], bool
-            ),
+            np.array(crowd, bool),
             boxes,
             np.array([_number(a.get('area')) for a in annotations]),
         )
@@ -75,10 +74,10 @@ class CocoFile:
         for row, annotation in enumerate(annotations):
             self._rows[numbers[class_name(annotation['image_id'])]].append(row)
         self._names = [image['file_name'] for image in self._images]
-        self._matches = match_images(path, self._names, scenes) if scenes else None
-        unlisted = [scene for scene in scenes if scene not in (self._matches or {})]
+        self._matches = match_images(path, self._names, scenes) if scenes else {}
+        unlisted = [scene for scene in scenes if scene not in self._matches]
         self.flaws['unlisted'] = len(unlisted)
-        self.doubts: Sequence[str] = namesake_doubts(path, unlisted, self._names, self.remedy)
+        self.warnings: Sequence[str] = namesake_warnings(path, unlisted, self._names, self.remedy)
 
     def _by_id(self, key: str, values: Sequence, content: dict) -> dict:
         found: dict[str, object] = {}
@@ -93,7 +92,7 @@ class CocoFile:
     def _outline(self, segmentation: list | dict | None) -> shapely.Geometry | None:
         try:
             return coco_outline(segmentation) if segmentation else None
-        except (ValueError, OverflowError):  # Its box takes its place.
+        except (ValueError, OverflowError):  # The box is used instead.
             self.flaws['repaired'] += 1
             return None
 
@@ -102,15 +101,11 @@ class CocoFile:
         return f'for images named like {names[:3]}'
 
     def near(self, scene: Scene, margin: float) -> Labels:
-        matches = self._matches
-        if matches is None:
-            matches = match_images(self.path, self._names, [scene.path])
         rows = []
-        if (number := matches.get(scene.path)) is not None:
+        if (number := self._matches.get(scene.path)) is not None:
             image = self._images[number]
-            check_size(
-                self.path, (_number(image.get('width')), _number(image.get('height'))), scene
-            )
+            size = _number(image.get('width')), _number(image.get('height'))
+            check_size(self.path, size, scene)
             rows = self._rows[number]
         return from_file_pixels(self.labels.take(np.array(rows, int)), scene)
 

@@ -32,7 +32,7 @@ _PARSERS = (
 
 
 def _layout(keys: list[str]) -> tuple[tuple[str, ...], ...]:
-    fitting = (one for one in _LAYOUTS if all(set(names) & set(keys) for names in one))
+    fitting = (layout for layout in _LAYOUTS if all(set(names) & set(keys) for names in layout))
     return next(fitting, ())
 
 
@@ -55,7 +55,7 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
         )
     shapes = _plain_shapes(sheet, layout, options)
     if outlines is not None and layout:
-        outlines = _beside(outlines, shapes, trusted=bool(options.crs))
+        outlines = _matching_outlines(outlines, shapes, trusted=bool(options.crs))
     if outlines is not None:
         shapes = np.where(shapely.is_geometry(outlines), outlines, shapes)
     labels, rows, flaws = usable_labels(shapes, _names(sheet, options))
@@ -78,13 +78,13 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
     return file
 
 
-def _beside(outlines: np.ndarray, plain: np.ndarray, trusted: bool) -> np.ndarray | None:
-    """The areas, which a point or a box in their row only sums up. None if they are in another CRS."""
+def _matching_outlines(outlines: np.ndarray, plain: np.ndarray, trusted: bool) -> np.ndarray | None:
+    """The outlines of rows that also have a point or box. None if the two seem to differ in CRS."""
     areas = np.where(shapely.area(outlines) > 0, outlines, np.array(None))
     both = shapely.is_geometry(areas) & shapely.is_geometry(plain)
     agree = shapely.intersects(shapely.envelope(areas[both]), plain[both])
-    is_there = trusted or 2 * agree.sum() >= len(agree)
-    return areas if is_there and shapely.is_geometry(areas).any() else None
+    same_crs = trusted or 2 * agree.sum() >= len(agree)
+    return areas if same_crs and shapely.is_geometry(areas).any() else None
 
 
 def _plain_shapes(sheet: Sheet, layout: tuple, options: LabelOptions) -> np.ndarray:
@@ -108,9 +108,8 @@ def _outlines(sheet: Sheet, keys: list[str]) -> np.ndarray | None:
     for column in (keys.index(key) for key in _shape_keys(keys)):
         cells = [re.sub(r'^SRID=\d+;', '', tidy(cell)) for cell in sheet.texts(column)]
         first = next(filter(None, cells), '')
-        parse = next(
-            (read for form, read in _PARSERS if re.match(form, first, re.IGNORECASE)), None
-        )
+        parsers = (read for form, read in _PARSERS if re.match(form, first, re.IGNORECASE))
+        parse = next(parsers, None)
         if parse is None and not keys[column].startswith('wkt'):
             continue
         given = np.array([cell or None for cell in cells], object)
@@ -119,8 +118,8 @@ def _outlines(sheet: Sheet, keys: list[str]) -> np.ndarray | None:
         for line, cell, shape in zip(sheet.rows, cells, shapes, strict=True):
             if cell and shape is None:
                 raise ValueError(
-                    f'{sheet.name}, line {line}, {sheet.header[column]}: {cell[:40]!r} is not a whole '
-                    "shape: write it as in 'POLYGON ((0 0, 9 0, 9 9, 0 0))'"
+                    f'{sheet.name}, line {line}, {sheet.header[column]}: {cell[:40]!r} is not a '
+                    "whole shape: write it as in 'POLYGON ((0 0, 9 0, 9 9, 0 0))'"
                 )
         return shapely.force_2d(shapes)
     return None

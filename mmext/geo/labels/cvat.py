@@ -26,12 +26,11 @@ def read_cvat(path: str, options: LabelOptions) -> PixelFile:
             f"{public_name(path)} has the tracks of a video: export it as 'CVAT for images'"
         )
     # An export has the images of each subset in a folder of that name.
-    listed = [
-        f'{one.get("subset", "")}/{one.get("name")}'.lstrip('/') for one in root.iter('image')
-    ]
+    entries = list(root.iter('image'))
+    listed = [f'{image.get("subset", "")}/{image.get("name")}'.lstrip('/') for image in entries]
     refuse_namesakes(path, listed)
+    images = dict(zip(listed, entries, strict=True))
     with reading_as("CVAT's XML"):
-        images = dict(zip(listed, root.iter('image'), strict=True))
         sizes = {name: _numbers(image, 'width', 'height') for name, image in images.items()}
         labels, names = gathered(
             DrawnShape(shape, entry.attrib['label'], name, int(entry.get('group_id', 0)) or None)
@@ -55,7 +54,7 @@ def _shapes(entry: Element) -> Iterator[shapely.Geometry | None]:
     elif entry.tag == 'ellipse':
         x, y, across, down = _numbers(entry, 'cx', 'cy', 'rx', 'ry')
         yield ellipse(x, y, across, down, angle)
-    elif entry.tag == 'mask':  # Its runs go along the rows of its box, from one that is empty.
+    elif entry.tag == 'mask':  # Runs go along the rows of the box. The first run is background.
         left, top, width, height = _numbers(entry, 'left', 'top', 'width', 'height')
         runs = np.array(entry.attrib['rle'].split(','), int)
         if runs.sum() != width * height:

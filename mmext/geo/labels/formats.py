@@ -20,7 +20,7 @@ from .vector import read_vector
 from .voc import read_voc
 from .yolo import read_yolo
 
-# Format -> its reader. Each is tried in turn, and raises OtherFormat for a file that is not its own.
+# The readers are tried in turn. Each raises OtherFormat for a file in another format.
 READERS: dict[str, Callable[[str, LabelOptions], LabelFile]] = {
     'CSV': read_table,
     'Pascal VOC': read_voc,
@@ -34,8 +34,8 @@ READERS: dict[str, Callable[[str, LabelOptions], LabelFile]] = {
     'Label Studio': read_label_studio,
 }
 _REPAIR = 'repair it, or export it again'
-# What the start of a file that no reader takes may match, what it then is, and the remedy.
-_LOOKS = [
+# For a file that no reader accepts: a pattern for its first bytes, its format, and the remedy.
+_SIGNATURES = [
     (rb'"shape_attributes"|"_via_', "the VGG Image Annotator's JSON", 'export it as COCO JSON'),
     (rb'"geometryType"|"classTitle"', "Supervisely's JSON", 'export it as COCO JSON'),
     (rb'"data_row"|"External ID"', "Labelbox's JSON", 'convert it to COCO JSON'),
@@ -70,7 +70,7 @@ def read_labels(path: str, options: LabelOptions) -> LabelFile:
     start = with_file(path, lambda file: file.read(1 << 16))
     fitting = (
         f'It looks like {kind}: {remedy}'
-        for pattern, kind, remedy in _LOOKS
+        for pattern, kind, remedy in _SIGNATURES
         if re.search(pattern, start, re.DOTALL)
     )
     other = f'If it is whole, convert it to one of the formats {", ".join(READERS)}'

@@ -19,20 +19,19 @@ def read_geoparquet(path: str, options: LabelOptions) -> LabelFile:
     if file_name(path).suffix.lower() not in ('.parquet', '.geoparquet'):
         raise OtherFormat
     with naming_missing_packages('GeoParquet'):
-        import pyarrow.parquet
+        from pyarrow import ArrowException, parquet
 
     name = public_name(path)
     try:
-        table = with_file(
-            path, lambda file: pyarrow.parquet.ParquetFile(file).read(use_threads=False)
-        )
-    except (pyarrow.ArrowException, OSError) as error:
+        table = with_file(path, lambda file: parquet.ParquetFile(file).read(use_threads=False))
+    except (ArrowException, OSError) as error:
         raise OSError(f'{name} is cut short, or is no Parquet ({error}): copy it again') from None
     geo = json.loads((table.schema.metadata or {}).get(b'geo', '{}'))
     column = geo.get('columns', {}).get(geo.get('primary_column'), {})
     if column.get('encoding') != 'WKB':
         raise ValueError(
-            f"{name} has no geometries as WKB: save it as GeoParquet, as with GeoPandas's to_parquet"
+            f'{name} has no geometries as WKB: save it as GeoParquet, as with '
+            "GeoPandas's to_parquet"
         )
     fields = [field for field in table.column_names if field not in geo['columns']]
     check_field(name, fields, options)

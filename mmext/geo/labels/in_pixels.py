@@ -15,17 +15,17 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, public_name
 
 from .label_file import Labels, class_name, from_file_pixels
-from .matching import match_images, namesake_doubts
+from .matching import match_images, namesake_warnings
 
-Size = tuple[float, float]  # Width and height. One that is not above 0 is not stated.
+Size = tuple[float, float]  # Width and height. A side that is not above 0 is unknown.
 
 
 class PixelFile:
     """One image's labels, unless ``images`` says which image each is for.
 
     Args:
-        scenes: The paths of all that it may label.
-        sizes: By the image's name, or by '' for the only one, as far as the file states them.
+        scenes: The paths of all scenes that the file may label.
+        sizes: The image sizes that the file states, by image name, or under '' for a single image.
         in_shares: The coordinates are shares of the image's sides.
     """
 
@@ -45,14 +45,14 @@ class PixelFile:
         usable = is_point | (shapely.area(labels.geometries) > 0)
         self.labels = labels.take(np.flatnonzero(usable))
         self.flaws = Counter(unusable=int((~usable).sum()))
-        self.doubts: Sequence[str] = ()
+        self.warnings: Sequence[str] = ()
         # For a file of one image: the name that it states, if any.
         self.image = '' if images is None else None
         self._rows: dict[str, list[int]] | None = None  # By scene.
         self._image_of: dict[str, str] = {}
         self._names = list(dict.fromkeys([*self._sizes, *images])) if images is not None else []
         if images is not None:
-            self._deal_out(np.array(images, object)[usable].tolist(), scenes)
+            self._assign_to_scenes(np.array(images, object)[usable].tolist(), scenes)
         elif len(scenes) > 1 and usable.any():
             raise ValueError(
                 f"{public_name(path)} has one image's pixels, but would label both "
@@ -71,14 +71,14 @@ class PixelFile:
         size: Size = (0, 0),
         in_shares: bool = False,
     ) -> 'PixelFile':
-        # The name of a renamed image stays as it was in its file, so it only tells scenes apart.
+        # A label file keeps the old name of a renamed image, so use it only to tell scenes apart.
         name = image if len(scenes) > 1 else ''
         images = [name] * len(labels.crowd) if name else None
         file = cls(path, labels, scenes, images, {name: size}, in_shares)
         file.image = image
         return file
 
-    def _deal_out(self, images: list[str], scenes: Sequence[str]) -> None:
+    def _assign_to_scenes(self, images: list[str], scenes: Sequence[str]) -> None:
         by_image = defaultdict(list)
         for row, image in enumerate(images):
             by_image[image].append(row)
@@ -88,7 +88,7 @@ class PixelFile:
         unlisted = [scene for scene in scenes if scene not in matches]
         self.flaws['unlisted'] = len(unlisted)
         self.remedy = f"each image's name must end as its scene's path does, and {self.remedy}"
-        self.doubts = namesake_doubts(self.path, unlisted, self._names, 'correct the name')
+        self.warnings = namesake_warnings(self.path, unlisted, self._names, 'correct the name')
 
     def whereabouts(self) -> str:
         x, y = np.median(shapely.get_coordinates(self.labels.geometries), axis=0)
@@ -110,7 +110,7 @@ class PixelFile:
 def check_size(label_path: str, size: Size, scene: Scene) -> None:
     """Labels that were drawn on a smaller copy of a scene would all be in the wrong place."""
     actual = scene.native.width, scene.native.height
-    stated = tuple(int(side) if side > 0 else own for side, own in zip(size, actual, strict=True))
+    stated = tuple(int(side) if side > 0 else real for side, real in zip(size, actual, strict=True))
     if stated != actual:
         turned = scene.orientation.transposed and stated == actual[::-1]
         remedy = (
@@ -126,7 +126,7 @@ def check_size(label_path: str, size: Size, scene: Scene) -> None:
 
 
 class DrawnShape(NamedTuple):
-    shape: shapely.Geometry | None  # None for one without an area, such as a line.
+    shape: shapely.Geometry | None  # None for a shape without an area, such as a line.
     name: object
     image: str = ''
     group: Hashable = None  # Areas of one image and class with the same group are one object.
@@ -152,15 +152,15 @@ def ellipse(
 def gathered(drawn: Iterable[DrawnShape]) -> tuple[Labels, list[str]]:
     """The labels, and the image of each."""
     objects: dict[Hashable, DrawnShape] = {}
-    for number, one in enumerate(drawn):
-        is_part = one.group is not None and shapely.area(one.shape) > 0
-        key = (one.image, one.name, one.group) if is_part else number
-        whole = objects[key].shape | one.shape if key in objects else one.shape  # type: ignore[operator]
-        objects[key] = one._replace(shape=whole)
-    listed = list(objects.values())
+    for number, item in enumerate(drawn):
+        is_part = item.group is not None and shapely.area(item.shape) > 0
+        key = (item.image, item.name, item.group) if is_part else number
+        if key in objects:
+            item = item._replace(shape=shapely.union(objects[key].shape, item.shape))
+        objects[key] = item
     labels = Labels(
-        np.array([one.shape for one in listed], object),
-        np.array([class_name(one.name) for one in listed], object),
-        np.array([one.ignored for one in listed], bool),
+        np.array([item.shape for item in objects.values()], object),
+        np.array([class_name(item.name) for item in objects.values()], object),
+        np.array([item.ignored for item in objects.values()], bool),
     )
-    return labels, [one.image for one in listed]
+    return labels, [item.image for item in objects.values()]

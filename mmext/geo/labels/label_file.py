@@ -23,7 +23,7 @@ class LabelOptions(NamedTuple):
     need_field: bool  # There are several classes, so labels without a class are an error.
     crs: str | None  # Overrides the file's. It may be PIXELS.
     layer: str | None
-    scenes: Sequence[str] = ()  # The paths of all that the file may label.
+    scenes: Sequence[str] = ()  # The paths of all scenes that the file may label.
     classes: Sequence[str] = ()  # For a format that gives classes by their number.
     mapped: Sequence[str] = ()  # The keys of class_map.
 
@@ -51,20 +51,20 @@ class Labels:
     names: np.ndarray | None  # None if the labels have no class.
     crowd: np.ndarray  # True for a region that training and scoring ignore, as COCO's iscrowd.
     boxes: np.ndarray | None = None  # COCO states boxes apart from outlines.
-    areas: np.ndarray | None = None  # It states these too, and scores by them. NaN if it does not.
-    rows: np.ndarray | None = None  # Where each is among all of the file's labels.
+    areas: np.ndarray | None = None  # COCO's stated areas, which scoring uses. NaN where missing.
+    rows: np.ndarray | None = None  # The index of each label among all of the file's labels.
 
     def take(self, rows: np.ndarray) -> 'Labels':
-        columns = {name: own[rows] for name, own in vars(self).items() if own is not None}
+        columns = {name: array[rows] for name, array in vars(self).items() if array is not None}
         return replace(self, **{**columns, 'rows': rows})
 
 
 class LabelFile(Protocol):
     path: str
     labels: Labels  # All of them, in the file's own coordinates.
-    # How many labels were 'unusable', 'repaired' or 'orphaned' of their image, and scenes 'unlisted'.
+    # Counts of 'unusable', 'repaired' and 'orphaned' (no image) labels, and of 'unlisted' scenes.
     flaws: Counter
-    doubts: Sequence[str]  # Warnings for the log.
+    warnings: Sequence[str]  # For the log.
     remedy: str  # For labels that miss every scene.
 
     def near(self, scene: Scene, margin: float) -> Labels:
@@ -79,7 +79,7 @@ def checked_label_crs(crs: str | int | None, name: str) -> str | None:
 
 
 def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
-    """Labels in the pixels that a scene's file stores, moved to ``scene.grid`` if that is warped."""
+    """Moves labels from the pixels of a scene's file to ``scene.grid``, if that is warped."""
     if scene.grid == scene.native:
         return labels
     on_ground = apply_affine(labels.geometries, scene.native.transform)
@@ -92,7 +92,7 @@ def from_file_pixels(labels: Labels, scene: Scene) -> Labels:
 
 
 def class_name(value: object) -> str:
-    """Empty for a missing one."""
+    """The value as a class name. A missing value gives ''."""
     if value is None or value != value:
         return ''
     # A column of whole numbers with a gap in it is read as floats.

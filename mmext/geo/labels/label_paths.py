@@ -29,56 +29,54 @@ def expanded(path: str) -> list[str]:
     if is_url(path) or '*' not in path or os.path.exists(path):
         return [path]
     found = glob.glob(glob.escape(path).replace('[*]', '*'), recursive=True)
-    files = (own for own in found if os.path.isfile(own) and not own.lower().endswith(_NOT_LABELS))
+    files = (f for f in found if os.path.isfile(f) and not f.lower().endswith(_NOT_LABELS))
     return sorted(files) or [path]
 
 
 def label_files(
     patterns: Sequence[FilePattern], scenes: Sequence[str], options: LabelOptions
 ) -> dict[str, list[str]]:
-    """The paths of the scenes, by that of each file. A file need not exist, or have any."""
+    """Maps each label file to its scenes' paths. A file may be missing, or have no scene."""
     files: dict[str, dict[str, None]] = defaultdict(dict)
     spellings: dict[str, str] = {}
     for pattern in patterns:
         named = defaultdict(list)
         for scene in scenes:
             named[pattern.for_scene(scene)].append(scene)
-        is_local = not is_url(pattern.path)
-        if (
-            len(patterns) > 1
-            and is_local
-            and not any(os.path.exists(expanded(n)[0]) for n in named)
-        ):
+        must_match = len(patterns) > 1 and not is_url(pattern.path)
+        if must_match and not any(os.path.exists(expanded(name)[0]) for name in named):
             raise FileNotFoundError(
                 f'no label file matches {absolute(pattern.path)}: correct the path'
             )
-        for name, own in named.items():
+        for name, group in named.items():
             found = expanded(name)
-            is_plain = found == [name] or '{stem}' in pattern.path
-            dealt = dict.fromkeys(found, own) if is_plain else _dealt(name, found, own, options)
-            for path, meant in dealt.items():
-                files[spellings.setdefault(absolute(path), path)] |= dict.fromkeys(meant)
-    return {path: list(own) for path, own in files.items()}
+            if found == [name] or '{stem}' in pattern.path:
+                assigned = dict.fromkeys(found, group)
+            else:
+                assigned = _assign(name, found, group, options)
+            for path, labelled in assigned.items():
+                files[spellings.setdefault(absolute(path), path)] |= dict.fromkeys(labelled)
+    return {path: list(labelled) for path, labelled in files.items()}
 
 
-def _dealt(
+def _assign(
     wildcard: str, paths: list[str], scenes: list[str], options: LabelOptions
 ) -> dict[str, list[str]]:
-    """The scenes of each file that a wildcard has found, which may be of one image or of many."""
+    """The scenes of each file that a wildcard found. A file may label one image or many."""
     suffixes = {scene_stem(scene): file_name(scene).suffix for scene in scenes}
-    dealt: dict[str, list[str]] = {path: [] for path in paths}
-    images = {}  # Where the image of each file would lie, if it were beside that.
+    assigned: dict[str, list[str]] = {path: [] for path in paths}
+    images = {}  # The path that each file's image would have if it lay beside the file.
     for path in paths:
         stem = file_name(path).stem
         if stem not in suffixes:
             file = read_labels(path, options)
             if not isinstance(file, PixelFile) or file.image is None:
-                dealt[path] = scenes
+                assigned[path] = scenes
                 continue
             stem = as_path(file.image).stem
         if stem in suffixes:
             images[path] = os.path.join(os.path.dirname(absolute(path)), stem + suffixes[stem])
     owners = list(images)
     for scene, number in match_images(wildcard, list(images.values()), scenes).items():
-        dealt[owners[number]].append(scene)
-    return dealt
+        assigned[owners[number]].append(scene)
+    return assigned

@@ -13,13 +13,14 @@ from mmext.geo.io.geometry import footprint, whereabouts
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, file_name, is_url, public_name
 from mmext.geo.io.vsi_files import exists
+from mmext.geo.targets.boxes import centres
 
 from .formats import read_labels
 from .label_file import LabelFile, LabelOptions, class_name
 from .label_paths import label_files
 from .vector import VectorFile
 
-_EDGE = 2  # Pixels by which a hand may miss the edge of a scene.
+_EDGE = 2  # Pixels by which a hand-drawn label may miss the edge of a scene.
 OTHER = -1  # The number of a class that the dataset does not have.
 
 
@@ -31,8 +32,8 @@ class Objects:
     outlines: np.ndarray  # None for the box around a point.
     labels: np.ndarray
     crowd: np.ndarray
-    areas: np.ndarray | None = None  # Those that the label file states, and otherwise NaN.
-    clipped: np.ndarray | None = None  # It may end at the scene's edge only since its file does.
+    areas: np.ndarray | None = None  # The areas that the label file states, and otherwise NaN.
+    clipped: np.ndarray | None = None  # At the scene's edge, where its label file may have cut it.
 
     @classmethod
     def none(cls) -> 'Objects':
@@ -45,9 +46,8 @@ class Objects:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
     def take(self, rows: np.ndarray) -> 'Objects':
-        return replace(
-            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
-        )
+        columns = {name: array[rows] for name, array in vars(self).items() if array is not None}
+        return replace(self, **columns)
 
 
 class LabelSource:
@@ -78,18 +78,18 @@ class LabelSource:
         # The scenes of each label file, and the files of each scene.
         self.files = label_files(patterns, [scene.path for scene in scenes], self._options)
         self.paths: dict[str, list[str]] = defaultdict(list)
-        for path, own in self.files.items():
-            for scene_path in own:
+        for path, scene_paths in self.files.items():
+            for scene_path in scene_paths:
                 self.paths[scene_path].append(path)
         self._open_files: dict[str, LabelFile] = {}
         # Which of a file's labels have met no scene yet.
         self._unplaced: dict[str, np.ndarray] = {}
-        self._centred: dict[str, np.ndarray] = {}  # Which have their centre in one.
-        self._doubts: list[str] = []
+        self._centred: dict[str, np.ndarray] = {}  # Which have their centre in a scene.
+        self._warnings: list[str] = []
         self._missing: list[str] = []
         self._counts: Counter = Counter()
         self._other_names: Counter = Counter()
-        self._spelt: set[str] = set()  # The names that labels have.
+        self._spellings: set[str] = set()  # The names that labels have.
         self._misplaced: dict[str, str] = {}
         self._placed: set[str] = set()
 
@@ -113,8 +113,8 @@ class LabelSource:
         if (points & (labels >= 0)).any():
             if self._point_size is None:
                 raise ValueError(
-                    f'{public_name(file.path)} has point labels: set point_size to the side, in pixels, '
-                    'of the box to put around each'
+                    f'{public_name(file.path)} has point labels: set point_size to the side, in '
+                    'pixels, of the box to put around each'
                 )
             boxes[points] += np.array([-0.5, -0.5, 0.5, 0.5]) * self._point_size
             outlines[points] = None
@@ -125,8 +125,8 @@ class LabelSource:
             self._placed.add(file.path)
         elif len(file.labels.crowd) and file.path not in self._misplaced:
             self._misplaced[file.path] = (
-                f'{public_name(file.path)}: none of its {len(file.labels.crowd)} labels falls in any scene '
-                f'(labels are {file.whereabouts()}; {file_name(scene.path).name} is '
+                f'{public_name(file.path)}: none of its {len(file.labels.crowd)} labels falls in '
+                f'any scene (labels are {file.whereabouts()}; {file_name(scene.path).name} is '
                 f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
             )
         keep = inside & (labels >= 0)
@@ -134,7 +134,7 @@ class LabelSource:
             self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)
         assert near.rows is not None
         self._unplaced[file.path][near.rows[keep]] = False
-        middles = (boxes[:, :2] + boxes[:, 2:]) / 2
+        middles = centres(boxes)
         is_centred = ((middles >= 0) & (middles <= (grid.width, grid.height))).all(axis=1)
         self._centred[file.path][near.rows[keep & is_centred]] = True
         self._counts['sightings'] += int(keep.sum())
@@ -148,16 +148,16 @@ class LabelSource:
         if len(boxes):
             field = f' in {self._options.field!r}' if self._options.field else ''
             raise ValueError(
-                f'{public_name(file.path)} has {len(boxes)} labels without a class{field}, such as at '
-                f'column {boxes[0, 0]:.0f}, row {boxes[0, 1]:.0f} of {scene.name}, which would be '
-                'background: fill that in, or give the dataset '
+                f'{public_name(file.path)} has {len(boxes)} labels without a class{field}, such as '
+                f'at column {boxes[0, 0]:.0f}, row {boxes[0, 1]:.0f} of {scene.name}, which would '
+                'be background: fill that in, or give the dataset '
                 f"class_map={{'': {self._classes.names[0]!r}}}"
             )
 
     def _open(self, path: str) -> LabelFile | None:
         if path in self._open_files:
             return self._open_files[path]
-        # On a server the question costs a request, and one file for all scenes must be there anyway.
+        # On a server this check costs a request, and a file for all scenes must exist anyway.
         if (path not in self._named or not is_url(path)) and not exists(path):
             self._missing.append(path)
             return None
@@ -165,12 +165,12 @@ class LabelSource:
         self._open_files[path] = file
         if path not in self._unplaced:
             self._counts.update(file.flaws, labels=len(file.labels.crowd))
-            self._doubts += file.doubts
+            self._warnings += file.warnings
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             self._centred[path] = ~wanted
             if file.labels.names is not None:
                 wanted[:] = [self._classes.number(name) >= 0 for name in file.labels.names]
-                self._spelt.update(map(spelling, set(file.labels.names)))
+                self._spellings.update(map(spelling, set(file.labels.names)))
                 self._other_names.update(file.labels.names[~wanted].tolist())
         return file
 
@@ -180,12 +180,11 @@ class LabelSource:
         other_names = [name for name, _ in self._other_names.most_common(20)]
         misplaced = [text for path, text in self._misplaced.items() if path not in self._placed]
         if not self._unplaced:
+            hint = ', or leave it out for no labels' if option('ann_file') == 'ann_file' else ''
             raise FileNotFoundError(
                 f'no label file matches {option("ann_file")}={self._name!r} (looked for '
                 f'{public_name(absolute([*self._missing, self._name][0]))}): give one file or a '
-                "pattern such as 'labels/{stem}.json'"
-                + ', or leave it out for no labels'
-                * (option('ann_file') == 'ann_file')
+                f"pattern such as 'labels/{{stem}}.json'{hint}"
             )
         if not counts['sightings']:
             if others and (others == counts['labels'] or not misplaced):
@@ -215,13 +214,12 @@ class LabelSource:
             f'repaired {counts["repaired"]} invalid ones; {outside} labels lie outside every scene'
         )
         warning = f'{len(misplaced)} label files miss their scenes, such as '
-        warnings = [warning + text for text in misplaced[:1]] + self._doubts[:1]
-        if others and (
-            unused := [n for n in self._classes.mapped if spelling(n) not in self._spelt]
-        ):
+        warnings = [warning + text for text in misplaced[:1]] + self._warnings[:1]
+        unused = [name for name in self._classes.mapped if spelling(name) not in self._spellings]
+        if others and unused:
             warnings.append(
-                f'class_map has {unused}, which no label is called, and the labels of {other_names} '
-                'are left out: check the spelling'
+                f'class_map has {unused}, which no label is called, and the labels of '
+                f'{other_names} are left out: check the spelling'
             )
         if idle := [path for path, scenes in self.files.items() if not scenes]:
             line += f'; {len(idle)} label files are for no scene, such as {public_name(idle[0])}'
@@ -234,7 +232,7 @@ class LabelSource:
 
 
 def spelling(name: str) -> str:
-    """The same for names that differ only in case, spacing, a full stop or how accents are encoded."""
+    """Normalises a name's case, spacing, final full stop and encoding of accents."""
     return ' '.join(unicodedata.normalize('NFKC', name).casefold().split()).rstrip('.')
 
 
@@ -244,7 +242,7 @@ class Classes:
     def __init__(self, names: Sequence[str | int], class_map: Mapping | None = None) -> None:
         self.names = list(map(str, names))
         self._exact = {name: number for number, name in enumerate(self.names)}
-        self._spelt = {spelling(name): number for name, number in self._exact.items()}
+        self._by_spelling = {spelling(name): number for name, number in self._exact.items()}
         mapped = {}
         for name, target in (class_map or {}).items():
             number = OTHER if target is None else self.number(class_name(target))
@@ -256,8 +254,8 @@ class Classes:
             mapped[class_name(name)] = number
         self.mapped = list(mapped)
         self._exact |= mapped
-        self._spelt |= {spelling(name): number for name, number in mapped.items()}
+        self._by_spelling |= {spelling(name): number for name, number in mapped.items()}
 
     def number(self, name: str) -> int:
         exact = self._exact.get(name)
-        return self._spelt.get(spelling(name), OTHER) if exact is None else exact
+        return self._by_spelling.get(spelling(name), OTHER) if exact is None else exact

@@ -1,4 +1,4 @@
-"""Labels as Label Studio's JSON or JSON-MIN, whose coordinates are percentages of the image's sides."""
+"""Labels as Label Studio's JSON or JSON-MIN. Coordinates are percentages of the image's sides."""
 
 import re
 from collections.abc import Iterator
@@ -37,8 +37,8 @@ def read_label_studio(path: str, options: LabelOptions) -> PixelFile:
     plain = {image: unquote(_UPLOADED.sub('', image)) for image in regions}
     plain = {image: uploaded.get(name, name) for image, name in plain.items()}
     refuse_namesakes(path, list(plain.values()))
-    regions = {plain[image]: own for image, own in regions.items()}
-    if any('rle' in region for own in regions.values() for region in own):
+    regions = {plain[image]: drawn for image, drawn in regions.items()}
+    if any('rle' in region for drawn in regions.values() for region in drawn):
         raise ValueError(
             f'{public_name(path)} has brush labels, which cannot be read: export them with '
             "Label Studio's format 'Brush labels to COCO'"
@@ -46,8 +46,8 @@ def read_label_studio(path: str, options: LabelOptions) -> PixelFile:
     with reading_as("Label Studio's JSON"):
         labels, images = gathered(
             DrawnShape(_shape(region), _name(region), image)
-            for image, own in regions.items()
-            for region in own
+            for image, drawn in regions.items()
+            for region in drawn
         )
     sizes = dict.fromkeys(regions, (0.0, 0.0))
     return PixelFile(path, labels, options.scenes, images, sizes, in_shares=True)
@@ -62,14 +62,14 @@ def _image(task: dict) -> str:
 def _regions(task: dict) -> Iterator[dict]:
     regions: dict[object, dict] = {}  # A shape and its class may be two results.
     if 'data' not in task:
-        for one in (one for value in task.values() if isinstance(value, list) for one in value):
-            if isinstance(one, dict) and 'original_width' in one:
-                shape = repr([one.get(key) for key in ('x', 'y', 'width', 'height', 'points')])
-                regions.setdefault(shape, {}).update(one)
+        for item in (item for value in task.values() if isinstance(value, list) for item in value):
+            if isinstance(item, dict) and 'original_width' in item:
+                shape = repr([item.get(key) for key in ('x', 'y', 'width', 'height', 'points')])
+                regions.setdefault(shape, {}).update(item)
         yield from regions.values()
         return
-    done = [one for one in task['annotations'] if not one.get('was_cancelled')]
-    done.sort(key=lambda one: (bool(one.get('ground_truth')), one.get('updated_at') or ''))
+    done = [entry for entry in task['annotations'] if not entry.get('was_cancelled')]
+    done.sort(key=lambda entry: (bool(entry.get('ground_truth')), entry.get('updated_at') or ''))
     for number, result in enumerate(done[-1]['result'] if done else ()):
         if 'original_width' in result:
             regions.setdefault(result.get('id', number), {}).update(result | result['value'])
@@ -81,7 +81,7 @@ def _name(region: dict) -> object:
 
 
 def _shape(region: dict) -> shapely.Geometry | None:
-    """In shares of the sides. An angle holds for the image's pixels, and not for those."""
+    """In shares of the sides. Angles refer to pixels, so shapes are rotated before scaling."""
     size = np.array([region['original_width'], region['original_height']], float)
     if 'points' in region:
         return polygon(np.array(region['points'], float) / 100)

@@ -92,13 +92,12 @@ class Sheet:
 
     @classmethod
     def read(cls, path: str, is_header: Callable[[list[str]], bool]) -> 'Sheet | None':
-        """None if none of its first rows ``is_header``, which is given the keys of the columns."""
+        """None if no early row passes ``is_header``, which gets the row's column keys."""
         text, name = read_text(path), public_name(path)
         csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # An outline may be long.
         for delimiter in _DELIMITERS:
-            reader = csv.reader(
-                io.StringIO(text, newline=''), delimiter=delimiter, skipinitialspace=True
-            )
+            lines = io.StringIO(text, newline='')
+            reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
             try:
                 top = islice(reader, _MOST_TITLE_ROWS)
                 if header := next((r for r in top if is_header(list(map(column_key, r)))), None):
@@ -117,24 +116,24 @@ class Sheet:
             if ''.join(row[len(self.header) :]).strip() or len(row) < width:
                 raise ValueError(
                     f'{self.name}, line {line} has {len(row)} cells, and the header {width}: '
-                    f'{self.delimiter.join(row)[:60]!r}. Remove a note or a total, and quote a value '
-                    f'that has a {self.delimiter!r}. If the file is cut short, copy it again.'
+                    f'{self.delimiter.join(row)[:60]!r}. Remove a note or a total, and quote a '
+                    f'value that has a {self.delimiter!r}. If the file is cut short, copy it again.'
                 )
 
     def find(self, keys: Sequence[str]) -> int | None:
         """The column with the first of these keys that the header has."""
-        own = list(map(column_key, self.header))
-        for key in filter(own.__contains__, keys):
-            if own.count(key) > 1:
+        headings = list(map(column_key, self.header))
+        for key in filter(headings.__contains__, keys):
+            if headings.count(key) > 1:
                 raise ValueError(f'{self.name} has two columns named {key!r}: rename one')
-            return own.index(key)
+            return headings.index(key)
         return None
 
     def texts(self, column: int) -> list[str]:
         return [row[column].strip() for row in self.rows.values()]
 
     def numbers(self, columns: Sequence[int]) -> np.ndarray:
-        """A row for each row. One whose cells are all blank is NaN."""
+        """The numbers in these columns. A row whose cells are all blank gives NaN."""
         mark = self._decimal_mark(columns)
         values = np.full((len(self.rows), len(columns)), np.nan)
         for place, (line, row) in enumerate(self.rows.items()):
@@ -146,7 +145,7 @@ class Sheet:
         return values
 
     def _decimal_mark(self, columns: Sequence[int]) -> str:
-        """1,234 may be either number, and so may 1.234 where semicolons part the cells."""
+        """The comma in 1,234 is ambiguous. With semicolons as delimiters, so is 1.234."""
         cells = {tidy(row[c]): line for line, row in self.rows.items() for c in columns}
         for mark in '.,':
             marked = [cell for cell in cells if cell.count(mark) == 1]

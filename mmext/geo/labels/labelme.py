@@ -21,9 +21,9 @@ def read_labelme(path: str, options: LabelOptions) -> PixelFile:
         raise OtherFormat
     with reading_as('LabelMe JSON'):
         labels, _ = gathered(
-            DrawnShape(shape, one['label'], '', one.get('group_id'), bool(one.get('difficult')))
-            for one in content['shapes']
-            for shape in _shapes(one)
+            DrawnShape(shape, item['label'], '', item.get('group_id'), bool(item.get('difficult')))
+            for item in content['shapes']
+            for shape in _shapes(item)
         )
         size = float(content.get('imageWidth') or 0), float(content.get('imageHeight') or 0)
         image = str(content.get('imagePath') or '')

@@ -57,15 +57,15 @@ def refuse_namesakes(label_path: str, names: Sequence[str]) -> None:
         )
 
 
-def namesake_doubts(
+def namesake_warnings(
     label_path: str, unlisted: Sequence[str], names: Sequence[str], remedy: str
 ) -> list[str]:
-    """A warning for each scene that has no image, although its stem is that of a name."""
+    """A warning for each unmatched scene whose stem equals the stem of a listed image."""
     by_stem = {_plain(as_path(name).stem): name for name in names} if unlisted else {}
     stems = ((scene, _plain(scene_stem(scene))) for scene in unlisted)
     return [
-        f'{public_name(label_path)} has no image for {public_name(scene)}, which gets no labels: its '
-        f'{by_stem[stem]!r} is taken for another file. If that is wrong, {remedy}.'
+        f'{public_name(label_path)} has no image for {public_name(scene)}, which gets no labels: '
+        f'its {by_stem[stem]!r} is taken for another file. If that is wrong, {remedy}.'
         for scene, stem in stems
         if stem in by_stem
     ]
@@ -76,7 +76,7 @@ def as_path(name: str) -> PurePosixPath:
 
 
 def _plain(stem: str) -> str:
-    """macOS stores an accent apart from its letter, and spreadsheets add spaces of several kinds."""
+    """macOS stores an accent apart from its letter, and spreadsheets add unusual spaces."""
     return unicodedata.normalize('NFKC', stem).strip()
 
 
@@ -104,13 +104,11 @@ def _similarity(name: PurePosixPath, place: PurePosixPath, label_folder: PurePos
 def _is_another_file(
     name: PurePosixPath, place: PurePosixPath, label_folder: PurePosixPath
 ) -> bool:
-    """As 2019/a.tif is for the scene 2023/a.tif, even if it is not among the scenes. A copy is not."""
+    """Whether the name means a different file, as 2019/a.tif for 2023/a.tif. A copy does not."""
     if name.name != place.name or place.parts[-len(name.parts) :] == name.parts:
         return False
     meant = (Path(folder, name) for folder in (label_folder, *place.parents))
     found = [path for path in meant if os.path.isfile(path)]
     if not found or not os.path.isfile(place):
         return False
-    return not any(
-        path.samefile(place) or filecmp.cmp(path, place, shallow=False) for path in found
-    )
+    return not any(f.samefile(place) or filecmp.cmp(f, place, shallow=False) for f in found)

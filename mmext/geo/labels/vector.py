@@ -53,7 +53,7 @@ class VectorFile:
     labels: Labels
     crs: str | None
     flaws: Counter
-    doubts: Sequence[str] = ()
+    warnings: Sequence[str] = ()
     remedy: str = f"if the labels' CRS is wrong, state the right one as {option('label_crs')}"
     _trees: dict[tuple, shapely.STRtree] = field(default_factory=dict)
 
@@ -62,7 +62,7 @@ class VectorFile:
 
     @cached_property
     def _seems_in_degrees(self) -> bool:
-        """The CRS alone does not tell: GeoJSON and a GIS give one to labels in pixels too."""
+        """The CRS does not tell: GeoJSON and GIS tools also give a CRS to labels in pixels."""
         shapes = self.labels.geometries
         places = shapely.get_coordinates(shapes)
         if not (self.crs and is_in_degrees(self.crs) and len(places)):
@@ -90,11 +90,8 @@ class VectorFile:
                 f'{name} has longitudes and latitudes, but {scene.name} has no CRS: georeference '
                 f"it. If they are its pixels, set {option('label_crs')}='pixels'"
             )
-        key = (
-            grid.crs,
-            grid.is_plain,
-            passes_antimeridian(grid) and round(sum(grid.bounds[::2]) / 20),
-        )
+        longitude_zone = passes_antimeridian(grid) and round(sum(grid.bounds[::2]) / 20)
+        key = grid.crs, grid.is_plain, longitude_zone
         if key not in self._trees:
             try:
                 placed = onto_grid(self.labels.geometries, self.crs, grid)
@@ -130,15 +127,15 @@ def read_vector(path: str, options: LabelOptions) -> LabelFile:
 def _warning_without_tokens() -> Iterator[None]:
     """pyogrio turns GDAL's warnings, which name whole URLs, into Python's."""
     try:
-        with warnings.catch_warnings(record=True) as heard:
+        with warnings.catch_warnings(record=True) as caught:
             yield
     finally:
-        for warning in heard:
+        for warning in caught:
             warnings.warn(without_queries(str(warning.message)), warning.category, stacklevel=1)
 
 
 def _for_ogr(path: str) -> str:
-    """pyogrio takes a ! in any path for the end of an archive's name, and drops what follows a ;."""
+    """pyogrio takes a ! in a path for the end of an archive's name, and drops all after a ;."""
     path = for_gdal(path)
     if is_url(path) or not set(path) & set('!;?'):
         return path
@@ -149,7 +146,7 @@ def _for_ogr(path: str) -> str:
 def _read(given: str, options: LabelOptions) -> LabelFile:
     label_field, layer = options.field, options.layer
     path, name = _for_ogr(given), public_name(given)
-    is_json = file_name(given).name.lower().endswith('json')  # Each look would parse it once more.
+    is_json = file_name(given).name.lower().endswith('json')  # Listing layers would parse it again.
     if layer is None and not is_json:
         layers = [layer for layer, geometry_type in pyogrio.list_layers(path) if geometry_type]
         if len(layers) > 1:
@@ -157,8 +154,8 @@ def _read(given: str, options: LabelOptions) -> LabelFile:
         layer = layers[0] if layers else None
     columns = [] if label_field is None else [label_field]
     meta, _, wkb, values = pyogrio.raw.read(path, layer=layer, columns=columns, force_2d=True)
-    if is_json and wkb is not None and (whole := with_every_entry(given, _count(wkb))):
-        meta, _, wkb, values = pyogrio.raw.read(whole, columns=columns, force_2d=True)
+    if is_json and wkb is not None and (mended := _with_every_entry(given, wkb)):
+        meta, _, wkb, values = pyogrio.raw.read(mended, columns=columns, force_2d=True)
     if wkb is None:
         raise ValueError(f'{name} has no geometries: give a file of points or polygons')
     if file_name(given).suffix.lower() == '.fgb':
@@ -170,10 +167,6 @@ def _read(given: str, options: LabelOptions) -> LabelFile:
     with np.errstate(invalid='ignore'):
         geometries = shapely.from_wkb(wkb, on_invalid='ignore')
     return of_shapes(given, geometries, values[0] if values else None, meta['crs'], options)
-
-
-def _count(wkb: np.ndarray) -> int:
-    return len(wkb) - wkb.tolist().count(None)
 
 
 def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
@@ -195,15 +188,14 @@ def of_shapes(
     labels, _, flaws = usable_labels(shapes, names)
     if options.crs != PIXELS:
         return VectorFile(path, labels, options.crs or crs, flaws)
-    file = PixelFile(
-        path, replace(labels, geometries=_as_pixels(labels.geometries)), options.scenes
-    )
+    labels = replace(labels, geometries=_as_pixels(labels.geometries))
+    file = PixelFile(path, labels, options.scenes)
     file.flaws.update(flaws)
     return file
 
 
 def _finite(geometries: np.ndarray) -> np.ndarray:
-    """Bounds would not tell: they pass over a vertex that is NaN."""
+    """Checks every vertex, since a shape's bounds skip those that are NaN."""
     vertices, owners = shapely.get_coordinates(geometries, return_index=True)
     finite = shapely.get_num_coordinates(geometries) > 0
     finite[owners[~np.isfinite(vertices).all(axis=1)]] = False
@@ -234,9 +226,10 @@ def usable_labels(
     return Labels(shapes, classes, np.zeros(len(origins), bool)), origins, flaws
 
 
-def with_every_entry(path: str, found: int) -> bytes | None:
-    """The file with each entry as a feature. None if it has no more than the ``found`` ones."""
+def _with_every_entry(path: str, wkb: np.ndarray) -> bytes | None:
+    """The GeoJSON with each entry made a feature. None if ``wkb`` already has every geometry."""
     text = with_file(path, lambda file: file.read())
+    found = len(wkb) - wkb.tolist().count(None)
     if len(re.findall(rb'"coordinates"\s*:', text)) <= found:  # Far quicker than parsing it.
         return None
     try:
@@ -272,7 +265,7 @@ def refuse_cut_labels(path: str) -> None:
         for part in ('shp', 'shx', 'dbf'):
             part = part.upper() if suffix.isupper() else part
             sibling = re.sub(rf'\{suffix}(?=\?|$)', f'.{part}', path)
-            with suppress(FileNotFoundError, RasterioIOError):  # OGR says which it cannot spare.
+            with suppress(FileNotFoundError, RasterioIOError):  # OGR reports a missing part.
                 with_file(sibling, partial(refuse_short, path=sibling))
     elif suffix.lower() in ('.gpkg', '.sqlite'):
         with suppress(RasterioIOError):

@@ -66,7 +66,7 @@ def _shape(values: Sequence[float], place: str) -> shapely.Geometry:
 
 
 def name_files(path: str) -> list[Path]:
-    """Those that may name the classes of a label file, the nearest first."""
+    """The files that may name the classes of a label file, the nearest first."""
     if is_url(path) or not path.lower().endswith('.txt'):
         return []
     folders = Path(os.path.abspath(path)).parents[:3]

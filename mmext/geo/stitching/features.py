@@ -13,7 +13,7 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.targets.boxes import centres
 
 from .merge import on_ground
-from .object_store import Part, boxes_of
+from .object_store import Part, part_boxes
 
 _AT_A_TIME = 10_000
 
@@ -37,13 +37,13 @@ def features(
         by_scene = defaultdict(list)
         for parts in some:
             by_scene[parts[0].scene].append(parts)
-        for number, own in sorted(by_scene.items()):
-            best = [parts[0] for parts in own]
+        for number, group in sorted(by_scene.items()):
+            best = [parts[0] for parts in group]
             shapes = _shapes(best)
-            for row, parts in enumerate(own):
+            for row, parts in enumerate(group):
                 if len(parts) > 1:
                     shapes[row] = _joined(parts, scenes)
-            kept = _in_areas(shapes, own, scenes, areas)
+            kept = _in_areas(shapes, group, scenes, areas)
             labels, scores = np.array([(part.label, part.score) for part in best])[kept].T
             are_outlines = any(part.outline for part in best)
             yield Features(scenes[number], shapes[kept], labels.astype(int), scores, are_outlines)
@@ -51,14 +51,12 @@ def features(
 
 def _shapes(parts: list[Part]) -> np.ndarray:
     outlines = shapely.from_wkb(np.array([part.outline for part in parts], object))
-    return np.where(shapely.is_geometry(outlines), outlines, shapely.box(*boxes_of(parts).T))
+    return np.where(shapely.is_geometry(outlines), outlines, shapely.box(*part_boxes(parts).T))
 
 
 def _joined(parts: list[Part], scenes: Sequence[Scene]) -> shapely.Geometry:
     home = scenes[parts[0].scene].grid
-    pieces = np.concatenate(
-        [between_grids(_shapes([p]), scenes[p.scene].grid, home) for p in parts]
-    )
+    pieces = np.hstack([between_grids(_shapes([p]), scenes[p.scene].grid, home) for p in parts])
     if any(part.outline for part in parts):
         return shapely.union_all(polygonal(pieces))
     return shapely.box(*shapely.total_bounds(pieces))
@@ -74,7 +72,7 @@ def _in_areas(
     if areas[home] is None:
         return np.ones(len(shapes), bool)
     # As in the metric, the box decides, and not the outline.
-    points = centres(boxes_of([parts[0] for parts in objects]))
+    points = centres(part_boxes([parts[0] for parts in objects]))
     inside = on_ground(points, areas[home])
     for row in (row for row, parts in enumerate(objects) if len(parts) > 1):
         centre = shapely.points(centres(shapely.bounds(shapes[[row]])))

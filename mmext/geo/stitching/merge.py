@@ -1,8 +1,8 @@
 """Joins what overlapping tiles saw of the same object.
 
-Detections are linked in the order of their similarity. Comparing all that touch would take the square
-of their density. So the surest links come first, which lie close by and are few to search, and each
-later round looks only at the detections that are still without a partner in the other tile.
+Detections are linked in the order of their similarity. Comparing all that touch would be quadratic
+in their density. So the surest links come first, since they lie close by and are quick to find.
+Each later round looks only at the detections that still have no partner in the other tile.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ EDGE = 3
 _SAME_IOU = 0.5
 # ...or if one box is cut and lies this much within the other.
 _SAME_COVER = 0.7
-_ROUNDS = (0.85, 0.7, _SAME_IOU)  # Their least IoUs. One more follows for the cut boxes.
+_ROUNDS = (0.85, 0.7, _SAME_IOU)  # The least IoU of each round. A last round links cut boxes.
 _LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge.
 _OUTWARD = np.array([-1, -1, 1, 1])
 
@@ -38,7 +38,7 @@ class Detections:
     @classmethod
     def joined(cls, parts: list['Detections']) -> 'Detections':
         columns = zip(*(vars(part).values() for part in parts), strict=True)
-        return cls(*(np.concatenate(own) for own in columns if own[0] is not None))
+        return cls(*(np.concatenate(arrays) for arrays in columns if arrays[0] is not None))
 
     def take(self, rows: np.ndarray) -> 'Detections':
         masks = None if self.masks is None else self.masks[rows]
@@ -54,7 +54,7 @@ class Merged(NamedTuple):
 
 
 def merge_tiles(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]) -> Merged:
-    """Detections in the scene's pixels, from each tile's window and detections in its own.
+    """Merges each tile's window and detections, in tile pixels, into objects in scene pixels.
 
     An object's box is its best box that no tile's edge cuts, or else the union of its parts. Two
     detections of one tile are never merged, since the detector's NMS has kept both.
@@ -67,7 +67,7 @@ def merge_tiles(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, in
     scores = np.concatenate([found.scores for _, found in tiles])
     labels = np.concatenate([found.labels for _, found in tiles])
     inner_edges = (frames != (0, 0, *scene_size))[tile_of]
-    cut = (inner_edges & ((frames[tile_of] - boxes) * (-1, -1, 1, 1) <= EDGE)).any(axis=1)
+    cut = (inner_edges & ((frames[tile_of] - boxes) * _OUTWARD <= EDGE)).any(axis=1)
 
     leader = leaders(boxes, labels, cut, tile_of, frames)
     # Each object's best box comes first. If that is cut, all its boxes are, and all are kept.
@@ -84,91 +84,91 @@ def merge_tiles(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, in
 
 
 @dataclass
-class _Meetings:
+class _Candidates:
     """A row for each detection and each other tile that may have seen its object."""
 
     detection: np.ndarray
     other_tile: np.ndarray
     group: np.ndarray  # The same for one pair of tiles and one class.
-    is_first: np.ndarray  # Its own tile comes before the other.
+    is_first: np.ndarray  # The detection's tile comes before the other tile.
     # In these two, x is the long side of the area that both tiles cover.
     box: np.ndarray
-    seen: np.ndarray  # The box within that area.
+    clipped: np.ndarray  # The box within that area.
 
-    def where(self, keep: np.ndarray) -> '_Meetings':
-        return _Meetings(*(column[keep] for column in vars(self).values()))
+    def where(self, keep: np.ndarray) -> '_Candidates':
+        return _Candidates(*(column[keep] for column in vars(self).values()))
 
 
 def leaders(
     boxes: np.ndarray, labels: np.ndarray, cut: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
 ) -> np.ndarray:
-    """For each detection, one that stands for its object. ``tile_of`` rises, and indexes ``frames``."""
+    """Each detection's object, as its first detection. ``tile_of`` rises and indexes ``frames``."""
     objects = _Objects(tile_of)
-    meetings = _meetings(boxes, labels, tile_of, frames)
+    candidates = _candidates(boxes, labels, tile_of, frames)
     for least_iou in (*_ROUNDS, None):
         if least_iou is None:
-            links = _covering(meetings, cut[meetings.detection])
+            links = _covering(candidates, cut[candidates.detection])
         else:
-            links = _agreeing(meetings, least_iou)
+            links = _agreeing(candidates, least_iou)
         parts = [(np.empty(0, int), np.empty(0, int), np.empty(0)), *links]
         one, other, similarity = map(np.concatenate, zip(*parts, strict=True))
-        first, second = np.sort(meetings.detection[[one, other]], axis=0)
+        first, second = np.sort(candidates.detection[[one, other]], axis=0)
         order = np.lexsort((second, first, -similarity))
         objects.join(first[order], second[order])
         leader = np.array(objects.leader, int) * len(frames)
-        partnered = np.isin(leader[meetings.detection] + meetings.other_tile, leader + tile_of)
-        meetings = meetings.where(~partnered)
+        partnered = np.isin(leader[candidates.detection] + candidates.other_tile, leader + tile_of)
+        candidates = candidates.where(~partnered)
     return np.array(objects.leader, int)
 
 
-def _meetings(
+def _candidates(
     boxes: np.ndarray, labels: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
-) -> _Meetings:
+) -> _Candidates:
     finite = np.flatnonzero(np.isfinite(boxes).all(axis=1))
     extents = frames.copy()  # Some detectors' boxes reach beyond their tile.
     beyond = finite[((frames[tile_of[finite]] - boxes[finite]) * (1, 1, -1, -1) > 0).any(axis=1)]
     np.minimum.at(extents[:, :2], tile_of[beyond], boxes[beyond, :2])
     np.maximum.at(extents[:, 2:], tile_of[beyond], boxes[beyond, 2:])
-    near, other = touching(boxes[finite], extents + np.array([-1, -1, 1, 1]) * EDGE)
+    near, other = touching(boxes[finite], extents + _OUTWARD * EDGE)
     detection = finite[near]
     detection, other = (column[tile_of[detection] != other] for column in (detection, other))
-    own, box = tile_of[detection], boxes[detection]
+    tile, box = tile_of[detection], boxes[detection]
 
-    common = intersection(frames[own], frames[other])
-    seen = np.clip(box, np.tile(common[:, :2], 2), np.tile(common[:, 2:], 2))
+    common = intersection(frames[tile], frames[other])
+    clipped = np.clip(box, np.tile(common[:, :2], 2), np.tile(common[:, 2:], 2))
     for axis in (0, 1):
         # Tiles without overlap share only a line, so compare along it the boxes that reach it.
         seam = common[:, axis] == common[:, axis + 2]
         line = common[seam, axis]
         reaches = (box[seam, axis] <= line + EDGE) & (box[seam, axis + 2] >= line - EDGE)
-        seen[seam, axis], seen[seam, axis + 2] = 0, reaches
+        clipped[seam, axis], clipped[seam, axis + 2] = 0, reaches
     tall = common[:, 3] - common[:, 1] > common[:, 2] - common[:, 0]
-    box[tall], seen[tall] = (array[tall][:, [1, 0, 3, 2]] for array in (box, seen))
-    pair = np.minimum(own, other) * len(frames) + np.maximum(own, other)
-    group = np.unique(pair * (labels.max(initial=0) + 1) + labels[detection], return_inverse=True)[
-        1
-    ]
-    return _Meetings(detection, other, group, own < other, box, seen)
+    box[tall], clipped[tall] = (array[tall][:, [1, 0, 3, 2]] for array in (box, clipped))
+    pair = np.minimum(tile, other) * len(frames) + np.maximum(tile, other)
+    key = pair * (labels.max(initial=0) + 1) + labels[detection]
+    group = np.unique(key, return_inverse=True)[1]
+    return _Candidates(detection, other, group, tile < other, box, clipped)
 
 
-def _agreeing(meetings: _Meetings, least_iou: float) -> Iterator[tuple[np.ndarray, ...]]:
-    """In parts: two rows of ``meetings``, and their IoU."""
-    seen, group, areas = meetings.seen, meetings.group, area(meetings.seen)
-    firsts, seconds = (np.flatnonzero((meetings.is_first == side) & (areas > 0)) for side in (1, 0))
+def _agreeing(candidates: _Candidates, least_iou: float) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields in chunks two rows of ``candidates``, and their IoU."""
+    boxes, group, areas = candidates.clipped, candidates.group, area(candidates.clipped)
+    is_first, has_area = candidates.is_first, areas > 0
+    firsts, seconds = np.flatnonzero(is_first & has_area), np.flatnonzero(~is_first & has_area)
     # No box with that IoU has its centre further from this box's.
-    reach = (seen[firsts, 2:] - seen[firsts, :2]) * (1 - least_iou) / (2 * least_iou)
-    around = np.tile(centres(seen[firsts]), 2) + np.hstack([-reach, reach])
-    for box, point in containing(around, group[firsts], centres(seen[seconds]), group[seconds]):
+    reach = (boxes[firsts, 2:] - boxes[firsts, :2]) * (1 - least_iou) / (2 * least_iou)
+    around = np.tile(centres(boxes[firsts]), 2) + np.hstack([-reach, reach])
+    for box, point in containing(around, group[firsts], centres(boxes[seconds]), group[seconds]):
         one, other = firsts[box], seconds[point]
-        shared = area(intersection(seen[one], seen[other]))
+        shared = area(intersection(boxes[one], boxes[other]))
         iou = shared / np.maximum(areas[one] + areas[other] - shared, 1e-9)
         yield tuple(column[iou >= least_iou] for column in (one, other, iou))
 
 
-def _covering(meetings: _Meetings, cut: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
-    """In parts: two rows of ``meetings``, and the share of the second, cut box within the first."""
-    boxes, parts = meetings.box, np.flatnonzero(cut)
-    side = 2 * meetings.group + meetings.is_first
+def _covering(candidates: _Candidates, cut: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields two rows of ``candidates``, and the share of the second, cut box within the first."""
+    boxes, parts = candidates.box, np.flatnonzero(cut)
+    side = 2 * candidates.group + candidates.is_first
     for whole, point in containing(boxes, side, centres(boxes[parts]), side[parts] ^ 1):
         part = parts[point]
         cover = area(intersection(boxes[whole], boxes[part])) / np.maximum(area(boxes[part]), 1e-9)
@@ -198,8 +198,8 @@ def as_detections(instances: Mapping) -> Detections:
     """From mmdet's ``pred_instances``."""
     if (numbers := instances['bboxes'].shape[-1]) != 4:
         raise ValueError(
-            f'the model gives boxes of {numbers} numbers, as rotated ones are, and mmext would take '
-            'them for upright boxes: use a model of upright boxes, or of masks'
+            f'the model gives boxes of {numbers} numbers, as rotated ones are, and mmext would '
+            'take them for upright boxes: use a model of upright boxes, or of masks'
         )
     # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
     boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
@@ -209,7 +209,7 @@ def as_detections(instances: Mapping) -> Detections:
 
 
 def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndarray:
-    """Which boxes show enough imagery. ``valid_bits`` are packed by row, or None if all are valid."""
+    """Which boxes show enough imagery. ``valid_bits`` is packed by row, or None for all valid."""
     if valid_bits is None:
         return np.ones(len(found.scores), bool)
     return covered_share(found.boxes, np.unpackbits(valid_bits, axis=1)) >= _LEAST_VALID

@@ -1,4 +1,4 @@
-"""Tells scenes that together show one ground from those that show the same ground at other dates."""
+"""Groups scenes into mosaics, and keeps apart those that show the same ground at other dates."""
 
 import re
 from collections import defaultdict
@@ -20,7 +20,7 @@ from mmext.geo.targets.boxes import area, centres, intersection
 
 from .seams import Borders
 
-_MOSTLY = 0.7  # Of the smaller scene's valid pixels. Two that share as much are dates.
+_MOSTLY = 0.7  # Two scenes that share this much of the smaller one's valid pixels are dates.
 _SAMPLES = 12  # Along each side, to find those pixels.
 _READ_WHOLE = 64 * MIB
 _SAME_FRAME = 0.97  # An IoU.
@@ -28,9 +28,10 @@ _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
 
 
 def mosaics(scenes: Sequence[Scene]) -> list[int]:
-    """For each scene, the first of its mosaic. Scenes that meet are of one, unless it would hold dates.
+    """For each scene, the first scene of its mosaic.
 
-    Where a scene meets several dates of its neighbour, it joins the one whose path is most like its own.
+    Scenes that meet form a mosaic, unless it would then hold two dates of the same ground. A scene
+    that meets several dates of its neighbour joins the date with the most similar path.
     """
     borders = Borders([scene.grid for scene in scenes])
 
@@ -69,17 +70,15 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
 
 
 def mosaic_ids(scenes: Sequence[Scene]) -> list[int]:
-    """Like ``mosaics``, as numbers that are the same on every machine, and differ between datasets."""
+    """Like ``mosaics``, with ids that are the same on every machine and differ between datasets."""
     return [scenes[first].id + first for first in mosaics(scenes)]
 
 
 def _only_meet(grid: Grid, other: Grid) -> bool:
-    """A quick look, which settles it for the scenes of an ordinary mosaic."""
+    """A quick test for little overlap, which is enough for the scenes of an ordinary mosaic."""
     bounds = np.array([grid.bounds, other.bounds])
-    return (
-        grid.crs == other.crs
-        and area(intersection(bounds[:1], bounds[1:]))[0] < area(bounds).min() / 4
-    )
+    overlap = area(intersection(bounds[:1], bounds[1:]))[0]
+    return grid.crs == other.crs and overlap < area(bounds).min() / 4
 
 
 def _is_mostly(ours: shapely.Geometry, theirs: shapely.Geometry, grid: Grid, other: Grid) -> bool:
@@ -87,11 +86,11 @@ def _is_mostly(ours: shapely.Geometry, theirs: shapely.Geometry, grid: Grid, oth
     if grid == other and ours == theirs:
         return not ours.is_empty
     both = ((ours, moved(theirs, other, grid)), (theirs, moved(ours, grid, other)))
-    return any((own & seen).area > _MOSTLY * own.area for own, seen in both)
+    return any((shape & cover).area > _MOSTLY * shape.area for shape, cover in both)
 
 
 def _are_one_picture(scene: Scene, other: Scene) -> bool:
-    """Whether both are cut from it, as is the last chip of a row, which ends at the picture's edge."""
+    """Whether both are cut from one picture, like a row's last chip and the chip it overlaps."""
     if scene.grid == other.grid:
         return False
     frame = between_grids(np.array([whole(other.grid)]), other.grid, scene.grid)[0]
@@ -106,8 +105,8 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
     start = (low + high - size) // 2
     with suppress(OSError):
         ours, theirs = (
-            np.nan_to_num(SceneReader(own).read(tuple(np.r_[at, size].tolist())).astype(float))
-            for own, at in ((scene, start), (other, start - corner))
+            np.nan_to_num(SceneReader(chip).read(tuple(np.r_[at, size].tolist())).astype(float))
+            for chip, at in ((scene, start), (other, start - corner))
         )
         errors, spread = ours - theirs, ours.std(axis=(0, 1)).mean()
         is_noise = abs(errors.mean()) <= abs(errors).mean() / 4 and abs(errors).max() <= spread
@@ -116,13 +115,13 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
 
 
 def _valid_area(scene: Scene) -> shapely.Geometry:
-    """Two swaths of one pass have the same frame, and each has nodata where the other has pixels."""
+    """Two swaths of one pass share a frame, and each has nodata where the other has pixels."""
     reader, grid = SceneReader(scene), scene.grid
     xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
     cells = np.array([(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)])
     cols, rows = centres(cells).astype(int).T.tolist()
     is_valid = np.ones(len(cells), bool)
-    with suppress(OSError):  # The damage is named when a tile meets it.
+    with suppress(OSError):  # The damage is reported when a tile is read there.
         if scene.decoded_bytes <= _READ_WHOLE:
             valid = reader.valid_pixels((0, 0, grid.width, grid.height))
             is_valid = is_valid if valid is None else valid[rows, cols]

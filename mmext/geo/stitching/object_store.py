@@ -1,4 +1,4 @@
-"""Keeps all scenes' objects on the disk, and makes one of those that several scenes show.
+"""Keeps all scenes' objects on the disk, and joins those that several scenes show.
 
 An object is the best sighting that is not cut, or else all its parts. Other sightings are dropped.
 """
@@ -15,7 +15,7 @@ import shapely
 from mmext.geo.io.geometry import between_grids, moved
 
 from .merge import Detections
-from .seams import GAP, Borders, Sightings, groups, links
+from .seams import GAP, Borders, Sightings, groups, similarity_of
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -57,7 +57,7 @@ class Part(NamedTuple):
     joined: int
 
 
-def boxes_of(parts: list[Part]) -> np.ndarray:
+def part_boxes(parts: list[Part]) -> np.ndarray:
     return np.reshape([(part.x0, part.y0, part.x1, part.y1) for part in parts], (-1, 4))
 
 
@@ -71,7 +71,7 @@ class ObjectStore:
 
     def __init__(self, file: sqlite3.Connection, borders: Borders | None, score_thr: float) -> None:
         self._file, self._borders, self._least = file, borders, float(np.float32(score_thr))
-        self._tallest: dict[int, float] = {}  # Of the parts in each place.
+        self._tallest: dict[int, float] = {}  # The height of the tallest part in each place.
         self._count, self.has_outlines = 0, False
         file.executescript(_SCHEMA)
 
@@ -85,8 +85,8 @@ class ObjectStore:
             columns = (*found.boxes.T, found.labels, found.scores, cut, outlines, places)
             values = zip(*(column[kept].tolist() for column in columns), strict=True)
             parts = [
-                Part._make((number, number, scene, *own, scene))
-                for number, own in enumerate(values, self._count)
+                Part._make((number, number, scene, *row, scene))
+                for number, row in enumerate(values, self._count)
             ]
             self._count += len(parts)
             self.has_outlines |= any(outlines[kept])
@@ -99,25 +99,26 @@ class ObjectStore:
     def objects(self) -> Iterator[list[Part]]:
         """The parts of each object that reaches the threshold, the best first."""
         rows = map(Part._make, self._file.execute('SELECT * FROM parts ORDER BY object, id'))
-        for _, own in groupby(rows, lambda part: part.object):
-            parts = sorted(own, key=lambda part: -part.score)
+        for _, group in groupby(rows, lambda part: part.object):
+            parts = sorted(group, key=lambda part: -part.score)
             if parts[0].score >= self._least:
                 yield parts
 
     def _link(self, new: list[Part], place: int, borders: Borders) -> None:
-        scene, new_boxes = new[0].scene, boxes_of(new)
+        scene, new_boxes = new[0].scene, part_boxes(new)
         around = shapely.box(*new_boxes[:, :2].min(0) - GAP, *new_boxes[:, 2:].max(0) + GAP)
         old, old_boxes = list[Part](), []
         for other in (other for other in borders.near[place] if other in self._tallest):
             ours, theirs = borders.grids[place], borders.grids[other]
             parts = self._parts_in(other, moved(around, ours, theirs), scene)
             old += parts
-            old_boxes.append(
-                shapely.bounds(between_grids(shapely.box(*boxes_of(parts).T), theirs, ours))
-            )
+            boxes = shapely.box(*part_boxes(parts).T)
+            old_boxes.append(shapely.bounds(between_grids(boxes, theirs, ours)))
         if not old:
             return
-        pairs = links(_sightings(new, new_boxes), _sightings(old, np.vstack(old_boxes)))
+        sightings = _sightings(new, new_boxes), _sightings(old, np.vstack(old_boxes))
+        news, olds, similarity = similarity_of(*sightings)
+        pairs = np.column_stack([news, olds])[np.lexsort((olds, news, -similarity))]
         # Two objects of one scene stay two. So do two that earlier scenes have shown whole.
         marks = defaultdict(set, {part.object: {scene} for part in new})
         for part in old:

@@ -20,10 +20,10 @@ GAP = 2 * EDGE  # Between two parts of an object, each of which ends short of th
 
 
 class Borders:
-    """Scenes with one grid count as one place, so that many dates of it take no longer each.
+    """Scenes with the same grid count as one *place*, so many dates of it add no work each.
 
     Args:
-        mosaics: A number for each scene. Only scenes with the same are near each other.
+        mosaics: A number for each scene. Only scenes with the same number are near each other.
     """
 
     def __init__(self, grids: Sequence[Grid], mosaics: Sequence[int] | None = None) -> None:
@@ -38,9 +38,8 @@ class Borders:
         for (_, mosaic), place in numbers.items():
             by_mosaic[mosaic].append(place)
         for places in (places for places in by_mosaic.values() if len(places) > 1):
-            for place, near in zip(
-                places, neighbours([self.grids[p] for p in places]), strict=True
-            ):
+            grids_here = [self.grids[place] for place in places]
+            for place, near in zip(places, neighbours(grids_here), strict=True):
                 self.near[place] = [places[other] for other in near]
         for place, scenes in enumerate(self.scenes_in):
             if len(scenes) > 1 and not self.grids[place].is_plain:
@@ -48,12 +47,12 @@ class Borders:
         self._shared: dict[int, shapely.Geometry] = {}
 
     def shared(self, place: int) -> shapely.Geometry:
-        """In its pixels, the area in which another scene may have an object of this place too."""
+        """The area, in the place's pixels, where another scene may show the same objects."""
         if place in self._shared:
             return self._shared[place]
-        own, others = self.grids[place], (self.grids[other] for other in self.near[place])
+        home, others = self.grids[place], (self.grids[other] for other in self.near[place])
         grown = ((whole(grid).buffer(GAP, join_style='mitre'), grid) for grid in others)
-        area = shapely.union_all([moved(frame, grid, own) for frame, grid in grown])
+        area = shapely.union_all([moved(frame, grid, home) for frame, grid in grown])
         shapely.prepare(area)
         self._shared[place] = area
         return area
@@ -65,14 +64,8 @@ class Sightings(NamedTuple):
     cut: np.ndarray
 
 
-def links(new: Sightings, old: Sightings) -> np.ndarray:
-    """Pairs of a new and an old sighting that may be one object, the surest first."""
-    one, other, similarity = similarity_of(new, old)
-    return np.column_stack([one, other])[np.lexsort((other, one, -similarity))]
-
-
 def similarity_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Those pairs in any order, as two arrays, and how sure each is."""
+    """The pairs of a new and an old sighting that may be one object, and their similarity."""
     pairs = touching(new.boxes + np.array([-1, -1, 1, 1]) * GAP, old.boxes)
     one, other = pairs[:, new.labels[pairs[0]] == old.labels[pairs[1]]]
     first, second, cuts = new.boxes[one], old.boxes[other], np.array([new.cut[one], old.cut[other]])

@@ -56,7 +56,7 @@ class TileResults(NamedTuple):
 def merge_in_bands(
     parts: Iterable[TileResults], tiling: Tiling, score_thr: float, at_a_time: int = _AT_A_TIME
 ) -> Iterator[SceneObjects]:
-    """Those that reach ``score_thr``, and weaker ones that are cut. ``parts`` come in order."""
+    """Yields objects that reach ``score_thr``, and weaker cut ones. ``parts`` come in order."""
     held, count, settled_rows = list[TileResults](), 0, 0
     for part in (part for part in parts if len(part.rows)):
         held.append(part)
@@ -71,27 +71,28 @@ def merge_in_bands(
 
 
 def _settle(
-    seen: TileResults, tiling: Tiling, score_thr: float, line: float
+    results: TileResults, tiling: Tiling, score_thr: float, line: float
 ) -> tuple[SceneObjects, TileResults]:
-    """The objects that no tile from ``line`` down can have a part of, and the others' detections."""
-    numbers, starts, tile_of = np.unique(seen.rows['tile'], return_index=True, return_inverse=True)
+    """Objects that no tile from ``line`` down can add to, and the detections of the others."""
+    rows = results.rows
+    numbers, starts, tile_of = np.unique(rows['tile'], return_index=True, return_inverse=True)
     windows = tiling.windows(numbers)
     tiles = [
-        (window, Detections(own['box'].astype(float), own['score'].astype(float), own['label']))
-        for window, own in zip(windows.tolist(), np.split(seen.rows, starts[1:]), strict=True)
+        (window, Detections(part['box'].astype(float), part['score'].astype(float), part['label']))
+        for window, part in zip(windows.tolist(), np.split(rows, starts[1:]), strict=True)
     ]
     size = tiling.cols[-1] + tiling.width, tiling.rows[-1] + tiling.height
     found, parts, owners = merge_tiles(tiles, size)
 
     is_open, cut = np.zeros((2, len(parts)), bool)
-    bottoms = windows[tile_of, 1] + seen.rows['box'][:, 3].clip(0)
+    bottoms = windows[tile_of, 1] + rows['box'][:, 3].clip(0)
     is_open[owners[bottoms >= line - 2 * EDGE]] = True
-    shaping = np.array([part for own in parts for part in own], int)
-    cut[owners[shaping[seen.rows['cut'][shaping]]]] = True
-    # The threshold applies after merging, as in the metric: a weak part still belongs to its object.
+    shaping = np.array([part for members in parts for part in members], int)
+    cut[owners[shaping[rows['cut'][shaping]]]] = True
+    # The threshold applies after merging, as in the metric: weak parts still join their object.
     kept = np.flatnonzero(~is_open & (cut | (found.scores >= np.float32(score_thr))))
-    outlines = np.array([_outline(seen.outlines, parts[row]) for row in kept], object)
-    return SceneObjects(found.take(kept), cut[kept], outlines), seen.where(is_open[owners])
+    outlines = np.array([_outline(results.outlines, parts[row]) for row in kept], object)
+    return SceneObjects(found.take(kept), cut[kept], outlines), results.where(is_open[owners])
 
 
 def _outline(outlines: np.ndarray, parts: list[int]) -> bytes | None:

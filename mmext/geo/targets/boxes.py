@@ -40,7 +40,7 @@ def touching(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 def containing(
     boxes: np.ndarray, box_groups: np.ndarray, points: np.ndarray, point_groups: np.ndarray
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """In parts, the indices of each box and point of one group such that the point is in the box.
+    """Yields in chunks the indices of each box and each point of its group that lies in it.
 
     It sweeps along x, which should be the long side of a group.
     """
@@ -56,8 +56,8 @@ def containing(
     counts = np.maximum(keys.searchsorted(ends[:, 1] + slack) - firsts, 0)
     cuts = np.flatnonzero(np.diff(np.cumsum(counts) // _CANDIDATES_AT_A_TIME)) + 1
     for part in np.split(np.arange(len(boxes)), cuts):
-        own = counts[part]
-        box = np.repeat(part, own)
-        point = np.arange(len(box)) + np.repeat(firsts[part] - np.cumsum(own) + own, own)
+        sizes = counts[part]
+        box = np.repeat(part, sizes)
+        point = np.arange(len(box)) + np.repeat(firsts[part] - np.cumsum(sizes) + sizes, sizes)
         inside = (boxes[box, 1] - slack <= ys[point]) & (ys[point] <= boxes[box, 3] + slack)
         yield box[inside], order[point[inside]]

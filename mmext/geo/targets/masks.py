@@ -24,9 +24,9 @@ class Mask:
     def of(cls, pixels: np.ndarray, col: int, row: int) -> 'Mask':
         """``pixels`` begin at that column and row."""
         x, y, width, height = cv2.boundingRect(np.ascontiguousarray(pixels, np.uint8))
-        own = pixels[y : y + height, x : x + width]
+        cropped = pixels[y : y + height, x : x + width]
         box = col + x, row + y, col + x + width, row + y + height
-        return cls(box, np.packbits(own, axis=1), np.count_nonzero(own))
+        return cls(box, np.packbits(cropped, axis=1), np.count_nonzero(cropped))
 
     @classmethod
     def of_rings(cls, rings: Sequence[Sequence[float]], col: int, row: int) -> 'Mask':
@@ -38,7 +38,7 @@ class Mask:
         return cls.of(rle_pixels(rle), *np.add(low, (col, row)).tolist())
 
     def within(self, box: Sequence[int]) -> np.ndarray:
-        """Its pixels in a part of its own box."""
+        """The mask's pixels in ``box``, which must lie within the mask's box."""
         (left, top, *_), (x0, y0, x1, y1) = self.box, box
         return np.unpackbits(self.bits[y0 - top : y1 - top], axis=1)[:, x0 - left : x1 - left]
 
@@ -51,12 +51,9 @@ class Mask:
         placed = shapely.get_coordinates(between_grids(shapely.points(corners), source, target))
         low, high = np.floor(placed.min(axis=0) + 1e-3), np.ceil(placed.max(axis=0) - 1e-3)
         # OpenCV counts from the centre of the first pixel.
-        ends = (
-            np.float32(own[:3] - start - 0.5)
-            for own, start in ((corners, corners[0]), (placed, low))
-        )
+        before, after = corners[:3] - corners[0] - 0.5, placed[:3] - low - 0.5
+        matrix = cv2.getAffineTransform(np.float32(before), np.float32(after))
         size = np.maximum(high - low, 1).astype(int).tolist()
-        matrix = cv2.getAffineTransform(*ends)
         pixels = cv2.warpAffine(self.within(self.box), matrix, size, flags=cv2.INTER_NEAREST)
         return Mask.of(pixels, *low.astype(int).tolist())
 
@@ -69,9 +66,9 @@ class Mask:
 
 
 def predicted_masks(masks: torch.Tensor | Sequence[dict], col: int, row: int) -> np.ndarray:
-    """A tile's, from the model, or as the run lengths that ``mmext test --out`` keeps."""
-    pixels = (rle_pixels(one) if isinstance(one, dict) else one.cpu().numpy() for one in masks)
-    return np.array([Mask.of(one, col, row) for one in pixels], object)
+    """A tile's masks, from the model's tensor or the run lengths of ``mmext test --out``."""
+    pixels = (rle_pixels(m) if isinstance(m, dict) else m.cpu().numpy() for m in masks)
+    return np.array([Mask.of(m, col, row) for m in pixels], object)
 
 
 def union(masks: Sequence[Mask]) -> Mask:

@@ -10,7 +10,7 @@ from mmext.geo.io.geometry import polygonal
 
 
 def coco_outline(segmentation: list | dict) -> shapely.Geometry:
-    """Raises ValueError for one that is malformed."""
+    """Raises ValueError for a malformed segmentation."""
     if isinstance(segmentation, dict):
         height, width = map(int, segmentation['size'])
         return _runs_outline(_counts(segmentation), height, width)
@@ -32,13 +32,12 @@ def rle_of_polygons(polygons: list[list[float]], height: int, width: int) -> dic
 
 def rle_pixels(rle: dict) -> np.ndarray:
     counts = _counts(rle)
-    return (
-        np.repeat(np.arange(len(counts), dtype=np.uint8) % 2, counts).reshape(rle['size'][::-1]).T
-    )
+    pixels = np.repeat(np.arange(len(counts), dtype=np.uint8) % 2, counts)
+    return pixels.reshape(rle['size'][::-1]).T
 
 
 def _counts(rle: dict) -> list[int]:
-    """In a text, a count takes five bits a character, and from the fourth on is a difference."""
+    """Compressed counts have five bits a character. From the fourth on, they are differences."""
     if not isinstance(text := rle['counts'], str | bytes):
         return text
     counts: list[int] = []
@@ -60,7 +59,7 @@ def _runs_outline(counts: list[int], height: int, width: int) -> shapely.Geometr
     ends = np.cumsum(counts)
     starts, stops = ends[:-1:2], ends[1::2]
     (first, top), (last, bottom) = np.divmod(starts, height), np.divmod(stops, height)
-    # Runs go down the columns. Each has a part in its first, some whole ones, and a part in its last.
+    # Runs go down the columns. Each covers part of a column, whole columns, and part of another.
     none, within = np.zeros_like(first), first == last
     boxes = np.hstack(
         [

@@ -9,7 +9,7 @@ import numpy as np
 def turned_corners(
     box: Sequence[float], degrees: float, pivot: Sequence[float] | None = None
 ) -> np.ndarray:
-    """Of x, y, width and height, turned clockwise on the screen, by default about its centre."""
+    """Turns a box (x, y, width, height) clockwise on the screen, by default about its centre."""
     x, y, width, height = box
     centre = np.array((x + width / 2, y + height / 2) if pivot is None else pivot)
     corners = np.array([(x, y), (x + width, y), (x + width, y + height), (x, y + height)])

@@ -22,7 +22,8 @@ from mmext.geo.io.scene_names import scene_stem
 # What Roboflow, file managers and scripts that augment add to a name.
 _COPY = re.compile(
     r'((_(jpe?g|png|tiff?|bmp|webp))?\.rf\.[0-9a-z]{8,}|[ _-]+copy( ?\(?\d+\)?)?|'
-    r'[_-](aug(mented)?[_-]?\d*|[hv]?flip(ped)?(_?[hv]|_?lr|_?ud)?|rot(ated?)?[_-]?\d+))+$|^copy of ',
+    r'[_-](aug(mented)?[_-]?\d*|[hv]?flip(ped)?(_?[hv]|_?lr|_?ud)?|rot(ated?)?[_-]?\d+))+$|'
+    r'^copy of ',
     re.IGNORECASE,
 )
 _SIDE = 32  # Of a thumbnail.
@@ -38,10 +39,10 @@ def source_name(path: str) -> str:
 
 
 def originals(photos: Sequence[Scene]) -> list[str]:
-    """For each, a key that it shares with its copies: that of the one with the shortest name."""
+    """A key for each photograph, shared with its copies and taken from the shortest name."""
     stems = [scene_stem(photo.path) for photo in photos]
     names = [source_name(photo.path) for photo in photos]
-    # What most photographs have in their name is no source, as the aug of August is not.
+    # A name that most photographs reduce to is not a source: 'aug' may stand for August.
     counts, most = Counter(names), max(len(photos) / 2, _FEW_COPIES)
     names = [stem if counts[name] > most else name for stem, name in zip(stems, names, strict=True)]
     alike = _look_alikes(photos) if len(photos) > 1 else []
@@ -54,27 +55,26 @@ def originals(photos: Sequence[Scene]) -> list[str]:
     for n in sorted(range(len(names)), key=lambda n: (len(names[n]), names[n], len(stems[n]))):
         # Each folder may have its ortho.jpg, so a name without a number does not tell them apart.
         is_telling = names[n] != stems[n] or any(map(str.isdigit, names[n]))
-        keys.setdefault(
-            groups[n], names[n] if is_telling else photos[n].sample.hex() or photos[n].name
-        )
+        key = names[n] if is_telling else photos[n].sample.hex() or photos[n].name
+        keys.setdefault(groups[n], key)
     return [keys[group] for group in groups]
 
 
 def _groups(pairs: list[tuple[int, int]], count: int) -> np.ndarray:
-    ends = tuple(np.array(pairs, int).reshape(-1, 2).T)
     if not count:
         return np.empty(0, int)
+    ends = tuple(np.array(pairs, int).reshape(-1, 2).T)
     return connected_components(coo_array((np.ones(len(pairs)), ends), (count, count)), False)[1]
 
 
 def _look_alikes(photos: Sequence[Scene]) -> list[tuple[int, int]]:
-    """Also when one is flipped, turned by right angles, resized, brighter or saved again."""
+    """Similar pairs, even after a flip, a quarter turn, resizing, brightening or re-saving."""
     with ThreadPoolExecutor(8, 'mmext-copies') as threads:
         details = np.array(list(threads.map(_details, photos)))
     shown = np.flatnonzero(details.any(axis=(1, 2)))
     if len(shown) < 2:
         return []
-    # A flip changes only the signs of these, and a turn also transposes them.
+    # A flip changes only the signs of the DCT coefficients, and a turn also transposes them.
     waves = abs(dctn(details[shown], axes=(1, 2), norm='ortho'))
     rows, columns = np.add(np.triu_indices(6), 2)
     waves = waves[:, rows, columns] + waves[:, columns, rows]
@@ -88,7 +88,7 @@ def _look_alikes(photos: Sequence[Scene]) -> list[tuple[int, int]]:
 
 
 def _details(photo: Scene) -> np.ndarray:
-    """A thumbnail without its broad shading, of length 1. It is 0 if it has none, or is unreadable."""
+    """A thumbnail without its broad shading, of norm 1. All 0 for a flat or unreadable photo."""
     layer = photo.layers[0] if photo.layers else photo
 
     def read(raster: DatasetReader) -> np.ndarray:
@@ -96,7 +96,7 @@ def _details(photo: Scene) -> np.ndarray:
         shape = len(bands), min(side, raster.height), min(side, raster.width)
         return raster.read(bands, out_shape=shape, resampling=Resampling.average)
 
-    with suppress(OSError):  # Training names the damage when it comes to it.
+    with suppress(OSError):  # Training reports the damage when it reads the file.
         grey = np.nan_to_num(with_raster(layer.source, read).astype(np.float32)).mean(axis=0)
         small = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
         details = cv2.GaussianBlur(small, (0, 0), 0.7) - cv2.GaussianBlur(small, (0, 0), 3)

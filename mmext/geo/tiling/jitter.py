@@ -1,6 +1,5 @@
-"""What lies around each tile: the edge of the surveyed area, and what a tile that moves could meet."""
+"""Moves tiles at random, and keeps the surveyed area and the objects around each tile."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -27,22 +26,22 @@ class SceneLayout(NamedTuple):
     barred: shapely.Geometry | None = None  # The other part of a split.
 
 
-def jitter_arrays(plot: SceneLayout, reach: int) -> dict[str, np.ndarray]:
-    """One scene's share. ``reach`` is how far a tile may move. Each ``*_ends`` holds counts so far."""
-    low = np.maximum(plot.windows[:, :2] - reach, 0)
-    high = plot.windows[:, :2] + plot.windows[:, 2:] + reach
-    around = np.hstack([low, np.minimum(high, (plot.grid.width, plot.grid.height)) - low])
+def jitter_arrays(layout: SceneLayout, reach: int) -> dict[str, np.ndarray]:
+    """One scene's arrays. A tile may move by ``reach``. Each ``*_ends`` still holds counts."""
+    low = np.maximum(layout.windows[:, :2] - reach, 0)
+    high = layout.windows[:, :2] + layout.windows[:, 2:] + reach
+    around = np.hstack([low, np.minimum(high, (layout.grid.width, layout.grid.height)) - low])
     arrays: dict[str, np.ndarray] = {}
-    if plot.surveyed is not None:
-        shapely.prepare(plot.surveyed)
-        at_edge = ~shapely.covers(plot.surveyed, as_boxes(around))
-        arrays |= _packed('surveyed', _pieces(plot.surveyed, around, at_edge))
-    if reach and plot.barred is not None:
-        arrays |= _packed('barred', _pieces(plot.barred, around, meeting(around, plot.barred)))
+    if layout.surveyed is not None:
+        shapely.prepare(layout.surveyed)
+        at_edge = ~shapely.covers(layout.surveyed, as_boxes(around))
+        arrays |= _packed('surveyed', _pieces(layout.surveyed, around, at_edge))
+    if reach and layout.barred is not None:
+        arrays |= _packed('barred', _pieces(layout.barred, around, meeting(around, layout.barred)))
     if reach:
-        tiles, numbers = pairs_meeting(around, plot.objects.boxes)
-        arrays |= _packed('outline', plot.objects.outlines)
-        arrays |= dict(whole_boxes=plot.objects.boxes, whole_crowd=plot.objects.crowd)
+        tiles, numbers = pairs_meeting(around, layout.objects.boxes)
+        arrays |= _packed('outline', layout.objects.outlines)
+        arrays |= dict(whole_boxes=layout.objects.boxes, whole_crowd=layout.objects.crowd)
         arrays |= dict(near=numbers, near_ends=np.bincount(tiles, minlength=len(around)))
     return arrays
 
@@ -62,7 +61,7 @@ def _packed(name: str, shapes: np.ndarray) -> dict[str, np.ndarray]:
 
 
 class Jitter:
-    """From the ``jitter_arrays`` and the ``TileIndex`` among ``arrays``."""
+    """Reads the arrays of ``jitter_arrays`` and ``TileIndex`` from ``arrays``."""
 
     _KINDS = ('surveyed', 'barred', 'outline', 'whole', 'near', 'object_labels', 'object_ends')
 
@@ -74,9 +73,8 @@ class Jitter:
     def _shape(self, name: str, row: int) -> shapely.Geometry | None:
         if (ends := self._arrays.get(f'{name}_ends')) is None:
             return None
-        return shapely.from_wkb(
-            self._arrays[f'{name}_bytes'][ends[row] : ends[row + 1]].tobytes() or None
-        )
+        wkb = self._arrays[f'{name}_bytes'][ends[row] : ends[row + 1]].tobytes()
+        return shapely.from_wkb(wkb or None)
 
     @property
     def has_edges(self) -> bool:
@@ -96,7 +94,7 @@ class Jitter:
         edges = zip(tiles[at_edge].tolist(), windows[at_edge].tolist(), strict=True)
         shapes = [self.surveyed(tile, tuple(window)) for tile, window in edges]
         if len(windows := windows[~at_edge]):
-            # Joining each run of tiles first spares shapely most of them.
+            # Join each run of adjacent tiles first, which leaves shapely far fewer shapes.
             col, row, width, height = windows[np.lexsort(windows.T[[0, 3, 1]])].T
             is_apart = (np.diff(row) != 0) | (np.diff(height) != 0) | (col[1:] > (col + width)[:-1])
             starts = np.flatnonzero(np.r_[True, is_apart])
@@ -120,7 +118,7 @@ class Jitter:
     ) -> tuple[Window, list[dict]] | None:
         """Another window for the tile, drawn from numpy's generator, and its instances.
 
-        It overlaps the tile's own, so it needs much the same blocks.
+        The new window overlaps the old one, so it needs mostly the same blocks.
         """
         size = np.array(window[2:])
         shifts = np.random.randint(-self.reach, self.reach + 1, (_TRIES, 2))
@@ -133,19 +131,17 @@ class Jitter:
         objects = self._objects_near(tile, scene)
         for candidate in windows:
             instances = instances_in(objects, candidate, min_visible)
-            if not needs_object or not all(one['ignore_flag'] for one in instances):
+            if not needs_object or not all(instance['ignore_flag'] for instance in instances):
                 return tuple(candidate.tolist()), instances
         return None
 
     def _objects_near(self, tile: int, scene: int) -> Objects:
         arrays = self._arrays
-        rows = (
-            arrays['near'][slice(*arrays['near_ends'][tile : tile + 2])]
-            + arrays['object_ends'][scene]
-        )
+        start, end = arrays['near_ends'][tile : tile + 2]
+        rows = arrays['near'][start:end] + arrays['object_ends'][scene]
         ends = arrays['outline_ends']
         outlines = np.full(len(rows), None)
         for place in np.flatnonzero(ends[rows + 1] > ends[rows]):
             outlines[place] = self._shape('outline', rows[place])
-        facts: Sequence[np.ndarray] = arrays['object_labels'][rows], arrays['whole_crowd'][rows]
-        return Objects(arrays['whole_boxes'][rows], outlines, *facts)
+        labels, crowd = arrays['object_labels'][rows], arrays['whole_crowd'][rows]
+        return Objects(arrays['whole_boxes'][rows], outlines, labels, crowd)

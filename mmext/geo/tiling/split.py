@@ -3,8 +3,8 @@
 What a scene gives to validation follows from that scene and the split's options, and not from the
 other scenes, the tiles or the folder. So adding scenes moves no ground from one part to the other.
 
-All scenes share one grid of cells. On the Earth, its rows lie between parallels, and each has as many
-cells as make them square. The draw that gives a cell to a part follows from the seed and the cell.
+All scenes share one grid of cells. On the Earth, its rows lie between parallels, and each row has
+as many cells as make them square. The seed and the cell decide which part the cell goes to.
 """
 
 import math
@@ -38,17 +38,16 @@ from .copies import originals
 
 BY_SCENE = 'scene'
 _PARTS = ('train', 'val')
-_WHOLE_SCENE, _WHOLE_PHOTO = 2048, 8192  # Up to this many pixels a side, one goes whole to a part.
-_CELLS_A_SIDE = 4  # Of a larger one.
+# A scene or photograph of up to this many pixels a side goes whole to one part.
+_WHOLE_SCENE, _WHOLE_PHOTO = 2048, 8192
+_CELLS_A_SIDE = 4  # For a larger scene.
 _LEAST_CELL, _LARGEST_CELL = 32, 2048  # In pixels. The latter only bounds a search.
 _MARGIN = 15.9  # Pixels. Ground that is narrower than twice this holds no tile.
-_TOLERANCE, _WORST = (
-    0.3,
-    3,
-)  # A share may miss by this part to be good, and this factor to be usable.
+_TOLERANCE = 0.3  # A split is good if its shares are off by at most this fraction,
+_WORST = 3  # and usable if they are off by less than this factor.
 _SEEDS, _SEED_STEP, _FEW = 10, 100, 50
 _DEGREE = 111_320  # Metres.
-_LEAST_FILL = 0.8  # Of its bounds, by a cell that is turned up to 7 degrees.
+_LEAST_FILL = 0.8  # A cell that is turned by up to 7 degrees fills this share of its bounds.
 _GOLDEN = (math.sqrt(5) - 1) / 2  # Steps of it spread a row's draws evenly, however short the row.
 
 
@@ -56,12 +55,12 @@ class GroundSplit(NamedTuple):
     part: str
     val: float = 0.2
     seed: int = 0
-    # In metres, and for photographs in pixels. BY_SCENE is like None, but is never given up.
+    # In metres, and for photographs in pixels. BY_SCENE is like None, but is never replaced.
     cell: float | str | None = None
 
     @classmethod
     def checked(cls, options: Mapping) -> 'GroundSplit':
-        if set(options) - set(cls('')._asdict()) or options.get('part') not in _PARTS:
+        if set(options) - set(cls._fields) or options.get('part') not in _PARTS:
             raise ValueError(
                 f'split={dict(options)} must have a part, one of {_PARTS}, and may have val, seed '
                 "and cell, as in dict(part='train', val=0.2, seed=0)"
@@ -87,7 +86,7 @@ class SplitAreas(NamedTuple):
 
 
 class Ground:
-    """``surveyed`` has the area of each scene by which shares are measured."""
+    """``surveyed`` has an area for each scene. The parts' shares are measured within these."""
 
     def __init__(
         self, scenes: Sequence[Scene], surveyed: Sequence[shapely.Geometry] | None
@@ -106,12 +105,12 @@ class Ground:
 
     @cached_property
     def _cell_of_chips(self) -> float | None:
-        """If most scenes are small and overlap in part, whole ones would leave the parts little."""
+        """A cell size for small, partly overlapping scenes, which split badly as whole scenes."""
 
         def is_chip(n: int) -> bool:
             shared = (moved(self._wholes[m], self._grids[m], self._grids[n]) for m in self._near[n])
             shares = (area.area / self._wholes[n].area for area in shared)
-            return not self.is_cut(self._scenes[n]) and any(0.03 < own < 0.9 for own in shares)
+            return not self.is_cut(self._scenes[n]) and any(0.03 < part < 0.9 for part in shares)
 
         sampled = range(0, len(self._grids), len(self._grids) // _FEW + 1)
         chips = [self._scenes[n] for n in sampled if is_chip(n)]
@@ -127,10 +126,10 @@ class Ground:
 
     def _parts(self, split: GroundSplit) -> SplitAreas:
         val = [self._drawn(number, split) for number in range(len(self._grids))]
-        train = [own - taken for own, taken in zip(self._wholes, val, strict=True)]
+        train = [frame - taken for frame, taken in zip(self._wholes, val, strict=True)]
 
-        def undisputed(own: list, other: list) -> Iterator[shapely.Geometry]:
-            for n, area in enumerate(own):
+        def undisputed(areas: list, other: list) -> Iterator[shapely.Geometry]:
+            for n, area in enumerate(areas):
                 rivals = (m for m in self._near[n] if not (area.is_empty or other[m].is_empty))
                 claims = [moved(other[m], self._grids[m], self._grids[n]) for m in rivals]
                 # Scenes that adjoin may overlap by a hair.
@@ -169,11 +168,11 @@ class Ground:
         return side > (_WHOLE_PHOTO if scene.grid.is_plain else _WHOLE_SCENE)
 
     def shares(self, split: GroundSplit) -> np.ndarray:
-        """Of the surveyed ground, how much is of use to training and to validation."""
+        """The shares of the surveyed ground that training and validation can use."""
         weights, shares = np.square(self._metres), []
         for part in self.parts(split):
             pairs = zip(part, self._wholes, strict=True)
-            usable = [own if own.area in (0, frame.area) else _wide(own) for own, frame in pairs]
+            usable = [a if a.area in (0, frame.area) else _wide(a) for a, frame in pairs]
             shares.append(shapely.area(shapely.intersection(usable, self._surveyed)) @ weights)
         return np.array(shares) / max(shapely.area(self._surveyed) @ weights, 1e-12)
 
@@ -191,28 +190,24 @@ class Ground:
         return self._miss(split) <= _TOLERANCE
 
     def settled(self, split: GroundSplit) -> GroundSplit:
-        """The split itself, unless its draws leave a part with too little, as they may with few scenes."""
+        """The split itself, or a substitute if it leaves a part too little, as with few scenes."""
         if split.cell:
             return split
         if self.is_usable(usual := split._replace(cell=self._cell_of_chips)):
             return usual
         seeds = [split._replace(seed=split.seed + _SEED_STEP * n) for n in range(_SEEDS)]
-        others = [own._replace(cell=cell) for cell in self.cells() for own in seeds]
+        others = [seeded._replace(cell=cell) for cell in self.cells() for seeded in seeds]
         if 2 < len(self._grids) <= _FEW:
-            others = [own._replace(cell=BY_SCENE) for own in seeds[1:]] + others
-        return self._best(others or [split])
-
-    def _best(self, splits: Sequence[GroundSplit]) -> GroundSplit:
-        """The first that is good, or else the nearest."""
+            others = [seeded._replace(cell=BY_SCENE) for seeded in seeds[1:]] + others
         misses = {}
-        for split in splits:
-            misses[split] = self._miss(split)
-            if misses[split] <= _TOLERANCE:
+        for other in others or [split]:  # Take the first good one, or else the nearest.
+            misses[other] = self._miss(other)
+            if misses[other] <= _TOLERANCE:
                 break
         return min(misses, key=misses.__getitem__)
 
     def cells(self) -> list[float]:
-        """The sides that may suit, from the largest down."""
+        """The cell sizes that may suit, from the largest down."""
         metres = max(self._metres)
         extent = math.sqrt(shapely.area(self._surveyed) @ np.square(self._metres))
         largest = _power_of_two(min(_LARGEST_CELL * metres, max(extent / 2, metres)))
@@ -220,7 +215,7 @@ class Ground:
 
 
 def _extent(scene: Scene) -> float:
-    """The side of a square as large, in metres."""
+    """The side of a square with the scene's area, in metres."""
     return pixel_metres(scene.native) * math.sqrt(scene.native.width * scene.native.height)
 
 
@@ -234,12 +229,12 @@ def _wide(area: shapely.Geometry) -> shapely.Geometry:
 
 
 def draws(key: object, row: int = 0, columns: np.ndarray | int = 0) -> np.ndarray:
-    """From 0 to 1. Validation has those below its share."""
+    """A number from 0 to 1 for each cell. Cells below the validation share go to validation."""
     return (fingerprint(key, row) / 2**62 + np.asarray(columns) * _GOLDEN) % 1
 
 
 def _places(grid: Grid, pixels: np.ndarray) -> tuple[np.ndarray, bool]:
-    """Longitudes and latitudes, or else metres in the scene's own plane, and whether the former."""
+    """Longitudes and latitudes with True, or else metres in the scene's plane with False."""
     points = apply_affine(shapely.points(pixels), grid.transform)
     if is_on_earth(grid.crs):
         places = shapely.get_coordinates(reproject(points, grid.crs, LON_LAT))
@@ -267,11 +262,10 @@ def drawn_cells(grid: Grid, side: float, key: object, share: float) -> shapely.G
     if on_earth:
         x = x - 360 * np.round((x - x[len(x) // 2]) / 360)
     # The lattice may miss where an edge bulges, or a pole.
-    (left, right), (low, high) = (
-        (v.min() - np.ptp(v) / 30, v.max() + np.ptp(v) / 30) for v in (x, y)
-    )
+    x_slack, y_slack = np.ptp(x) / 30, np.ptp(y) / 30
+    left, right = x.min() - x_slack, x.max() + x_slack
     height, pole = (side / _DEGREE, 90) if on_earth else (side, math.inf)
-    low, high = max(low, -pole), min(high, pole)
+    low, high = max(y.min() - y_slack, -pole), min(y.max() + y_slack, pole)
     cells = []
     for row in range(math.floor(low / height), math.floor(high / height) + 1):
         length = _row_length(row, side) if on_earth else 0
@@ -292,12 +286,11 @@ def drawn_cells(grid: Grid, side: float, key: object, share: float) -> shapely.G
 
 
 def _squared(cells: np.ndarray) -> np.ndarray:
-    """Those that lie nearly along the scene's pixels, as rectangles of those. Tiles then fill them."""
+    """Turns nearly upright cells into rectangles of whole pixels, so that tiles can fill them."""
     low, high = np.split(shapely.bounds(cells), 2, axis=1)
     fill = shapely.area(cells) / np.maximum((high - low).prod(axis=1), 1e-9)
     is_upright = fill > _LEAST_FILL
     inset = ((high - low) * (1 - np.sqrt(fill))[:, None] / 2)[is_upright]
-    cells[is_upright] = shapely.box(
-        *np.hstack([low[is_upright] + inset, high[is_upright] - inset]).round().T
-    )
+    corners = np.hstack([low[is_upright] + inset, high[is_upright] - inset]).round()
+    cells[is_upright] = shapely.box(*corners.T)
     return cells

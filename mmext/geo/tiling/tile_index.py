@@ -50,9 +50,9 @@ class TileIndex:
     object_labels: np.ndarray
     object_ignored: np.ndarray
     object_areas: np.ndarray  # What makes it small, medium or large.
-    object_centres: np.ndarray  # A point's own, where the scene's edge cuts its box. May be empty.
-    # To join it across scenes: its whole box, how many times min_visible of it the scene shows, and
-    # whether it is a crowd and ``Objects.clipped``.
+    object_centres: np.ndarray  # Keeps a point's place if the scene cuts its box. May be empty.
+    # For joining objects across scenes: the unclipped box, the visible share divided by
+    # min_visible, ``Objects.crowd`` and ``Objects.clipped``.
     object_extents: np.ndarray
 
     @classmethod
@@ -68,7 +68,7 @@ class TileIndex:
         return run, self.objects[run] + self.object_ends[scene]
 
     def whole_objects(self, tile: int, scene: int) -> np.ndarray:
-        """For each object that a tile shows: number, box in the scene, label, ignored, area, centre."""
+        """A row for each of a tile's objects: number, scene box, label, ignored, area, centre."""
         run, objects = self.objects_of(tile, scene)
         facts = (self.object_boxes, self.object_labels, self.object_ignored, self.object_areas)
         centres = [self.object_centres] if len(self.object_centres) else []
@@ -113,6 +113,7 @@ def _as_dicts(
 ) -> list[dict]:
     numbers = vertices.ravel().tolist()
     rings = [numbers[start:end] for start, end in pairwise((2 * vertex_ends).tolist())]
+    columns = boxes.tolist(), labels.tolist(), ignored.tolist(), pairwise(ring_ends.tolist())
     return [
         dict(
             bbox=[x0, y0, x1, y1],
@@ -120,13 +121,7 @@ def _as_dicts(
             ignore_flag=int(flag),
             mask=rings[start:end] or [[x0, y0, x1, y0, x1, y1, x0, y1]],
         )
-        for (x0, y0, x1, y1), label, flag, (start, end) in zip(
-            boxes.tolist(),
-            labels.tolist(),
-            ignored.tolist(),
-            pairwise(ring_ends.tolist()),
-            strict=True,
-        )
+        for (x0, y0, x1, y1), label, flag, (start, end) in zip(*columns, strict=True)
     ]
 
 
@@ -140,19 +135,19 @@ def instances_in(objects: Objects, window: np.ndarray, min_visible: float) -> li
 
 
 def ignored_pixels(instances: list[dict], width: int, height: int) -> np.ndarray | None:
-    """Those of a tile's ignored instances, but for the boxes of the others."""
-    if not any(one['ignore_flag'] for one in instances):
+    """The pixels of a tile's ignored instances, except within the boxes of the other instances."""
+    if not any(i['ignore_flag'] for i in instances):
         return None
     pixels = np.zeros((height, width), np.uint8)
-    for ring in (ring for one in instances if one['ignore_flag'] for ring in one['mask']):
+    for ring in (ring for i in instances if i['ignore_flag'] for ring in i['mask']):
         cv2.fillPoly(pixels, [np.rint(np.reshape(ring, (-1, 2)) - 0.5).astype(np.int32)], 1)
-    for left, top, right, bottom in (one['bbox'] for one in instances if not one['ignore_flag']):
+    for left, top, right, bottom in (i['bbox'] for i in instances if not i['ignore_flag']):
         pixels[int(top) : math.ceil(bottom), int(left) : math.ceil(right)] = 0
     return pixels > 0
 
 
 def joined(parts: list[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """The arrays of all scenes, with the counts in each ``*_ends`` summed up. It empties ``parts``."""
+    """Joins all scenes' arrays, and accumulates the counts in ``*_ends``. Empties ``parts``."""
     arrays = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
     for name, counts in arrays.items():
         if name.endswith('_ends'):
@@ -168,7 +163,7 @@ def index_scene(
     min_visible: float,
     windows: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
-    """One scene's share of a ``TileIndex``. ``windows`` take the place of the regular ones."""
+    """One scene's arrays of a ``TileIndex``. ``windows``, if given, replace the regular tiling."""
     tiling, count = Tiling.of(grid, size, overlap), len(objects.boxes)
     if windows is None:
         windows, (all_tiles, all_numbers) = tiling.windows(), tiling.meeting(objects.boxes)
@@ -177,12 +172,8 @@ def index_scene(
     objects = _mended(objects)
     vertices = np.cumsum(shapely.get_num_coordinates(objects.outlines)[all_numbers].clip(5, 1000))
     cuts = np.flatnonzero(np.diff(vertices // _VERTICES_AT_A_TIME)) + 1
-    parts = [
-        _instances(objects, numbers, tiles, windows, min_visible)
-        for tiles, numbers in zip(
-            np.split(all_tiles, cuts), np.split(all_numbers, cuts), strict=True
-        )
-    ]
+    chunks = zip(np.split(all_tiles, cuts), np.split(all_numbers, cuts), strict=True)
+    parts = [_instances(objects, numbers, tiles, windows, min_visible) for tiles, numbers in chunks]
     arrays = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
 
     whole = np.tile([0, 0, grid.width, grid.height], (count, 1))
@@ -224,14 +215,14 @@ def _instances(
     min_visible: float,
 ) -> dict[str, np.ndarray]:
     boxes, outlines, visible = _clip(objects, numbers, windows[tiles])
-    seen = visible > 0
-    tiles, numbers, origins = tiles[seen], numbers[seen], windows[tiles[seen], :2]
-    ring_counts, vertex_counts, vertices = _rings(outlines[seen], origins)
+    shown = visible > 0
+    tiles, numbers, origins = tiles[shown], numbers[shown], windows[tiles[shown], :2]
+    ring_counts, vertex_counts, vertices = _rings(outlines[shown], origins)
     return dict(
         tiles=tiles,
         objects=numbers.astype(np.int32),
-        boxes=boxes[seen] - np.tile(origins, 2),
-        ignored=objects.crowd[numbers] | (visible[seen] < min_visible),
+        boxes=boxes[shown] - np.tile(origins, 2),
+        ignored=objects.crowd[numbers] | (visible[shown] < min_visible),
         ring_ends=ring_counts,
         vertex_ends=vertex_counts,
         vertices=vertices,

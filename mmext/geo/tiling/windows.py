@@ -11,7 +11,7 @@ import shapely
 from mmext.geo.io.grid import Grid
 
 _TOUCH = 0.02  # In pixels. A tile that reaches this far into an area only touches it.
-_LEAST_GAIN = 0.05  # Of its area, a tile that has been moved must add to the others.
+_LEAST_GAIN = 0.05  # A moved tile must add this share of its area to what other tiles cover.
 _LEAST_SIDE = 32
 
 
@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
         return cls(cols, rows, min(size, grid.width), min(size, grid.height))
 
     def windows(self, tiles: np.ndarray | None = None) -> np.ndarray:
-        """The column, row, width and height of each tile, or of these."""
+        """The column, row, width and height of each of ``tiles``, by default of all tiles."""
         cols, rows, width, height = self
         tiles = np.arange(len(rows) * len(cols), dtype=np.int32) if tiles is None else tiles
         windows = np.empty((len(tiles), 4), np.int32)
@@ -50,13 +50,10 @@ class Tiling(NamedTuple):
     def sole_part(self, tile: int) -> tuple[int, int, int, int]:
         """The left, top, right and bottom of what no other tile shows. That may be nothing."""
         row, col = divmod(tile, len(self.cols))
-        (left, right), (top, bottom) = (
-            (
-                starts[n - 1] + side if n else 0,
-                starts[n + 1] if n + 1 < len(starts) else starts[n] + side,
-            )
-            for starts, n, side in ((self.cols, col, self.width), (self.rows, row, self.height))
-        )
+        left = self.cols[col - 1] + self.width if col else 0
+        top = self.rows[row - 1] + self.height if row else 0
+        right = self.cols[col + 1] if col + 1 < len(self.cols) else self.cols[col] + self.width
+        bottom = self.rows[row + 1] if row + 1 < len(self.rows) else self.rows[row] + self.height
         return left, top, right, bottom
 
     def reach(self, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -82,16 +79,14 @@ class Tiling(NamedTuple):
 
 def pairs_meeting(windows: np.ndarray, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Like ``Tiling.meeting``, for windows that lie anywhere. Pairs that only touch count too."""
-    tree = shapely.STRtree(shapely.box(*bounds.T))
-    tiles, numbers = tree.query(
-        shapely.box(*windows[:, :2].T, *(windows[:, :2] + windows[:, 2:]).T)
-    )
+    frames = shapely.box(*windows[:, :2].T, *(windows[:, :2] + windows[:, 2:]).T)
+    tiles, numbers = shapely.STRtree(shapely.box(*bounds.T)).query(frames)
     order = np.lexsort((numbers, tiles))
     return tiles[order], numbers[order]
 
 
 def as_boxes(windows: np.ndarray) -> np.ndarray:
-    """Slightly shrunk, so that one meets only what it really overlaps."""
+    """The windows as boxes, slightly shrunk so that touching an area does not count as overlap."""
     low = windows[:, :2]
     return shapely.box(*(low + _TOUCH).T, *(low + windows[:, 2:] - _TOUCH).T)
 
@@ -104,8 +99,8 @@ def meeting(windows: np.ndarray, area: shapely.Geometry) -> np.ndarray:
 def clear_of(windows: np.ndarray, grid: Grid, barred: shapely.Geometry) -> np.ndarray:
     """Windows, row by row, that cover what ``windows`` do and have no pixel of ``barred``.
 
-    One across its edge moves back, as at a scene's edge. Only where none fits is it cut down, since a
-    pipeline that resizes its tiles would enlarge that one.
+    A window that crosses the edge of ``barred`` moves back, as at a scene's edge. It is cut down
+    only if no full window fits, since a pipeline that resizes tiles would enlarge a smaller one.
     """
     touched = meeting(windows, barred)
     kept = windows[~touched]
@@ -123,7 +118,7 @@ def clear_of(windows: np.ndarray, grid: Grid, barred: shapely.Geometry) -> np.nd
 def _covering(
     lacking: shapely.Geometry, window: np.ndarray, grid: Grid, barred: shapely.Geometry
 ) -> Iterator[np.ndarray]:
-    """Windows that take the place of ``window``, each the one that shows most of what is lacking."""
+    """Windows that replace ``window``. Each in turn covers the most of what is still lacking."""
     least = _LEAST_GAIN * window[2:].prod()
     candidates = _shifted(window, grid, barred)
     for is_last_resort in (False, True):
@@ -134,14 +129,14 @@ def _covering(
         clear = candidates[~meeting(candidates, barred)]
         boxes = as_boxes(clear)
         while (gains := shapely.area(shapely.intersection(boxes, lacking))).max(initial=0) > least:
-            # Of those that add about as much, the largest.
+            # Among windows that add about as much, take the largest.
             best = np.where(gains > 0.99 * gains.max(), clear[:, 2:].prod(axis=1), 0).argmax()
             yield clear[best]
             lacking = lacking - boxes[best]
 
 
 def _inner(area: shapely.Geometry) -> tuple[int, ...]:
-    """Its bounds, in the whole pixels that lie within them."""
+    """The area's bounds, rounded inward to whole pixels."""
     low, high = np.reshape(area.bounds, (2, 2))
     return (*np.ceil(low - 2 * _TOUCH).astype(int), *np.floor(high + 2 * _TOUCH).astype(int))
 
@@ -153,7 +148,7 @@ def _outer(area: shapely.Geometry) -> tuple[int, ...]:
 
 
 def _shifted(window: np.ndarray, grid: Grid, barred: shapely.Geometry) -> np.ndarray:
-    """The window at each place where it ends with a piece of its free ground, or at the obstacle."""
+    """The window, shifted to align with each piece of its free ground, or with the obstacle."""
     (box,) = as_boxes(window[None])
     free, obstacle = box - barred, box & barred
     inner, outer = [_inner(part) for part in shapely.get_parts(free)[:4]], _outer(obstacle)
@@ -161,7 +156,7 @@ def _shifted(window: np.ndarray, grid: Grid, barred: shapely.Geometry) -> np.nda
     for axis, length in enumerate((grid.width, grid.height)):
         side = window[axis + 2]
         places = [window[axis], outer[axis] - side, outer[axis + 2]]
-        places += [place for own in inner for place in (own[axis], own[axis + 2] - side)]
+        places += [place for part in inner for place in (part[axis], part[axis + 2] - side)]
         starts.append(np.unique(np.clip(places, 0, length - side)))
     return np.array([(col, row, *window[2:]) for col, row in product(*starts)])
 
@@ -175,7 +170,7 @@ def _trimmed(box: shapely.Geometry, barred: shapely.Geometry) -> np.ndarray:
     beside += [(left, top, right, y0), (left, y1, right, bottom)]
     # Ground that lies askew holds only a rectangle somewhat smaller than its bounds.
     margins = np.outer([0, 2, 8, 24], (1, 1, -1, -1))
-    own = [_inner(part) + margins for part in shapely.get_parts(free)[:4]]
-    windows = np.vstack([beside, *own])
+    within = [_inner(part) + margins for part in shapely.get_parts(free)[:4]]
+    windows = np.vstack([beside, *within])
     windows[:, 2:] -= windows[:, :2]
     return windows[(windows[:, 2:] >= _LEAST_SIDE).all(axis=1)]

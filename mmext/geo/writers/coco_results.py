@@ -33,7 +33,7 @@ class CocoIds(NamedTuple):
     def find(
         cls, scenes: Sequence[Scene], classes: Sequence[str], ann_file: str | None
     ) -> 'CocoIds':
-        """Those of ``ann_file``, if that is COCO JSON of these scenes. Otherwise they count from 1."""
+        """The ids in ``ann_file`` if it is COCO JSON of these scenes, or else numbers from 1."""
         paths = [scene.path for scene in scenes]
         try:
             content = coco_content(ann_file) if ann_file and exists(ann_file) else {}
@@ -47,7 +47,7 @@ class CocoIds(NamedTuple):
                 'as test_dataloader.dataset.ann_file.'
             )
             return cls({path: n for n, path in enumerate(paths, 1)}, range(1, len(classes) + 1))
-        ids = {class_name(one['name']): one['id'] for one in content.get('categories', [])}
+        ids = {class_name(entry['name']): entry['id'] for entry in content.get('categories', [])}
         lacking = [public_name(path) for path in paths if path not in matches]
         if lacking := lacking + [f'the class {name!r}' for name in classes if name not in ids]:
             raise ValueError(
@@ -58,17 +58,17 @@ class CocoIds(NamedTuple):
 
 
 def write_coco(path: Path, table: Table, ids: CocoIds) -> None:
-    results = (one for some in table.counted() for one in _results(some, table.classes, ids))
+    results = (row for batch in table.counted() for row in _results(batch, table.classes, ids))
     with path.open('w', encoding='utf-8') as file:
         write_list(file, map(json.dumps, results))
 
 
-def _results(some: Features, classes: Sequence[str], ids: CocoIds) -> Iterator[dict]:
-    scene = some.scene
-    shapes = between_grids(some.shapes, scene.grid, scene.native)
+def _results(batch: Features, classes: Sequence[str], ids: CocoIds) -> Iterator[dict]:
+    scene = batch.scene
+    shapes = between_grids(batch.shapes, scene.grid, scene.native)
     boxes = shapely.bounds(shapes)
     boxes[:, 2:] -= boxes[:, :2]
-    for shape, box, label, score in zip(shapes, boxes, some.labels, some.scores, strict=True):
+    for shape, box, label, score in zip(shapes, boxes, batch.labels, batch.scores, strict=True):
         result = dict(
             image_id=ids.images[scene.path],
             category_id=ids.categories[label],
@@ -77,13 +77,13 @@ def _results(some: Features, classes: Sequence[str], ids: CocoIds) -> Iterator[d
             file_name=scene.name,
             category=classes[label],
         )
-        if some.are_outlines:
+        if batch.are_outlines:
             result['segmentation'] = _segmentation(shape, scene.native)
         yield result
 
 
 def _segmentation(shape: shapely.Geometry, grid: Grid) -> dict | list:
-    """COCO's polygons have no holes, so each hole is joined to its shell by a path there and back."""
+    """COCO's polygons have no holes, so a path there and back joins each hole to its shell."""
     polygons = []
     for polygon in shapely.get_parts(shape):
         rings = list(map(shapely.get_coordinates, shapely.get_rings(polygon)))

@@ -21,7 +21,7 @@ _NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, 
 
 
 def other_layers(path: Path) -> list[str]:
-    """Those of an existing GeoPackage that are not an earlier map's, nor its styles from QGIS."""
+    """An existing GeoPackage's layers, other than an earlier map and its QGIS styles."""
     with suppress(sqlite3.Error):  # There is no such file, or it is no GeoPackage.
         address = f'{path.absolute().as_uri()}?immutable=1&mode=ro'
         with closing(sqlite3.connect(address, uri=True)) as file:
@@ -37,7 +37,7 @@ def write_geopackage(path: Path, table: Table) -> None:
 
 
 def write_flatgeobuf(path: Path, table: Table) -> None:
-    """Appending to one would copy all of it each time, so it is streamed from a GeoPackage."""
+    """Appending to FlatGeobuf copies the whole file, so this streams from a GeoPackage instead."""
     with _for_gdal(path) as name:
         _append_all(source := f'{name}.gpkg', table, SPATIAL_INDEX='NO')
         with pyogrio.raw.open_arrow(source, batch_size=10_000) as (meta, stream):
@@ -84,7 +84,7 @@ def _read_back(name: str, count: int) -> None:
 
 @contextmanager
 def _for_gdal(path: Path) -> Iterator[str]:
-    """pyogrio reads a ! or a ? in a folder's name as syntax, so the folder goes by its descriptor."""
+    """pyogrio reads a ! or ? in a folder's name as syntax, so use the folder's descriptor."""
     folder = os.open(path.parent, os.O_RDONLY)
     try:
         with warnings.catch_warnings():

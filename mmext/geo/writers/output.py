@@ -60,16 +60,16 @@ class Output:
         return self.is_by_scene or (is_one and (self._format in _HAVE_A_CRS or is_off_earth))
 
     def misfits(self, scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
-        """Those whose detections have no place in this file."""
-        problems = {} if self._keeps_crs(scenes) else {s: _why_not_on_earth(s) for s in scenes}
-        misfits = {
-            scene: ValueError(
-                f'{scene.name} has {problem}, so its detections have no longitude and latitude: '
-                'write such scenes to a .gpkg of their own'
-            )
-            for scene, problem in problems.items()
-            if problem
-        }
+        """The scenes whose detections cannot be written to this file, each with its error."""
+        misfits = {}
+        for scene in () if self._keeps_crs(scenes) else scenes:
+            if not is_on_earth(scene.grid.crs):
+                local = 'a CRS that is not tied to the Earth, such as a LOCAL_CS'
+                misfits[scene] = ValueError(
+                    f'{scene.name} has {"no CRS" if scene.grid.crs is None else local}, so its '
+                    'detections have no longitude and latitude: write such scenes to a .gpkg of '
+                    'their own'
+                )
         unplaced = [] if self.is_by_scene else [scene for scene in scenes if scene.unplaced]
         return misfits | {scene: ValueError(f'{scene.name} {scene.unplaced}') for scene in unplaced}
 
@@ -84,10 +84,8 @@ class Output:
                 'to a file of their own'
             )
         if self.is_by_scene:
-            ids = CocoIds.find(
-                scenes, classes, labels.for_scene(scenes[0].path) if labels else None
-            )
-            self._writer = partial(write_coco, ids=ids)
+            ann_file = labels.for_scene(scenes[0].path) if labels else None
+            self._writer = partial(write_coco, ids=CocoIds.find(scenes, classes, ann_file))
         check_writable(self._path)
 
     def write(
@@ -138,11 +136,3 @@ def naming_a_full_disk(path: Path) -> Iterator[None]:
 def _is_same(first: str | None, second: str | None) -> bool:
     """Two programs may word one CRS in two ways."""
     return is_on_earth(first) and is_on_earth(second) and not transformer(first, second)
-
-
-def _why_not_on_earth(scene: Scene) -> str | None:
-    if scene.grid.crs is None:
-        return 'no CRS'
-    if not is_on_earth(scene.grid.crs):
-        return 'a CRS that is not tied to the Earth, such as a LOCAL_CS'
-    return None

@@ -22,7 +22,7 @@ _DIGITS = 8  # Of a degree, which is about a millimetre.
 _MONTH = (
     '(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(uary|ruary|ch|il|e|y|ust|t|(te|o|e)?m?ber)?'
 )
-# What a spreadsheet would turn into a number, a date or a truth value. Small whole numbers lose nothing.
+# Text that a spreadsheet would turn into a number, date or boolean. Small integers are harmless.
 _NOT_TEXT = re.compile(
     rf'(?!(0|[1-9]\d{{0,8}})$)(true|false|(?=.*\d)([\d\s.,:/%$()e+-]|{_MONTH}|[ap]m)+)',
     re.IGNORECASE,
@@ -52,18 +52,18 @@ class Table:
     points: bool
     has_outlines: bool
     is_for_gis: bool = False
-    count: int = 0  # Of the features that the last pass has given.
+    count: int = 0  # The number of features in the latest pass.
 
     def counted(self) -> Iterator[Features]:
         self.count = 0
-        for some in self.features():
-            self.count += len(some.shapes)
-            yield some
+        for batch in self.features():
+            self.count += len(batch.shapes)
+            yield batch
 
     def batches(self) -> Iterator[Rows]:
         held: list[Rows] = []
-        for some in self.counted():
-            held.append(self._rows(some))
+        for batch in self.counted():
+            held.append(self._rows(batch))
             if sum(len(rows.shapes) for rows in held) >= _AT_A_TIME:
                 yield Rows(*map(np.concatenate, zip(*held, strict=True)))
                 held = []
@@ -77,23 +77,23 @@ class Table:
         if not (self.has_outlines or self.to_degrees):  # The antimeridian may cut a box in two.
             return 'Polygon'
         kinds = (shapely.get_type_id(rows.shapes) for rows in self.batches())
-        is_multi = any((own == shapely.GeometryType.MULTIPOLYGON).any() for own in kinds)
+        is_multi = any((types == shapely.GeometryType.MULTIPOLYGON).any() for types in kinds)
         return 'MultiPolygon' if is_multi else 'Polygon'
 
-    def _rows(self, some: Features) -> Rows:
+    def _rows(self, batch: Features) -> Rows:
         def placed(shapes: np.ndarray) -> np.ndarray:
-            shapes = apply_affine(shapes, some.scene.grid.transform)
-            if self.is_for_gis and some.scene.grid.is_plain:
+            shapes = apply_affine(shapes, batch.scene.grid.transform)
+            if self.is_for_gis and batch.scene.grid.is_plain:
                 return apply_affine(shapes, AS_A_GIS_SHOWS)
-            return to_lon_lat(shapes, some.scene.grid.crs) if self.to_degrees else shapes
+            return to_lon_lat(shapes, batch.scene.grid.crs) if self.to_degrees else shapes
 
-        points = placed(shapely.points(centres(shapely.bounds(some.shapes))))
+        points = placed(shapely.points(centres(shapely.bounds(batch.shapes))))
         return Rows(
-            points if self.points else placed(some.shapes),
+            points if self.points else placed(batch.shapes),
             points,
-            np.array(self.classes, object)[some.labels],
-            some.scores.round(4),
-            np.full(len(points), some.scene.name, object),
+            np.array(self.classes, object)[batch.labels],
+            batch.scores.round(4),
+            np.full(len(points), batch.scene.name, object),
         )
 
 
