@@ -1,1 +1,1 @@
-"""`mmext init`."""
+"""`mmext init`: looks at scenes and labels, and writes a config that trains on them."""

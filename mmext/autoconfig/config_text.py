@@ -12,10 +12,11 @@ from .plan import EMPTY_RATIO
 from .project import Project
 from .source_text import Code, Noted, assignment
 
+_MERGED = ('model', 'default_hooks')  # These merge with the base's dicts. Others replace them.
 _VALIDATIONS = 5
 _WARM_UP_STEPS = 100
 _DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in sides of its box.
-# For a model whose own optimizer was tuned for another batch and far more data.
+# Replaces the optimizer of a --model, which was tuned for another batch and far more data.
 _OPTIMIZER = dict(
     optimizer=dict(type='AdamW', lr=1e-4, weight_decay=0.05), clip_grad=dict(max_norm=10)
 )
@@ -30,20 +31,14 @@ _COLOURS = dict(
 
 def config_text(project: Project) -> str:
     def section(**values: object) -> str:
-        return '\n'.join(assignment(name, own(name, value)) for name, value in values.items())
-
-    def own(name: str, value: object) -> object:
-        """In place of the base's, and not merged with that."""
-        replaces = (
-            isinstance(value, dict)
-            and name in project.base
-            and name not in ('model', 'default_hooks')
-        )
-        return dict(_delete_=True, **value) if replaces and isinstance(value, dict) else value
+        for name, value in values.items():
+            if isinstance(value, dict) and name in project.base and name not in _MERGED:
+                values[name] = dict(_delete_=True, **value)
+        return '\n'.join(assignment(name, value) for name, value in values.items())
 
     sections = [
-        '# Written by `mmext init`. Change what you like, and look at the tiles with `mmext browse`.\n'
-        + section(_base_=project.base_name),
+        '# Written by `mmext init`. Change what you like, and look at the tiles with '
+        '`mmext browse`.\n' + section(_base_=project.base_name),
         section(custom_imports=dict(imports=_imports(project)), runner_type='ResilientRunner'),
         section(_tiles=_tiles(project), _load=_load(project)),
         section(**_loaders(project)),
@@ -55,8 +50,8 @@ def config_text(project: Project) -> str:
 
 
 def _imports(project: Project) -> list[str]:
-    theirs = (project.base.get('custom_imports') or {}).get('imports', [])
-    return list(dict.fromkeys(['mmext', *([theirs] if isinstance(theirs, str) else theirs)]))
+    names = (project.base.get('custom_imports') or {}).get('imports', [])
+    return list(dict.fromkeys(['mmext', *([names] if isinstance(names, str) else names)]))
 
 
 def _tiles(project: Project) -> dict:
@@ -85,11 +80,11 @@ def _tiles(project: Project) -> dict:
 
 
 def _load(project: Project) -> list:
-    steps: list = [dict(type='LoadRasterTile')]
+    transforms: list = [dict(type='LoadRasterTile')]
     if project.imagery.stretch:
-        steps.append(Noted(dict(type='RescaleBands', **project.imagery.stretch), 'To uint8.'))
+        transforms.append(Noted(dict(type='RescaleBands', **project.imagery.stretch), 'To uint8.'))
     masks = dict(with_mask=True) if has_masks(project.model) else {}
-    return [*steps, dict(type='LoadAnnotations', **masks)]
+    return [*transforms, dict(type='LoadAnnotations', **masks)]
 
 
 def _loaders(project: Project) -> dict:
@@ -134,7 +129,7 @@ def _loaders(project: Project) -> dict:
 
 
 def max_distance(project: Project) -> float | None:
-    """For points, whose boxes are made up. In metres, to one digit."""
+    """How far a hit may lie from a point label, whose box is made up. In metres, to one digit."""
     if not (project.targets.point_size and project.imagery.metres):
         return None
     side = project.targets.point_size * np.median(project.imagery.metres)
@@ -142,12 +137,10 @@ def max_distance(project: Project) -> float | None:
 
 
 def _metrics(project: Project) -> list:
-    f1 = Noted(
-        dict(type='SceneF1Metric', iou_thr=0.5), 'It finds the threshold for `mmext predict`.'
-    )
+    comment = 'It finds the threshold for `mmext predict`.'
+    f1 = Noted(dict(type='SceneF1Metric', iou_thr=0.5), comment)
     if distance := max_distance(project):
-        comment = 'In metres. It finds the threshold for `mmext predict`.'
-        f1 = Noted(dict(type='SceneF1Metric', max_distance=distance), comment)
+        f1 = Noted(dict(type='SceneF1Metric', max_distance=distance), f'In metres. {comment}')
     return [f1, dict(type='SceneCocoMetric')]
 
 

@@ -17,12 +17,12 @@ def has_masks(model: dict) -> bool:
 
 def fitted(base: dict, channels: int, classes: int, plan: TrainingPlan) -> dict:
     model = copy.deepcopy(base)
-    was = model.get('data_preprocessor') or {}
+    preprocessor = model.get('data_preprocessor') or {}
     model['data_preprocessor'] = dict(
         type='BandPreprocessor',
         channels=channels,
-        bgr_to_rgb=bool(was.get('bgr_to_rgb')),
-        pad_size_divisor=max(32, was.get('pad_size_divisor', 1)),
+        bgr_to_rgb=bool(preprocessor.get('bgr_to_rgb')),
+        pad_size_divisor=max(32, preprocessor.get('pad_size_divisor', 1)),
         **(dict(pad_mask=True) if has_masks(model) else {}),
     )
     for part in dicts_in({key: model[key] for key in model if key != 'rpn_head'}):
@@ -40,26 +40,25 @@ def fitted(base: dict, channels: int, classes: int, plan: TrainingPlan) -> dict:
 
 
 def _shrink_anchors(anchors: dict, small: float) -> None:
-    """An object that is much smaller than every anchor is given to none."""
+    """An object that is much smaller than every anchor would be assigned to no anchor."""
     if anchors.get('type') != 'AnchorGenerator' or not isinstance(anchors['strides'][0], int):
         return
-    scale = max(
-        _LEAST_ANCHOR_SCALE, round(small / anchors.get('base_sizes', anchors['strides'])[0])
-    )
+    base_size = anchors.get('base_sizes', anchors['strides'])[0]
+    scale = max(_LEAST_ANCHOR_SCALE, round(small / base_size))
     if anchors.get('octave_base_scale', 0) > scale:
         anchors['octave_base_scale'] = scale
     elif (least := min(anchors.get('scales') or [0])) > scale:
-        anchors['scales'] = [own * scale / least for own in anchors['scales']]
+        anchors['scales'] = [old * scale / least for old in anchors['scales']]
 
 
 def _raise_caps(model: dict, plan: TrainingPlan) -> None:
     test_cfg = model.get('test_cfg') or {}
     proposals = [test_cfg.get('rpn'), (model.get('train_cfg') or {}).get('rpn_proposal')]
     for part in (*dicts_in(test_cfg), *dicts_in(proposals[1])):
-        is_for_proposals = any(part is own for own in proposals)
+        is_for_proposals = any(part is options for options in proposals)
         wanted = dict(max_per_img=plan.max_per_img * (1 + is_for_proposals), nms_pre=plan.nms_pre)
         part.update({cap: max(part[cap], wanted[cap]) for cap in wanted if part.get(cap, 0) > 0})
-    if 'num_queries' in model:  # DETR's kind gives one detection for each query and class at most.
+    if 'num_queries' in model:  # DETR-like models give at most one detection a query and class.
         model['num_queries'] = max(model['num_queries'], plan.max_per_img)
         test_cfg['max_per_img'] = min(test_cfg['max_per_img'], model['num_queries'])
     if queries := (model.get('rpn_head') or {}).get('num_proposals'):  # So does Sparse R-CNN.

@@ -24,7 +24,7 @@ _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
 _FILLS = (-9999, -32767, -32768)
 _SAME_SIZE = 1.1  # Pixels that differ by less make objects of much the same size.
-_MOST_SPAN = 4  # Times the usual scene's.
+_MOST_SPAN = 4  # A scene whose range is this many times the median is left out of the stretch.
 _RED_GREEN_BLUE = ('red', 'green', 'blue')
 # As Sentinel-2 and Landsat 8 number them, or in words.
 _NAMED_RED_GREEN_BLUE = re.compile(r'\D*0?4 \D*0?3 \D*0?2|r(ed)? g(reen)? b(lue)?', re.IGNORECASE)
@@ -48,23 +48,25 @@ class Imagery:
         paths = find_scenes(entries, bands=bands)
         spread = np.unique(np.linspace(0, len(paths) - 1, _SAMPLED_SCENES).round()).astype(int)
         notes: list[str] = []
+
+        def describe(view: View) -> list[Scene]:
+            return list(describe_all(paths, partial(describe_scene, view=view)))
+
         if BAND in paths[0]:
             bands = list(bands or ())
             is_red_first = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3]))))
             is_colour = bool(_NAMED_RED_GREEN_BLUE.fullmatch(' '.join(map(str, bands[:3][::-1]))))
         else:
-            colours = [
-                s.colours for s in describe_all(paths, partial(describe_scene, view=View(bands)))
-            ]
+            colours = [scene.colours for scene in describe(View(bands))]
             bands = bands or _data_bands(paths, colours, notes)
             tags = _common_tags(paths, colours, bands[:3])
             is_red_first, is_colour = tags == _RED_GREEN_BLUE, tags == _RED_GREEN_BLUE[::-1]
         if is_red_first:  # mmdet's transforms and pictures take the first channel for blue.
             bands = [*bands[:3][::-1], *bands[3:]]
-        scenes = list(describe_all(paths, partial(describe_scene, view=View(bands))))
+        scenes = describe(View(bands))
         view = View(bands, gsd=gsd or _one_resolution(scenes, notes))
         if (view := view._replace(scale_offset=_one_encoding(scenes, notes))) != View(bands):
-            scenes = list(describe_all(paths, partial(describe_scene, view=view)))
+            scenes = describe(view)
         stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
         return cls(scenes, bands, view, is_colour or is_red_first, stretch, notes)
 
@@ -80,11 +82,11 @@ class Imagery:
 
 
 def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> tuple:
-    """The colours of these bands, in the scenes that say so."""
+    """The colour tags of these bands, in the scenes that tag them. Those scenes must agree."""
     stated = {
         tags: path
-        for path, own in zip(paths, colours, strict=True)
-        if set(tags := tuple(own[int(band) - 1] for band in bands)) <= set(_RED_GREEN_BLUE)
+        for path, of_scene in zip(paths, colours, strict=True)
+        if set(tags := tuple(of_scene[int(band) - 1] for band in bands)) <= set(_RED_GREEN_BLUE)
     }
     if len(stated) > 1:
         one, other, *_ = (
@@ -97,7 +99,7 @@ def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> t
 def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> list[Band]:
     """All but a true alpha band. Near-infrared is often tagged as alpha, so the pixels decide."""
     if len(counts := Counter(map(len, colours))) > 1 and not all(
-        'alpha' in own[min(counts) :] for own in colours if len(own) > min(counts)
+        'alpha' in tags[min(counts) :] for tags in colours if len(tags) > min(counts)
     ):
         raise ValueError(
             f'{public_name(paths[list(map(len, colours)).index(min(counts))])} has {min(counts)} '
@@ -106,9 +108,7 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
         )
     bands: list[Band] = []
     for band in range(1, min(counts) + 1):
-        tagged = [
-            path for path, own in zip(paths, colours, strict=True) if own[band - 1] == 'alpha'
-        ]
+        tagged = [p for p, tags in zip(paths, colours, strict=True) if tags[band - 1] == 'alpha']
         if tagged and all(
             has_alpha_mask(describe_scene(path, View([band]))) for path in tagged[:_SAMPLED_SCENES]
         ):
@@ -121,7 +121,7 @@ def _data_bands(paths: list[str], colours: list[tuple], notes: list[str]) -> lis
 
 
 def _one_resolution(scenes: list[Scene], notes: list[str]) -> float | None:
-    """That of the usual scene, in metres, if they differ."""
+    """The median pixel size in metres, or None if the scenes need no resampling."""
     metres = sorted(pixel_metres(scene.grid) for scene in scenes if scene.grid.crs)
     if len(metres) < len(scenes) or metres[-1] <= _SAME_SIZE * metres[0]:
         return None
@@ -138,11 +138,10 @@ def _one_encoding(scenes: list[Scene], notes: list[str]) -> Encoding | None:
     if any(scene.dtype.kind == 'f' for scene in unstated) and len(unstated) < len(scenes):
         common = UNSTATED  # Floats without a scale hold the values themselves.
     if common:
+        also = ' Those that state none are taken to have that.' * bool(unstated)
         notes.append(
             'The scenes store their values with unlike scales or offsets, and are all brought to '
-            f'{as_option(common)}.'
-            + ' Those that state none are taken to have that.'
-            * bool(unstated)
+            f'{as_option(common)}.{also}'
         )
     return common
 
@@ -151,10 +150,8 @@ def _stretch(scenes: list[Scene], sampled: list[Scene], notes: list[str]) -> dic
     types = {scene.dtype for scene in scenes}
     if types == {np.dtype(np.uint8)}:
         return None
-    if len(types) > 1 and all(
-        scene.conversion is None for scene in scenes
-    ):  # No one range suits them all.
-        return dict(percentiles=_PERCENTILES)
+    if len(types) > 1 and all(scene.conversion is None for scene in scenes):
+        return dict(percentiles=_PERCENTILES)  # No one range suits them all.
     ranges = np.array([scene_range(SceneReader(scene), _PERCENTILES) for scene in sampled])
     for scene, (low, high) in zip(sampled, ranges, strict=True):
         if fill := [end for end in (low.min(), high.max()) if end in _FILLS or abs(end) > 1e30]:
@@ -163,11 +160,12 @@ def _stretch(scenes: list[Scene], sampled: list[Scene], notes: list[str]) -> dic
                 f'tagged so. Tag it, as with gdal_edit -a_nodata {fill[0]:.9g}.'
             )
     spans = (ranges[:, 1] - ranges[:, 0]).max(axis=1)
-    if spans.any():  # A blank scene has no range, and an odd one would flatten all others.
+    if spans.any():  # A blank scene has no range, and an outlier would flatten all others.
         is_odd = spans > _MOST_SPAN * np.median(spans[spans > 0])
         ranges = ranges[(spans > 0) & ~is_odd]
         notes += [
-            f'{sampled[number].name} has a far wider range than the other scenes, and will be clipped.'
+            f'{sampled[number].name} has a far wider range than the other scenes, '
+            'and will be clipped.'
             for number in np.flatnonzero(is_odd)
         ]
     pairs = []

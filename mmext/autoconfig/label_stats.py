@@ -19,7 +19,7 @@ from mmext.geo.labels.yolo import name_files
 
 ONE_CLASS = 'object'  # For labels that name none.
 _MOST_CLASSES = 200
-_POINT_SIZES = 12, 32  # Within these, a point's box is as wide as the usual distance to the next.
+_POINT_SIZES = 12, 32  # A point's box is as wide as the usual gap between points, within these.
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Targets:
     classes: list[str]
     objects: list[Objects]  # For each scene.
     point_size: float | None
-    account: str  # Of the labels that did not become objects.
+    account: str  # Says which labels did not become objects.
     notes: list[str]
 
     @classmethod
@@ -39,21 +39,21 @@ class Targets:
         source = LabelSource(patterns, scenes, classes, options, point_size or 1)
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
-        if all(own.crowd.all() for own in objects):
+        if all(part.crowd.all() for part in objects):
             raise ValueError(
                 f'every label of {public_name(labels[0])} is a crowd or difficult: add others'
             )
-        is_point = [~shapely.is_geometry(own.outlines) for own in objects]
+        is_point = [~shapely.is_geometry(part.outlines) for part in objects]
         if not any(map(np.any, is_point)):
             point_size = None
         elif point_size is None:
             point_size = _point_size(
-                [own.boxes[points, :2] for own, points in zip(objects, is_point, strict=True)]
+                [part.boxes[points, :2] for part, points in zip(objects, is_point, strict=True)]
             )
             growth = np.array([-1, -1, 1, 1]) * (point_size - 1) / 2
             objects = [
-                replace(own, boxes=own.boxes + points[:, None] * growth)
-                for own, points in zip(objects, is_point, strict=True)
+                replace(part, boxes=part.boxes + points[:, None] * growth)
+                for part, points in zip(objects, is_point, strict=True)
             ]
             notes.append(
                 f'Each point gets a box of {point_size} px, going by how far apart they are. If '
@@ -64,18 +64,18 @@ class Targets:
     @property
     def sizes(self) -> np.ndarray:
         """The longer side of each object's box."""
-        boxes = np.concatenate([own.boxes[~own.crowd] for own in self.objects])
+        boxes = np.concatenate([part.boxes[~part.crowd] for part in self.objects])
         return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
 
 
 def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions) -> list[str]:
     labelled = label_files(patterns, [scene.path for scene in scenes], options)
-    labelled = {path: own for path, own in labelled.items() if own}
+    labelled = {path: its_scenes for path, its_scenes in labelled.items() if its_scenes}
     names, pattern = Counter[str](), patterns[0]
     for path in filter(exists, labelled):
         file = read_labels(path, options._replace(scenes=labelled[path]))
-        if (own := file.labels.names) is not None:
-            names.update(own.tolist())
+        if (in_file := file.labels.names) is not None:
+            names.update(in_file.tolist())
     # Of several spellings, the most common stands for the class.
     spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
     classes = sorted(name for key, name in spelt.items() if key)
@@ -99,6 +99,6 @@ def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOpt
 
 
 def _point_size(points: list[np.ndarray]) -> int:
-    gaps = [KDTree(own).query(own, 2)[0][:, 1] for own in points if len(own) > 1]
+    gaps = [KDTree(xy).query(xy, 2)[0][:, 1] for xy in points if len(xy) > 1]
     spacing = np.median(np.concatenate(gaps)) if gaps else np.inf
     return 4 * round(np.clip(spacing, *_POINT_SIZES) / 4)

@@ -32,25 +32,25 @@ _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
 _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
 # Epochs are chosen so that training sees about this many pixels.
 _PIXELS, _EPOCHS = 300_000_000, (12, 100)
-_KEPT_BY_NMS, _NMS_ROOM = 99.5, 0.05  # The first is a percentile.
-_TWICE = 0.9  # Labels with this IoU are one object, labelled twice.
+_KEPT_BY_NMS, _NMS_MARGIN = 99.5, 0.05  # The percentile of objects to keep, and a margin of IoU.
+_DUPLICATE_IOU = 0.9  # Labels with this IoU are one object, labelled twice.
 
 
 class Division(NamedTuple):
-    split: GroundSplit  # Of its part 'train'.
+    split: GroundSplit  # With part='train'.
     train: np.ndarray  # The objects of each class.
     val: np.ndarray
     per_tile: np.ndarray  # The objects of each training tile.
 
     @property
-    def miss(self) -> float:
+    def imbalance(self) -> float:
         """How far validation's share of the objects is from ``VAL``."""
         train, val = self.train.sum(), self.val.sum()
         return abs(math.log(val / (train + val) / VAL)) if train and val else math.inf
 
     @property
     def is_even(self) -> bool:
-        return self.miss < _TOLERANCE
+        return self.imbalance < _TOLERANCE
 
     @property
     def untrained(self) -> np.ndarray:
@@ -60,10 +60,10 @@ class Division(NamedTuple):
 def splits(
     ground: Ground, scenes: list[Scene], earlier: GroundSplit | None
 ) -> Iterator[GroundSplit]:
-    """Those worth trying. Each keeps its ground, whatever scenes are added later.
+    """The splits that are worth trying. Each keeps its ground, whatever scenes are added later.
 
     Args:
-        earlier: That of the config which the new one replaces. If it can be used, no other is tried.
+        earlier: The split of the config that is being replaced. If usable, no other is tried.
     """
     if earlier and ground.is_usable(earlier := ground.settled(earlier)):
         yield _pinned(earlier)
@@ -81,41 +81,41 @@ def _pinned(split: GroundSplit) -> GroundSplit:
 
 
 def best_division(
-    plots: Callable[[GroundSplit], list[SceneLayout]],
+    layouts: Callable[[GroundSplit], list[SceneLayout]],
     candidates: Iterable[GroundSplit],
     classes: int,
 ) -> Division:
-    """Objects gather in places, so some seeds starve a part or a class."""
+    """Tries several splits: objects cluster, so some seeds starve a part or a class."""
     trials = []
     for split in islice(candidates, _TRIALS):
-        train, val = (plots(split._replace(part=part)) for part in ('train', 'val'))
+        train, val = (layouts(split._replace(part=part)) for part in ('train', 'val'))
         trial = Division(split, by_class(train, classes), by_class(val, classes), per_tile(train))
         trials.append(trial)
         if trial.is_even and not len(trial.untrained):
             break
-    return min(trials, key=lambda one: (one.miss == math.inf, len(one.untrained), one.miss))
+    return min(trials, key=lambda t: (t.imbalance == math.inf, len(t.untrained), t.imbalance))
 
 
-def _counted(plot: SceneLayout) -> tuple[np.ndarray, np.ndarray]:
-    """Pairs of a tile and an object whose centre it has. One on a border goes to one side."""
-    tiles, rows = pairs_meeting(plot.windows, np.tile(centres(plot.objects.boxes) + 1e-5, 2))
-    counts = ~plot.objects.crowd[rows]
+def _counted(layout: SceneLayout) -> tuple[np.ndarray, np.ndarray]:
+    """Pairs of a tile and an object whose centre it has. A centre on a border counts once."""
+    tiles, rows = pairs_meeting(layout.windows, np.tile(centres(layout.objects.boxes) + 1e-5, 2))
+    counts = ~layout.objects.crowd[rows]
     return tiles[counts], rows[counts]
 
 
-def per_tile(plots: list[SceneLayout]) -> np.ndarray:
-    return np.concatenate([np.bincount(_counted(p)[0], minlength=len(p.windows)) for p in plots])
+def per_tile(layouts: list[SceneLayout]) -> np.ndarray:
+    return np.concatenate([np.bincount(_counted(p)[0], minlength=len(p.windows)) for p in layouts])
 
 
-def by_class(plots: list[SceneLayout], classes: int) -> np.ndarray:
-    labels = [plot.objects.labels[np.unique(_counted(plot)[1])] for plot in plots]
+def by_class(layouts: list[SceneLayout], classes: int) -> np.ndarray:
+    labels = [layout.objects.labels[np.unique(_counted(layout)[1])] for layout in layouts]
     return np.bincount(np.concatenate(labels), minlength=classes)
 
 
 @dataclass
 class TrainingPlan:
-    train_tile: int  # Small ones can move about even in small scenes.
-    tile_size: int  # For validation and for predicting, where large ones waste less on overlap.
+    train_tile: int  # Small tiles can shift at random even in small scenes.
+    tile_size: int  # For validation and predicting, where large tiles waste less on overlap.
     sizes: tuple[float, float, float]  # Of a small, a usual and a large object.
     counts: np.ndarray  # The objects of each class on surveyed ground.
     per_tile: np.ndarray  # The objects of each tile, before any is left out.
@@ -139,36 +139,37 @@ class TrainingPlan:
 
         ground = Ground(scenes, surveyed)
 
-        def plots(split: GroundSplit | None, objects: list[Objects]) -> list[SceneLayout]:
-            layout = Layout(scenes, surveyed, split, ground)
+        def layouts(split: GroundSplit | None, objects: list[Objects]) -> list[SceneLayout]:
+            tiling = Layout(scenes, surveyed, split, ground)
             size = train_tile if split and split.part == 'train' else tile_size
-            return [layout.plot(n, own, size, 0, 0, False) for n, own in enumerate(objects)]
+            return [tiling.plot(n, part, size, 0, 0, False) for n, part in enumerate(objects)]
 
         once = _each_once(scenes, targets.objects)
         sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in scenes], train_tile)
         division = best_division(
-            lambda split: plots(split, once), splits(ground, scenes, earlier), classes
+            lambda split: layouts(split, once), splits(ground, scenes, earlier), classes
         )
-        division = division._replace(per_tile=per_tile(plots(division.split, targets.objects)))
+        division = division._replace(per_tile=per_tile(layouts(division.split, targets.objects)))
         plan = cls(
             train_tile,
             tile_size,
             (small, usual, large),
-            by_class(plots(None, once), classes),
-            per_tile(plots(None, targets.objects)),
+            by_class(layouts(None, once), classes),
+            per_tile(layouts(None, targets.objects)),
             division,
             float(np.median(sides.prod(axis=1))),
             _least_nms(targets.objects),
         )
-        if plan.division.miss == math.inf:
+        if plan.division.imbalance == math.inf:
             remedy = 'label more ground'
             if surveyed is None and plan.empty_share:
                 remedy = (
-                    f'{plan.empty_share:.0%} of the tiles have no label. If only part of the ground '
-                    f'was surveyed, outline that part and give it as --aoi; if not, {remedy}'
+                    f'{plan.empty_share:.0%} of the tiles have no label. If only part of the '
+                    f'ground was surveyed, outline that part and give it as --aoi; if not, {remedy}'
                 )
             raise ValueError(
-                f'the labels lie in too few places to be divided between training and validation: {remedy}'
+                f'the labels lie in too few places to be divided between training and validation: '
+                f'{remedy}'
             )
         return plan
 
@@ -196,7 +197,7 @@ class TrainingPlan:
 
     @property
     def steps(self) -> int:
-        """In an epoch."""
+        """The steps of an epoch."""
         return math.ceil(self._tiles / self.batch_size)
 
     @property
@@ -205,7 +206,7 @@ class TrainingPlan:
 
     @property
     def max_per_img(self) -> int:
-        """With room for a more crowded tile elsewhere, and for weak detections."""
+        """Allows for a more crowded tile elsewhere, and for weak detections."""
         return max(300, 100 * math.ceil(3 * self.crowd / 100))
 
     @property
@@ -215,13 +216,13 @@ class TrainingPlan:
 
 
 def _each_once(scenes: list[Scene], objects: list[Objects]) -> list[Objects]:
-    """Of the labels that are one object, the one whose scene has its centre."""
+    """Where several scenes label one object, keeps the label of the scene that has its centre."""
     borders = Borders([scene.grid for scene in scenes], mosaics(scenes))
-    clipped = [np.zeros_like(own.crowd) if own.clipped is None else own.clipped for own in objects]
     labels = [
-        Sightings(own.boxes, own.labels, cut) for own, cut in zip(objects, clipped, strict=True)
+        Sightings(o.boxes, o.labels, np.zeros_like(o.crowd) if o.clipped is None else o.clipped)
+        for o in objects
     ]
-    kept = [np.ones(len(own.labels), bool) for own in objects]
+    kept = [np.ones(len(part.labels), bool) for part in objects]
 
     def is_elsewhere(number: int, row: int) -> bool:
         return not on_ground(centres(objects[number].boxes[[row]]), whole(scenes[number].grid))[0]
@@ -229,19 +230,19 @@ def _each_once(scenes: list[Scene], objects: list[Objects]) -> list[Objects]:
     for group in same_labels(borders, labels):
         for number, row in sorted(group, key=lambda one: is_elsewhere(*one))[1:]:
             kept[number][row] = False
-    return [own.take(rows) for own, rows in zip(objects, kept, strict=True)]
+    return [part.take(rows) for part, rows in zip(objects, kept, strict=True)]
 
 
 def _least_nms(objects: list[Objects]) -> float:
-    """An IoU that all but a few objects stay below with their neighbours, with room for error."""
+    """An IoU, with a margin, that all but a few objects stay below with their neighbours."""
     nearest = []
-    for own in objects:
-        # A point's box is made up, and a detection beside it is more often its double.
-        own = own.take(~own.crowd & shapely.is_geometry(own.outlines))
-        one, other = pairs = touching(own.boxes, own.boxes)
-        one, other = pairs[:, own.labels[one] == own.labels[other]]
-        overlaps = iou(own.boxes[one], own.boxes[other])
-        nearest.append(np.zeros(len(own.labels)))
-        np.maximum.at(nearest[-1], one, np.where(overlaps < _TWICE, overlaps, 0))
+    for part in objects:
+        # Points are left out: their boxes are made up, and an overlap is more often a duplicate.
+        part = part.take(~part.crowd & shapely.is_geometry(part.outlines))
+        one, other = pairs = touching(part.boxes, part.boxes)
+        one, other = pairs[:, part.labels[one] == part.labels[other]]
+        overlaps = iou(part.boxes[one], part.boxes[other])
+        nearest.append(np.zeros(len(part.labels)))
+        np.maximum.at(nearest[-1], one, np.where(overlaps < _DUPLICATE_IOU, overlaps, 0))
     worst = np.percentile(np.concatenate([*nearest, [0]]), _KEPT_BY_NMS, method='higher')
-    return min(_TWICE, round(math.ceil((worst + _NMS_ROOM) * 20) / 20, 2))
+    return min(_DUPLICATE_IOU, round(math.ceil((worst + _NMS_MARGIN) * 20) / 20, 2))

@@ -34,8 +34,8 @@ from .label_stats import Targets
 from .plan import TrainingPlan
 from .source_text import Code
 
-_LEAST_TILE = 256  # For another model, whose coarsest level may have a stride of 128.
-_LARGEST_SMALL = 40, 150  # The usual and the large objects that the base for small ones takes.
+_LEAST_TILE = 256  # For a --model, whose coarsest level may have a stride of 128.
+_LARGEST_SMALL = 40, 150  # The limits of the small_objects base, for usual and large objects.
 _RESNETS = {depth: f'{HUB_SCHEME}timm/resnet{depth}.a1_in1k' for depth in (18, 34, 50, 101, 152)}
 _PATIENCE = 20  # Seconds. torch's download would wait for ever behind a firewall.
 
@@ -67,7 +67,7 @@ class Project:
     base_name: str  # For ``_base_``.
     base: dict
     model: dict
-    weights: str  # In words.
+    weights: str  # Describes the initial weights to the user.
 
     @classmethod
     def survey(cls, request: InitOptions) -> 'Project':
@@ -78,12 +78,12 @@ class Project:
         surveyed = None
         if request.aoi:
             aoi = FilePattern.under('', request.aoi)
-            surveyed, doubts = surveyed_areas(aoi, imagery.scenes, request.label_crs)
-            targets.notes += doubts
+            surveyed, warnings = surveyed_areas(aoi, imagery.scenes, request.label_crs)
+            targets.notes += warnings
         least_tile, earlier = _LEAST_TILE if given else 0, _split_in(request.replaces)
         plan = TrainingPlan.make(imagery.scenes, targets, surveyed, least_tile, earlier)
 
-        base_name, base = given or _own_base(plan)
+        base_name, base = given or _builtin_base(plan)
         model = fitted(base['model'], imagery.channels, len(targets.classes), plan)
         is_scaled = set((base['model'].get('data_preprocessor') or {}).get('std') or ()) != {1}
         weights = choose_weights(model['backbone'], request.pretrained, is_scaled)
@@ -91,7 +91,7 @@ class Project:
 
     @property
     def scenes(self) -> str | list[str]:
-        """As they were given, but with a wildcard again where the shell has expanded one."""
+        """The scenes as they were given, but with a wildcard again where the shell expanded one."""
         entries = self.request.scenes
         if len(entries) > 1 and [scene.path for scene in self.imagery.scenes] == entries:
             for pattern in _patterns(entries):
@@ -108,17 +108,17 @@ def _split_in(config: str | None) -> GroundSplit | None:
 
 
 def _patterns(paths: list[str]) -> list[str]:
-    """With a wildcard for each name or folder in which the paths differ."""
+    """Globs with a wildcard for each name or folder in which the paths differ."""
     parts = [path.split('/') for path in paths]
     if len(set(map(len, parts))) > 1:
         return []
-    *folders, _ = (own[0] if len(set(own)) == 1 else '*' for own in zip(*parts, strict=True))
+    *folders, _ = (names[0] if len(set(names)) == 1 else '*' for names in zip(*parts, strict=True))
     ending = os.path.commonprefix([path[::-1] for path in paths])[::-1].rpartition('/')[2]
     suffix = os.path.splitext(ending)[1] or ending
     return ['/'.join([*folders, '*' + end]) for end in (suffix, ending) if suffix[:1] == '.']
 
 
-def _own_base(plan: TrainingPlan) -> tuple[str, dict]:
+def _builtin_base(plan: TrainingPlan) -> tuple[str, dict]:
     is_small = all(size <= most for size, most in zip(plan.sizes[1:], _LARGEST_SMALL, strict=True))
     name = 'small_objects' if is_small else 'large_objects'
     base = Config.fromfile(base_config(name)).to_dict()
@@ -136,18 +136,17 @@ def _given_base(name: str) -> tuple[str, dict]:
         ) from None
     base = config.to_dict()
     model = base.get('model') or {}
-    needs_more = ('semantic_head', 'panoptic_head', 'language_model')
-    if 'backbone' not in model or any(
-        part.get(key) for part in dicts_in(model) for key in needs_more
-    ):
+    heads = ('semantic_head', 'panoptic_head', 'language_model')  # These need other labels.
+    if 'backbone' not in model or any(part.get(key) for part in dicts_in(model) for key in heads):
         raise ValueError(
-            f'--model {name} is not a detector that learns from boxes or outlines alone: choose another'
+            f'--model {name} is not a detector that learns from boxes or outlines alone: '
+            'choose another'
         )
     return name if '::' in name else os.path.abspath(name), base
 
 
 def try_out(text: str, name: str) -> None:
-    """A loss and a prediction, with the config whose ``text`` this is."""
+    """Runs a loss and a prediction with the config in ``text``, and raises if either fails."""
     config = Config.fromstring(text, '.py')
     init_default_scope(config.get('default_scope') or 'mmdet')
     train, val = (DATASETS.build(config[f'{mode}_dataloader'].dataset) for mode in ('train', 'val'))
@@ -162,19 +161,20 @@ def try_out(text: str, name: str) -> None:
     except Exception as error:
         raise ValueError(
             f'--model {name} fails on these tiles ({error_line(error)[:200]}). It may need a '
-            'pipeline or an image size of its own: choose another, such as FCOS, RTMDet or an R-CNN.'
+            'pipeline or an image size of its own: choose another, such as FCOS, RTMDet or an '
+            'R-CNN.'
         ) from error
 
 
 def choose_weights(backbone: dict, may_download: bool, is_scaled: bool) -> str:
-    """Sets the backbone's ``init_cfg``, and says how.
+    """Sets the backbone's ``init_cfg``, and returns a description of the weights.
 
     Args:
-        is_scaled: Its own weights take pixels that are divided by their spread, as Caffe's do not.
+        is_scaled: The config's weights expect pixels divided by their std. Caffe's weights do not.
     """
-    own = backbone.get('init_cfg')
-    own = own if isinstance(own, dict) and own.get('type') == 'Pretrained' else None
-    candidates = [own] if own and is_scaled else []
+    given = backbone.get('init_cfg')
+    given = given if isinstance(given, dict) and given.get('type') == 'Pretrained' else None
+    candidates = [given] if given and is_scaled else []
     is_plain = backbone.get('type') == 'ResNet' and not backbone.get('deep_stem')
     if is_plain and backbone.get('depth') in _RESNETS:
         candidates.append(dict(type='Pretrained', checkpoint=_RESNETS[backbone['depth']]))
@@ -182,18 +182,14 @@ def choose_weights(backbone: dict, may_download: bool, is_scaled: bool) -> str:
     for candidate in candidates if may_download else ():
         if not (failure := _failure(candidate['checkpoint'])):
             backbone['init_cfg'] = candidate
-            if candidate is not own and backbone.get('style') == 'caffe':
+            if candidate is not given and backbone.get('style') == 'caffe':
                 backbone['style'] = 'pytorch'
             return f'pretrained, from {candidate["checkpoint"]}'
         failures.append(f'{candidate["checkpoint"]} cannot be had ({failure})')
-    # Random layers must all learn.
-    learning: dict[str, object] = dict(init_cfg=None) if own else {}
-    learning |= {
-        key: value
-        for key, value in dict(frozen_stages=-1, norm_eval=False).items()
-        if key in backbone
-    }
-    backbone.update(learning)
+    if given:
+        backbone['init_cfg'] = None
+    unfrozen = dict(frozen_stages=-1, norm_eval=False)  # With random weights, all must learn.
+    backbone.update({key: value for key, value in unfrozen.items() if key in backbone})
     if 'requires_grad' in backbone.get('norm_cfg', {}):
         backbone['norm_cfg']['requires_grad'] = True
     return '; '.join(['random, which needs many more labels than pretrained ones', *failures])

@@ -12,7 +12,7 @@ class Noted:
 
 
 class Code(str):
-    """Is written as it is. As a key, '**' unpacks its value."""
+    """Source text that is written as it is. In a dict, the key '**' unpacks its value."""
 
 
 def assignment(name: str, value: object) -> str:
@@ -34,11 +34,8 @@ def _entry(lead: str, value: object, indent: int, end: str) -> str:
 
 def _members(value: object) -> tuple[str, list[tuple[str, object]], str] | None:
     if isinstance(value, dict):
-        return (
-            'dict(',
-            [(key if key == '**' else f'{key}=', part) for key, part in value.items()],
-            ')',
-        )
+        parts = [(key if key == '**' else f'{key}=', part) for key, part in value.items()]
+        return 'dict(', parts, ')'
     if isinstance(value, list | tuple):
         opening, closing = '[]' if isinstance(value, list) else '()'
         return opening, [('', part) for part in value], closing
@@ -58,9 +55,8 @@ def _one_line(value: object) -> str | None:
     lines = [None if (line := _one_line(part)) is None else lead + line for lead, part in parts]
     if None in lines:
         return None
-    return (
-        opening + ', '.join(map(str, lines)) + ',' * (opening == '(' and len(lines) == 1) + closing
-    )
+    comma = ',' * (opening == '(' and len(lines) == 1)
+    return opening + ', '.join(map(str, lines)) + comma + closing
 
 
 def _spread(value: object, indent: int) -> str | None:

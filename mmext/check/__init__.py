@@ -1,1 +1,1 @@
-"""`mmext check`."""
+"""`mmext check`: forecasts a job's memory, or tries every sample of its data."""

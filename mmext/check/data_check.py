@@ -40,7 +40,7 @@ class DataCheck:
     def __init__(self, config: Config) -> None:
         init_default_scope(config.get('default_scope') or 'mmdet')
         loaders = {mode: config.get(f'{mode}_dataloader') for mode in MODES}
-        options = {mode: unshared(own.get('dataset') or {}) for mode, own in loaders.items() if own}
+        options = {mode: unshared(cfg.get('dataset') or {}) for mode, cfg in loaders.items() if cfg}
         if not options:
             raise ValueError('the config has no dataloader: there is no data to check')
         self._found: list[Problem] = []
@@ -58,11 +58,11 @@ class DataCheck:
             # CocoDataset leaves the worst boxes out of its records without a word.
             watch_coco_records(patches, lambda *image: self._found.extend(box_problems(*image)))
             patches.enter_context(checking_labels())
-            for mode, own in options.items():
-                twins = (built for other, built in datasets.items() if options[other] == own)
+            for mode, config in options.items():
+                identical = (built for other, built in datasets.items() if options[other] == config)
                 try:
                     with explaining_empty_datasets():
-                        dataset = next(twins, None) or DATASETS.build(own)
+                        dataset = next(identical, None) or DATASETS.build(config)
                         len(dataset)  # It may be lazy.
                     datasets[mode] = dataset
                 except Exception as error:
@@ -81,7 +81,7 @@ class DataCheck:
         workers = min(len(os.sched_getaffinity(0)), math.ceil(len(self) / _CHUNK))
         problems = list(self._found)
         for chunk in DataLoader(self, _CHUNK, num_workers=workers, collate_fn=list):
-            problems += [problem for own in chunk for problem in own]
+            problems += [problem for found in chunk for problem in found]
             progress(len(chunk))
         problems = [problem._replace(file=without_tokens(problem.file)) for problem in problems]
         # A scene is one file for many tiles, and two datasets may share a file.
@@ -138,7 +138,7 @@ def _problems_of(leaf: Samples, index: int) -> Iterator[Problem]:
     width, height = record.get('width'), record.get('height')
     if width is None or height is None:
         height, width = shape or (math.inf, math.inf)
-    elif shape and shape != (height, width):  # Another step than mmcv's has loaded it.
+    elif shape and shape != (height, width):  # A transform other than mmcv's has loaded it.
         yield Problem('wrong_size', file, str(WrongSize(shape, width, height)))
     boxes = (instance.get('bbox', ()) for instance in record.get('instances', ()))
     yield from box_problems(file, width, height, (box for box in boxes if len(box) == 4))
@@ -155,11 +155,11 @@ def _loaded_shape(leaf: Samples, index: int) -> tuple[int, int] | None:
         shapes.append(results.get('ori_shape'))
         return results
 
-    # After the first step, since a later one may drop the sample or its size.
-    steps = leaf.pipeline.transforms
+    # After the first transform, since a later transform may drop the sample or its size.
+    transforms = leaf.pipeline.transforms
     with Patches() as patches:
-        patches.set(leaf.pipeline, 'transforms', [*steps[:1], note_shape, *steps[1:]])
-        loaded = leaf.prepare_data(index)  # leaf[index] would put another in a dropped one's place.
-    if loaded is None and steps and not shapes:
-        raise ValueError(f'{type(steps[0]).__name__} gives nothing for it')
+        patches.set(leaf.pipeline, 'transforms', [*transforms[:1], note_shape, *transforms[1:]])
+        loaded = leaf.prepare_data(index)  # leaf[index] would replace a dropped sample.
+    if loaded is None and transforms and not shapes:
+        raise ValueError(f'{type(transforms[0]).__name__} gives nothing for it')
     return (shapes[0][0], shapes[0][1]) if shapes and shapes[0] is not None else None

@@ -1,4 +1,4 @@
-"""Runs real steps of a config's model at small sizes, and counts the bytes of their live tensors."""
+"""Runs real steps of a config's model at small sizes, and counts the bytes of live tensors."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -83,46 +83,41 @@ class DryRun:
     def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
         fit = partial(
             Forecast,
-            lambda load: self.measure(worst.stand_in(load), training),
+            lambda load: self.measure(worst.dummy_batch(load), training),
             worst.load,
             attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
             pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
-            least_batch=worst.least_batch,
         )
+        least_batch, fixed_size = worst.least_batch, False
         while True:
             try:
-                return fit()
+                return fit(least_batch=least_batch, fixed_size=fixed_size)
             except (AssertionError, RuntimeError, ValueError) as error:
-                # Batch norm on a 1 x 1 map, as in SSDLite.
-                if (
-                    'more than 1 value per channel' in str(error)
-                    and fit.keywords['least_batch'] < 2
-                ):
-                    fit = partial(fit, least_batch=2)
-                # Some models, such as SSD300, take only one size of image.
-                elif is_small(worst.load.shape) and 'fixed_size' not in fit.keywords:
-                    fit = partial(fit, fixed_size=True)
+                if 'more than 1 value per channel' in str(error) and least_batch < 2:
+                    least_batch = 2  # Batch norm on a 1 x 1 map, as in SSDLite.
+                elif is_small(worst.load.shape) and not fixed_size:
+                    fixed_size = True  # Some models, such as SSD300, take only one size of image.
                 else:
                     raise
 
 
 def _as_moved_to_a_gpu(inputs: dict | list) -> dict | list:
-    """Copies of the images, for the counter to see."""
+    """Copies the images, so that the counter sees them allocated."""
     if isinstance(inputs, dict):
         return {branch: _as_moved_to_a_gpu(images) for branch, images in inputs.items()}
     return [None if image is None else image.clone() for image in inputs]
 
 
 def _crowd_the_finest_level(rois: torch.Tensor, num_levels: int) -> torch.Tensor:
-    """One RoI for each coarser level of the pyramid, which is the split that takes most memory.
+    """One RoI for each coarser level and the rest for the finest, which takes most memory.
 
-    An untrained model's own split differs by chance between sizes, and a forecast would magnify that.
+    An untrained model's choice differs by chance between sizes, and a forecast would magnify that.
     """
     return torch.arange(num_levels - len(rois), num_levels, device=rois.device).clamp(min=0)
 
 
 def _take_zero(optimizer: dict) -> bool:
-    """Put the optimizer that ZeRO shards in its place, since ZeRO needs a process group."""
+    """Replaces ZeRO, which needs a process group, with the optimizer that it shards."""
     if 'ZeroRedundancyOptimizer' not in str(optimizer.get('type')):
         return False
     optimizer['type'] = getattr(torch.optim, optimizer.pop('optimizer_type'))
@@ -132,15 +127,14 @@ def _take_zero(optimizer: dict) -> bool:
 
 
 def _take_random_batch_resize(preprocessor: dict) -> int | None:
-    """Remove YOLOX's random resize of whole batches, and return the largest side that it may choose.
+    """Removes YOLOX's random resize of batches, and returns the largest side that it may choose.
 
     It would change the image sizes that the forecast is trying out.
     """
-    for augment in preprocessor.get('batch_augments') or ():
+    augments = preprocessor.get('batch_augments') or ()
+    for augment in augments:
         if 'random_size_range' in augment:
-            preprocessor['batch_augments'] = [
-                a for a in preprocessor['batch_augments'] if a is not augment
-            ]
+            preprocessor['batch_augments'] = [other for other in augments if other is not augment]
             return max(augment['random_size_range'])
     return None
 
@@ -166,12 +160,8 @@ class _Counter(TorchDispatchMode):
         self, func: Callable, types: Sequence[type], args: tuple = (), kwargs: dict | None = None
     ) -> object:
         outputs = func(*args, **(kwargs or {}))
-        for tensor in tree_flatten(outputs)[0]:
-            if (
-                isinstance(tensor, torch.Tensor)
-                and tensor.device == self._device
-                and not tensor.is_sparse
-            ):
+        for tensor in filter(torch.is_tensor, tree_flatten(outputs)[0]):
+            if tensor.device == self._device and not tensor.is_sparse:
                 storage = tensor.untyped_storage()
                 if (key := StorageWeakRef(storage)) not in self._resident:
                     self._at_most += storage.nbytes() - self._live.get(key, 0)

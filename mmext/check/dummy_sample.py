@@ -10,7 +10,7 @@ from .forecast import Load
 
 
 def views(packed: dict) -> Iterator[tuple[torch.Tensor, BaseDataElement]]:
-    """The image and its labels. A semi-supervised pipeline makes a pair for each of its branches."""
+    """Yields the image and its labels. A semi-supervised pipeline has a pair for each branch."""
     images, samples = packed.get('inputs'), packed.get('data_samples')
     pairs = [(images, samples)]
     if isinstance(images, dict) and isinstance(samples, dict):

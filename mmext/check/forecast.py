@@ -76,11 +76,8 @@ class Forecast:
         self._weights = np.linalg.solve([self._terms(probe) for probe in probes], table)
 
     def _terms(self, load: Load) -> np.ndarray:
-        batch, pixels, original = (
-            load.batch,
-            np.prod(load.shape) / 1e6,
-            np.prod(load.original) / 1e6,
-        )
+        batch = load.batch
+        pixels, original = np.prod(load.shape) / 1e6, np.prod(load.original) / 1e6
         terms = (1, batch, pixels, batch * pixels, batch * pixels**2, batch * original)
         return np.array(terms)[self._used]
 

@@ -28,12 +28,12 @@ from .worst_batch import WorstBatch, find_worst_batch
 _MOST_BATCH = 4096
 # Real peaks, with cuDNN's workspace and the allocator's waste, lie up to about 15% above the count.
 _MARGIN = 1.2
-_CONTEXT, _NCCL = GIB, GIB // 2  # What they hold outside torch's allocator.
+_CONTEXT, _NCCL = GIB, GIB // 2  # What CUDA and NCCL hold outside torch's allocator.
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Sizes are in bytes. What compares with a GPU's size is None or empty without one."""
+    """Sizes are in bytes. Without ``gpu_memory``, the fields that need it are None or empty."""
 
     split: str
     steps_per_epoch: int
@@ -48,7 +48,7 @@ class Verdict:
     max_batch_size: int | None
     advice: list[str]
     usual_peak_bytes: int = 0  # Of training, over batches of one orientation.
-    needed_bytes: int = 0  # The peak, and room for all that is not counted.
+    needed_bytes: int = 0  # The peak, plus a margin for all that is not counted.
 
 
 def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None) -> Verdict:
@@ -67,9 +67,9 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
         load = worst['train'].load._replace(shape=(side, side))
         worst['train'] = replace(worst['train'], load=load, usual_loads=(load,))
     forecasts = {mode: dry_run.forecast(worst[mode], mode == 'train') for mode in worst}
-    # Where sources differ in batch size, the one with the most pixels need not be the dearest.
-    dearest = max(worst['train'].load, *worst['train'].usual_loads, key=forecasts['train'])
-    worst['train'] = replace(worst['train'], load=dearest)
+    # Where sources differ in batch size, the most pixels need not take the most memory.
+    costliest = max(worst['train'].load, *worst['train'].usual_loads, key=forecasts['train'])
+    worst['train'] = replace(worst['train'], load=costliest)
 
     parts, resident = _model_bytes(config, dry_run, world_size)
     peaks = {mode: resident + forecasts[mode](worst[mode].load) for mode in worst}
@@ -81,10 +81,10 @@ def check_job(config: Config, world_size: int = 1, gpu_memory: int | None = None
     needed = {mode: math.ceil(_MARGIN * peaks[mode]) + outside for mode in worst}
     most, advice, too_large = None, [], []
     if gpu_memory is not None:
-        room = int((gpu_memory - outside) / _MARGIN) - resident
-        most = _largest_batch(forecasts['train'], worst['train'], room)
+        free = int((gpu_memory - outside) / _MARGIN) - resident
+        most = _largest_batch(forecasts['train'], worst['train'], free)
         too_large = [mode for mode in worst if needed[mode] > gpu_memory]
-        advice = [_advice(mode, worst[mode], forecasts[mode], room, divisor) for mode in too_large]
+        advice = [_advice(mode, worst[mode], forecasts[mode], free, divisor) for mode in too_large]
         advice += [MORE_GPUS] if advice else []
 
     train = loaders['train']
@@ -148,7 +148,7 @@ def _model_bytes(config: Config, dry_run: DryRun, world_size: int) -> tuple[dict
         are_views = (config.get('model_wrapper_cfg') or {}).get('gradient_as_bucket_view')
         parts['buckets'] = parts['gradients']
         parts['gradients'] *= not are_views
-    # Otherwise the gradients are freed between steps, and the dry_run counts them.
+    # Without accumulation the gradients are freed between steps, and the dry run counts them.
     kept = dict(parts, gradients=parts['gradients'] * dry_run.accumulates)
     return parts, sum(kept.values()) + buffers
 
@@ -158,7 +158,7 @@ def _keeps_averages_on_the_device(hook: dict) -> bool:
 
 
 def _largest_shard(model: torch.nn.Module, world_size: int) -> float:
-    """As a share of the optimizer's state. ZeRO deals whole parameters, the largest first."""
+    """The largest shard's share of the state. ZeRO deals whole parameters, the largest first."""
     shards = np.zeros(world_size)
     for size in sorted((p.numel() for p in model.parameters() if p.requires_grad), reverse=True):
         shards[shards.argmin()] += size
@@ -176,29 +176,29 @@ def _steps(loader: DataLoader, world_size: int) -> int:
     return len(loader)
 
 
-def _largest_batch(forecast: Forecast, worst: WorstBatch, room: int) -> int:
+def _largest_batch(forecast: Forecast, worst: WorstBatch, free: int) -> int:
     def fits(times: int) -> bool:
-        return forecast(worst.load._replace(batch=times * worst.least_batch)) <= room
+        return forecast(worst.load._replace(batch=times * worst.least_batch)) <= free
 
     return largest(fits, _MOST_BATCH // worst.least_batch) * worst.least_batch
 
 
-def _advice(mode: str, worst: WorstBatch, forecast: Forecast, room: int, divisor: int) -> str:
+def _advice(mode: str, worst: WorstBatch, forecast: Forecast, free: int, divisor: int) -> str:
     load = worst.load
     height, width = load.shape
 
     def shrunk(percent: int) -> Load:
-        """To sides that the preprocessor will not pad."""
+        """Scales the load, to sides that the preprocessor will not pad."""
         rows, columns = (max(1, side * percent // 100 // divisor) for side in load.shape)
         return load._replace(shape=(rows * divisor, columns * divisor))
 
     cures = []
-    if forecast.follows_size and (percent := largest(lambda p: forecast(shrunk(p)) <= room, 100)):
+    if forecast.follows_size and (percent := largest(lambda p: forecast(shrunk(p)) <= free, 100)):
         new_height, new_width = shrunk(percent).shape
         cures.append(f'resize, crop or tile them to at most {new_width} x {new_height}')
-    if batch := _largest_batch(forecast, worst, room):
+    if batch := _largest_batch(forecast, worst, free):
         cures.append(f'set {mode}_dataloader.batch_size={batch}')
-    if not cures and forecast(load._replace(original=load.shape)) <= room:
+    if not cures and forecast(load._replace(original=load.shape)) <= free:
         cures.append('lower max_per_img, since masks are pasted at the size of the original image')
     hopeless = 'even small ones do not' if forecast.follows_size else 'even one does not'
     return (

@@ -34,13 +34,13 @@ class _MixesSourcesInABatch(Protocol):
 
 @dataclass(frozen=True)
 class WorstBatch:
-    """An upper bound: every image is as large as the largest, and as crowded as the most crowded."""
+    """An upper bound: each image is as large as the largest, and as full as the most crowded."""
 
     load: Load
     largest_file: str
     crowded: dict  # A packed sample.
     usual_loads: tuple[Load, ...] = ()  # The worst batches of wide images, and of tall ones.
-    companions: tuple[dict, ...] = ()  # With each crowded sample, those for the other branches.
+    companions: tuple[dict, ...] = ()  # The samples of the other branches, for each crowded one.
 
     @property
     def boxes(self) -> int:
@@ -67,7 +67,7 @@ class WorstBatch:
                 per_pixel += len(image) * image.element_size() + has_bitmaps * len(instances)
         return math.prod(self.load.shape) * per_pixel
 
-    def stand_in(self, load: Load) -> dict:
+    def dummy_batch(self, load: Load) -> dict:
         return pseudo_collate([resized(packed, load) for packed in self._samples(load.batch)])
 
     def _samples(self, count: int) -> Iterator[dict]:
@@ -102,7 +102,7 @@ def find_worst_batch(loader: DataLoader, divisor: int) -> WorstBatch:
     if np.ndim(batch_size):
         batch_sizes = np.broadcast_to(batch_size, source_count).tolist()
         found = [worst_among(sources == number, batch) for number, batch in enumerate(batch_sizes)]
-        worst = max(found, key=lambda one: one.load.batch * math.prod(one.load.shape))
+        worst = max(found, key=lambda group: group.load.batch * math.prod(group.load.shape))
         return replace(worst, usual_loads=_usual_loads(found))
     worst = worst_among(sources >= 0, batch_size)
     if not isinstance(worst.crowded['inputs'], dict):
@@ -123,7 +123,7 @@ def _usual_loads(found: list[WorstBatch]) -> tuple[Load, ...]:
 
 
 def _among_usual_samples(dataset: Samples) -> Callable[[int], dict]:
-    """Loads a sample. One that is drawn again and again must not be mixed with copies of itself."""
+    """Returns a loader of samples that never lets a sample be mixed with copies of itself."""
     caches = mixing_caches(dataset)
     for index in np.random.randint(len(dataset), size=_CACHED_SAMPLES if caches else 0).tolist():
         dataset[index]
@@ -156,17 +156,17 @@ def _draws(
 
 
 def _worst_of(draws: Iterator[dict], batch: int, divisor: int) -> WorstBatch:
-    crowded, seen = None, []
+    crowded, drawn = None, []
     for packed in draws:
         if crowded is None or _boxes(packed) > _boxes(crowded):
             crowded = packed
         for image, sample in views(packed):
             height, width = (-(-side // divisor) * divisor for side in image.shape[-2:])
             original = tuple(sample.get('ori_shape', image.shape[-2:])[:2])
-            seen.append((Load(batch, (height, width), original), str(sample.get('img_path', ''))))
+            drawn.append((Load(batch, (height, width), original), str(sample.get('img_path', ''))))
     assert crowded is not None
-    _, file = max(seen, key=lambda draw: math.prod(draw[0].shape))
-    load = _padded([load for load, _ in seen])
+    _, file = max(drawn, key=lambda draw: math.prod(draw[0].shape))
+    load = _padded([load for load, _ in drawn])
     return WorstBatch(load, file, crowded, (load,))
 
 

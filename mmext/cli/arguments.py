@@ -105,8 +105,8 @@ def _check_that_devices_exist(devices: Devices) -> None:
 
 @contextmanager
 def importing(args: argparse.Namespace) -> Iterator[None]:
-    """What an import makes lasts as long as the process, so the garbage collector need never see it."""
-    if not vars(args).get('is_program'):  # Another program's garbage would be kept for ever too.
+    """Keeps the garbage collector off what an import makes, which lasts as long as the process."""
+    if not vars(args).get('is_program'):  # Inside another program, this would keep its garbage too.
         yield
         return
     gc.disable()

@@ -16,7 +16,7 @@ from .arguments import add_config_arguments, load_config, positive_int
 if TYPE_CHECKING:
     from mmext.check.verdict import Verdict
 
-_LISTED = 50  # Of each kind.
+_LISTED = 50  # At most this many problems of each kind are printed.
 _HEADINGS = dict(
     labels='Labels that would mislead or end a job',
     unreadable='Cannot be loaded',

@@ -8,9 +8,8 @@ from pathlib import Path
 from mmext.core.atomic_write import atomic_write
 from mmext.core.options import options_as_flags, positive_number
 
-_FLAGS = {
-    name: f'--{name.replace("_", "-")}' for name in ('label_field', 'label_crs', 'label_layer')
-}
+_LABEL_OPTIONS = ('label_field', 'label_crs', 'label_layer')
+_FLAGS = {name: f'--{name.replace("_", "-")}' for name in _LABEL_OPTIONS}
 _FLAGS |= dict(ann_file='--labels', gsd='--resolution')
 
 
@@ -70,15 +69,17 @@ def run(args: argparse.Namespace) -> int:
     from mmext.geo.labels.label_file import checked_label_crs
 
     checked_label_crs(args.label_crs, '--label-crs')
-    given = {
-        name: vars(args)[name]
-        for name in ('model', 'label_field', 'label_crs', 'label_layer', 'aoi', 'resolution')
-    }
-    bands = args.bands and [band for part in args.bands for band in part]
-    own = dict(given, point_size=size, bands=bands, pretrained=not args.no_pretrained)
-    own['replaces'] = str(output) if output.exists() else None
+    options = InitOptions(
+        args.scenes,
+        args.labels,
+        **{name: vars(args)[name] for name in ('model', *_LABEL_OPTIONS, 'aoi', 'resolution')},
+        point_size=size,
+        bands=args.bands and [band for part in args.bands for band in part],
+        pretrained=not args.no_pretrained,
+        replaces=str(output) if output.exists() else None,
+    )
     with options_as_flags(_FLAGS):
-        project = Project.survey(InitOptions(args.scenes, args.labels, **own))
+        project = Project.survey(options)
     text = config_text(project)
     if args.model:
         try_out(text, args.model)

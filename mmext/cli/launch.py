@@ -61,7 +61,7 @@ def run_job(args: argparse.Namespace, work: Callable[['Config'], None]) -> int:
         except JobStopped as stop:
             status = launcher.status_after_stop(stop.signal)
         leave_group()
-    if config.launcher != 'none':  # A launcher may pass a signal on after the ranks have met it.
+    if config.launcher != 'none':  # A launcher may pass on a signal that the ranks have handled.
         ignore_stop_signals()
     return status
 
@@ -73,8 +73,7 @@ def job_config(args: argparse.Namespace) -> 'Config':
     if args.nproc and not job_env.is_torchrun:
         check_gpu_count(args.nproc)
         args.job_started = True
-        command = torchrun_command(args.nproc, args.argv, args.max_restarts)
-        sys.exit(launcher.launch(command[command.index('torch.distributed.run') + 1 :]))
+        sys.exit(launcher.launch(_torchrun_arguments(args.nproc, args.argv, args.max_restarts)))
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     config.launcher = args.launcher or ('pytorch' if job_env.is_torchrun else 'none')
@@ -86,11 +85,10 @@ def job_config(args: argparse.Namespace) -> 'Config':
     return config
 
 
-def torchrun_command(nproc: int, argv: list[str], max_restarts: int = 0) -> list[str]:
+def _torchrun_arguments(nproc: int, argv: list[str], max_restarts: int) -> list[str]:
     nodes, node, address, port = job_env.rendezvous()
     return [
-        *(sys.executable, '-m', 'torch.distributed.run', f'--nproc_per_node={nproc}'),
-        *(f'--nnodes={nodes}', f'--node_rank={node}'),
+        *(f'--nproc_per_node={nproc}', f'--nnodes={nodes}', f'--node_rank={node}'),
         *(f'--master_addr={address}', f'--master_port={port}'),
         *(f'--max_restarts={max_restarts}', '--monitor_interval=0.1'),
         # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
@@ -162,6 +160,6 @@ def leave_group() -> None:
     import torch.distributed as dist
 
     if dist.is_initialized():
-        # Nobody goes while another rank may still need the store, which rank 0 may be hosting.
+        # No rank exits while another may still need the store, which rank 0 may be hosting.
         dist.barrier()
         dist.destroy_process_group()

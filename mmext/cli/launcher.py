@@ -25,9 +25,9 @@ _STOPPED, _FAILED, _MISTAKE = 'stopped', 'failed', 'mistake'
 
 class _Supervisor:
     def __init__(self) -> None:
-        self.signal = 0  # What the ranks say has stopped them.
-        self.failed = False  # Whether the last attempt had an error of its own.
-        self._told: set[int] = set()
+        self.signal = 0  # The signal that has stopped the ranks, as they report it.
+        self.failed = False  # Whether a rank reported an error in the last attempt.
+        self._signalled: set[int] = set()
         self._errors = 0
 
     def takes_signal(self, number: int) -> bool:
@@ -47,8 +47,8 @@ class _Supervisor:
 
     def ranks_run(self, pids: list[int]) -> None:
         if stop_request.signal:
-            for pid in set(pids) - self._told:
-                self._told.add(pid)
+            for pid in set(pids) - self._signalled:
+                self._signalled.add(pid)
                 with suppress(ProcessLookupError):
                     os.kill(pid, stop_request.signal)
 
@@ -64,7 +64,7 @@ class _Supervisor:
 
 
 def launch(torchrun_arguments: list[str]) -> int:
-    """Run the ranks to their end, and return the exit status. Raises torchrun's error if they fail."""
+    """Runs the ranks, and returns the exit status. Raises torchrun's error if they fail."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 

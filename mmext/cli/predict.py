@@ -16,7 +16,7 @@ from .arguments import (
     load_config,
     positive_int,
 )
-from .predict_processes import PredictProcess, own_process
+from .predict_processes import PredictProcess, current_process
 
 if TYPE_CHECKING:
     from mmengine.config import Config
@@ -58,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         '--nproc',
         type=positive_int,
-        help='processes here, as one for each GPU; NNODES, NODE_RANK, MASTER_ADDR and PORT join machines',
+        help='processes here, as one for each GPU; NNODES, NODE_RANK, MASTER_ADDR and PORT join '
+        'machines',
     )
     add(
         '--launcher',
@@ -73,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(args)
     refuse_unusable_gpus()
     try:
-        with own_process(args) as process:
+        with current_process(args) as process:
             if not process.leads:
                 _help(args, config, process)
                 return 0

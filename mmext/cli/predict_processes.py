@@ -25,7 +25,7 @@ from .launch import check_gpu_count
 if TYPE_CHECKING:
     from mmext.dist.store import JobStore
 
-_CHILD = 'MMEXT_HELPER'  # Its parent's process id, its own number on the machine, and the port.
+_CHILD = 'MMEXT_HELPER'  # Holds the parent's process id, the child's local rank, and the port.
 
 
 class PredictProcess(NamedTuple):
@@ -45,7 +45,7 @@ class PredictProcess(NamedTuple):
 
     @contextmanager
     def store(self) -> Iterator['JobStore | None']:
-        """Also puts this process on its GPU. None for one that is alone."""
+        """Yields the job's store, or None for a lone process. Also puts the process on its GPU."""
         import torch
 
         from mmext.dist.store import JobStore, as_job_store
@@ -64,7 +64,7 @@ class PredictProcess(NamedTuple):
         from mmext.dist.store import torchrun_store
 
         secret, key = self.secret or users_secret(), f'predict/{job_env.torchrun_restarts}'
-        # If torchrun has the job's port, its store tells the others which port this one has.
+        # If torchrun holds the job's port, its store tells the helpers the leader's port.
         notices = torchrun_store(timeout=600) if job_env.torchrun_has_port else None
         if self.leads:
             with hosting(0 if notices else self.port, secret, self.is_one_machine) as port:
@@ -77,7 +77,7 @@ class PredictProcess(NamedTuple):
 
 
 @contextmanager
-def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
+def current_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
     """With ``--nproc``, this process starts the others of its machine, and they end with it."""
     if launcher := args.launcher or (job_env.is_torchrun and 'pytorch'):
         if args.nproc:
@@ -90,11 +90,11 @@ def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
     machines, machine, address, port = job_env.rendezvous()
     process = PredictProcess(machine, machines, 0, args.nproc, address, port, machines == 1)
     if _CHILD in os.environ:
-        parent, number, own_port = map(int, os.environ[_CHILD].split())
+        parent, number, parent_port = map(int, os.environ[_CHILD].split())
         die_with_parent()
         if os.getppid() != parent:
             sys.exit(1)
-        yield process._replace(local_rank=number, port=own_port, is_child=True)
+        yield process._replace(local_rank=number, port=parent_port, is_child=True)
         return
 
     secret = secrets.token_hex() if process.is_one_machine else users_secret()
@@ -111,8 +111,8 @@ def own_process(args: argparse.Namespace) -> Iterator[PredictProcess]:
         yield process._replace(secret=secret)
         if ended := [child.returncode for child in children if child.poll()]:
             print(
-                f'mmext predict: {len(ended)} of the processes ended early, with status {ended[0]}. '
-                'The others have done their work.',
+                f'mmext predict: {len(ended)} of the processes ended early, with status '
+                f'{ended[0]}. The others have done their work.',
                 file=sys.stderr,
             )
     finally:

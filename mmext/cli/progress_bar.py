@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 
 from rich import get_console
-from rich.progress import MofNCompleteColumn, TextColumn
-from rich.progress import Progress as Bar
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
 from mmext.inference.request import OnProgress, Stage
 
@@ -16,16 +15,15 @@ _LINE_SECONDS = 30
 
 @contextmanager
 def shown_progress() -> Iterator[OnProgress]:
-    columns = [*Bar.get_default_columns(), TextColumn('left'), MofNCompleteColumn()]
-    with Bar(
-        *columns, transient=True, disable=not get_console().is_terminal, speed_estimate_period=300
-    ) as bar:
+    columns = [*Progress.get_default_columns(), TextColumn('left'), MofNCompleteColumn()]
+    is_log = not get_console().is_terminal
+    with Progress(*columns, transient=True, disable=is_log, speed_estimate_period=300) as bar:
         last_line = time.monotonic()
 
         def show(stage: Stage, done: int, total: int | None) -> None:
             nonlocal last_line
             task = bar.tasks[0] if bar.tasks else None
-            # A resumed run's first figure is not work of its own, so it must not count as speed.
+            # A resumed run's first count is earlier work, so it must not count as speed.
             if task is None or task.description != stage or done < task.completed:
                 if task:
                     bar.remove_task(task.id)

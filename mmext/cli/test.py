@@ -79,13 +79,13 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
     check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
     if picture:
         keep_out_of_scenes(runner.test_dataloader.dataset, path)
-    judges = [metric for metric in metrics if isinstance(metric, SceneF1Metric)]
-    keeper = next(metric for metric in (*judges, *metrics) if isinstance(metric, SceneMetric))
+    f1_metrics = [metric for metric in metrics if isinstance(metric, SceneF1Metric)]
+    keeper = next(metric for metric in (*f1_metrics, *metrics) if isinstance(metric, SceneMetric))
     keeper.kept_scenes = []
     yield
     if keeper.kept_scenes:
-        judge = judges[0] if judges else SceneF1Metric()
-        draw_worst_tiles(keeper.kept_scenes, judge, runner.test_dataloader.dataset, path)
+        f1_metric = f1_metrics[0] if f1_metrics else SceneF1Metric()
+        draw_worst_tiles(keeper.kept_scenes, f1_metric, runner.test_dataloader.dataset, path)
         print(f'Hits, misses and false alarms in the worst tiles: {path}')
 
 
@@ -107,15 +107,17 @@ def _augment(config: 'Config') -> None:
 
     flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
     pack = dict(type='PackDetInputs')
-    for dataset in leaf_configs(config.test_dataloader.dataset):
+    datasets = leaf_configs(config.test_dataloader.dataset)
+    for dataset in datasets:
         dataset['pipeline'] = config.get('tta_pipeline') or [
             *dataset['pipeline'][:-1],
             dict(type='TestTimeAug', transforms=[flips, [pack]]),
         ]
     merging: dict = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
-    if any('scenes' in dataset for dataset in leaf_configs(config.test_dataloader.dataset)):
+    if any('scenes' in dataset for dataset in datasets):
         # A tile may have thousands of objects, as close together as the model's own NMS allows.
-        own = config.model.get('test_cfg') or {}
-        merging = dict(nms=own.get('rcnn', own).get('nms', merging['nms']), max_per_img=1_000_000)
+        test_cfg = config.model.get('test_cfg') or {}
+        nms = test_cfg.get('rcnn', test_cfg).get('nms', merging['nms'])
+        merging = dict(nms=nms, max_per_img=1_000_000)
     wrapper = config.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merging)
     config.model = dict(wrapper, module=config.model)

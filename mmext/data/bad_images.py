@@ -1,4 +1,4 @@
-"""Makes an error of an image that loads, but is not the one that was labelled."""
+"""Raises an error for an image that loads, but is cut short or is not the labelled size."""
 
 import copy
 import io
@@ -27,7 +27,7 @@ _ORIENTATION = 0x0112  # In EXIF. From 5 on, it swaps the width and the height.
 
 
 class WrongSize(ValueError):
-    """The labels of such an image lie elsewhere."""
+    """The image's size is not the size that its labels give, so they would be misplaced."""
 
     def __str__(self) -> str:
         (rows, columns), width, height = self.args
@@ -36,7 +36,7 @@ class WrongSize(ValueError):
 
 @contextmanager
 def refusing_bad_images() -> Iterator[None]:
-    """For mmcv's ``LoadImageFromFile``, from whichever storage it reads."""
+    """Makes mmcv's ``LoadImageFromFile`` check each image, from whichever storage it reads."""
     with Patches() as patches:
         for loader in loaded_classes(_LOADER):
             patches.wrap(loader, 'transform', _load)
@@ -46,8 +46,8 @@ def refusing_bad_images() -> Iterator[None]:
 def _load(load: Callable, transform: 'LoadImageFromFile', results: dict) -> dict | None:
     width, height = results.get('width'), results.get('height')
     checking = copy.copy(transform)
-    own = {name: getattr(transform, name) for name in ('backend_args', 'file_client_args')}
-    checking.backend_args, checking.file_client_args = dict(own, backend=_BACKEND), None
+    storage = {name: getattr(transform, name) for name in ('backend_args', 'file_client_args')}
+    checking.backend_args, checking.file_client_args = dict(storage, backend=_BACKEND), None
     loaded = load(checking, results)
     if loaded and width and height:
         rows, columns = loaded['ori_shape']
@@ -58,7 +58,7 @@ def _load(load: Callable, transform: 'LoadImageFromFile', results: dict) -> dict
 
 @fileio.register_backend(_BACKEND, force=True)
 class _WholeJpegs(fileio.BaseStorageBackend):
-    """Reads as a transform with these options does. OpenCV would make up the rest of a short JPEG."""
+    """Reads as the transform would, but refuses a cut JPEG, whose rest OpenCV would make up."""
 
     def __init__(self, backend_args: dict | None, file_client_args: dict | None) -> None:
         self._backend_args, self._client_args = backend_args, file_client_args
@@ -80,19 +80,18 @@ class _WholeJpegs(fileio.BaseStorageBackend):
 
 
 def suspect_images(leaf: Samples) -> list[int]:
-    """The samples whose file on a disk is absent, or has a header or an end that gives doubt."""
-    steps = leaf.pipeline.transforms if isinstance(leaf, BaseDataset) else []
-    if not (steps and type(steps[0]) in loaded_classes(_LOADER)) or steps[0].backend_args:
+    """The samples whose local file is absent, or has a suspicious header or end."""
+    if not isinstance(leaf, BaseDataset) or not leaf.pipeline.transforms:
         return []
-    assert isinstance(leaf, BaseDataset)
+    loader = leaf.pipeline.transforms[0]
+    if type(loader) not in loaded_classes(_LOADER) or loader.backend_args:
+        return []
     with ThreadPoolExecutor(16, 'mmext-images') as threads:
-        doubts = threads.map(
-            lambda index: _gives_doubt(leaf.get_data_info(index)), range(len(leaf))
-        )
-        return [index for index, doubt in enumerate(doubts) if doubt]
+        flags = threads.map(lambda index: _is_suspect(leaf.get_data_info(index)), range(len(leaf)))
+        return [index for index, is_suspect in enumerate(flags) if is_suspect]
 
 
-def _gives_doubt(record: dict) -> bool:
+def _is_suspect(record: dict) -> bool:
     if not isinstance(path := record.get('img_path'), str) or '://' in path:
         return False
     try:

@@ -1,7 +1,7 @@
 """Brings a batch from a worker to its rank in one piece.
 
-torch gives every tensor, even an empty list of boxes, new shared memory and a connection of its own.
-Here the images go through memory that is used again, and all else as one pickle.
+torch gives every tensor, even an empty list of boxes, new shared memory and a new connection.
+Here the images go through memory that is reused, and all else as one pickle.
 """
 
 import io
@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 from mmext.core.memory_file import MemoryFile, PassedDescriptor
 from mmext.core.nested import flatten
 from mmext.core.processes import keep_freed_memory
+from mmext.core.protocols import DataBatch
 
 from .shm_pool import ArrayPlace, shm_pool, unpack
 
@@ -57,7 +58,7 @@ class _Unpacker(pickle.Unpickler):
 class _PackedBatch:
     """Unpickles as the batch that it was made from."""
 
-    def __init__(self, batch: object) -> None:
+    def __init__(self, batch: DataBatch) -> None:
         inputs = batch.get('inputs') if isinstance(batch, dict) else None
         images = [image for image in flatten(inputs) if _as_array(image) is not None]
         stream = io.BytesIO()
@@ -71,15 +72,15 @@ class _PackedBatch:
 
 def _unpack(
     descriptor: PassedDescriptor, size: int, places: list[ArrayPlace], rest: bytes
-) -> object:
+) -> DataBatch:
     images = unpack(MemoryFile(descriptor.detach()), size, places)
     unpacker = _Unpacker(io.BytesIO(rest))
     unpacker.images = list(map(torch.from_numpy, images))
     return unpacker.load()
 
 
-def compact_collate(data_batch: Sequence) -> object:
-    """MMEngine's ``pseudo_collate``, whose batches the loader then gives, but sooner."""
+def compact_collate(data_batch: Sequence) -> DataBatch | _PackedBatch:
+    """The loader gives the same batches as with MMEngine's ``pseudo_collate``, but sooner."""
     batch = pseudo_collate(data_batch)
     if get_worker_info() is None:
         return batch

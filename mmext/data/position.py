@@ -47,11 +47,10 @@ class Position:
     def after_step(self, epoch: int, sharding: Sharding) -> 'Position':
         """The position once one more step of ``epoch`` has been trained."""
         segments = self.segments if epoch == self.epoch else ()
+        steps = 0
         if segments and segments[-1].sharding == sharding:
-            return Position(
-                self.seed, epoch, (*segments[:-1], Segment(sharding, segments[-1].steps + 1))
-            )
-        return Position(self.seed, epoch, (*segments, Segment(sharding, 1)))
+            segments, steps = segments[:-1], segments[-1].steps
+        return Position(self.seed, epoch, (*segments, Segment(sharding, steps + 1)))
 
 
 def batch_size_of(loader: DataLoader) -> BatchSize | None:
@@ -67,7 +66,8 @@ def describe_sharding(loader: DataLoader, world_size: int) -> str:
     samples = len(loader.dataset)
     return (
         f'Job split: {samples} samples in all, {-(-samples // world_size)} a rank on {world_size} '
-        f'ranks; batch {size} a rank, {total} in all. Each rank holds the whole model and its batch.'
+        f'ranks; batch {size} a rank, {total} in all. '
+        'Each rank holds the whole model and its batch.'
     )
 
 

@@ -1,4 +1,4 @@
-"""Shared memory in which a worker's images go to its rank, and which is then used again."""
+"""Reusable shared memory, in which a worker's images go to its rank."""
 
 import math
 import mmap
@@ -11,7 +11,7 @@ import numpy as np
 from mmext.core.memory_file import MemoryFile
 
 _ALIGNMENT = 64
-# A worker's batches that are prefetched, in use, or about to be dropped.
+# The buffers that a worker keeps, for batches that are prefetched, in use or about to be dropped.
 _KEPT = 6
 
 
@@ -26,7 +26,7 @@ def _aligned(size: int) -> int:
 
 
 class ShmBuffer:
-    """For one batch. Its first byte is 1 until the rank has dropped the batch."""
+    """The memory of one batch. Its first byte is 1 until the rank has dropped the batch."""
 
     def __init__(self, size: int) -> None:
         self.file = MemoryFile.create('mmext-batch')
@@ -37,7 +37,7 @@ class ShmBuffer:
     def open(self) -> None:
         self.memory[0], self.used = 1, _ALIGNMENT
         whole: np.ndarray = np.ndarray(len(self.memory), np.uint8, self.memory)
-        # Every array in the buffer keeps `whole` alive, so a transform that holds on to one shows.
+        # Every array in the buffer keeps `whole` alive, which shows if a transform still holds one.
         self._whole: np.ndarray | None = whole
         self._arrays, self._address = ref(whole), whole.ctypes.data
 
@@ -71,7 +71,7 @@ class _ShmPool:
     def __init__(self) -> None:
         self._buffers: list[ShmBuffer] = []
         self._next: ShmBuffer | None = None  # For the batch that is being made.
-        self._size = 0  # What the last batch took. 0 in a process that sends none.
+        self._size = 0  # The bytes of the last batch. 0 in a process that sends no batches.
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
         """Like ``np.empty``. If the array goes into the batch as it is, it need not be copied."""
@@ -112,7 +112,7 @@ os.register_at_fork(after_in_child=lambda: vars(shm_pool).update(vars(_ShmPool()
 
 
 def unpack(file: MemoryFile, size: int, places: list[ArrayPlace]) -> list[np.ndarray]:
-    """In the rank. The buffer goes back to its worker once these and all their views are gone."""
+    """Runs in the rank. The worker gets the buffer back once the arrays and views are gone."""
     memory = mmap.mmap(file.fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
     whole: np.ndarray = np.ndarray(size, np.uint8, memory)
     finalize(whole, _hand_back, memory, os.getpid())

@@ -4,7 +4,7 @@ A transform is given three channels at a time, each time with the same random nu
 """
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from mmcv.transforms import BaseTransform
@@ -13,7 +13,6 @@ from mmext.compat.classes import loaded_classes, mix_in, plain_class
 from mmext.compat.pipelines import Pipeline, all_transforms
 from mmext.core.random_state import RngState
 
-_REMEDY = 'or choose three bands, as in bands=[3, 2, 1]'
 _STOCK = 'mmdet.datasets.transforms.'
 _HSV = f'{_STOCK}YOLOXHSVRandomAug'
 _COLOURING = (f'{_STOCK}PhotoMetricDistortion', f'{_STOCK}ColorTransform', _HSV)
@@ -34,12 +33,29 @@ _PAINTING = tuple(
     )
 )
 
-Call = Callable[[BaseTransform, dict], dict | None]
-
 
 class _AnyChannels(BaseTransform):
     def __call__(self, results: dict) -> dict | None:
-        return _keeping_channels(plain_class(self).__call__, self, results)
+        before = _channels(results)
+        if before in (0, 3) or 'reader' not in results:
+            return _call(self, results)
+        if isinstance(self, loaded_classes(*_COLOURING)):
+            return _colour(self, results)
+        if isinstance(self, loaded_classes(*_PAINTING)):
+            return _paint(self, results)
+        outcome = _call(self, results)
+        if before == 1 and isinstance(outcome, dict) and np.ndim(outcome.get('img', 0)) == 2:
+            outcome['img'] = outcome['img'][..., None]  # OpenCV drops the axis of a single channel.
+        # A user's own transform may mean to drop bands, and a wrapper may hold such a transform.
+        module = type(self).__module__
+        is_stock = module.startswith(('mmdet.', 'mmcv.')) and not module.endswith('.wrappers')
+        if is_stock and before > 3 and 0 < (after := _channels(outcome)) < before:
+            raise ValueError(
+                f'{type(self).__name__} keeps only {after} of the {before} channels of '
+                f'{results.get("img_path", "a tile")}: take it out of the pipeline, or choose '
+                'three bands, as in bands=[3, 2, 1]'
+            )
+        return outcome
 
 
 def fit_to_any_channels(pipeline: Pipeline) -> None:
@@ -53,26 +69,8 @@ def _channels(results: dict | None) -> int:
     return image.shape[2] if isinstance(image, np.ndarray) and image.ndim == 3 else 0
 
 
-def _keeping_channels(call: Call, transform: BaseTransform, results: dict) -> dict | None:
-    before = _channels(results)
-    if before in (0, 3) or 'reader' not in results:
-        return call(transform, results)
-    if isinstance(transform, loaded_classes(*_COLOURING)):
-        return _colour(call, transform, results)
-    if isinstance(transform, loaded_classes(*_PAINTING)):
-        return _paint(call, transform, results)
-    outcome = call(transform, results)
-    if before == 1 and isinstance(outcome, dict) and np.ndim(outcome.get('img', 0)) == 2:
-        outcome['img'] = outcome['img'][..., None]  # OpenCV drops the axis of a single channel.
-    # A user's own transform may mean to drop bands, and a wrapper may hold such a transform.
-    module = type(transform).__module__
-    is_stock = module.startswith(('mmdet.', 'mmcv.')) and not module.endswith('.wrappers')
-    if is_stock and before > 3 and 0 < (after := _channels(outcome)) < before:
-        raise ValueError(
-            f'{type(transform).__name__} keeps only {after} of the {before} channels of '
-            f'{results.get("img_path", "a tile")}: take it out of the pipeline, {_REMEDY}'
-        )
-    return outcome
+def _call(transform: BaseTransform, results: dict) -> dict | None:
+    return plain_class(transform).__call__(transform, results)
 
 
 def _with_the_same_draws(groups: list[list[int]]) -> Iterator[list[int]]:
@@ -82,19 +80,19 @@ def _with_the_same_draws(groups: list[list[int]]) -> Iterator[list[int]]:
         yield group
 
 
-def _showing(results: dict, group: list[int]) -> dict:
-    """A copy with those channels, also of the samples that it is to be mixed with."""
-    own = copy.deepcopy(
+def _with_channels(results: dict, group: list[int]) -> dict:
+    """A copy of ``results``, and of the samples to mix with it, with only these channels."""
+    copied = copy.deepcopy(
         {key: results[key] for key in results if key not in ('img', 'mix_results', 'dataset')}
     )
-    own['img'] = np.ascontiguousarray(results['img'][..., group])
+    copied['img'] = np.ascontiguousarray(results['img'][..., group])
     if 'mix_results' in results:
-        own['mix_results'] = [_showing(other, group) for other in results['mix_results']]
-    return own
+        copied['mix_results'] = [_with_channels(other, group) for other in results['mix_results']]
+    return copied
 
 
-def _colour(call: Call, transform: BaseTransform, results: dict) -> dict:
-    """A band beside B, G and R is taken as a grey image, so its brightness and contrast follow theirs."""
+def _colour(transform: BaseTransform, results: dict) -> dict:
+    """A band besides B, G and R is treated as a grey image, with their brightness and contrast."""
     image, count = results['img'], _channels(results)
     groups = [[0, 1, 2]] * (count > 3) + [[band] * 3 for band in range(3 * (count > 3), count)]
     planes = []
@@ -102,18 +100,18 @@ def _colour(call: Call, transform: BaseTransform, results: dict) -> dict:
         pixels = np.ascontiguousarray(image[..., group])
         # YOLOX's transform adds saturation, which would give a grey image a colour.
         if not (count > 3 and group[0] and isinstance(transform, loaded_classes(_HSV))):
-            pixels = (call(transform, dict(results, img=pixels)) or results)['img']
+            pixels = (_call(transform, dict(results, img=pixels)) or results)['img']
         planes.append(pixels if group == [0, 1, 2] else pixels.max(axis=2))
     return dict(results, img=np.dstack(planes))
 
 
-def _paint(call: Call, transform: BaseTransform, results: dict) -> dict | None:
+def _paint(transform: BaseTransform, results: dict) -> dict | None:
     count = _channels(results)
     groups = [
         [min(band, count - 1) for band in range(first, first + 3)] for first in range(0, count, 3)
     ]
     outcomes = [
-        call(_twin(transform, group[0]), _showing(results, group))
+        _call(_twin(transform, group[0]), _with_channels(results, group))
         for group in _with_the_same_draws(groups)
     ]
     if not all(outcomes):
@@ -123,7 +121,7 @@ def _paint(call: Call, transform: BaseTransform, results: dict) -> dict | None:
 
 
 def _twin(transform: BaseTransform, first_band: int) -> BaseTransform:
-    """CachedMosaic and CachedMixUp remember earlier images, so each three channels need their own."""
+    """CachedMosaic and CachedMixUp remember images, so each group of channels needs a copy."""
     if not first_band or 'results_cache' not in vars(transform):
         return transform
     twins = vars(transform).setdefault('twins_by_band', {})

@@ -54,12 +54,12 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
 
     @pipeline.setter
     def pipeline(self, pipeline: Compose) -> None:
-        """``PipelineSwitchHook`` sets another during training."""
+        """``PipelineSwitchHook`` sets another pipeline during training."""
         if self._fully_initialized:  # mmdet's inference API builds a lazy dataset for its classes.
             check_pipeline(pipeline)
-        for step in all_transforms(pipeline):
-            if isinstance(step, LoadRasterTile):
-                step.serve(self.view)
+        for transform in all_transforms(pipeline):
+            if isinstance(transform, LoadRasterTile):
+                transform.serve(self.view)
         self.__dict__['pipeline'] = pipeline
 
     def _join_prefix(self) -> None:
@@ -95,11 +95,10 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
 
     def get_data_info(self, idx: int) -> dict:
         tile = self.tile(idx)
+        in_scene = tile.number - int(self._index.tile_ends[tile.scene])
         record = dict(
-            # Based on the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
-            img_id=self.scene_id(tile.reader)
-            + tile.number
-            - int(self._index.tile_ends[tile.scene]),
+            # From the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
+            img_id=self.scene_id(tile.reader) + in_scene,
             img_path=tile.reader.scene.name,
             width=tile.window[2],
             height=tile.window[3],

@@ -8,7 +8,7 @@ from mmdet.datasets.transforms import PhotoMetricDistortion
 
 from mmext.data.shm_pool import shm_pool
 
-# A strip of this many pixels stays in a core's cache through all the steps.
+# A strip of this many pixels stays in a core's cache through all the operations.
 _STRIP_PIXELS = 32_768
 
 

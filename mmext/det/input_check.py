@@ -1,4 +1,4 @@
-"""Compares a scene with the training imagery: how to bring it to that, and what to warn of."""
+"""Compares a scene with the training imagery: how to convert it, and what to warn of."""
 
 from typing import NamedTuple
 
@@ -22,19 +22,19 @@ class InputMismatch(ValueError):
 
 
 class InputWarning(NamedTuple):
-    """For a warning. Of those of one kind, the first stands for all."""
+    """Of the warnings of one ``kind``, only the first is shown."""
 
     kind: str
-    text: str  # It follows the scene's name.
+    text: str  # In the message, it follows the scene's name.
 
 
 def matching_bands(
     scene: Scene, trained: TrainedImagery, given: bool
 ) -> tuple[list[int], InputWarning | None]:
-    """The bands to read, or none for the scene's own. ``given`` says that the config names those."""
-    own, wanted = channel_colours(scene)[:3], trained.colours
+    """The bands to read, or [] to keep the scene's. ``given``: the config names the bands."""
+    colours, wanted = channel_colours(scene)[:3], trained.colours
     is_users_choice = given and list(scene.bands) != trained.bands
-    if own and set(wanted) == _COLOURS and own != wanted and not is_users_choice:
+    if colours and set(wanted) == _COLOURS and colours != wanted and not is_users_choice:
         if set(scene.colours) >= _COLOURS:
             bands = [scene.colours.index(colour) + 1 for colour in wanted]
             if len(set(bands := [*bands, *scene.bands[3:]])) == len(trained.low):
@@ -55,7 +55,7 @@ def matching_bands(
 
 
 def matching_size(scene: Scene, trained: TrainedImagery) -> tuple[list[int], InputWarning | None]:
-    """The width and height at which it has the training resolution, or none if it has that now."""
+    """The width and height that give the training resolution, or [] if the scene has it now."""
     if not trained.metres:
         return [], None
     finest, coarsest = np.array(trained.metres)
@@ -119,8 +119,8 @@ def check_values(
         if colour == 'alpha' and is_flat and low[channel] < high[channel]:
             raise InputMismatch(
                 f'band {scene.bands[channel]} of {scene.name} only marks which pixels are empty, '
-                'where the model was trained on an image, such as near-infrared: train on the bands '
-                'that this imagery has'
+                'where the model was trained on an image, such as near-infrared: train on the '
+                'bands that this imagery has'
             )
 
     brighter = abs(levels[1]).max() / max(abs(np.r_[low, high]).max(), 1e-30)
@@ -130,18 +130,17 @@ def check_values(
         f'{levels.max():.5g}, and the model '
         f'expects {low.min():.5g} to {high.max():.5g}'
     )
-    # Water and clouds are far from the usual too, so the same type gets the benefit of the warning.
+    # Water and clouds are far from the usual too, so a scene of the same type gets more tolerance.
     is_same_type = dtype in trained.dtypes
     may_be_natural = is_same_type and dtype == 'uint8' and stretch is None
     if max(brighter, dimmer) > (_OTHER_UNIT if is_same_type else _ODD) and not may_be_natural:
         raise values_mismatch(scene, fact)
     slack = (high - low) / 10
     outside = (levels[1] < low - slack) | (levels[1] > high + slack)
+    if outside.any():
+        fact += f'. Channel {outside.argmax() + 1} is mostly outside its range'
     if outside.any() or dimmer > _ODD:
-        which = f' Channel {outside.argmax() + 1} is mostly outside its range.' * bool(
-            outside.any()
-        )
-        return InputWarning('values', f'{fact}.{which} Check its detections by eye')
+        return InputWarning('values', f'{fact}. Check its detections by eye')
     return None
 
 

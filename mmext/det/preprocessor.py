@@ -1,8 +1,7 @@
-"""Lets any detector take any number of bands: their normalisation, and the backbone's first layer."""
+"""Lets any detector take any number of bands: normalises them, and widens the first layer."""
 
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache, partial
 
 import numpy as np
@@ -23,9 +22,9 @@ _FOCUSED = 4  # YOLOX's stem stacks this many shifted copies of the image.
 
 
 class BandPreprocessor(DetDataPreprocessor):
-    """mmdet's ``DetDataPreprocessor`` for ``channels`` bands, with a normalisation that is measured.
+    """mmdet's ``DetDataPreprocessor`` for ``channels`` bands, with a measured normalisation.
 
-    The backbone of the detector that has it gets a first layer for that many bands.
+    The detector's backbone gets a first layer for that many bands.
 
     Args:
         bgr_to_rgb: Reverse the first three channels, as most pretrained weights need.
@@ -45,10 +44,10 @@ class BandPreprocessor(DetDataPreprocessor):
         self.register_buffer('band_mean', torch.zeros(channels))
         self.register_buffer('band_std', torch.zeros(channels))
         self._is_measured = False
-        widen_when_attached(BandPreprocessor)
+        _widen_new_backbones()
 
     def measure_once(self, dataset: Samples) -> None:
-        """From samples as the pipeline gives them. Pixels that are 0 in every band are blank."""
+        """Measures the pipeline's samples. Pixels that are 0 in every band are blank."""
         if self.band_std.all():
             return
         count, sums = 0, torch.zeros(2, self.channels, dtype=torch.float64)
@@ -78,7 +77,7 @@ class BandPreprocessor(DetDataPreprocessor):
             )
 
     def forward(self, data: dict, training: bool = False) -> dict:
-        # Asked only until it holds, since reading a GPU's tensor waits for that GPU.
+        # Checked only until it is true, since reading a GPU's tensor waits for that GPU.
         self._is_measured = self._is_measured or bool(self.band_std.all())
         if not self._is_measured:
             raise ValueError(
@@ -90,44 +89,35 @@ class BandPreprocessor(DetDataPreprocessor):
         for image in self.cast_data(data['inputs']):
             self._check(image)
             images.append((image.float()[self._order] - mean) / std)
-        is_stacked = isinstance(data['inputs'], torch.Tensor)
-        return super().forward(
-            dict(data, inputs=torch.stack(images) if is_stacked else images), training
-        )
+        inputs = torch.stack(images) if isinstance(data['inputs'], torch.Tensor) else images
+        return super().forward(dict(data, inputs=inputs), training)
 
 
 def _images(dataset: Samples) -> Iterator[torch.Tensor]:
-    failures = []
-    with _own_random_numbers():
-        for index in (indices := random.sample(range(len(dataset)), min(len(dataset), _SAMPLES))):
-            try:
-                yield dataset[index]['inputs']
-            except Exception as error:  # Training reports a bad tile when it comes to it.
-                failures.append(error)
-    if len(failures) == len(indices):
-        raise failures[0]
-
-
-@contextmanager
-def _own_random_numbers() -> Iterator[None]:
-    """The same on every rank and at every start, and without a trace on those of training."""
-    state = RngState()
+    """The same images on every rank and at every start. Training's random state is restored."""
+    failures, state = [], RngState()
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
     try:
-        yield
+        for index in (indices := random.sample(range(len(dataset)), min(len(dataset), _SAMPLES))):
+            try:
+                yield dataset[index]['inputs']
+            except Exception as error:  # Training reports a bad tile when it reads it.
+                failures.append(error)
     finally:
         state.restore()
+    if len(failures) == len(indices):
+        raise failures[0]
 
 
 @cache
-def widen_when_attached(preprocessor_class: type[nn.Module]) -> None:
+def _widen_new_backbones() -> None:
     """A detector builds its preprocessor first. Many backbones have no ``in_channels`` to set."""
 
     def on_new_part(owner: nn.Module, name: str, part: nn.Module | None) -> None:
         preprocessor = getattr(owner, 'data_preprocessor', None) if name == 'backbone' else None
-        if part is not None and isinstance(preprocessor, preprocessor_class):
+        if part is not None and isinstance(preprocessor, BandPreprocessor):
             widen(part, preprocessor.channels)
 
     register_module_module_registration_hook(on_new_part)
@@ -139,11 +129,8 @@ def widen(backbone: nn.Module, channels: int) -> None:
     first = next((module for module in backbone.modules() if isinstance(module, nn.Conv2d)), None)
     is_focused = any(type(module).__name__ == 'Focus' for module in backbone.modules())
     copies = _FOCUSED if is_focused else 1
-    if (
-        first is None
-        or first.groups > 1
-        or first.in_channels not in (copies * _RGB, copies * channels)
-    ):
+    accepted = copies * _RGB, copies * channels
+    if first is None or first.groups > 1 or first.in_channels not in accepted:
         raise ValueError(
             f'{type(backbone).__name__} begins with {first}, which cannot be widened to '
             f'channels={channels}: leave out its in_channels, or choose three bands'
@@ -164,13 +151,12 @@ def widen(backbone: nn.Module, channels: int) -> None:
 def _extend_stored(channels: int, copies: int, weights: dict, prefix: str, *_: object) -> None:
     stored = weights.get(f'{prefix}weight')
     if stored is not None and stored.shape[1] == copies * _RGB:
-        weights[f'{prefix}weight'] = extended(
-            stored.unflatten(1, (copies, _RGB)), channels
-        ).flatten(1, 2)
+        widened = extended(stored.unflatten(1, (copies, _RGB)), channels)
+        weights[f'{prefix}weight'] = widened.flatten(1, 2)
 
 
 def extended(rgb: torch.Tensor, channels: int) -> torch.Tensor:
-    """The layer starts as it was: more bands add nothing yet, and fewer act as a grey image."""
+    """Keeps the layer's output: extra bands start at weight 0, and fewer act as a grey image."""
     if channels < _RGB:
         return rgb[:, :, :channels] + rgb[:, :, channels:].sum(dim=2, keepdim=True) / channels
     extra = rgb.new_zeros(*rgb.shape[:2], channels - _RGB, *rgb.shape[3:])

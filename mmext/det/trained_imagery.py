@@ -25,7 +25,7 @@ def levels_of(scene: Scene) -> np.ndarray:
 
 
 def stretch_line(stretch: RescaleBands | None, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The model gets ``(value - offset) * gain`` of each channel. These are the offset and the gain."""
+    """The offset and gain by which the model gets ``(value - offset) * gain`` of each channel."""
     if stretch is None:
         return np.zeros(1), np.ones(1)
     fixed = stretch.percentiles is None
@@ -61,21 +61,22 @@ class TrainedImagery(NamedTuple):
     @classmethod
     def measure(cls, datasets: Sequence[TileDataset]) -> 'TrainedImagery | None':
         """None if no scene shows anything, or if they differ in their number of channels."""
-        scenes, seen, stretches = [], [], [stretch_of(part) for part in datasets]
+        scenes, inputs, stretches = [], [], [stretch_of(part) for part in datasets]
         for dataset, stretch in zip(datasets, stretches, strict=True):
             for scene in sampled(dataset):
                 scenes.append(scene)
-                with suppress(OSError, ValueError):  # Training reports it when it comes to it.
+                with suppress(OSError, ValueError):  # Training reports the error when it meets it.
                     levels = levels_of(scene)
                     offset, gain = stretch_line(stretch, levels)
                     if np.isfinite(levels).all() and levels.any():
-                        seen.append((levels - offset) * gain)
-        if not seen or len({scene.channels for scene in scenes}) > 1:
+                        inputs.append((levels - offset) * gain)
+        if not inputs or len({scene.channels for scene in scenes}) > 1:
             return None
-        lows, _, highs = np.swapaxes(seen, 0, 1)
+        lows, _, highs = np.swapaxes(inputs, 0, 1)
         sides = [pixel_sides(scene.grid) for scene in scenes if scene.grid.crs]
         views = {(scene.bands, tuple(channel_colours(scene)[:3])) for scene in scenes}
         bands, colours = views.pop() if len(views) == 1 else ((), ())
+        encodings = (encoding for part in datasets for encoding in part.encodings)
         return cls(
             sorted({scene.dtype.name for scene in scenes}),
             any(stretches),
@@ -85,11 +86,7 @@ class TrainedImagery(NamedTuple):
             lows.min(axis=0).tolist(),
             highs.max(axis=0).tolist(),
             highs.min(axis=0).tolist(),
-            max(
-                (own for part in datasets for own in part.encodings),
-                key=UNSTATED.__ne__,
-                default=UNSTATED,
-            ),
+            max(encodings, key=UNSTATED.__ne__, default=UNSTATED),
             all(stretch.heeds_all_masks for stretch in stretches if stretch),
         )
 
@@ -101,7 +98,7 @@ class TrainedImagery(NamedTuple):
         return cls(**{name: value for name, value in stored.items() if name != 'version'})
 
     def restore(self, stretch: RescaleBands | None) -> None:
-        """Have it measure a scene's percentiles as it did in training."""
+        """Makes ``stretch`` measure a scene's percentiles as it did in training."""
         if stretch and self.stretched:
             stretch.heeds_all_masks = self.heeds_all_masks
 

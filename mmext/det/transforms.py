@@ -1,4 +1,4 @@
-"""Transforms for tiles, and the refusal of those that would give a wrong sample for one."""
+"""Transforms for tiles, and a check for transforms that would give a wrong sample for a tile."""
 
 import os
 from collections.abc import Sequence
@@ -43,8 +43,8 @@ class LoadRasterTile(BaseTransform):
 
     Args:
         nan_value: Replaces NaN and infinities, with a warning. None keeps them, with a warning.
-        bands, crs, resolution, resampling, gsd, scale_offset: The dataset's, for a pipeline that is
-            used without its dataset and its config.
+        bands, crs, resolution, resampling, gsd, scale_offset: As in the dataset, for a pipeline
+            that is used without its dataset and its config.
     """
 
     def __init__(
@@ -137,7 +137,8 @@ class RescaleBands(BaseTransform):
             pairs = np.atleast_2d(_numbers(in_range))
             if pairs.shape[1:] != (2,) or not (pairs[:, 0] < pairs[:, 1]).all():
                 raise ValueError(
-                    f'in_range={in_range!r} must be (low, high) with low < high, or one pair a channel'
+                    f'in_range={in_range!r} must be (low, high) with low < high, '
+                    'or one pair a channel'
                 )
         else:
             percentiles = (2, 98) if percentiles is None else percentiles
@@ -221,18 +222,18 @@ class RandomTranspose(BaseTransform):
 
 
 def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> None:
-    for step in all_transforms(pipeline):
-        if type(step) in loaded_classes(*_WHOLE_FILE_LOADERS):
-            raise whole_scene_error(type(step).__name__, name)
-        if isinstance(step, LoadAnnotations) and step.with_seg:
+    for transform in all_transforms(pipeline):
+        if type(transform) in loaded_classes(*_WHOLE_FILE_LOADERS):
+            raise whole_scene_error(type(transform).__name__, name)
+        if isinstance(transform, LoadAnnotations) and transform.with_seg:
             raise ValueError(
-                f'{type(step).__name__} in {name} has with_seg=True, but tiles have no semantic '
-                'map: leave it out, with the head that needs it, or use with_mask=True'
+                f'{type(transform).__name__} in {name} has with_seg=True, but tiles have no '
+                f'semantic map: leave it out, with the head that needs it, or use with_mask=True'
             )
 
 
-def whole_scene_error(step: str, name: str = 'the pipeline') -> ValueError:
+def whole_scene_error(transform: str, name: str = 'the pipeline') -> ValueError:
     return ValueError(
-        f"{step} would load the whole scene for one tile's boxes: put "
+        f"{transform} would load the whole scene for one tile's boxes: put "
         f"dict(type='LoadRasterTile') in its place in {name}"
     )

@@ -23,13 +23,12 @@ class GroundTruth:
     boxes: np.ndarray
     labels: np.ndarray
     crowd: np.ndarray
-    areas: np.ndarray | None = None  # By default those of the boxes.
-    masks: np.ndarray | None = None  # If the detections have them too, they are compared instead.
+    areas: np.ndarray | None = None  # By default the areas of the boxes.
+    masks: np.ndarray | None = None  # Are compared instead of boxes, if the detections have masks.
 
     def take(self, rows: np.ndarray) -> 'GroundTruth':
-        return replace(
-            self, **{name: own[rows] for name, own in vars(self).items() if own is not None}
-        )
+        arrays = {name: array[rows] for name, array in vars(self).items() if array is not None}
+        return replace(self, **arrays)
 
 
 def average_precision(
@@ -45,14 +44,14 @@ def average_precision(
     order = np.argsort(-np.concatenate([found.scores for found in ranked]), kind='stable')
     labels = np.concatenate([found.labels for found in ranked])[order]
     true_labels = np.concatenate([truth.labels for truth, _ in scenes])
-    counted = ~np.concatenate([_left_aside(truth) for truth, _ in scenes], axis=-1)
+    counted = ~np.concatenate([_ignored(truth) for truth, _ in scenes], axis=-1)
 
     result = np.full((classes, len(_AREA_RANGES), len(IOU_THRESHOLDS)), np.nan)
     for label in range(classes):
-        own = outcomes[..., order[labels == label]]
+        of_class = outcomes[..., order[labels == label]]
         for size, objects in enumerate(counted[:, true_labels == label].sum(axis=1)):
             if objects:
-                result[label, size] = [_area_under_curve(row, objects) for row in own[size]]
+                result[label, size] = [_area_under_curve(row, objects) for row in of_class[size]]
     return result
 
 
@@ -68,7 +67,7 @@ def _out_of_range(areas: np.ndarray) -> np.ndarray:
     return (areas < _AREA_RANGES[:, :1]) | (areas > _AREA_RANGES[:, 1:])
 
 
-def _left_aside(truth: GroundTruth) -> np.ndarray:
+def _ignored(truth: GroundTruth) -> np.ndarray:
     return truth.crowd | _out_of_range(area(truth.boxes) if truth.areas is None else truth.areas)
 
 
@@ -77,7 +76,7 @@ def _areas(shapes: GroundTruth | Detections) -> np.ndarray:
 
 
 def overlaps(truth: GroundTruth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
-    """Two rows, the detections and the objects of one class that meet, and the IoU of each pair."""
+    """Two rows of indices, of detections and objects of one class that meet, and their IoUs."""
     pairs = touching(found.boxes, truth.boxes)
     guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
     if found.masks is None or truth.masks is None:
@@ -91,13 +90,13 @@ def overlaps(truth: GroundTruth, found: Detections) -> tuple[np.ndarray, np.ndar
 
 
 def _match(truth: GroundTruth, found: Detections) -> np.ndarray:
-    """The outcome of each detection, best first within its class, by area range and threshold."""
+    """The outcomes by area range, threshold and detection. ``found`` is best first in a class."""
     (guess, real), iou = overlaps(truth, found)
     outcomes = np.empty((len(_AREA_RANGES), len(IOU_THRESHOLDS), len(found.scores)), np.int8)
     outcomes[...] = np.where(_out_of_range(_areas(found)), IGNORED, FALSE)[:, None]
     crowd = truth.crowd.tolist()
-    for size, aside in enumerate(_left_aside(truth)):
-        preferred = np.lexsort((-real, -iou, aside[real], guess))
+    for size, ignored in enumerate(_ignored(truth)):
+        preferred = np.lexsort((-real, -iou, ignored[real], guess))
         for level, threshold in enumerate(IOU_THRESHOLDS):
             close = preferred[iou[preferred] >= threshold]
             matches, taken = {}, set()
@@ -105,8 +104,8 @@ def _match(truth: GroundTruth, found: Detections) -> np.ndarray:
                 if one not in matches and (other not in taken or crowd[other]):
                     matches[one] = other
                     taken.add(other)
-            matched_aside = aside[list(matches.values())]
-            outcomes[size, level, list(matches)] = np.where(matched_aside, IGNORED, TRUE)
+            is_ignored = ignored[list(matches.values())]
+            outcomes[size, level, list(matches)] = np.where(is_ignored, IGNORED, TRUE)
     return outcomes
 
 

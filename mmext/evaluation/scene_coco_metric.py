@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from mmext.core.options import true_or_false, whole_number
+from mmext.geo.stitching.merge import Detections
 from mmext.geo.targets.masks import boxes_of
 
-from .average_precision import average_precision
+from .average_precision import GroundTruth, average_precision
 from .scene_metric import SceneMetric, tell_if_nothing_learned
 from .whole_scenes import WholeScene, joined
 
@@ -48,17 +49,13 @@ class SceneCocoMetric(SceneMetric):
         if 'segm' in self.metrics and not has_masks:
             raise ValueError("metric has 'segm', but the model gives no masks: leave it out")
         figures: dict[str, float] = {}
+        classes = len(self.dataset_meta['classes'])
         for kind in self.metrics or _KINDS[: 1 + has_masks]:
             pairs = [_compared(scene, kind) for scene in scenes]
-            precision = average_precision(
-                pairs, len(self.dataset_meta['classes']), self.max_per_scene
-            )
-            # A class's figure is that of the first kind, so that masks do not change what it means.
-            figures |= {
-                key: value
-                for key, value in self._named(kind, precision).items()
-                if key not in figures
-            }
+            precision = average_precision(pairs, classes, self.max_per_scene)
+            # A class's AP comes from the first kind, so that masks do not change what it means.
+            for key, value in self._named(kind, precision).items():
+                figures.setdefault(key, value)
         if (best := max(figures[key] for key in figures if key.endswith('_mAP_50'))) >= 0:
             tell_if_nothing_learned('AP50', best)
         return figures
@@ -81,7 +78,7 @@ class SceneCocoMetric(SceneMetric):
         }
 
 
-def _compared(scene: WholeScene, kind: str) -> tuple:
+def _compared(scene: WholeScene, kind: str) -> tuple[GroundTruth, Detections]:
     truth, found = scene.truth, scene.found
     if kind == 'bbox' or truth.masks is None or found.masks is None:
         return replace(truth, masks=None), replace(found, masks=None)

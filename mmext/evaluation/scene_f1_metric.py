@@ -1,7 +1,7 @@
 """Precision, recall and F1 over whole scenes, with detections paired one to one with labels.
 
 The pairing has as many pairs as is possible, at every threshold. Giving each detection its nearest
-label would not: in a row of trees, one may take the only label that its neighbour could have.
+label would not: in a row of trees, a detection may take its neighbour's only possible label.
 """
 
 from collections import defaultdict, deque
@@ -42,58 +42,51 @@ class Counts(NamedTuple):
         )
 
 
-def pairs_by_overlap(truth: GroundTruth, found: Detections, least_iou: float) -> np.ndarray:
-    """Two rows: detections, and the labels that they may be paired with."""
-    pairs, iou = overlaps(truth, found)
-    return pairs[:, iou >= least_iou]
-
-
 def pairs_by_distance(found: np.ndarray, true: np.ndarray, most: float) -> np.ndarray:
-    """Likewise, from points."""
+    """Two rows of indices: the found and the true points that are at most ``most`` apart."""
     near = KDTree(found).sparse_distance_matrix(KDTree(true), most + 1e-6, output_type='ndarray')
     return np.array([near['i'], near['j']], int)
 
 
 def in_crowds(truth: GroundTruth, found: Detections) -> np.ndarray:
-    """Likewise: detections, and the ignored labels whose box has their centre."""
+    """Two rows of indices: detections, and the ignored labels whose box has their centre."""
     crowds = np.flatnonzero(truth.crowd)
     guess, crowd = touching(np.tile(centres(found.boxes), 2), truth.boxes[crowds])
     return np.array([guess, crowds[crowd]])
 
 
 def outcomes_of(truth: GroundTruth, found: Detections, pairs: np.ndarray) -> np.ndarray:
-    """For each detection. One that finds only an ignored label is neither a hit nor a false alarm."""
+    """Each detection's outcome. It is IGNORED if the detection finds only an ignored label."""
     return outcomes_and_misses(truth, found, pairs)[0]
 
 
 def outcomes_and_misses(
     truth: GroundTruth, found: Detections, pairs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The second says which labels have no detection."""
+    """Each detection's outcome, and a mask of the labels that have no detection."""
     guess, real = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
     outcomes = np.full(len(found.scores), FALSE, np.int8)
     outcomes[guess[truth.crowd[real]]] = IGNORED
     choices = defaultdict(list)
-    for one, label in zip(
-        *(row[~truth.crowd[real]].tolist() for row in (guess, real)), strict=True
-    ):
-        choices[one].append(label)
+    counted = ~truth.crowd[real]
+    for detection, label in zip(guess[counted].tolist(), real[counted].tolist(), strict=True):
+        choices[detection].append(label)
     pairing = _Pairing(choices)
-    for one in np.argsort(-found.scores, kind='stable').tolist():
-        if one in choices and pairing.add(one):
-            outcomes[one] = TRUE
+    for detection in np.argsort(-found.scores, kind='stable').tolist():
+        if detection in choices and pairing.add(detection):
+            outcomes[detection] = TRUE
     missed = ~truth.crowd
     missed[list(pairing.holder)] = False
     return outcomes, missed
 
 
 class _Pairing:
-    """A detection that has a label keeps one, but may have to take another to make room."""
+    """A paired detection stays paired, but may move to another label to free its current one."""
 
     def __init__(self, choices: dict[int, list[int]]) -> None:
         self._choices = choices
-        self.holder: dict[int, int] = {}  # By label.
-        self._settled: set[int] = set()  # Labels whose holders can never make room.
+        self.holder: dict[int, int] = {}  # Label -> its detection.
+        self._settled: set[int] = set()  # Labels whose detections can never move.
 
     def add(self, detection: int) -> bool:
         """Searches for a chain of moves that ends at a free label."""
@@ -117,13 +110,16 @@ class _Pairing:
 
 
 def best_threshold(scores: np.ndarray, outcomes: np.ndarray, objects: int) -> float | None:
-    """The highest with the best F1, in as few decimals as keep the same detections. None if no hit."""
+    """The highest threshold with the best F1, or None if there is no hit.
+
+    It has as few decimals as keep the same detections.
+    """
     if not (outcomes == TRUE).any():
         return None
     order = np.argsort(-scores, kind='stable')
     scores, outcomes = scores[order], outcomes[order]
     f1 = np.cumsum(outcomes == TRUE) / (np.cumsum(outcomes != IGNORED) + objects)
-    f1[:-1][scores[:-1] == scores[1:]] = 0  # No threshold parts equal scores.
+    f1[:-1][scores[:-1] == scores[1:]] = 0  # No threshold separates equal scores.
     last = int(f1.argmax())
     lowest, below = float(scores[last]), scores[last + 1] if last + 1 < len(scores) else 0
     rounded = (float(np.floor(lowest * 10**n + 1e-4) / 10**n) for n in range(2, 8))
@@ -135,9 +131,9 @@ class SceneF1Metric(SceneMetric):
 
     Args:
         iou_thr: A detection may be paired with a label whose box it overlaps this much.
-        max_distance: Instead, with one whose centre is within this many metres of its own.
-        score_thr: Only detections with this score count. By default it is the one with the best F1,
-            and in a Runner's test the one that validation has left in the checkpoint.
+        max_distance: Instead, with a label whose centre is within this many metres of its centre.
+        score_thr: Only detections from this score on count. The default is the threshold with the
+            best F1, or in a Runner's test the threshold that validation stored in the checkpoint.
     """
 
     default_prefix = 'f1'
@@ -155,7 +151,7 @@ class SceneF1Metric(SceneMetric):
             None if max_distance is None else positive_number(max_distance, 'max_distance')
         )
         self.score_thr = None if score_thr is None else share(score_thr, 'score_thr')
-        self.used_score_thr: float | None = None  # By the last evaluation, on every rank.
+        self.used_score_thr: float | None = None  # Of the last evaluation. It is set on every rank.
         self.last_f1: float | None = None
 
     def evaluate(self, size: int) -> dict:
@@ -171,7 +167,7 @@ class SceneF1Metric(SceneMetric):
             threshold = best or float(DEFAULT_SCORE_THR)
             origin = 'the best on these scenes' if best else 'as no other gives a hit either'
         scenes = self.kept(joined(apart, threshold))
-        scores, outcomes = self._judged(scenes)
+        scores, outcomes = self._scores_and_outcomes(scenes)
         labels = np.concatenate([scene.found.labels for scene in scenes])
         true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])
         kept = scores >= np.float32(threshold)  # The type that scores were made in.
@@ -180,10 +176,8 @@ class SceneF1Metric(SceneMetric):
             (str(name), Counts.of(outcomes[kept & (labels == n)], int((true == n).sum())))
             for n, name in enumerate(self.dataset_meta['classes'])
         ]
-        self._log(
-            [*by_class, ('all', total)] if len(by_class) > 1 else by_class,
-            f'{threshold:g} ({origin})',
-        )
+        lines = [*by_class, ('all', total)] if len(by_class) > 1 else by_class
+        self._log(lines, f'{threshold:g} ({origin})')
         if len(true):
             tell_if_nothing_learned('F1', total.figures()['f1'])
         return dict(total.figures(), score_thr=threshold, **total._asdict())
@@ -193,10 +187,9 @@ class SceneF1Metric(SceneMetric):
 
     def _best(self, scenes: Sequence[WholeScene]) -> float | None:
         objects = sum(int((~scene.truth.crowd).sum()) for scene in scenes)
-        return best_threshold(*self._judged(scenes), objects)
+        return best_threshold(*self._scores_and_outcomes(scenes), objects)
 
-    def _judged(self, scenes: Sequence[WholeScene]) -> tuple[np.ndarray, np.ndarray]:
-        """The score and the outcome of each detection."""
+    def _scores_and_outcomes(self, scenes: Sequence[WholeScene]) -> tuple[np.ndarray, np.ndarray]:
         outcomes = [outcomes_of(scene.truth, scene.found, self.pairs(scene)) for scene in scenes]
         return np.concatenate([scene.found.scores for scene in scenes]), np.concatenate(outcomes)
 
@@ -209,7 +202,8 @@ class SceneF1Metric(SceneMetric):
         """Two rows: detections, and the labels that they may be paired with."""
         truth, found = scene.truth, scene.found
         if self.max_distance is None:
-            return pairs_by_overlap(truth, found, self.iou_thr)
+            overlapping, iou = overlaps(truth, found)
+            return overlapping[:, iou >= self.iou_thr]
         if scene.grid.crs is None:
             raise ValueError(
                 f'max_distance={self.max_distance:g} is in metres, but {scene.path} has no CRS: '

@@ -46,7 +46,7 @@ class _ScoredTile:
     objects: np.ndarray  # As ``TileIndex.whole_objects`` gives them.
     found: Detections
     georeference: tuple | None
-    ground: bytes | None  # What is scored of it, as WKB, under an aoi or a split.
+    ground: bytes | None  # The scored part of the tile as WKB, under an aoi or a split.
     true_masks: list[Mask] | None
     extents: np.ndarray
     cut: np.ndarray  # Which detections another scene may show more of.
@@ -55,30 +55,28 @@ class _ScoredTile:
 def tell_if_nothing_learned(name: str, figure: float) -> None:
     if figure < LEAST_LEARNED:
         get_logger().warning(
-            f'The model has learned next to nothing that holds on these scenes: {name} is {figure:.3f}. '
-            'If training is over, check with `mmext browse` that the labels lie on their objects, '
-            'and then add labels or epochs.'
+            f'The model has learned next to nothing that holds on these scenes: {name} is '
+            f'{figure:.3f}. If training is over, check with `mmext browse` that the labels lie on '
+            f'their objects, and then add labels or epochs.'
         )
 
 
 class SceneMetric(BaseMetric):
-    scores_masks = False  # If the model gives any.
-    kept_scenes: list[WholeScene] | None = None  # Set it to a list, and rank 0 fills that.
+    scores_masks = False  # Whether to score masks, if the model gives any.
+    kept_scenes: list[WholeScene] | None = None  # If set to a list, rank 0 puts the scenes in it.
 
     def process(self, data_batch: DataBatch, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
             if 'scene_objects' not in sample:
                 raise ValueError(
-                    f'{type(self).__name__} got {sample.get("img_path")}, which is not a tile packed '
-                    "by a CachedRasterDataset's own pipeline: use CocoMetric for it"
+                    f'{type(self).__name__} got {sample.get("img_path")}, which is not a tile '
+                    f"packed by a CachedRasterDataset's own pipeline: use CocoMetric for it"
                 )
             predicted, window = sample['pred_instances'], sample['window']
             found, true_masks = as_detections(predicted), None
             if self.scores_masks and 'masks' in predicted and 'instances' in sample:
                 found.masks = predicted_masks(predicted['masks'], *window[:2])
-                true_masks = [
-                    Mask.of_rings(one['mask'], *window[:2]) for one in sample['instances']
-                ]
+                true_masks = [Mask.of_rings(i['mask'], *window[:2]) for i in sample['instances']]
             found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
             scene_id, *size = sample['scene']
             facts = sample.get('scene_tiles', 0), sample.get('img_path', '')
@@ -97,7 +95,7 @@ class SceneMetric(BaseMetric):
         return scenes
 
     def scenes_of(self, results: list[_ScoredTile]) -> list[WholeScene]:
-        """Each by itself: an object that several show is still in each. ``joined`` comes next."""
+        """The separate scenes. An object that several show is in each, until ``joined`` runs."""
         if not results:
             raise ValueError(
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
@@ -129,27 +127,25 @@ def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
     found, members, _ = merge_tiles([(tile.window, tile.found) for tile in tiles], scene.size)
     extents = np.concatenate([tile.extents for tile in tiles])[firsts].astype(float)
     parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
-    cut = np.array([any(map(parts_cut.__getitem__, own)) for own in members], bool)
+    cut = np.array([any(map(parts_cut.__getitem__, group)) for group in members], bool)
 
     if all(tile.true_masks is not None for tile in tiles):
-        seen = np.concatenate([tile.found.masks for tile in tiles])
-        found.masks = np.array([union(list(seen[own])) for own in members], object)
+        tile_masks = np.concatenate([tile.found.masks for tile in tiles])
+        found.masks = np.array([union(list(tile_masks[group])) for group in members], object)
         pieces = defaultdict(list)
-        for owner, mask in zip(
-            owners, (m for tile in tiles for m in tile.true_masks or ()), strict=True
-        ):
+        true_masks = (mask for tile in tiles for mask in tile.true_masks or ())
+        for owner, mask in zip(owners, true_masks, strict=True):
             pieces[owner].append(mask)
         truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
     ground = None
     if tiles[0].ground is not None:
         ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
         truth = replace(truth, boxes=_as_shown(tiles, parts, owners))
-        # Where its tiles end, as at the border of a split, another scene's may show more.
+        # Where the tiles end, as at a split's border, another scene may show more of an object.
         shown = shapely.union_all([shapely.box(x, y, x + w, y + h) for x, y, w, h in windows])
         shapely.prepare(shown)
-        cut |= ~shapely.covers(
-            shown, shapely.box(*(found.boxes + np.array([-1, -1, 1, 1]) * EDGE).T)
-        )
+        grown = found.boxes + np.array([-1, -1, 1, 1]) * EDGE
+        cut |= ~shapely.covers(shown, shapely.box(*grown.T))
     transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
     placed = Grid(*scene.size, Affine(*transform), crs), truth, points, found
     return WholeScene(scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut)
@@ -165,11 +161,11 @@ def _as_shown(tiles: list[_ScoredTile], parts: np.ndarray, owners: np.ndarray) -
 
 
 def _by_scene(results: list[_ScoredTile]) -> dict[_Scene, dict[Window, _ScoredTile]]:
-    """Paths with one id are machines' copies of one scene, unless a tile has come from two of them."""
+    """Paths with one id are machines' copies of a scene, unless two of them gave the same tile."""
     paths = defaultdict(set)
     for tile in results:
         paths[tile.scene.id, tile.window].add(tile.scene.path)
-    lookalikes = {scene_id for (scene_id, _), seen in paths.items() if len(seen) > 1}
+    lookalikes = {scene_id for (scene_id, _), sources in paths.items() if len(sources) > 1}
     first_copies: dict[int, _Scene] = {}
     by_scene: dict[_Scene, dict[Window, _ScoredTile]] = defaultdict(dict)
     for tile in results:

@@ -9,7 +9,7 @@ _KEY, _VERSION = 'mmext_score_thr', 1
 
 
 class _Fallback(float):
-    """A default that can be told from the same number, given."""
+    """A default that ``is`` tells apart from the same number given by the user."""
 
 
 DEFAULT_SCORE_THR = _Fallback(0.3)  # For a checkpoint that has none.
@@ -19,7 +19,7 @@ LEAST_LEARNED = 0.05  # An F1 or an AP50 below this is what chance gives.
 class Threshold(NamedTuple):
     score_thr: float
     step: int  # It was found with the weights of this step.
-    f1: float | None = None  # That validation's.
+    f1: float | None = None  # The F1 of that validation.
 
     @classmethod
     def of(cls, checkpoint: Mapping) -> 'Threshold | None':

@@ -1,6 +1,6 @@
-"""Has a metric count each object once, however many scenes of a mosaic show it.
+"""Makes a metric count each object once, however many scenes of a mosaic show it.
 
-Each label and each detection ends up in one scene. A detection goes to that of the label beside it.
+Each label and each detection ends up in one scene. A detection joins its nearest label's scene.
 """
 
 import sqlite3
@@ -35,7 +35,7 @@ class WholeScene(NamedTuple):
     id: int
     windows: np.ndarray  # Of its tiles.
     mosaic: int
-    ground: shapely.Geometry | None  # What is scored of it, under an aoi or a split.
+    ground: shapely.Geometry | None  # The scored part of the scene, under an aoi or a split.
     # Until the scenes are joined: the labels' ``TileIndex.object_extents``, and the cut detections.
     extents: np.ndarray
     cut: np.ndarray
@@ -53,39 +53,39 @@ class _Seams:
             [n for near in borders.near[place] for n in borders.scenes_in[near] if n != number]
             for number, place in enumerate(borders.place_of)
         ]
-        self._borders = borders
+        self.borders = borders
 
     def rows_near(self, scene: int, boxes: np.ndarray) -> np.ndarray:
-        shared = self._borders.shared(self._borders.place_of[scene])
+        shared = self.borders.shared(self.borders.place_of[scene])
         return np.flatnonzero(shapely.intersects(shared, shapely.box(*boxes.T)))
 
 
 def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]]:
     """The groups of labels that are one object. Their boxes may reach beyond their scene."""
     seams, pairs = _Seams(borders), []
-    rows = [seams.rows_near(number, own.boxes) for number, own in enumerate(labels)]
-    near = [Sightings(*(part[rows[n]] for part in own)) for n, own in enumerate(labels)]
+    rows = [seams.rows_near(number, scene.boxes) for number, scene in enumerate(labels)]
+    near = [Sightings(*(part[rows[n]] for part in scene)) for n, scene in enumerate(labels)]
     for one, others in enumerate(seams.near):
         for other in (other for other in others if other > one):
             boxes = _moved(near[other].boxes, seams.grids[other], seams.grids[one])
             found = similarity_of(near[one], near[other]._replace(boxes=boxes))
             for ours, theirs, similarity in zip(*(part.tolist() for part in found), strict=True):
                 pairs.append((-similarity, (one, rows[one][ours]), (other, rows[other][theirs])))
-    things = sorted({thing for pair in pairs for thing in pair[1:]})
-    numbers = {thing: number for number, thing in enumerate(things)}
+    members = sorted({member for pair in pairs for member in pair[1:]})
+    numbers = {member: number for number, member in enumerate(members)}
     links = np.array([(numbers[a], numbers[b]) for _, a, b in sorted(pairs)], int)
-    marks = {number: {thing[0]} for number, thing in enumerate(things)}
-    return [sorted(things[number] for number in group) for group in groups(links, marks)]
+    marks = {number: {member[0]} for number, member in enumerate(members)}
+    return [sorted(members[number] for number in group) for group in groups(links, marks)]
 
 
 def joined(scenes: Sequence[WholeScene], score_thr: float = 0) -> list[WholeScene]:
-    """With what lies on their ground. At a ``score_thr``, ``predict`` would write those detections."""
+    """Each object once, if on scored ground. The detections are ``predict``'s at ``score_thr``."""
     borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
-    if any(borders.near):
-        scenes = _join_found(_join_labels(scenes, borders), borders, score_thr)
-    seams = _Seams(borders)
+    seams, has_seams = _Seams(borders), any(borders.near)
+    if has_seams:
+        scenes = _join_found(_join_labels(scenes, borders), seams, score_thr)
     scenes = [_on_its_ground(scenes, number, seams.near[number]) for number in range(len(scenes))]
-    return _by_their_labels(scenes, borders) if any(borders.near) else scenes
+    return _by_their_labels(scenes, seams) if has_seams else scenes
 
 
 def _on_its_ground(scenes: Sequence[WholeScene], number: int, near: list[int]) -> WholeScene:
@@ -116,25 +116,25 @@ def _join_labels(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeSc
     kept = [np.ones(len(scene.centres), bool) for scene in scenes]
     for group in same_labels(borders, sightings):
         shown, crowd, clipped = np.array([scenes[n].extents[row, 4:] for n, row in group]).T
-        home, own = group[np.lexsort((-shown, clipped, crowd))[0]]
+        home, best = group[np.lexsort((-shown, clipped, crowd))[0]]
         truth, grid = new[home].truth, scenes[home].grid
         for number, row in group:
-            kept[number][row] = (number, row) == (home, own)
-        extent = scenes[home].extents[own]
-        if not extent[6] and np.allclose(extent[:4], truth.boxes[own], 0, 0.1):
+            kept[number][row] = (number, row) == (home, best)
+        extent = scenes[home].extents[best]
+        if not extent[6] and np.allclose(extent[:4], truth.boxes[best], 0, 0.1):
             continue  # That scene shows all of it.
         boxes = np.array([_moved(scenes[n].truth.boxes[r], scenes[n].grid, grid) for n, r in group])
         whole = _around(boxes)
-        if np.allclose(new[home].centres[own], centres(truth.boxes[[own]])):  # It is no point.
-            new[home].centres[own] = centres(whole[None])
+        if np.allclose(new[home].centres[best], centres(truth.boxes[[best]])):  # Not a point label.
+            new[home].centres[best] = centres(whole[None])
         if truth.areas is not None:
-            truth.areas[own] *= area(whole[None])[0] / max(area(truth.boxes[[own]])[0], 1e-9)
+            truth.areas[best] *= area(whole[None])[0] / max(area(truth.boxes[[best]])[0], 1e-9)
         # Parts that are each too small to count may together be enough.
         enough = shown.sum() * min(1, area(whole[None])[0] / max(area(boxes).sum(), 1e-9)) >= 1
-        truth.boxes[own], truth.crowd[own] = whole, crowd.all() or not enough
+        truth.boxes[best], truth.crowd[best] = whole, crowd.all() or not enough
         if truth.masks is not None:
             parts = [(scenes[n].truth.masks[r], scenes[n].grid) for n, r in group]  # type: ignore[index]
-            truth.masks[own] = union([mask.moved(source, grid) for mask, source in parts])
+            truth.masks[best] = union([mask.moved(source, grid) for mask, source in parts])
     return [
         scene._replace(truth=scene.truth.take(rows), centres=scene.centres[rows])
         for scene, rows in zip(new, kept, strict=True)
@@ -145,29 +145,28 @@ def _around(boxes: np.ndarray) -> np.ndarray:
     return np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)]
 
 
-def _join_found(scenes: list[WholeScene], borders: Borders, score_thr: float) -> list[WholeScene]:
-    seams, given = _Seams(borders), list[Row]()
+def _join_found(scenes: list[WholeScene], seams: _Seams, score_thr: float) -> list[WholeScene]:
+    given: list[Row] = []
     new = [scene.found.take(np.arange(len(scene.cut))) for scene in scenes]
     kept = [np.ones(len(scene.cut), bool) for scene in scenes]
     with closing(sqlite3.connect(':memory:')) as file:
-        object_store = ObjectStore(file, borders, score_thr)
+        object_store = ObjectStore(file, seams.borders, score_thr)
         for number, (found, cut) in enumerate((scene.found, scene.cut) for scene in scenes):
             rows = seams.rows_near(number, found.boxes)
             kept[number][rows] = False
             rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
-            object_store.add(
-                number, [SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))]
-            )
+            at_seams = SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))
+            object_store.add(number, [at_seams])
             given += [(number, row) for row in rows.tolist()]
         objects = [[given[part.id] for part in parts] for parts in object_store.objects()]
     for group in objects:
-        (home, own), grid = group[0], scenes[group[0][0]].grid
-        kept[home][own] = True
+        (home, best), grid = group[0], scenes[group[0][0]].grid
+        kept[home][best] = True
         if len(group) > 1:
             parts = [_found_on(grid, scenes[n], np.array([row])) for n, row in group]
-            new[home].boxes[own] = _around(np.vstack([part.boxes for part in parts]))
+            new[home].boxes[best] = _around(np.vstack([part.boxes for part in parts]))
             if (masks := new[home].masks) is not None:
-                masks[own] = union([part.masks[0] for part in parts if part.masks is not None])
+                masks[best] = union([part.masks[0] for part in parts if part.masks is not None])
     return [s._replace(found=f.take(rows)) for s, f, rows in zip(scenes, new, kept, strict=True)]
 
 
@@ -178,8 +177,8 @@ def _found_on(grid: Grid, scene: WholeScene, rows: np.ndarray) -> Detections:
     return replace(found, boxes=_moved(found.boxes, scene.grid, grid))
 
 
-def _by_their_labels(scenes: list[WholeScene], borders: Borders) -> list[WholeScene]:
-    seams, parts = _Seams(borders), defaultdict(list)
+def _by_their_labels(scenes: list[WholeScene], seams: _Seams) -> list[WholeScene]:
+    parts = defaultdict(list)
     at_seams = [
         scene.truth.take(seams.rows_near(number, _reach(scene.truth.boxes)))
         for number, scene in enumerate(scenes)
@@ -198,8 +197,8 @@ def _by_their_labels(scenes: list[WholeScene], borders: Borders) -> list[WholeSc
             homes[guess] = owners[real]
         for home in {number, *homes.tolist()}:
             rows = np.flatnonzero(homes == home)
-            own = found.take(rows) if home == number else _found_on(scenes[home].grid, scene, rows)
-            parts[home].append(own)
+            part = found.take(rows) if home == number else _found_on(scenes[home].grid, scene, rows)
+            parts[home].append(part)
     return [scene._replace(found=Detections.joined(parts[n])) for n, scene in enumerate(scenes)]
 
 
@@ -209,7 +208,7 @@ def _reach(boxes: np.ndarray) -> np.ndarray:
 
 
 def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Two rows: detections, and the label of its class that each overlaps most, or is nearest to."""
+    """Two rows: detections, and the label of its class that each overlaps most or is nearest."""
     pairs = touching(found.boxes, _reach(boxes))
     guess, real = pairs = pairs[:, found.labels[pairs[0]] == labels[pairs[1]]]
     first, second = found.boxes[guess], boxes[real]

@@ -1,1 +1,1 @@
-"""`mmext predict`."""
+"""`mmext predict`: runs a trained detector over whole scenes, and writes a map."""

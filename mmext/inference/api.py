@@ -36,24 +36,21 @@ def predict_scenes(
 ) -> int:
     """Detect objects in ``scenes``, write them to ``output``, and return how many there are.
 
-    It is ``mmext predict`` in this one process, and the options are that command's flags.
-    ``progress`` is called with the tiles done and the tiles in all.
+    It runs ``mmext predict`` in this process, and the options are that command's flags.
+    ``progress`` is called with the number of tiles done and the total.
 
     Args:
-        score_thr: By default the one that validation has left in the checkpoint, or else 0.3.
+        score_thr: By default the threshold that validation stored in the checkpoint, or else 0.3.
         aoi: The area to map. By default the config's, and with False all of the scenes.
         skip_bad: If a scene was left out, ``OUTPUT.skipped.txt`` exists afterwards.
     """
+    arguments = dict(locals())
 
-    given = dict(locals())
-
-    def of_tiles(stage: Stage, done: int, total: int | None) -> None:
+    def report_tiles(stage: Stage, done: int, total: int | None) -> None:
         if progress and total and stage == 'Tiles':
             progress(done, total)
 
     share(score_thr, 'score_thr')
-    given['config'] = (
-        copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
-    )
-    request = PredictRequest.of(given)
-    return Predictor(request, of_tiles).complete().detections
+    config = copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
+    request = PredictRequest.of(dict(arguments, config=config))
+    return Predictor(request, report_tiles).complete().detections

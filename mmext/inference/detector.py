@@ -1,4 +1,4 @@
-"""The trained model, with all that decides what it finds in a tile."""
+"""The trained model, with the settings that decide what it finds in a tile."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pprint import pformat
 
-import mmdet.models  # noqa: F401  (Now, so that a helper has it by the time of its job_settings.)
+import mmdet.models  # noqa: F401  (A helper imports it while it waits for the leader.)
 import torch
 from mmdet.structures import DetDataSample
 from mmengine.config import Config, ConfigDict
@@ -26,8 +26,8 @@ from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
 from .tasks import digest
 from .tile_source import TileSource
 
-_SIDE = 192
-_STEP = 61  # Of a layer's numbers, one in so many is compared.
+_TRIAL_SIDE = 192
+_STRIDE = 61  # A trial compares only every 61st number of a layer's output.
 _TOLERANCE = 1e-3
 
 
@@ -40,12 +40,12 @@ class Detector:
         self.imagery = TrainedImagery.of(stored.get('meta', {}))
         if self.imagery:
             self.tiles.follow(self.imagery)
-        self.validated = kept = Threshold.of(stored)
-        self.kept_threshold = kept if score_thr is DEFAULT_SCORE_THR else None
+        self.validated = stored_thr = Threshold.of(stored)
+        self.kept_threshold = stored_thr if score_thr is DEFAULT_SCORE_THR else None
         self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
         self.on_cpu = get_device() == 'cpu'
         self.settings = {
-            'checkpoint': self._weights(),
+            'checkpoint': self._weights_digest(),
             'model': _digest_of(model_options(config)),
             'test_dataloader': _digest_of(
                 dict(self.tiles.options, batch_size=self.tiles.batch_size)
@@ -54,7 +54,7 @@ class Detector:
             '--boxes': str(boxes_only),
         }
 
-    def _weights(self) -> str:
+    def _weights_digest(self) -> str:
         weights = hashlib.blake2b(digest_size=16)
         for tensor in self.model.state_dict().values():
             if isinstance(tensor, torch.Tensor):
@@ -63,14 +63,14 @@ class Detector:
 
 
 def _digest_of(options: dict) -> str:
-    """Whatever the order of the keys, which a config's copy in the work folder changes."""
+    """Ignores the order of the keys, which differs in the config's copy in the work folder."""
     return digest(pformat(ConfigDict(options).to_dict()))
 
 
 def _load_trained(
     config: Config, path: str, classes: Sequence | None
 ) -> tuple[BaseModel, list, dict]:
-    """The model, ready to predict; the given classes or else the checkpoint's; and the checkpoint."""
+    """Returns the model in eval mode, the classes (given, or else stored), and the checkpoint."""
     model = build_model(model_options(config))
     stored = load_fitting(model, path, partial(load_checkpoint, model, path, map_location='cpu'))
     if not (names := check_class_names(path, stored, classes)):
@@ -87,46 +87,46 @@ def try_channels_last(model: BaseModel, channels: int) -> bool:
     """A CPU's convolutions are about 1.5 times as fast if a pixel's channels lie side by side.
 
     But some code reads a tensor's memory as if they did not, with an error or with a wrong result.
-    So the model keeps that layout only if all its layers give the same on a trial tile.
+    So the model keeps that layout only if no layer's output changes on a trial tile.
     """
     if not (convolutions := [m for m in model.modules() if isinstance(m, nn.Conv2d)]):
         return False
     for module in model.modules():
         if type(module).__module__.startswith('mmcv.ops'):
-            module.register_forward_pre_hook(_in_the_usual_layout)
+            module.register_forward_pre_hook(_contiguous_inputs)
     with suppress(Exception):  # A real tile will show whatever is wrong with the model itself.
         usual = _trial(model, channels)
-        _lay_out(convolutions, torch.channels_last)
+        _set_layout(convolutions, torch.channels_last)
         pairs = zip(usual, _trial(model, channels), strict=True)
         if all((one - other).abs().max() <= _TOLERANCE * one.abs().max() for one, other in pairs):
             return True
-    _lay_out(convolutions, torch.contiguous_format)
+    _set_layout(convolutions, torch.contiguous_format)
     return False
 
 
-def _lay_out(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:
+def _set_layout(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:
     for convolution in convolutions:
         convolution.weight.data = convolution.weight.data.clone(memory_format=layout)
 
 
-def _in_the_usual_layout(module: nn.Module, inputs: tuple) -> tuple:
-    return tuple(one.contiguous() if isinstance(one, torch.Tensor) else one for one in inputs)
+def _contiguous_inputs(module: nn.Module, inputs: tuple) -> tuple:
+    return tuple(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in inputs)
 
 
 def _trial(model: BaseModel, channels: int) -> list[torch.Tensor]:
-    """What the layers give for a tile of noise, which is the same in every process."""
+    """The layers' outputs for a tile of noise, which is the same in every process."""
     outputs = []
 
-    def note(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
+    def record(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
         if output.numel():
-            outputs.append(output.flatten()[::_STEP].clone())
+            outputs.append(output.flatten()[::_STRIDE].clone())
 
     noise = torch.Generator().manual_seed(0)
-    image = torch.randint(256, (channels, _SIDE, _SIDE), generator=noise, dtype=torch.uint8)
-    shape = _SIDE, _SIDE
+    shape = _TRIAL_SIDE, _TRIAL_SIDE
+    image = torch.randint(256, (channels, *shape), generator=noise, dtype=torch.uint8)
     sample = DetDataSample(metainfo=dict(img_shape=shape, ori_shape=shape, scale_factor=(1.0, 1.0)))
     with ExitStack() as hooks, torch.no_grad():
         for layer in (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)):
-            hooks.enter_context(layer.register_forward_hook(note))
+            hooks.enter_context(layer.register_forward_hook(record))
         model.test_step(dict(inputs=[image], data_samples=[sample]))
     return outputs

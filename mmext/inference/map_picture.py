@@ -40,16 +40,16 @@ def draw_map(
     groups = _adjoining(scenes)
     group_of = {scene: number for number, group in enumerate(groups) for scene in group}
     counts = Counter(dict.fromkeys(range(len(groups)), 0))
-    for some in features():
-        counts[group_of[some.scene]] += len(some.shapes)
+    for batch in features():
+        counts[group_of[batch.scene]] += len(batch.shapes)
     chosen = [number for number, _ in counts.most_common(_MOST_PANELS)]
     columns = math.ceil(math.sqrt(len(chosen)))
     panels = {number: _Panel(groups[number], columns) for number in chosen}
     shown: set[int] = set()
-    for some in features():
-        if panel := panels.get(group_of[some.scene]):
-            shown.update(some.labels.tolist())
-            panel.draw(some)
+    for batch in features():
+        if panel := panels.get(group_of[batch.scene]):
+            shown.update(batch.labels.tolist())
+            panel.draw(batch)
 
     height, width = np.max([panel.pixels.shape[:2] for panel in panels.values()], axis=0)
     rows = math.ceil(len(chosen) / columns)
@@ -79,7 +79,7 @@ def _adjoining(scenes: Sequence[Scene]) -> list[list[Scene]]:
 
 
 class _Panel:
-    """It lies as the first of its scenes does."""
+    """One area of the picture, in the CRS and orientation of its first scene."""
 
     def __init__(self, scenes: list[Scene], columns: int) -> None:
         home = scenes[0].grid
@@ -101,20 +101,18 @@ class _Panel:
         bounds = shapely.bounds(frame)[0].round().clip(0, (grid.width, grid.height) * 2)
         left, top, right, bottom = bounds.astype(int).tolist()
         if right > left and bottom > top:
+            width, height = right - left, bottom - top
             origin = grid.transform * Affine.translation(left, top)
-            reader = SceneReader(
-                resampled(scene, Grid(right - left, bottom - top, origin, grid.crs))
-            )
-            window = 0, 0, right - left, bottom - top
-            pixels = reader.read(window)
+            reader = SceneReader(resampled(scene, Grid(width, height, origin, grid.crs)))
+            pixels = reader.read((0, 0, width, height))
             valid = reader.scene.valid(pixels)[..., None]
             shown = as_picture(pixels, SceneReader(scene))
             np.copyto(self.pixels[top:bottom, left:right], shown, where=valid)
 
-    def draw(self, some: Features) -> None:
-        shapes = between_grids(some.shapes, some.scene.grid, self._grid)
-        for label in np.unique(some.labels).tolist():
-            rings = shapely.get_rings(shapely.get_parts(shapes[some.labels == label]))
+    def draw(self, features: Features) -> None:
+        shapes = between_grids(features.shapes, features.scene.grid, self._grid)
+        for label in np.unique(features.labels).tolist():
+            rings = shapely.get_rings(shapely.get_parts(shapes[features.labels == label]))
             lines = [
                 np.rint((shapely.get_coordinates(ring) - 0.5) * 2**_SHIFT).astype(np.int32)
                 for ring in rings

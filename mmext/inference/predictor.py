@@ -1,4 +1,4 @@
-"""One run of ``predict``: it surveys the scenes, has their tiles done, merges, and writes."""
+"""One run of ``predict``: it surveys the scenes, detects in their tiles, merges, and writes."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ from .task_queue import Helper, JobSettings, Leader
 from .tasks import Journal, PlannedScene, Task, connect, digest, tasks_of
 
 
-def _prepared(request: PredictRequest) -> tuple[Detector, list[str]]:
+def _detector_and_paths(request: PredictRequest) -> tuple[Detector, list[str]]:
     detector = Detector(request.config, request.checkpoint, request.score_thr, request.boxes_only)
     bands = detector.tiles.example.bands
     return detector, find_scenes(request.scenes, bands=bands, keep_missing=request.skip_bad)
@@ -40,11 +40,11 @@ def _prepared(request: PredictRequest) -> tuple[Detector, list[str]]:
 def assist(request: PredictRequest, helper: Helper, sharers: int) -> None:
     # The leader goes first, so that a mistake in the request is reported once.
     if job_settings := helper.job_settings():
-        help_out(helper, job_settings, *_prepared(request), sharers)
+        help_out(helper, job_settings, *_detector_and_paths(request), sharers)
 
 
 class Predictor:
-    """Finds what is wrong with the request now, and not after hours of predicting."""
+    """The constructor checks the request, so that a mistake shows now and not after hours."""
 
     def __init__(self, request: PredictRequest, progress: OnProgress) -> None:
         self._request, self._progress = request, progress
@@ -52,13 +52,13 @@ class Predictor:
         if request.picture:
             check_picture(request.picture)
             check_writable(request.picture)
-        self._detector, paths = _prepared(request)
+        self._detector, paths = _detector_and_paths(request)
         self._scene_count, self._skipped = len(paths), Skipped(paths, request.skip_bad)
         if request.picture:
             bands = self._detector.tiles.example.bands
             find = partial(find_scenes, request.scenes, bands=bands, keep_missing=True)
             keep_out_of(find, request.picture)
-        self._planned = self._placeable(
+        self._planned = self._without_misfits(
             survey(request, paths, self._detector, self._skipped, progress)
         )
         self._scenes = [planned.scene for planned in self._planned]
@@ -67,15 +67,16 @@ class Predictor:
         self._output.expect(self._scenes, self._detector.classes, self._detector.tiles.ann_file)
         if kept := self._detector.kept_threshold:
             get_logger().info(
-                f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step {kept.step}'
+                f'Keeping scores of {kept.score_thr:g} or more, as in the validation at step '
+                f'{kept.step}'
             )
-        if (own := self._detector.validated) and own.f1 is not None and own.f1 < LEAST_LEARNED:
+        if (last := self._detector.validated) and last.f1 is not None and last.f1 < LEAST_LEARNED:
             get_logger().warning(
-                f'The model has learned next to nothing: its F1 in validation was {own.f1:.3f}. '
+                f'The model has learned next to nothing: its F1 in validation was {last.f1:.3f}. '
                 'Expect a map of that quality.'
             )
 
-    def _placeable(self, surveyed: list[PlannedScene]) -> list[PlannedScene]:
+    def _without_misfits(self, surveyed: list[PlannedScene]) -> list[PlannedScene]:
         misfits = self._output.misfits([planned.scene for planned in surveyed])
         for planned in (planned for planned in surveyed if planned.scene in misfits):
             self._skipped.add(planned.number, misfits[planned.scene])
@@ -84,7 +85,7 @@ class Predictor:
         return [planned for planned in surveyed if planned.scene not in misfits]
 
     def _inputs(self, paths: list[str]) -> Iterator[str]:
-        """The scenes' files, and the labels and areas that there are for them."""
+        """The files that no output may overwrite: the scenes, their labels and their aois."""
         yield from paths
         yield from (path for scene in self._scenes if scene.parts for path in scene.parts.paths)
         patterns = {aoi_of(self._request, self._detector.tiles)}
@@ -117,13 +118,13 @@ class Predictor:
             yield from tasks_of(planned, tiles.tiling(planned.scene), tiles.batch_size, run)
 
     def _detect(self, journal: Journal, leader: Leader | None, sharers: int) -> int:
-        """Brings all tasks' results into the journal, and returns the number of tiles."""
+        """Puts the result of every task in the journal, and returns the number of tiles."""
         total, kept, to_do = 0, 0, bytearray()
         for task in self._tasks(*self._planned):
             is_kept = journal.has(task.key)
             total, kept = total + len(task.tiles), kept + is_kept * len(task.tiles)
             to_do.append(not (is_kept and self._request.resume))
-        self._tell_of_earlier_work(kept, total, journal)
+        self._log_earlier_work(kept, total, journal)
         done = kept if self._request.resume else 0
         if done:
             self._progress('Tiles', done, total)
@@ -132,7 +133,7 @@ class Predictor:
         detector.tiles.open_cache(cache_size)
         channels = self._scenes[0].channels
         if leader:
-            leader.brief(JobSettings(detector.settings, self._scene_count, cache_size, channels))
+            leader.publish(JobSettings(detector.settings, self._scene_count, cache_size, channels))
         tasks = compress(self._tasks(*self._planned), to_do)
         scenes = {planned.number: planned.scene for planned in self._planned}
         is_remote = any(is_url(scene.path) for scene in self._scenes)
@@ -153,7 +154,7 @@ class Predictor:
             journal.commit(at_once=True)
         return total
 
-    def _tell_of_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
+    def _log_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
         logger = get_logger()
         if kept and self._request.resume:
             logger.info(f'Resuming with {kept:,} of {total:,} tiles done')
@@ -173,12 +174,12 @@ class Predictor:
         score_thr, done, read = self._detector.score_thr, 0, 0
         object_store = ObjectStore(file, self._borders(), score_thr)
 
-        def seen_in(planned: PlannedScene) -> Iterator[TileResults]:
+        def results_of(planned: PlannedScene) -> Iterator[TileResults]:
             nonlocal done, read
             tiles, unread, fault = 0, 0, ''
             for task in self._tasks(planned):
-                seen, faults = journal.get(task.key)
-                yield TileResults.from_bytes(seen)
+                detections, faults = journal.get(task.key)
+                yield TileResults.from_bytes(detections)
                 tiles, unread = tiles + len(task.tiles), unread + len(faults)
                 fault = fault or ''.join(faults[:1])
                 self._progress('Merging', done + tiles, total)
@@ -189,7 +190,7 @@ class Predictor:
 
         for number, planned in enumerate(self._planned):
             tiling = self._detector.tiles.tiling(planned.scene)
-            object_store.add(number, merge_in_bands(seen_in(planned), tiling, score_thr))
+            object_store.add(number, merge_in_bands(results_of(planned), tiling, score_thr))
         if self._skipped.reasons and not read:
             raise self._skipped.all_of_them()
         return object_store

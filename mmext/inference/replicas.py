@@ -1,16 +1,14 @@
-"""Does tasks on threads, so that some read their tiles while others have the model.
+"""Runs tasks on threads, so that some read their tiles while others use the model.
 
-A GPU has one replica of the model. On the CPU each core has one. That is faster than all cores on
-one tile, and sums come out the same whatever the number of cores.
+A GPU has one replica of the model. On the CPU each core has its own replica. That is faster than
+all cores on one tile, and sums come out the same whatever the number of cores.
 """
 
 import copy
 import os
 import queue
 import threading
-from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import contextmanager
 
 import numpy as np
 import shapely
@@ -33,21 +31,21 @@ from mmext.geo.tiling.windows import Tiling
 from .detector import Detector, try_channels_last
 from .tasks import Result, Task
 
-_MOST_LANES = 8  # They share one interpreter. More cores need more processes.
+_MOST_REPLICAS = 8  # They share one interpreter. More cores need more processes.
 _REMOTE_READERS = 6
 
 
 class Replicas:
-    """``sharers`` is the number of processes that have this machine's cores."""
+    """``sharers`` is the number of processes that share this machine's cores."""
 
     def __init__(
         self, detector: Detector, sharers: int, channels: int, reads_remotely: bool
     ) -> None:
         self._detector, self._threads_before = detector, torch.get_num_threads()
-        cores = min(self._threads_before, len(os.sched_getaffinity(0)) // sharers, _MOST_LANES)
+        cores = min(self._threads_before, len(os.sched_getaffinity(0)) // sharers, _MOST_REPLICAS)
         self.count = max(1, cores) if detector.on_cpu else 1
         readers = 1 if detector.on_cpu else max(2, detector.tiles.workers)
-        self.room = self.count + max(readers, _REMOTE_READERS * reads_remotely)  # For tasks.
+        self.max_tasks = self.count + max(readers, _REMOTE_READERS * reads_remotely)
 
         torch.set_num_threads(1)
         if detector.on_cpu:
@@ -59,7 +57,7 @@ class Replicas:
         self._closing = threading.Event()
         self._last: tuple[Scene, CachedRasterDataset] | None = None
         device = torch.cuda.current_device() if torch.cuda.is_available() else None
-        self._threads = ThreadPoolExecutor(self.room, 'mmext-lane', _start_thread, (device,))
+        self._threads = ThreadPoolExecutor(self.max_tasks, 'mmext-task', _start_thread, (device,))
         keep_freed_memory()
 
     def close(self) -> None:
@@ -77,7 +75,7 @@ class Replicas:
         packed, faults = {}, list[str]()
         for tile in task.tiles:
             self._stop_if_closing()
-            if faults and is_url(scene.path):  # Each request would be tried again for long.
+            if faults and is_url(scene.path):  # Each further request would be retried for long.
                 faults.append(faults[0])
                 continue
             try:
@@ -89,29 +87,23 @@ class Replicas:
                 packed[tile] = sample
         detector, samples = self._detector, self._predict(list(packed.values()))
         rules = detector.tiles.tiling(scene), detector.score_thr, not detector.boxes_only
-        seen = [
-            postprocess(sample, tile, *rules) for tile, sample in zip(packed, samples, strict=True)
-        ]
-        return Result(TileResults.joined(seen).to_bytes(), tuple(faults))
+        results = [postprocess(s, tile, *rules) for tile, s in zip(packed, samples, strict=True)]
+        return Result(TileResults.joined(results).to_bytes(), tuple(faults))
 
     def _predict(self, packed: list[dict]) -> list[DetDataSample]:
-        # A batch only crowds a CPU's cache.
+        # On a CPU, a larger batch only crowds the cache.
         size = 1 if self._detector.on_cpu else self._detector.tiles.batch_size
         samples: list[DetDataSample] = []
-        with self._replica() as (model, caps), torch.no_grad():
+        model, caps = self._free.get()
+        try:
             for start in range(0, len(packed), size):
                 self._stop_if_closing()
                 batch = pseudo_collate(packed[start : start + size])
-                samples += caps.run(model.test_step, batch)
-        return samples
-
-    @contextmanager
-    def _replica(self) -> Iterator[tuple[BaseModel, Caps]]:
-        replica = self._free.get()
-        try:
-            yield replica
+                with torch.no_grad():
+                    samples += caps.run(model.test_step, batch)
         finally:
-            self._free.put(replica)
+            self._free.put((model, caps))
+        return samples
 
     def _stop_if_closing(self) -> None:
         if self._closing.is_set():
@@ -119,7 +111,7 @@ class Replicas:
 
 
 def _start_thread(device: int | None) -> None:
-    """torch keeps both settings for each thread."""
+    """torch keeps both settings separately for each thread."""
     torch.set_num_threads(1)
     if device is not None:
         torch.cuda.set_device(device)
@@ -130,7 +122,7 @@ def _sharing_weights(model: BaseModel) -> BaseModel:
 
 
 def postprocess(
-    sample: DetDataSample, tile: int, tiling: Tiling, score_thr: float, traces: bool
+    sample: DetDataSample, tile: int, tiling: Tiling, score_thr: float, with_outlines: bool
 ) -> TileResults:
     """A weak detection is left out unless it could be part of a strong one."""
     found, valid_bits = as_detections(sample.pred_instances), sample.get('valid_bits')
@@ -147,7 +139,7 @@ def postprocess(
     for name, column in dict(box=boxes, score=found.scores, label=found.labels, cut=cut).items():
         rows[name] = column[kept]
     rows['tile'] = tile
-    if traces and 'masks' in sample.pred_instances:
+    if with_outlines and 'masks' in sample.pred_instances:
         needed = (is_strong | cut | reaching(boxes, (0, 0, width, height), EDGE + 1))[kept]
         masks = sample.pred_instances.masks[kept[needed].tolist()].cpu().numpy()
         shapes = np.array([mask_outline(mask) for mask in masks], object)

@@ -1,4 +1,4 @@
-"""What is asked of ``predict``, and what comes of it."""
+"""The arguments and the outcome of ``predict``."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -11,7 +11,7 @@ from mmengine.config import Config
 from mmext.geo.io.find_scenes import SceneSpec
 
 Stage = Literal['Scenes', 'Tiles', 'Merging', 'Writing', 'Drawing']
-OnProgress = Callable[[Stage, int, int | None], None]  # How many are done, and how many there are.
+OnProgress = Callable[[Stage, int, int | None], None]  # Gets the count done, and the total.
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,14 @@ class PredictRequest:
 
     @classmethod
     def of(cls, given: Mapping) -> 'PredictRequest':
-        """``given`` may have other names too, and paths as texts."""
-        own = {field.name: given[field.name] for field in fields(cls)}
-        own.update(checkpoint=os.fspath(own['checkpoint']), output=Path(own['output']))
-        own['picture'] = Path(own['picture']) if own['picture'] else None
-        return cls(**own)
+        """Ignores other keys of ``given``, whose paths may be strings."""
+        values = {field.name: given[field.name] for field in fields(cls)}
+        values.update(checkpoint=os.fspath(values['checkpoint']), output=Path(values['output']))
+        values['picture'] = Path(values['picture']) if values['picture'] else None
+        return cls(**values)
 
 
 class PredictOutcome(NamedTuple):
     detections: int
     skipped: int  # Scenes, in whole or in part.
-    listing: Path  # Of those.
+    listing: Path  # The file that lists the skipped scenes.

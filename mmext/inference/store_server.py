@@ -1,4 +1,4 @@
-"""The key-value store of a run's processes. Only one that knows the job's secret gets in.
+"""The key-value store of a run's processes. A client must know the job's secret.
 
 torch's own store would let in whoever can reach its port, who could then write into the map.
 """
@@ -30,10 +30,10 @@ _PATIENCE = 600  # Seconds, for the first process to start or to give a value.
 
 
 class StoreClient:
-    """A connection to it, with those methods of torch's stores that mmext uses."""
+    """A connection to the store, with the methods of torch's stores that mmext uses."""
 
-    def __init__(self, line: Connection) -> None:
-        self._line, self._lock = line, threading.Lock()
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._lock = connection, threading.Lock()
 
     def set(self, key: str, value: str | bytes) -> None:
         self._ask('set', key, value.encode() if isinstance(value, str) else value)
@@ -50,14 +50,14 @@ class StoreClient:
 
     def _ask(self, action: str, key: str, value: bytes = b'') -> bytes:
         with self._lock:
-            self._line.send_bytes(b'\0'.join([action.encode(), key.encode(), value]))
-            if not self._line.poll(_PATIENCE):
+            self._connection.send_bytes(b'\0'.join([action.encode(), key.encode(), value]))
+            if not self._connection.poll(_PATIENCE):
                 raise ConnectionError(f'the first process has not answered for {_PATIENCE} s')
-            return self._line.recv_bytes()
+            return self._connection.recv_bytes()
 
 
 class _Server:
-    """It runs in a process of its own, so that the helpers' questions do not slow the first down."""
+    """Runs in a separate process, so that the helpers' requests do not slow the leader down."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret, self._changed = secret, threading.Condition()
@@ -65,18 +65,18 @@ class _Server:
 
     def run(self, listener: Listener) -> None:
         die_with_parent()
-        # After Ctrl-C, the first process has yet to dismiss the rest.
+        # After Ctrl-C, the leader still needs the store to dismiss the helpers.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         while True:
-            threading.Thread(target=self._talk, args=(listener.accept(),)).start()
+            threading.Thread(target=self._serve, args=(listener.accept(),)).start()
 
-    def _talk(self, line: Connection) -> None:
-        with line, suppress(AuthenticationError, EOFError, OSError):
-            # Here and not in accept(), where a stranger who says nothing would hold up everyone.
-            deliver_challenge(line, self._secret)
-            answer_challenge(line, self._secret)
+    def _serve(self, connection: Connection) -> None:
+        with connection, suppress(AuthenticationError, EOFError, OSError):
+            # Not in accept(), where a client that says nothing would hold up all others.
+            deliver_challenge(connection, self._secret)
+            answer_challenge(connection, self._secret)
             while True:
-                line.send_bytes(self._answer(*line.recv_bytes().split(b'\0', 2)))
+                connection.send_bytes(self._answer(*connection.recv_bytes().split(b'\0', 2)))
 
     def _answer(self, action: bytes, key: bytes, value: bytes) -> bytes:
         with self._changed:
@@ -94,7 +94,7 @@ class _Server:
 
 @contextmanager
 def hosting(port: int, secret: str, is_one_machine: bool) -> Iterator[int]:
-    """Gives the port, which is any free one if ``port`` is 0."""
+    """Serves the store during the block. Yields the port: any free one if ``port`` is 0."""
     try:
         listener = Listener((LOOPBACK if is_one_machine else '', port), backlog=socket.SOMAXCONN)
     except OSError as error:
@@ -133,14 +133,14 @@ def _secret_file() -> Path:
 
 
 def users_secret() -> str:
-    """Machines that share the user's home folder share this too."""
+    """The user's secret. Machines that share the home folder share it too."""
     if secret := os.environ.get(SECRET_VARIABLE):
         return secret
     path = _secret_file()
     try:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            # Only its owner can read a temporary file. Of several processes, the first's link holds.
+            # A temporary file is private to its owner. If processes race, the first link wins.
             with tempfile.NamedTemporaryFile('w', dir=path.parent) as new:
                 print(secrets.token_hex(), file=new, flush=True)
                 with suppress(FileExistsError):

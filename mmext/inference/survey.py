@@ -52,10 +52,8 @@ class Skipped:
         if not self._is_allowed:
             also = ', and --as-is takes them as they are' * isinstance(error, InputMismatch)
             kind = OSError if isinstance(error, OSError) else ValueError
-            text = (
-                f'{str(error).removesuffix(".")}. (--skip-bad goes on without such scenes{also}.)'
-            )
-            raise kind(text) from error
+            reason = str(error).removesuffix('.')
+            raise kind(f'{reason}. (--skip-bad goes on without such scenes{also}.)') from error
         if number not in self.reasons:
             get_logger().warning(without_tokens(f'Skipped: {error}'))
         self.reasons[number] = str(error)
@@ -65,7 +63,7 @@ class Skipped:
         return ValueError(f'no scene can be mapped, so nothing is written. The first: {first}')
 
     def write(self, listing: Path) -> None:
-        """As a list that ``scenes`` can take, with each reason as a comment."""
+        """Writes a list that ``scenes`` accepts, with each reason as a comment."""
         if not self.reasons:
             listing.unlink(missing_ok=True)
             return
@@ -111,7 +109,8 @@ def survey(
     fits = dict.fromkeys(areas, Fit([], [], None))
     if detector.imagery and not request.as_is:
         fitter = Fitter(detector.imagery, tiles)
-        fits = for_each(list(for_each(list(areas), partial(fitter.look, scenes))), fitter.fit)
+        inspected = for_each(list(areas), partial(fitter.inspect, scenes))
+        fits = for_each(list(inspected), fitter.fit)
         fitter.warn(list(fits))
     elif not request.as_is:
         get_logger().warning(
@@ -120,11 +119,11 @@ def survey(
         )
 
     def planned(number: int) -> PlannedScene:
-        fit, area, own = fits[number], areas[number], scenes[number]
-        scene = tiles.describe(own.path, fit) if fit.bands or fit.size else own
+        fit, area, native = fits[number], areas[number], scenes[number]
+        scene = tiles.describe(native.path, fit) if fit.bands or fit.size else native
         _check_size(scene, tiles)
         if area is not None and fit.size:
-            growth = scene.grid.width / own.grid.width, scene.grid.height / own.grid.height
+            growth = scene.grid.width / native.grid.width, scene.grid.height / native.grid.height
             area = shapely.transform(area, lambda xy: xy * growth)
         return PlannedScene(number, scene, fit, area)
 
@@ -149,7 +148,7 @@ def _attempts(
 def _areas(
     request: PredictRequest, tiles: TileSource, scenes: dict[int, Scene]
 ) -> dict[int, shapely.Geometry | None]:
-    """For each scene that shows any of the aoi."""
+    """The area to map, for each scene that shows any of the aoi."""
     if (aoi := aoi_of(request, tiles)) is None:
         return dict.fromkeys(scenes)
     try:
@@ -174,7 +173,7 @@ def _check_size(scene: Scene, tiles: TileSource) -> None:
         )
 
 
-class _Look(NamedTuple):
+class _Inspection(NamedTuple):
     scene: Scene
     fit: Fit
     levels: np.ndarray
@@ -182,14 +181,14 @@ class _Look(NamedTuple):
 
 
 class Fitter:
-    """``look`` at all scenes comes first, since a dark scene takes its unit from the others."""
+    """Call ``inspect`` for all scenes before ``fit``: a dark scene takes its gain from others."""
 
     def __init__(self, trained: TrainedImagery, tiles: TileSource) -> None:
         self._trained, self._tiles = trained, tiles
-        self._looks: dict[int, _Look] = {}
+        self._inspections: dict[int, _Inspection] = {}
         self._gains: dict[np.dtype, set[float]] = defaultdict(set)
 
-    def look(self, scenes: Mapping[int, Scene], number: int) -> None:
+    def inspect(self, scenes: Mapping[int, Scene], number: int) -> None:
         scene, trained, options = scenes[number], self._trained, self._tiles.example
         bands, band_warning = matching_bands(scene, trained, bool(options.bands))
         if bands:
@@ -201,23 +200,21 @@ class Fitter:
             size_warning = size_warning._replace(text=f'{size_warning.text}. It is resampled')
         try:
             levels = levels_of(scene)
-        except OSError:  # Its other tiles may be whole, and the damage is named when it is met.
+        except OSError:  # Other tiles may be readable. The damage is reported when it is met.
             levels = np.full((3, scene.channels), np.nan)
         gain = None
         if needs_8_bits(scene, trained, self._tiles.stretch):
             gain = gain_to_8_bits(scene.dtype, levels)
             self._gains[scene.dtype].update([gain] if gain else [])
-        self._looks[number] = _Look(
-            scene, Fit(bands, size, gain), levels, [band_warning, size_warning]
-        )
+        warnings = [band_warning, size_warning]
+        self._inspections[number] = _Inspection(scene, Fit(bands, size, gain), levels, warnings)
 
     def fit(self, number: int) -> Fit:
-        scene, fit, levels, warnings = self._looks[number]
+        scene, fit, levels, warnings = self._inspections[number]
         if needs_8_bits(scene, self._trained, self._tiles.stretch):
-            fit = fit._replace(gain=(gain := fit.gain or self._borrowed_gain(scene, levels)))
-            text = (
-                f'is {scene.dtype}, and the model was trained on uint8: {_UNITS[gain]} become that'
-            )
+            gain = fit.gain or self._borrowed_gain(scene, levels)
+            fit, unit = fit._replace(gain=gain), _UNITS[gain]
+            text = f'is {scene.dtype}, and the model was trained on uint8: {unit} become that'
             warnings.append(InputWarning(text, text))
             levels = levels * gain
         is_8_bits = bool(fit.gain)
@@ -238,7 +235,7 @@ class Fitter:
 
     def warn(self, numbers: list[int]) -> None:
         texts = defaultdict(list)
-        for scene, *_, warnings in (self._looks[number] for number in numbers):
+        for scene, *_, warnings in (self._inspections[number] for number in numbers):
             for warning in filter(None, warnings):
                 texts[warning.kind].append(f'{scene.name} {warning.text}.')
         for first, *others in texts.values():

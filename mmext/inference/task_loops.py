@@ -1,4 +1,4 @@
-"""The loop of the first process, which does tasks and lends others, and that of its helpers."""
+"""The loop of the leader, which runs tasks and lends others, and the loop of its helpers."""
 
 import time
 from collections import deque
@@ -19,70 +19,62 @@ from .tasks import Result, Task
 def lead(
     tasks: Iterator[Task], scenes: Mapping[int, Scene], replicas: Replicas, leader: Leader | None
 ) -> Iterator[list[tuple[Task, Result]]]:
-    """At each turn, the tasks that have ended since the last. Each comes once, in any order."""
+    """Each turn yields the tasks that have ended since the last. Each comes once, in any order."""
     running: dict[Future[Result], Task] = {}
     unfinished: set[tuple[int, str]] = set()
     lent: dict[tuple[int, str], Task] = {}
     handed_back: deque[Task] = deque()
 
-    def next_own() -> Task | None:
+    def next_local() -> Task | None:
         if task := handed_back.popleft() if handed_back else next(tasks, None):
             return task
-        # With nothing else to do, it does a helper's task too, since that helper may have died.
+        # An idle leader also runs a lent task, since its helper may have died.
         return lent.popitem()[1] if lent and len(running) < replicas.count else None
 
     while True:
-        while len(running) < replicas.room and (task := next_own()):
-            unfinished.add(_name(task))
+        while len(running) < replicas.max_tasks and (task := next_local()):
+            unfinished.add(_id(task))
             running[replicas.submit(task, scenes[task.number])] = task
         if not unfinished:
             return
         for task in leader.lend(tasks) if leader else ():
-            unfinished.add(_name(task))
-            lent[_name(task)] = task
+            unfinished.add(_id(task))
+            lent[_id(task)] = task
 
         done = wait(running, POLL_SECONDS if leader else 0.5, FIRST_COMPLETED).done
-        ended = {_name(running[future]): (running.pop(future), future.result()) for future in done}
-        for task, seen in leader.collect() if leader else ():
-            is_still_theirs = lent.pop(_name(task), None)
-            if seen is not None:
-                ended[_name(task)] = task, Result(seen)
+        ended = {_id(running[future]): (running.pop(future), future.result()) for future in done}
+        for task, detections in leader.collect() if leader else ():
+            is_still_theirs = lent.pop(_id(task), None)
+            if detections is not None:
+                ended[_id(task)] = task, Result(detections)
             elif is_still_theirs:
                 handed_back.append(task)
-        yield [outcome for name, outcome in ended.items() if name in unfinished]
+        yield [outcome for key, outcome in ended.items() if key in unfinished]
         unfinished -= ended.keys()
 
 
-def _name(task: Task) -> tuple[int, str]:
+def _id(task: Task) -> tuple[int, str]:
     return task.number, task.key  # Two copies of a scene have the same keys.
 
 
 def help_out(
-    helper: Helper,
-    job_settings: JobSettings,
-    detector: Detector,
-    paths: Sequence[str],
-    sharers: int,
+    helper: Helper, job: JobSettings, detector: Detector, paths: Sequence[str], sharers: int
 ) -> None:
-    differing = [
-        name for name, own in detector.settings.items() if job_settings.settings[name] != own
-    ]
-    if differing := differing + ['number of scenes'] * (len(paths) != job_settings.scene_count):
+    differing = [name for name, value in detector.settings.items() if job.settings[name] != value]
+    if differing := differing + ['number of scenes'] * (len(paths) != job.scene_count):
         raise ValueError(
             f'this process has another {" and ".join(differing)} than the first: give all machines '
             'the same files and arguments'
         )
-    detector.tiles.open_cache(job_settings.cache_size)
+    detector.tiles.open_cache(job.cache_size)
     scenes, tickets = _Scenes(detector, paths), deque[int]()
     running: dict[int, Future[Result]] = {}
-    with closing(
-        Replicas(detector, sharers, job_settings.channels, any(map(is_url, paths)))
-    ) as replicas:
+    with closing(Replicas(detector, sharers, job.channels, any(map(is_url, paths)))) as replicas:
         while not helper.is_dismissed():
             for ticket in [ticket for ticket, future in running.items() if future.done()]:
-                seen, faults = running.pop(ticket).result()
-                helper.answer(ticket, None if faults else seen)
-            while len(tickets) + len(running) < replicas.room:
+                detections, faults = running.pop(ticket).result()
+                helper.answer(ticket, None if faults else detections)
+            while len(tickets) + len(running) < replicas.max_tasks:
                 tickets.append(helper.draw_ticket())
             while tickets and (task := helper.task(tickets[0])):
                 if scene := scenes.of(task):
@@ -93,7 +85,7 @@ def help_out(
 
 
 class _Scenes:
-    """This machine's copies. Tasks come scene by scene, so only the last is kept."""
+    """This machine's copies of the scenes. Tasks come scene by scene, so only the last is kept."""
 
     def __init__(self, detector: Detector, paths: Sequence[str]) -> None:
         self._tiles, self._paths = detector.tiles, paths

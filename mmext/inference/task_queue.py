@@ -1,8 +1,8 @@
-"""How the first process lends tasks to helpers, through the store.
+"""How the first process, the leader, lends tasks to helpers through the store.
 
-There is no process group, and the leader never waits for a helper. So one that is slow, late or dead
-costs only time, and the machines need no disk in common. A helper draws a ticket for each task
-that it has room for. The leader serves the tickets in order, and collects what is left under them.
+There is no process group, and the leader never waits for a helper. So a slow, late or dead helper
+costs only time, and the machines need no disk in common. A helper draws a ticket for each task that
+it can take. The leader serves the tickets in order, and collects the result of each ticket.
 """
 
 import json
@@ -15,7 +15,7 @@ from mmext.dist.store import JobStore
 from .tasks import Task
 
 POLL_SECONDS = 0.02
-_PATIENCE = 60  # For a helper that has yet to connect when all is done.
+_PATIENCE = 60  # Seconds to wait, when all is done, for a helper that has yet to connect.
 
 
 class JobSettings(NamedTuple):
@@ -30,15 +30,15 @@ class Leader:
         self._store, self._served, self._answers = store, 0, 0
         self._lent: dict[int, Task] = {}
 
-    def brief(self, job_settings: JobSettings) -> None:
+    def publish(self, job_settings: JobSettings) -> None:
         self._store.set('briefing', json.dumps(job_settings))
         self._store.add('briefed')
 
     def lend(self, tasks: Iterator[Task]) -> list[Task]:
-        """As many as helpers have asked for."""
+        """Takes as many of ``tasks`` as helpers have asked for, and returns them."""
         tickets, lent = range(self._served + 1, self._store.count('asked') + 1), []
         for self._served, task in zip(tickets, tasks, strict=False):
-            self._store.set(f'task/{self._served}', task.to_json())
+            self._store.set(f'task/{self._served}', json.dumps(task))
             self._lent[self._served] = task
             lent.append(task)
         if lent:
@@ -46,19 +46,19 @@ class Leader:
         return lent
 
     def collect(self) -> Iterator[tuple[Task, bytes | None]]:
-        """What helpers have seen. None for a task that one could not do."""
+        """The helpers' new results. The result is None if the helper could not do the task."""
         before, self._answers = self._answers, self._store.count('answers')
         for ticket in list(self._lent) if self._answers > before else ():
             if self._store.count(f'done/{ticket}'):
-                seen = self._store.get(f'seen/{ticket}')
+                detections = self._store.get(f'seen/{ticket}')
                 for kind in ('task', 'seen', 'done'):
                     self._store.delete(f'{kind}/{ticket}')
-                yield self._lent.pop(ticket), seen or None
+                yield self._lent.pop(ticket), detections or None
 
     def dismiss(self, ranks: int) -> bool:
-        """The store ends with this process, so the other ``ranks`` get time to hear of it.
+        """Tells the helpers to end, and returns whether all ``ranks`` have heard of it.
 
-        Returns whether all have.
+        The store ends with this process, so this waits for them.
         """
         self._store.add('over')
         return self._store.barrier('left', ranks, _PATIENCE)
@@ -72,7 +72,7 @@ class Helper:
         return bool(self._store.count('over'))
 
     def job_settings(self) -> JobSettings | None:
-        """Waits for it. None if the leader has ended before."""
+        """Waits for the leader's settings. None if the leader ends without publishing them."""
         while not self.is_dismissed():
             if self._store.count('briefed'):
                 return JobSettings(*json.loads(self._store.get('briefing')))
@@ -87,8 +87,8 @@ class Helper:
             return None
         return Task.from_json(self._store.get(f'task/{ticket}'))
 
-    def answer(self, ticket: int, seen: bytes | None) -> None:
-        self._store.set(f'seen/{ticket}', seen or b'')
+    def answer(self, ticket: int, detections: bytes | None) -> None:
+        self._store.set(f'seen/{ticket}', detections or b'')
         self._store.add(f'done/{ticket}')
         self._store.add('answers')
 

@@ -1,4 +1,4 @@
-"""The pieces in which work is handed out, and the journal that keeps finished ones for a resume.
+"""Tasks, in which work is handed out, and the journal that keeps their results for a resume.
 
 Tasks do not depend on the number of processes. docs/records.md has the journal's format.
 """
@@ -20,7 +20,7 @@ from mmext.core.folder_lock import FolderLock
 from mmext.geo.io.scene import Scene
 from mmext.geo.tiling.windows import Tiling, meeting
 
-_TASK_PIXELS = 2**20  # Some seconds of a CPU, and a tenth of a second of a GPU.
+_TASK_PIXELS = 2**20  # Takes some seconds on a CPU, and a tenth of a second on a GPU.
 _TASKS_AT_A_TIME = 256
 _VERSION = 1
 _COMMIT_SECONDS = 1
@@ -34,29 +34,26 @@ COMMIT;
 
 
 class Fit(NamedTuple):
-    """What brings a scene to the training imagery."""
+    """The conversion that makes a scene match the training imagery."""
 
-    bands: list[int]  # Empty for the config's.
-    size: list[int]  # Width and height, or empty for its own.
-    gain: float | None  # To uint8.
+    bands: list[int]  # Empty to read the config's bands.
+    size: list[int]  # Width and height, or empty to keep the scene's size.
+    gain: float | None  # The factor that converts the values to uint8.
 
 
 class PlannedScene(NamedTuple):
-    number: int  # Among the paths.
+    number: int  # The scene's index in the list of paths.
     scene: Scene
     fit: Fit
-    area: shapely.Geometry | None  # Its share of the aoi.
+    area: shapely.Geometry | None  # The part of the aoi that the scene shows.
 
 
 class Task(NamedTuple):
-    number: int  # Of its scene, among the paths.
+    number: int  # The scene's index in the list of paths.
     scene_id: int
     fit: Fit
     tiles: list[int]
-    key: str  # Differs if the result may.
-
-    def to_json(self) -> str:
-        return json.dumps(self)
+    key: str  # Changes with anything that could change the result.
 
     @classmethod
     def from_json(cls, text: bytes) -> 'Task':
@@ -65,7 +62,7 @@ class Task(NamedTuple):
 
 
 class Result(NamedTuple):
-    seen: bytes
+    detections: bytes
     faults: tuple[str, ...] = ()  # One for each tile that could not be read.
 
 
@@ -74,7 +71,7 @@ def digest(*facts: object) -> str:
 
 
 def tasks_of(planned: PlannedScene, tiling: Tiling, batch_size: int, run: str) -> Iterator[Task]:
-    """In the order of their tiles. ``run`` stands for the model and its settings."""
+    """A scene's tasks, in the order of their tiles. ``run`` is a digest of model and settings."""
     number, scene, fit, area = planned
     stamps = [stamp[:2] for stamp in scene.parts.stamps] if scene.parts else []
     identity = digest(run, scene.id, stamps, fit)
@@ -90,14 +87,14 @@ def tasks_of(planned: PlannedScene, tiling: Tiling, batch_size: int, run: str) -
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    """Without SQLite's locks, which many shared disks lack. The folder has a lock of its own."""
+    """Turns off SQLite's locks, which many shared disks lack. The folder is locked instead."""
     return sqlite3.connect(f'{path.absolute().as_uri()}?nolock=1', uri=True)
 
 
 class Journal:
     def __init__(self, output: Path) -> None:
         self.folder = output.with_name(f'{output.name}.resume')
-        self.scratch = self.folder / 'scratch'  # For what a resume makes anew.
+        self.scratch = self.folder / 'scratch'  # For files that a resume makes anew.
         self.folder.mkdir(exist_ok=True)
         try:
             self._lock = FolderLock(self.folder / 'lock')
@@ -130,17 +127,17 @@ class Journal:
             self._file.execute('REPLACE INTO runs VALUES (?)', [json.dumps(settings)])
 
     def has(self, key: str) -> bool:
-        """A task in which a tile could not be read is to be done again."""
+        """False for a task in which a tile could not be read, so that it is done again."""
         query = "SELECT 1 FROM tasks WHERE key = ? AND faults = '[]'"
         return self._file.execute(query, [key]).fetchone() is not None
 
     def get(self, key: str) -> Result:
         query = 'SELECT seen, faults FROM tasks WHERE key = ?'
-        seen, faults = self._file.execute(query, [key]).fetchone()
-        return Result(seen, tuple(json.loads(faults)))
+        detections, faults = self._file.execute(query, [key]).fetchone()
+        return Result(detections, tuple(json.loads(faults)))
 
     def put(self, key: str, result: Result) -> None:
-        row = key, json.dumps(result.faults), result.seen
+        row = key, json.dumps(result.faults), result.detections
         self._file.execute('REPLACE INTO tasks VALUES (?, ?, ?)', row)
         self._is_empty = False
 

@@ -25,22 +25,15 @@ from mmext.geo.tiling.windows import Tiling
 
 from .tasks import Fit
 
-_UNUSED = (
-    'scenes',
-    'data_root',
-    'data_prefix',
-    'ann_file',
-    'aoi',
-    'split',
-    'indices',
-    'filter_cfg',
-)
+# A dataset's options that choose its data. Predicting has other data, and takes all of it.
+_DATA_OPTIONS = ('scenes', 'data_root', 'data_prefix', 'ann_file', 'aoi')
+_SUBSET_OPTIONS = ('split', 'indices', 'filter_cfg')
 _LEAST_CACHE, _MOST_CACHE = 32 * MIB, 256 * MIB
 
 
 @dataclass
 class _Convert:
-    """A step of the pipeline."""
+    """A transform: to uint8 by ``gain``, or to float32 without a gain."""
 
     gain: float | None
 
@@ -68,10 +61,11 @@ class TileSource:
         root, aoi = options.get('data_root'), options.get('aoi')
         self.aoi = FilePattern.under(root, aoi) if aoi else None
         self.ann_file = next(iter(label_patterns(root, options.get('ann_file'))), None)
-        self.options = {k: value for k, value in options.items() if k not in (*_UNUSED, 'cache')}
+        unused = (*_DATA_OPTIONS, *_SUBSET_OPTIONS, 'cache')
+        self.options = {key: value for key, value in options.items() if key not in unused}
         self._cache_options = options.get('cache') or {}
         self._cache: BlockCache | None = None
-        # It has the options as the dataset's class understands them, and reads nothing.
+        # This dataset reads nothing. It shows the options as its class has parsed them.
         self.example = self._build(scenes=[], lazy_init=True, cache=options.get('cache'))
         self.stretch = stretch_of(self.example)
         self._view = self.example.view
@@ -83,8 +77,8 @@ class TileSource:
         if self._view.scale_offset is None and imagery.encoding != UNSTATED:
             self._view = self._view._replace(scale_offset=imagery.encoding)
 
-    def _build(self, **own: object) -> CachedRasterDataset:
-        return DATASETS.build({**self.options, 'test_mode': True, **own})
+    def _build(self, **overrides: object) -> CachedRasterDataset:
+        return DATASETS.build({**self.options, 'test_mode': True, **overrides})
 
     def describe(self, path: str, fit: Fit | None = None) -> Scene:
         view = self._view._replace(bands=[*fit.bands]) if fit and fit.bands else self._view
@@ -105,7 +99,7 @@ class TileSource:
         return int(np.clip(2.2 * max(bands), _LEAST_CACHE, _MOST_CACHE))
 
     def open_cache(self, size: int) -> None:
-        """The config's ``cache.size`` prevails."""
+        """A ``cache.size`` in the config overrides ``size``."""
         self._cache = CacheConfig.parse({'size': size, **self._cache_options}).attach()
 
     def dataset(self, scene: Scene, fit: Fit) -> CachedRasterDataset:

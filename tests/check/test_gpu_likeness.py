@@ -178,7 +178,7 @@ def test_mosaics_are_rehearsed_with_one_crowd(tmp_path, name):
     init_default_scope('mmdet')
     np.random.seed(0)
     worst = find_worst_batch(Runner.build_dataloader(config.train_dataloader, seed=0), 32)
-    sample = worst.stand_in(worst.load)['data_samples'][0]
+    sample = worst.dummy_batch(worst.load)['data_samples'][0]
     assert len(sample.gt_instances) == worst.boxes and 93 <= worst.boxes < 3 * 93
 
 

@@ -1,4 +1,4 @@
-"""Has mmdet's ``CocoDataset`` number its classes by name, mend its labels, and count them."""
+"""Makes mmdet's ``CocoDataset`` number its classes by name, mend its labels, and count them."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -23,8 +23,7 @@ from .mending import fill_area, has_box, in_file_order, list_by_name, turn_boxes
 if TYPE_CHECKING:
     from mmdet.datasets.api_wrappers import COCO
 
-_LISTED = 100  # Of the classes, in the log.
-
+_LISTED = 100  # The log names at most this many classes.
 _KEY = 'label_census'
 
 
@@ -33,11 +32,11 @@ class LabelCounts:
     file: str
     classes: list[str]
     file_order: list[str]  # The classes, as mmdet would have numbered them.
-    absent: list[str]  # Those that the file has no category for.
+    absent: list[str]  # The classes that the file has no category for.
     is_counted: bool = False
     counts: Counter[str] = field(default_factory=Counter)  # By class, without the crowds.
     crowds: Counter[str] = field(default_factory=Counter)
-    others: Counter[str] = field(default_factory=Counter)  # By their category, which is no class.
+    others: Counter[str] = field(default_factory=Counter)  # By category, for those of no class.
     dropped: Counter[str] = field(default_factory=Counter)  # By the reason.
     without_area: int = 0
     without_outline: int = 0
@@ -76,29 +75,28 @@ def label_counts_of(dataset: Samples) -> LabelCounts | None:
 
 
 def label_count_lines(datasets: Iterable[Samples]) -> list[str]:
-    """Datasets that have read one file alike share a line."""
-    return list(dict.fromkeys(str(own) for own in map(label_counts_of, datasets) if own))
+    """Datasets with the same file and counts share a line."""
+    return list(dict.fromkeys(str(counts) for counts in map(label_counts_of, datasets) if counts))
 
 
 @contextmanager
 def checking_labels() -> Iterator[None]:
-    """For each dataset that is built in this block, and has ``CocoDataset`` read its file."""
+    """Applies to each dataset that is built in this block and uses ``CocoDataset``'s reader."""
     wrapped: list[type] = []
 
-    def meet(dataset: BaseDataset) -> None:
+    def on_new_dataset(dataset: BaseDataset) -> None:
         for stock in loaded_classes('mmdet.datasets.CocoDataset'):
             # A panoptic dataset has another reader, whose labels and metric are of another kind.
-            if (
-                isinstance(dataset, stock)
-                and getattr(dataset, 'COCOAPI', None) is vars(stock)['COCOAPI']
-            ):
-                vars(dataset)[_KEY] = None  # It also tells a stored index from a stock one.
+            reader = getattr(dataset, 'COCOAPI', None)
+            if isinstance(dataset, stock) and reader is vars(stock)['COCOAPI']:
+                # The key also sets this dataset's stored index apart from an unchecked one.
+                vars(dataset)[_KEY] = None
                 if not wrapped:
                     patches.wrap(stock, 'load_data_list', _load)
                     wrapped.append(stock)
 
     with Patches() as patches:
-        on_new_datasets(patches, meet)
+        on_new_datasets(patches, on_new_dataset)
         yield
 
 
@@ -114,7 +112,7 @@ def _load(load: Callable, dataset: BaseDataset) -> list[dict]:
     except (AssertionError, KeyError, TypeError, ValueError) as error:
         problem = f'it lacks the key {error}' if isinstance(error, KeyError) else error_line(error)
         raise ValueError(
-            f'{reading.census.file} cannot be read as COCO JSON ({problem}): repair it, or export '
+            f'{reading.labels.file} cannot be read as COCO JSON ({problem}): repair it, or export '
             'it again'
         ) from error
     vars(dataset)[_KEY] = reading.conclude(records)
@@ -122,20 +120,20 @@ def _load(load: Callable, dataset: BaseDataset) -> list[dict]:
 
 
 class _Reading:
-    """It looks at single labels only in an image of which mmdet has dropped some."""
+    """Counts a file's labels. It looks at single labels only where mmdet has dropped some."""
 
     def __init__(self, file: str, classes: list[str]) -> None:
-        self.census = LabelCounts(file, classes, classes, [])
+        self.labels = LabelCounts(file, classes, classes, [])
         self._wanted: set = set()  # The ids of the classes.
 
     def open(self, open_stock: Callable[[str], 'COCO'], path: str) -> 'COCO':
-        api, census = open_stock(path), self.census
-        content, classes = api.dataset, set(census.classes)
+        api, labels = open_stock(path), self.labels
+        content, classes = api.dataset, set(labels.classes)
         names = {one['id']: one['name'] for one in content.setdefault('categories', [])}
         self._wanted = {key for key, name in names.items() if name in classes}
-        census.file_order = in_file_order(content['categories'], census.classes)
-        census.absent = sorted(classes - set(names.values()), key=census.classes.index)
-        if list_by_name(content, census.classes):
+        labels.file_order = in_file_order(content['categories'], labels.classes)
+        labels.absent = sorted(classes - set(names.values()), key=labels.classes.index)
+        if list_by_name(content, labels.classes):
             kept = {one['id'] for one in content['categories']}
             if any(api.cat_img_map.get(twin) for twin in self._wanted - kept):
                 api.createIndex()
@@ -143,10 +141,10 @@ class _Reading:
         turn_boxes(content.get('annotations', []))
         for key, images in api.cat_img_map.items():
             if key not in self._wanted:
-                census.others[names.get(key, f'id {key!r}')] += len(images)
+                labels.others[names.get(key, f'id {key!r}')] += len(images)
         for image in api.img_ann_map.keys() - api.imgs.keys():
-            own = [one for one in api.img_ann_map[image] if one['category_id'] in self._wanted]
-            census.dropped['of images that the file does not list'] += len(own)
+            orphans = [one for one in api.img_ann_map[image] if one['category_id'] in self._wanted]
+            labels.dropped['of images that the file does not list'] += len(orphans)
         return api
 
     def parse(self, parse_stock: Callable[[dict], dict], raw: dict) -> dict:
@@ -160,30 +158,29 @@ class _Reading:
         if record and len(record['instances']) == len(wanted):
             return record
         usable = list(filter(has_box, wanted))
-        self.census.without_area += sum(map(fill_area, usable))
+        self.labels.without_area += sum(map(fill_area, usable))
         record = parse_stock(dict(raw, raw_ann_info=usable))
         if isinstance(record, dict) and 'instances' in record:
             ignored = sum(bool(one.get('ignore')) for one in usable)
             tiny = sum(min(one['bbox'][2:]) < 1 and not one.get('ignore') for one in usable)
-            self.census.dropped += Counter(
-                {
-                    'without a box': len(wanted) - len(usable),
-                    'marked ignore': ignored,
-                    'with a side under 1 px': tiny,
-                    'outside their image': len(usable) - len(record['instances']) - ignored - tiny,
-                }
-            )
+            dropped = {
+                'without a box': len(wanted) - len(usable),
+                'marked ignore': ignored,
+                'with a side under 1 px': tiny,
+                'outside their image': len(usable) - len(record['instances']) - ignored - tiny,
+            }
+            self.labels.dropped += Counter(dropped)
         return record
 
     def conclude(self, records: list[dict]) -> LabelCounts:
-        census = self.census
+        labels = self.labels
         try:
             instances = list(chain.from_iterable(map(itemgetter('instances'), records)))
             kinds = Counter(map(itemgetter('bbox_label', 'ignore_flag'), instances))
             for (label, is_crowd), count in kinds.items():
-                (census.crowds if is_crowd else census.counts)[census.classes[label]] += count
+                (labels.crowds if is_crowd else labels.counts)[labels.classes[label]] += count
         except (KeyError, IndexError, TypeError):  # A subclass makes records of another kind.
-            return census
-        census.is_counted = True
-        census.without_outline = countOf(map(len, instances), 3)  # A box, a class and a flag.
-        return census
+            return labels
+        labels.is_counted = True
+        labels.without_outline = countOf(map(len, instances), 3)  # A box, a class and a flag.
+        return labels

@@ -1,4 +1,4 @@
-"""Turns COCO JSON as tools export it into what mmdet and pycocotools take it for."""
+"""Turns COCO JSON as labelling tools export it into what mmdet and pycocotools expect."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ def in_file_order(categories: Sequence[dict], classes: Sequence[str]) -> list[st
 
 
 def list_by_name(content: dict, classes: Sequence[str]) -> bool:
-    """Give each class one category, and list those first, in order. Returns whether that changed any.
+    """Gives each class one category, and lists those first, in order. Returns True on a change.
 
     mmdet numbers the categories as the file lists them, but names the numbers by ``classes``.
     """
@@ -36,7 +36,7 @@ def list_by_name(content: dict, classes: Sequence[str]) -> bool:
     ids = [one['id'] for one in categories]
     for number, name in enumerate(classes, 1):
         if name not in by_name:
-            is_text = any(isinstance(own, str) for own in ids)
+            is_text = any(isinstance(key, str) for key in ids)
             by_name[name] = dict(id=name if is_text else max(ids, default=0) + number, name=name)
     others = [one for one in categories if one['name'] not in wanted]
     content['categories'] = [*(by_name[name] for name in classes), *others]
@@ -61,7 +61,7 @@ def has_box(annotation: dict) -> bool:
 
 
 def fill_area(annotation: dict) -> bool:
-    """mmdet drops a label whose area is 0, and fails on one without. Returns whether it had none."""
+    """Returns whether the area was lacking. mmdet drops an area of 0, and fails without one."""
     if isinstance(area := annotation.get('area'), int | float) and area > 0:
         return False
     annotation['area'] = annotation['bbox'][2] * annotation['bbox'][3]
@@ -77,7 +77,7 @@ def mend_for_scoring(content: dict) -> None:
         annotation.update(id=number, iscrowd=int(bool(annotation.get('iscrowd'))))
         fill_area(annotation)
         if (rings := annotation.get('segmentation')) and isinstance(rings, list):
-            # It takes a ring of two points for a box. One without an area covers no pixel.
+            # pycocotools takes two points for a box. The fallback ring covers no pixel.
             rings = rings if isinstance(rings[0], list) else [rings]
             whole = [ring for ring in rings if len(ring) >= 6]
             annotation['segmentation'] = whole or [annotation['bbox'][:2] * 3]

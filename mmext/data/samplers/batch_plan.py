@@ -173,5 +173,5 @@ def _deal_evenly(
     step_of = np.resize(rng.permutation(steps), len(batches))
     step_of = step_of[np.lexsort((step_of, queues))]  # Earlier draws go to earlier steps.
     # Ranks are numbered machine by machine. Chance decides which of them gets which source.
-    seats = np.lexsort((rng.random(len(batches)), queues % batching.machines, step_of))
-    return batches[seats].reshape(steps, batching.world_size, -1)
+    slots = np.lexsort((rng.random(len(batches)), queues % batching.machines, step_of))
+    return batches[slots].reshape(steps, batching.world_size, -1)

@@ -93,20 +93,13 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         check_sources(np.bincount(self._sources, minlength=self.num_datasets).tolist())
 
         self._rank, world_size = rank_and_world_size(sampler)
-        self._batching = Batching(
-            _batch_sizes(batch_size, self.num_datasets),
-            world_size,
-            drop_last,
-            sync_sources,
-            even_mix=even_mix,
-        )
+        sizes = _batch_sizes(batch_size, self.num_datasets)
+        self._batching = Batching(sizes, world_size, drop_last, sync_sources, even_mix=even_mix)
         counts = usual_counts(sampler, self._order, self._sources, self.num_datasets)
         self._steps = self._batching.steps(counts)
         self._check_enough(counts)
         self._portrait = _portrait(sampler.dataset)
-        self.mean_batch_size = float(
-            np.average(self._batching.batch_sizes, weights=self._batching.batches(counts))
-        )
+        self.mean_batch_size = float(np.average(sizes, weights=self._batching.batches(counts)))
         if np.ndim(batch_size):
             let_runner_scale_lr_by_mean_batch()
         announce_replacement()

@@ -1,4 +1,4 @@
-"""One rank's batches for any epoch, from a batch sampler that can only be iterated from its start."""
+"""One rank's batches for any epoch, from a batch sampler that only iterates from its start."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -57,10 +57,10 @@ class Epochs:
         else:
             known = in_order and has_fixed_epochs(self._sampler)
             self.jumps = known and splits_evenly(self._sampler)
-        own_seed = in_order and kind_of(self._sampler) is SamplerKind.ENDLESS_PERMUTATIONS
-        self._seed_batch = None if self.jumps or own_seed else seed_batch
+        seeds_itself = in_order and kind_of(self._sampler) is SamplerKind.ENDLESS_PERMUTATIONS
+        self._seed_batch = None if self.jumps or seeds_itself else seed_batch
         # mmext's samplers state their order to the dataset themselves. MMEngine's default does not.
-        self._foretells = kind_of(self._sampler) is SamplerKind.PERMUTATION
+        self._announces_order = kind_of(self._sampler) is SamplerKind.PERMUTATION
         self._next_epoch = 0
         # A pass that outlasted its epoch, and the batches that have been read ahead from it.
         self._unfinished: Iterator[Batch] | None = None
@@ -83,7 +83,7 @@ class Epochs:
     def _at_most_one_epoch(self, epoch: int) -> Iterator[Batch]:
         """One pass over the batch sampler, or only ``len()`` batches if the pass is endless.
 
-        Reading ahead tells an endless pass from a slightly long one. The next epoch goes on with it.
+        Reading ahead tells an endless pass from a slightly long one. The next epoch resumes it.
         """
         source, ahead = self._unfinished or self._pass(epoch), self._ahead
         length = len(self._batch_sampler)
@@ -100,7 +100,7 @@ class Epochs:
     def _pass(self, number: int) -> Iterator[Batch]:
         if self._sets_epoch and isinstance(self._sampler, FollowsEpochs):
             self._sampler.set_epoch(number)
-        if self._foretells:
+        if self._announces_order:
             announce_order(vars(self._sampler)['dataset'], partial(iter, self._sampler))
         drawn = 0
         if self._seed_batch:

@@ -1,4 +1,4 @@
-"""Imported by mmdet's sampler registry after mmdet's own samplers, so that mmext's have their names."""
+"""Registers mmext's samplers under mmdet's names. mmdet's registry imports it after its own."""
 
 from functools import partial
 

@@ -23,7 +23,6 @@ from .sweep import announce_order, plan_sweeps, sweep_basis
 # Gives one pass over a source: a permutation of its samples.
 Shuffle = Callable[[np.random.Generator], np.ndarray]
 
-
 # A source with fewer samples than this is shuffled many passes at a time, to save calls to numpy.
 _CHUNK = 4096
 
@@ -31,8 +30,8 @@ _CHUNK = 4096
 class GlobalOrderSampler(Sampler):
     """Every rank computes the job's whole order, and takes each ``world_size``-th draw of it.
 
-    A subclass defines ``global_order()`` and leaves ``__iter__`` alone, so that a resumed run can jump
-    straight to its epoch.
+    A subclass defines ``global_order()`` and leaves ``__iter__`` alone, so that a resumed run can
+    jump straight to its epoch.
     """
 
     # Draw p is for machine p % machines.
@@ -68,12 +67,12 @@ class GlobalOrderSampler(Sampler):
 
     def keep_sweep(self, basis: dict) -> None:
         """By default the cache is a share of the RAM, which the next machine need not have."""
-        own = self.sweep_basis
+        current = self.sweep_basis
         # Where the user has edited cache.size, the config wins.
-        if own and own['sizes'] == basis['sizes'] and own != basis:
+        if current and current['sizes'] == basis['sizes'] and current != basis:
             get_logger().info(
                 f'The order of tiles stays that for a cache of {format_size(basis["budget"])}, as '
-                f'in the checkpoint. This machine has {format_size(own["budget"])}.'
+                f'in the checkpoint. This machine has {format_size(current["budget"])}.'
             )
             self._plan_sweeps(*self._swept, basis)
 

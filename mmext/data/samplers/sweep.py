@@ -13,7 +13,7 @@ from mmext.dist.env import job_env
 # blocks, and the bytes of a pixel.
 SCENE, COL, ROW, WIDTH, HEIGHT, BLOCK_WIDTH, BLOCK_HEIGHT, PIXEL_BYTES = range(8)
 
-# Regions are narrowed until the cache has room for this many lanes...
+# Regions are narrowed until the cache can hold this many lanes...
 _WANTED_LANES = 8
 # ...but not below this many blocks across, since a block on a border is decoded twice.
 _NARROWEST = 4
@@ -80,7 +80,7 @@ def sweep_basis(sources: Sequence[Samples]) -> dict | None:
 def plan_sweeps(
     sources: Sequence[Samples], weights: Sequence[float], world_size: int, budget: int
 ) -> tuple[list[Sweep | None], int]:
-    """A sweep for each source that needs one, and the number of machines that they are split for."""
+    """Returns a sweep for each source that needs one, and the number of machines to split for."""
     cached = {id(leaf): leaf for leaf in cached_leaves(sources)}
     swept = [
         weight > 0 and bool(cached_leaves([source]))
@@ -120,7 +120,7 @@ def _layout(dataset: Samples) -> np.ndarray:
 
 
 def announce_order(dataset: Samples, draws: Callable[[], Iterable[int]]) -> None:
-    """``draws`` is called only if some dataset wants to know."""
+    """Tells datasets that read ahead which samples come. Without any, ``draws`` is not called."""
     parts = list(leaves(dataset))
     if not any(isinstance(part, UsesCache) and part.reads_ahead() for part in parts):
         return
@@ -133,6 +133,6 @@ def announce_order(dataset: Samples, draws: Callable[[], Iterable[int]]) -> None
     owners = starts.searchsorted(drawn, side='right') - 1
     cuts = np.cumsum(np.bincount(owners, minlength=len(distinct)))
     by_part = np.split(drawn[np.argsort(owners, kind='stable')], cuts)
-    for part, own in zip(distinct, by_part, strict=False):
-        if isinstance(part, UsesCache) and len(own):
-            part.expect(own - start_of[id(part)], len(own) / len(drawn))
+    for part, indices in zip(distinct, by_part, strict=False):
+        if isinstance(part, UsesCache) and len(indices):
+            part.expect(indices - start_of[id(part)], len(indices) / len(drawn))

@@ -43,9 +43,7 @@ class BuildOutcome(NamedTuple):
     # 'private': each rank must read the annotations itself. 'fatal': that would end badly too.
     status: Literal['ready', 'private', 'fatal']
     log: list[LogLine]
-    variables: Dependencies | None = (
-        None  # Of the environment, as reading the annotations found them.
-    )
+    variables: Dependencies | None = None  # The environment variables that the builder read.
 
 
 def write_body(file: MemoryFile, index: Index, log: list[LogLine]) -> None:
@@ -131,10 +129,10 @@ def _build(build: BuildIndex, file: MemoryFile, report: MemoryFile, logger: MMLo
     collector = _Collector(logging.INFO)
     logger.handlers = [collector]
     on_asking_for_ranks(lambda: end(CannotShare('reading them asks about the ranks')))
-    sources, generators = Dependencies(), RngState().to_bytes()
-    sources.add_all_that_python_reads()
+    dependencies, generators = Dependencies(), RngState().to_bytes()
+    dependencies.add_all_that_python_reads()
     try:
-        index = build(sources.add)
+        index = build(dependencies.add)
         if RngState().to_bytes() != generators:
             raise CannotShare('reading them draws random numbers')
         write_body(file, index, collector.lines)
@@ -142,9 +140,9 @@ def _build(build: BuildIndex, file: MemoryFile, report: MemoryFile, logger: MMLo
         end(BuilderDied('has run out of memory'))
     except CannotShare as refusal:
         end(refusal)
-    except Exception as error:  # If it is the data's fault, each rank meets it for itself.
+    except Exception as error:  # If the data is at fault, each rank then meets the error itself.
         end(CannotShare(f'sharing them failed with {error_line(error)}'))
-    end(sources)
+    end(dependencies)
 
 
 class _Collector(logging.Handler):

@@ -56,7 +56,7 @@ class Dependencies:
     def add_all_that_python_reads(self) -> None:
         """From now until this process ends. It misses what a C library opens by itself."""
 
-        def hear(event: str, arguments: tuple) -> None:
+        def audit(event: str, arguments: tuple) -> None:
             if event == 'socket.connect':
                 self.remote = True
             elif event in ('open', 'os.listdir', 'os.scandir'):
@@ -66,7 +66,7 @@ class Dependencies:
                 if not (isinstance(path, int) or writes or imports):
                     self.add(os.fsdecode(path))
 
-        def ask(ask_stock: Callable, path: object, *args: object, **kwargs: object) -> object:
+        def on_stat(stock: Callable, path: object, *args: object, **kwargs: object) -> object:
             if isinstance(path, str | bytes | os.PathLike) and kwargs.get('dir_fd') is None:
                 name = os.path.abspath(os.fsdecode(path))
                 if name not in asked:
@@ -75,47 +75,47 @@ class Dependencies:
                         self._note(os.path.join(name, ''))
                     else:
                         self.add(name)
-            return ask_stock(path, *args, **kwargs)
+            return stock(path, *args, **kwargs)
 
-        def look_up(look_up_stock: Callable, environment: object, name: str) -> str:
+        def on_getenv(getenv: Callable, environment: object, name: str) -> str:
             if environment is os.environ:
                 self._note(f'${name}')
-            return look_up_stock(environment, name)
+            return getenv(environment, name)
 
-        sys.addaudithook(hear)
+        sys.addaudithook(audit)
         # No audit event tells of asking whether a file exists, or of reading the environment.
         asked: set[str] = set()
         for owner, name in ((os, 'stat'), (os, 'lstat'), (os, 'access'), (Path, 'stat')):
-            process_patches.wrap(owner, name, ask)
-        process_patches.wrap(type(os.environ), '__getitem__', look_up)
+            process_patches.wrap(owner, name, on_stat)
+        process_patches.wrap(type(os.environ), '__getitem__', on_getenv)
 
     def variables(self) -> 'Dependencies':
-        """Another rank of the machine sees the same files, but may have other values for these."""
+        """Only the variables, in which the ranks of a machine may differ. They share the files."""
         return Dependencies({name: stamp for name, stamp in self.stamps.items() if name[0] == '$'})
 
     def changed(self) -> str | None:
-        """One that has changed, appeared or gone."""
+        """The name of a dependency that has changed, appeared or gone, if any."""
         return next((path for path, stamp in self.stamps.items() if _stamp(path) != stamp), None)
 
 
 def options_digest(kind: type, options: Mapping[str, object]) -> str:
     # Relative paths start from the working folder.
     facts = [kind.__module__, kind.__qualname__, os.getcwd(), options]
-    return blake2b(_spelt(facts).encode(errors='backslashreplace'), digest_size=12).hexdigest()
+    return blake2b(_as_text(facts).encode(errors='backslashreplace'), digest_size=12).hexdigest()
 
 
-def _spelt(value: object) -> str:
-    """Unlike a pickle, this depends neither on a set's order nor on which equal objects are one."""
+def _as_text(value: object) -> str:
+    """Unlike a pickle, this text depends neither on a set's order nor on objects' identity."""
     if isinstance(value, str):  # A SignedUrl's own repr leaves its query out.
         return str.__repr__(value)
     if isinstance(value, bytes | int | float | Path | None):
         return repr(value)
     if isinstance(value, Mapping):
-        parts = [f'{_spelt(key)}: {_spelt(item)}' for key, item in value.items()]
+        parts = [f'{_as_text(key)}: {_as_text(item)}' for key, item in value.items()]
     elif isinstance(value, set | frozenset):
-        parts = sorted(map(_spelt, value))
+        parts = sorted(map(_as_text, value))
     elif isinstance(value, list | tuple):
-        parts = list(map(_spelt, value))
+        parts = list(map(_as_text, value))
     else:
         try:
             parts = [blake2b(pickle.dumps(value)).hexdigest()]
@@ -127,7 +127,7 @@ def _spelt(value: object) -> str:
 
 
 def code_digest(kind: type) -> bytes:
-    """Of the modules of a class and its bases, of mmext, and of what decides a pickle's form."""
+    """Covers the modules of the class and its bases, mmext, and Python's and numpy's versions."""
     modules = (sys.modules.get(base.__module__) for base in kind.__mro__)
     files = [Path(name) for module in modules if (name := getattr(module, '__file__', None))]
     files += sorted(Path(__file__).parents[2].rglob('*.py'))

@@ -22,11 +22,11 @@ _TOOLBOXES = ('mmengine', 'mmdet', 'mmext', 'mmseg', 'torch')
 
 
 def options_of(dataset: BaseDataset) -> dict[str, object]:
-    """All that a dataset's records can follow from, before its ``full_init``."""
+    """Everything that a dataset's records can depend on, taken before its ``full_init``."""
     # A config or a script may have set these on the class, where no source file shows them.
     inherited = {name: value for name, value in _class_attributes(dataset) if name.isupper()}
-    own = {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
-    return user_globals(type(dataset)) | inherited | own
+    attributes = {name: value for name, value in vars(dataset).items() if name != 'pipeline'}
+    return user_globals(type(dataset)) | inherited | attributes
 
 
 def read_records(dataset: BaseDataset, depends_on: DependsOn) -> Index:
@@ -83,14 +83,14 @@ def _named_paths(dataset: BaseDataset) -> Iterator[str]:
 
 
 def user_globals(kind: type) -> dict[str, object]:
-    """The values that it names, itself or through the user's own functions, classes and objects."""
+    """The globals that the class uses, directly or through the user's functions and objects."""
     waiting: list[tuple[str, object]] = [('', kind)]
-    found, seen = {}, set()
+    found, visited = {}, set()
     while waiting:
         name, value = waiting.pop()
         if isinstance(value, FunctionType | type):
-            if value not in seen:
-                seen.add(value)
+            if value not in visited:
+                visited.add(value)
                 waiting += _named_by(value, kind)
         elif not isinstance(value, ModuleType):
             found[name] = value
@@ -99,7 +99,7 @@ def user_globals(kind: type) -> dict[str, object]:
 
 
 def _named_by(code: FunctionType | type, kind: type) -> Iterator[tuple[str, object]]:
-    """Nothing, if it is not the user's."""
+    """The values that a class or function names. Yields nothing for a library's code."""
     if isinstance(code, type):
         for owner in code.__mro__:
             # A class from a script that runpy has run may have no module.
@@ -111,9 +111,9 @@ def _named_by(code: FunctionType | type, kind: type) -> Iterator[tuple[str, obje
                 if isinstance(member, FunctionType) or not is_pythons:
                     yield f'{owner.__module__}.{owner.__qualname__}.{name}', member
     elif _is_users(code, kind):
-        names, own = sorted(set(_names(code.__code__))), code.__globals__
-        modules = [m for name in names if isinstance(m := own.get(name), ModuleType)]
-        for scope in (own, *(vars(module) for module in modules if _is_users(module, kind))):
+        names, namespace = sorted(set(_names(code.__code__))), code.__globals__
+        modules = [m for name in names if isinstance(m := namespace.get(name), ModuleType)]
+        for scope in (namespace, *(vars(module) for module in modules if _is_users(module, kind))):
             for name in (name for name in names if name in scope and not name.startswith('__')):
                 yield f'{scope.get("__name__")}.{name}', _function_of(scope[name])
         for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
@@ -138,9 +138,9 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _is_users(thing: FunctionType | ModuleType, kind: type) -> bool:
-    """It is not installed, or it is in the same package as the class."""
+    """Whether it is the user's code: not installed, or in the same package as ``kind``."""
     scope = thing.__globals__ if isinstance(thing, FunctionType) else vars(thing)
     package = str(scope.get('__name__')).partition('.')[0]
     is_installed = (scope.get('__file__') or _LIBRARIES[0]).startswith(_LIBRARIES)
-    is_own = package == kind.__module__.partition('.')[0]
-    return package not in _TOOLBOXES and (is_own or not is_installed)
+    is_same_package = package == kind.__module__.partition('.')[0]
+    return package not in _TOOLBOXES and (is_same_package or not is_installed)

@@ -21,13 +21,13 @@ from .sharing import shared_index
 
 
 class SharedDataset:
-    """Builds ``dataset`` so that one process a machine reads its annotations, and all map them.
+    """Builds ``dataset`` so that one process a machine reads its annotations, for all to map.
 
     The result is the dataset itself, of its own class, so nothing needs to see through a wrapper.
 
     Args:
         dataset: The config of a dataset or a wrapper, or a dataset built with ``lazy_init=True``.
-        index_dir: A folder of your own, from which the next job starts without reading them.
+        index_dir: A private folder that keeps the index, so that the next job need not read them.
         lazy_init: Is passed on to the dataset. mmdet's inference API sets it.
     """
 

@@ -42,7 +42,7 @@ def shared_index(
     if outcome.status == 'fatal':
         raise BuilderDied(outcome.log[-1][1])
     if outcome.variables and (name := outcome.variables.changed()):
-        logger.log(*_unshared(kind, CannotShare(f'they depend on {name}, in which ranks differ')))
+        logger.log(*_unshared(kind, f'they depend on {name}, in which ranks differ'))
         return None
     for level, text in outcome.log:
         logger.log(level, text)
@@ -72,8 +72,8 @@ def _load_or_build(
     except BuilderDied as death:
         text = (
             f'the process that was reading the annotations of {kind.__name__} {death}. If RAM ran '
-            'out, free some or split the annotations. Otherwise try without SharedDataset, and with '
-            'resilience=dict(share_datasets=False)'
+            'out, free some or split the annotations. Otherwise try without SharedDataset, and '
+            'with resilience=dict(share_datasets=False)'
         )
         return BuildOutcome('fatal', [(WARNING, text)])
     if stored:
@@ -91,36 +91,36 @@ def _save(stored: StoredIndex, file: MemoryFile, sources: Dependencies, why: str
     return INFO, f'Stored a new index, since {why}: {stored.path}'
 
 
-def _unshared(kind: type, reason: CannotShare) -> LogLine:
+def _unshared(kind: type, reason: CannotShare | str) -> LogLine:
     return INFO, f'Each rank reads the annotations of {kind.__name__} for itself, since {reason}'
 
 
 def once_a_machine(key: str, fill: Callable[[MemoryFile], None]) -> MemoryFile:
     """The first rank of a machine to arrive fills a file, which all its ranks then open.
 
-    No rank waits for one that has yet to come. The others wait on a lock, which ends with its holder.
+    No rank waits for a rank that has yet to arrive. They wait on a lock that ends with its holder.
     """
     _elections[key] += 1
-    # Ranks reach each other's files through /proc, so each container with its own is a machine.
+    # Ranks reach each other's files through /proc, so each PID namespace counts as a machine.
     machine = f'{boot_id()}-{os.stat("/proc/self/ns/pid").st_ino}'
     attempts = (f'index/{machine}/{key}/{_elections[key]}/{number}' for number in count())
     while True:
-        own = MemoryFile.create('mmext-index')
-        fcntl.lockf(own.fd, fcntl.LOCK_EX)
+        file = MemoryFile.create('mmext-index')
+        fcntl.lockf(file.fd, fcntl.LOCK_EX)
         try:
-            offer = f'/proc/{os.getpid()}/fd/{own.fd} {os.fstat(own.fd).st_ino}'
+            offer = f'/proc/{os.getpid()}/fd/{file.fd} {os.fstat(file.fd).st_ino}'
             elected = job_store().agree(next(attempts), offer)
             if elected == offer:
-                fill(own)
-                return own
+                fill(file)
+                return file
         finally:
-            fcntl.lockf(own.fd, fcntl.LOCK_UN)
+            fcntl.lockf(file.fd, fcntl.LOCK_UN)
         if theirs := _wait_for(*elected.split()):
             return theirs
 
 
 def _wait_for(path: str, inode: str) -> MemoryFile | None:
-    """None if that rank has died, has given up, or has dropped its dataset since."""
+    """The elected rank's file. None if that rank has died, given up, or dropped its dataset."""
     try:
         if not os.readlink(path).startswith('/memfd:mmext-index'):
             return None

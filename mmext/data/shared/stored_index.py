@@ -27,23 +27,15 @@ class Outdated(Exception):
     """Says why a stored index is not used."""
 
 
-class Untrusted(OSError):
-    def __init__(self, path: Path) -> None:
-        super().__init__(
-            f'others can write to {path}, and loading an index runs code from it. Choose a folder '
-            'of your own, and `chmod -R go-w` it'
-        )
-
-
 class StoredIndex:
     def __init__(self, path: Path, code: bytes) -> None:
         self.path, self._code = path, code
 
     def load(self, file: MemoryFile) -> Dependencies:
-        """Copy its body to ``file``: another machine may replace it on the disk at any time."""
+        """Copies the body to ``file``, since another machine may replace it on disk at any time."""
         self.path.parent.mkdir(0o700, parents=True, exist_ok=True)
         with ExitStack() as stack:
-            # What is checked is what is open, so nobody can swap either in between.
+            # The checks use open descriptors, so nobody can swap the folder or file after them.
             folder = os.open(self.path.parent, os.O_RDONLY | os.O_DIRECTORY)
             stack.callback(os.close, folder)
             _check_private(folder, self.path.parent)
@@ -75,8 +67,8 @@ class StoredIndex:
 
     def save(self, file: MemoryFile, sources: Dependencies) -> None:
         # A pattern such as ** may have looked into the index's own folder, which now changes.
-        own = str(self.path.parent)
-        stamps = pickle.dumps({p: stamp for p, stamp in sources.stamps.items() if p != own})
+        folder = str(self.path.parent)
+        stamps = pickle.dumps({p: stamp for p, stamp in sources.stamps.items() if p != folder})
         checksum = zlib.crc32(file.view(), zlib.crc32(stamps))
         for leftover in self.path.parent.glob(PARTIAL.format(f'{self.path.name}.*')):
             leftover.unlink(missing_ok=True)
@@ -93,4 +85,7 @@ class StoredIndex:
 def _check_private(fd: int, path: Path) -> None:
     found = os.fstat(fd)
     if found.st_uid not in (0, os.geteuid()) or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise Untrusted(path)
+        raise OSError(
+            f'others can write to {path}, and loading an index runs code from it. Choose a folder '
+            'of your own, and `chmod -R go-w` it'
+        )

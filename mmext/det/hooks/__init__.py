@@ -1,1 +1,1 @@
-"""The hooks that a run on tiles gets without asking."""
+"""The hooks that are added automatically to a run on tiles."""

@@ -14,7 +14,7 @@ from .threshold_hook import f1_metrics
 
 
 class CapsHook(Hook):
-    """A run that scores tiles gets it."""
+    """Is added to every run that scores tiles."""
 
     def __init__(self) -> None:
         self._patches = Patches()
@@ -31,7 +31,7 @@ class CapsHook(Hook):
     after_test_epoch = after_val_epoch
 
     def _begin(self, runner: Runner, mode: Mode) -> None:
-        self._patches.close()  # An error may have ended the last one.
+        self._patches.close()  # An error may have ended the last evaluation with its patches on.
         model, loop = bare_model(runner), built_loops(runner)[mode]
         given = [m.score_thr for m in f1_metrics(runner, mode) if m.score_thr is not None]
         inner = model.module if isinstance(model, BaseTTAModel) else model

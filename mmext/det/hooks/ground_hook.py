@@ -1,4 +1,4 @@
-"""The ground that a model was trained on, as its checkpoint keeps it, and a score's share of that."""
+"""Keeps the training ground in checkpoints, and warns when a score includes some of it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -45,11 +45,11 @@ class TrainedGround:
         if (stored := meta.get(_KEY)) is None:
             return cls(is_whole=TrainedImagery.of(meta) is None)
         check_format(stored['version'], _VERSION, "the checkpoint's record of its ground")
-        areas = defaultdict(set, {key: set(own) for key, own in stored['areas'].items()})
+        areas = defaultdict(set, {key: set(wkbs) for key, wkbs in stored['areas'].items()})
         return cls(areas, stored['is_whole'])
 
     def put_into(self, meta: dict) -> None:
-        areas = {key: sorted(own) for key, own in self.areas.items()}
+        areas = {key: sorted(wkbs) for key, wkbs in self.areas.items()}
         meta[_KEY] = dict(version=_VERSION, areas=areas, is_whole=self.is_whole)
 
     def add(self, datasets: Sequence[TileDataset]) -> None:
@@ -62,22 +62,22 @@ class TrainedGround:
             self.areas[f'{"copy" if _is_copy(scene) else "name"}:{source_name(scene.path)}'] = set()
 
     def share_of(self, datasets: Sequence[TileDataset]) -> tuple[float, str]:
-        """How much of their tiles' pixels show this ground, and the scene that has most of it."""
+        """The share of their pixels that show this ground, and the scene that has most of it."""
         trees = {
-            key[4:] or None: shapely.STRtree(shapely.from_wkb(sorted(own)))
-            for key, own in self.areas.items()
+            key[4:] or None: shapely.STRtree(shapely.from_wkb(sorted(wkbs)))
+            for key, wkbs in self.areas.items()
             if key.startswith('crs:')
         }
-        total, seen = 0.0, [(0.0, '')]
+        total, overlaps = 0.0, [(0.0, '')]
         for scene, area in _covered(datasets):
             total += area.area
             shapes = self._in_photo(scene, area) if scene.grid.is_plain else _in_scene(scene, trees)
-            seen.append(((shapely.union_all(shapes) & area).area, scene.name))
-        return sum(area for area, _ in seen) / max(total, 1), max(seen)[1]
+            overlaps.append(((shapely.union_all(shapes) & area).area, scene.name))
+        return sum(area for area, _ in overlaps) / max(total, 1), max(overlaps)[1]
 
     def _in_photo(self, scene: Scene, area: shapely.Geometry) -> list[shapely.Geometry]:
-        if own := self.areas.get(_file_key(scene)):
-            return list(shapely.from_wkb(list(own)))
+        if wkbs := self.areas.get(_file_key(scene)):
+            return list(shapely.from_wkb(list(wkbs)))
         # Two photographs with one plain name, such as 1.jpg, need have nothing in common.
         kinds = ('copy', 'name') if _is_copy(scene) else ('copy',)
         return [area] if any(f'{k}:{source_name(scene.path)}' in self.areas for k in kinds) else []
@@ -104,7 +104,7 @@ def _in_scene(scene: Scene, trees: Mapping[str | None, shapely.STRtree]) -> list
 
 
 class GroundHook(Hook):
-    """A run that trains or scores on tiles gets it."""
+    """Is added to every run that trains or scores on tiles."""
 
     priority = 'HIGHEST'  # The figures are logged by later hooks.
 
@@ -127,27 +127,27 @@ class GroundHook(Hook):
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         if runner.rank == 0:
             self._in_validation = self._in_validation or self._share('val')
-            self._tell(runner, 'val', *self._in_validation)
+            self._warn(runner, 'val', *self._in_validation)
 
     def after_test_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         if runner.rank == 0:
             share, scene = self._share('test')
-            self._tell(runner, 'test', share, scene)
+            self._warn(runner, 'test', share, scene)
             if share >= _LEAST_SHARE and metrics is not None:
                 metrics['trained_ground'] = round(share, 3)
 
     def _share(self, mode: str) -> tuple[float, str]:
         return self._ground.share_of(self.datasets.get(mode, ()) if self._ground.areas else ())
 
-    def _tell(self, runner: Runner, mode: str, share: float, scene: str) -> None:
+    def _warn(self, runner: Runner, mode: str, share: float, scene: str) -> None:
         if share >= _LEAST_SHARE:
             runner.logger.warning(
-                f'These figures flatter the model: it was trained on {share:.1%} of the ground that '
-                f'they score, as in {scene}.'
+                f'These figures flatter the model: it was trained on {share:.1%} of the ground '
+                f'that they score, as in {scene}.'
             )
-        if not self._ground.is_whole and any(own.split for own in self.datasets.get(mode, ())):
+        if not self._ground.is_whole and any(part.split for part in self.datasets.get(mode, ())):
             runner.logger.warning(
                 'These figures may flatter the model: its checkpoint is from before mmext recorded '
-                'the ground that it trained on, when a split divided the ground otherwise. Score it '
-                'on other scenes.'
+                'the ground that it trained on, when a split divided the ground otherwise. Score '
+                'it on other scenes.'
             )

@@ -38,27 +38,26 @@ def prepare_run(runner: Runner) -> None:
         if len(tiled) == len(parts):
             for wrapper in wrappers_and_leaves(dataset):
                 check_pipeline(vars(wrapper).get('pipeline'))
-        refuse_mixed(
-            {own: name for one in (*trained, *tiled) for own, name in one.encodings.items()}
-        )
+        encodings = (pair for part in (*trained, *tiled) for pair in part.encodings.items())
+        refuse_mixed(dict(encodings))
         add_hook(runner, GroundHook()).datasets[mode] = tiled
         if mode == 'train':
             trained = list(tiled)
             _prepare_training(runner, dataset)
             for part in trained:
                 part.erases_ignored = not heeds_ignored_boxes(runner.model)
-            add_hook(runner, ImageryHook()).trained_on = trained
         else:
             _refuse_leaks(trained if mode == 'val' else (), tiled)
             _prepare_scoring(runner, mode, tiled)
+        add_hook(runner, ImageryHook()).datasets[mode] = tiled
 
 
 def _prepare_training(runner: Runner, dataset: Samples) -> None:
     for hook in runner.hooks:
         if isinstance(hook, loaded_classes('mmdet.engine.hooks.PipelineSwitchHook')):
-            steps = Compose(vars(hook)['switch_pipeline'])
-            check_pipeline(steps, "PipelineSwitchHook's switch_pipeline")
-    # A checkpoint is loaded after this, so the normalisation that its weights know prevails.
+            pipeline = Compose(vars(hook)['switch_pipeline'])
+            check_pipeline(pipeline, "PipelineSwitchHook's switch_pipeline")
+    # A checkpoint is loaded after this, so its normalisation overrides the measured one.
     for module in runner.model.modules():
         if isinstance(module, MeasuresBands):
             module.measure_once(dataset)
@@ -78,10 +77,6 @@ def _prepare_scoring(runner: Runner, mode: Mode, tiled: Sequence[TileDataset]) -
     for hook in runner.hooks:
         draw_tiles(hook, tiled)
     add_hook(runner, CapsHook())
-    if mode == 'test':
-        add_hook(runner, ImageryHook()).tested_on = tiled
-    else:
-        add_hook(runner, ImageryHook()).validated_on = tiled
     if f1_metrics(runner, mode):
         add_hook(runner, ThresholdHook())
 

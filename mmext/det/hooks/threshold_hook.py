@@ -1,4 +1,4 @@
-"""Carries the best score threshold from validation into the checkpoint, and from there into a test."""
+"""Carries the best score threshold from validation into the checkpoint, and on into a test."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ def f1_metrics(runner: Runner, mode: Mode) -> list[SceneF1Metric]:
 
 
 class ThresholdHook(Hook):
-    """A run that has a ``SceneF1Metric`` gets it. The first of several gives the threshold."""
+    """Is added to every run with a ``SceneF1Metric``. The first of several gives the threshold."""
 
     priority = 'HIGH'  # CheckpointHook then finds the threshold when it saves the best weights.
 
@@ -33,7 +33,7 @@ class ThresholdHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         self._saved_step = runner.iter or None
-        if not runner.iter:  # It is that of the weights from which this run starts to learn.
+        if not runner.iter:  # Drop the threshold from load_from: it belongs to other weights.
             self._threshold = None
 
     def after_train(self, runner: Runner) -> None:
@@ -59,8 +59,8 @@ class ThresholdHook(Hook):
             metric.score_thr = score_thr
         if self._given and self._threshold is None:
             runner.logger.info(
-                f'The checkpoint has no score threshold from validation, so it is {score_thr:g}, as '
-                'in `mmext predict`. For another, give SceneF1Metric a score_thr.'
+                f'The checkpoint has no score threshold from validation, so it is {score_thr:g}, '
+                f'as in `mmext predict`. For another, give SceneF1Metric a score_thr.'
             )
 
     def after_test(self, runner: Runner) -> None:
@@ -83,7 +83,7 @@ def _amend(runner: Runner, threshold: Threshold) -> None:
             content = read_checkpoint(file, is_own=True)
         if not change(content):
             return
-        if '://' in path:  # A store takes an object whole or not at all by itself.
+        if '://' in path:  # An object store writes atomically by itself.
             save_checkpoint(content, path)
             return
         remedy = 'It is whole, but lacks its score threshold. Make room, and go on with --resume.'

@@ -1,4 +1,4 @@
-"""Has mmdet's DetVisualizationHook draw tiles, and not their whole scenes."""
+"""Makes mmdet's DetVisualizationHook draw tiles, and not their whole scenes."""
 
 import os
 import tempfile

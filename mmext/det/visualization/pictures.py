@@ -43,13 +43,13 @@ def show(axes: Axes, image: np.ndarray, title: str) -> None:
 
 
 def outline(axes: Axes, boxes: np.ndarray, colours: Iterable[str], style: str = '-') -> None:
-    for (x0, y0, x1, y1), own in zip(boxes, colours, strict=True):
-        look = dict(fill=False, edgecolor=own, linestyle=style, linewidth=0.9)
+    for (x0, y0, x1, y1), edge in zip(boxes, colours, strict=True):
+        look = dict(fill=False, edgecolor=edge, linestyle=style, linewidth=0.9)
         axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
 
 
 def class_key(classes: Sequence[str], shown: Iterable[int]) -> dict[str, str]:
-    """The colour of each class. Of many, only of those that are ``shown``."""
+    """The colour of each class. If there are many classes, only of those that are ``shown``."""
     labels = range(len(classes)) if len(classes) <= len(_COLOURS) else sorted(set(shown))
     return {str(classes[label]): colour(label) for label in labels}
 
@@ -68,7 +68,7 @@ def save(
     inch = 1 / figure.get_figheight()
     figure.text(0.5, 1 - 0.1 * inch, title, ha='center', va='top', size=12)
     if key:
-        lines = [Line2D([], [], color=own) for own in key.values()]
+        lines = [Line2D([], [], color=edge) for edge in key.values()]
         names = [name.replace('$', r'\$') for name in key]
         figure.legend(lines, names, loc='lower center', ncol=columns, facecolor='silver')
     figure.tight_layout(h_pad=2, rect=(0, (0.4 + legend) * inch, 1, 1 - 0.45 * inch * bool(title)))
@@ -101,13 +101,10 @@ def draw_samples(
     dataset: BaseDataset, output: str | os.PathLike, count: int = 12, seed: int = 0
 ) -> int:
     """Draw samples as the pipeline hands them to the model, preferring those with labels."""
-    candidates = np.random.default_rng(seed).choice(
-        len(dataset), min(len(dataset), 50 * count), False
-    )
-    chosen = sorted(
-        candidates.tolist(), key=lambda i: not dataset.get_data_info(i).get('instances')
-    )
-    chosen = chosen[:count]
+    rng = np.random.default_rng(seed)
+    candidates = rng.choice(len(dataset), min(len(dataset), 50 * count), False).tolist()
+    candidates.sort(key=lambda index: not dataset.get_data_info(index).get('instances'))
+    chosen = candidates[:count]
     columns = math.ceil(math.sqrt(len(chosen)))
     rows = math.ceil(len(chosen) / columns)
     figure = Figure((3.4 * columns, 3.5 * rows + 0.4))

@@ -23,7 +23,7 @@ from mmext.geo.tile_dataset import TileDataset
 from .pictures import outline, save, show
 
 _MOST_TILES = 6
-# These stay apart for most people who see colours otherwise.
+# Most colour-blind people can tell these apart.
 _KEY = {'hit': '#56b4e9', 'miss': '#ffe600', 'false alarm': '#ff3d00'}
 
 
@@ -31,16 +31,16 @@ class _Tile(NamedTuple):
     scene: WholeScene
     window: Window
     boxes: list[np.ndarray]  # The scene's hits, misses and false alarms.
-    counts: list[int]  # Of those, the ones whose centre is in the tile.
+    counts: list[int]  # How many of each have their centre in the tile.
 
 
 def draw_worst_tiles(
     scenes: Sequence[WholeScene], metric: SceneF1Metric, dataset: Samples, path: Path
 ) -> None:
-    """``metric`` says what a hit is. Without a threshold of its own, it takes the best."""
+    """``metric`` says what a hit is. If it has used no threshold yet, the best is taken."""
     score_thr = metric.used_score_thr
     score_thr = metric.best_score_thr(scenes) if score_thr is None else score_thr
-    tiles = [tile for scene in scenes for tile in _judged(scene, metric, score_thr)]
+    tiles = [tile for scene in scenes for tile in _tiles_of(scene, metric, score_thr)]
     tiles.sort(key=lambda tile: (-sum(tile.counts[1:]), -tile.counts[0]))
     chosen: list[_Tile] = []
     for tile in tiles:
@@ -60,15 +60,15 @@ def draw_worst_tiles(
         )
         axes = figure.add_subplot(rows, columns, place)
         show(axes, as_picture(reader.read(window), reader), title)
-        for own, colour in zip(boxes, _KEY.values(), strict=True):
+        for of_kind, colour in zip(boxes, _KEY.values(), strict=True):
             frame = np.array([[*window[:2], *np.add(window[:2], window[2:])]])
-            shown = own[touching(own, frame)[0]] - np.tile(window[:2], 2)
+            shown = of_kind[touching(of_kind, frame)[0]] - np.tile(window[:2], 2)
             outline(axes, shown, [colour] * len(shown))
     title = f'The tiles with the most mistakes, {metric.rule} and from a score of {score_thr:g}'
     save(figure, _KEY, path, title)
 
 
-def _judged(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Iterator[_Tile]:
+def _tiles_of(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Iterator[_Tile]:
     found = scene.found.take(scene.found.scores >= np.float32(score_thr))
     truth, found = replace(scene.truth, masks=None), replace(found, masks=None)
     pairs = metric.pairs(scene._replace(truth=truth, found=found))
@@ -76,14 +76,14 @@ def _judged(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Itera
     boxes = [found.boxes[outcomes == TRUE], truth.boxes[missed], found.boxes[outcomes == FALSE]]
     frames = np.hstack([scene.windows[:, :2], scene.windows[:, :2] + scene.windows[:, 2:]])
     counts = [
-        np.bincount(touching(np.tile(centres(own), 2), frames)[1], minlength=len(frames))
-        for own in boxes
+        np.bincount(touching(np.tile(centres(of_kind), 2), frames)[1], minlength=len(frames))
+        for of_kind in boxes
     ]
-    for window, own in zip(scene.windows.tolist(), np.transpose(counts).tolist(), strict=True):
-        yield _Tile(scene, tuple(window), boxes, own)
+    for window, in_tile in zip(scene.windows.tolist(), np.transpose(counts).tolist(), strict=True):
+        yield _Tile(scene, tuple(window), boxes, in_tile)
 
 
 def _show_the_same(one: _Tile, other: _Tile) -> bool:
-    """As the last tile of a row may, which is moved back to the scene's edge."""
+    """Whether two tiles mostly overlap, as when a row's last tile is moved back to the edge."""
     apart = abs(np.subtract(one.window[:2], other.window[:2]))
     return one.scene is other.scene and bool((2 * apart < one.window[2:]).all())

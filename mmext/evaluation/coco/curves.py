@@ -16,16 +16,16 @@ class Curves(NamedTuple):
     """As pycocotools accumulates them. -1 stands where there is no object."""
 
     precision: np.ndarray  # By IoU threshold, recall, class, area range and cap on detections.
-    recall: np.ndarray  # The same without the second.
+    recall: np.ndarray  # The same axes, without the recall axis.
 
 
 class CocoTruth:
-    """Images and classes are numbered by their places, since COCO files also have ids of text.
+    """Images and classes are numbered by position, since a COCO file's ids may be strings.
 
     Args:
         images: Id -> an image of a COCO file.
-        annotations: Those of a COCO file.
-        category_ids: That of each of the model's labels. Other categories are not scored.
+        annotations: The annotations of a COCO file.
+        category_ids: The category of each of the model's labels. Others are not scored.
     """
 
     def __init__(
@@ -83,9 +83,9 @@ class CocoTruth:
 
     def _detections(self, truth: hotcoco.COCO, found: Sequence[dict], metric: str) -> hotcoco.COCO:
         found = [image for image in found if len(image['labels'])]
-        if stranger := next((one for one in found if one['img_id'] not in self._places), None):
+        if unlisted := next((one for one in found if one['img_id'] not in self._places), None):
             raise ValueError(
-                f"image {stranger['img_id']!r} is not in the metric's annotations: give the metric "
+                f"image {unlisted['img_id']!r} is not in the metric's annotations: give the metric "
                 "the same ann_file as the dataset's"
             )
         counts = [len(image['labels']) for image in found]
@@ -131,7 +131,7 @@ def summary(curves: Curves, thresholds: Sequence[float], caps: Sequence[int]) ->
 def by_class(curves: Curves, thresholds: Sequence[float]) -> list[list[float]]:
     """``AP_ITEMS`` for each class, at the highest cap. NaN where there is nothing to measure."""
     classes = np.moveaxis(curves.precision[..., -1], 2, 0)
-    return [[_mean(part, np.nan) for part in _ap_parts(own, thresholds)] for own in classes]
+    return [[_mean(part, np.nan) for part in _ap_parts(table, thresholds)] for table in classes]
 
 
 def _ap_parts(precision: np.ndarray, thresholds: Sequence[float]) -> list[np.ndarray]:

@@ -26,7 +26,8 @@ class FastCocoMetric(CocoMetric):
             raise KeyError(f'metric_items has {unknown}: choose from {AP_ITEMS + AR_ITEMS}')
         if len(self.proposal_nums) < 3 and self.metrics != ['proposal_fast']:
             raise ValueError(
-                f'proposal_nums={self.proposal_nums} must have three numbers, as in (100, 300, 1000)'
+                f'proposal_nums={self.proposal_nums} must have three numbers, '
+                'as in (100, 300, 1000)'
             )
         self._thresholds = np.atleast_1d(self.iou_thrs).tolist()
         self._truth: CocoTruth | None = None

@@ -46,7 +46,7 @@ def encode_masks(masks: np.ndarray) -> EncodedMasks:
 
 
 def _vertical_changes(masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The mask and the flat place of each pixel unlike the one above it, with 0s around the mask."""
+    """The mask number and flat index of each pixel unlike the one above. 0s surround a mask."""
     count, height, width = masks.shape
     pixels, address = height * width, masks.ctypes.data
     flat = masks.reshape(count, pixels)
