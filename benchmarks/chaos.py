@@ -22,7 +22,6 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 from mmengine.runner import Runner
-from mmext.compat.steps import Layer
 
 from mmext.dist.env import free_port
 from mmext.monitor.records.run_records import RunRecords
@@ -201,15 +200,15 @@ def _step_seconds(rank: int, folder: str, epochs: int) -> list[tuple[bool, float
     config['train_cfg'] = dict(by_epoch=True, max_epochs=epochs)
     config['param_scheduler'][0]['T_max'] = epochs
     config['default_hooks']['checkpoint'] = None
-    rng, guards, times, last = random.Random(SEED), {}, [], [0.0]
+    config['resilience'] = dict(on_oom='raise')  # benchmarks/retry.py has the retry's cost.
+    rng, guards, times, last = random.Random(SEED), [], [], [0.0]
 
     def toss_for_the_next(runner: Runner, batch_idx: int, **_: object) -> None:
-        layers, now = runner.train_loop.run_iter.layers, time.perf_counter()
+        loop, now = runner.train_loop, time.perf_counter()
         if batch_idx and runner.epoch:
-            times.append((Layer.STOP in layers, now - last[0]))
-        guards.update({k: layers.pop(k) for k in (Layer.STOP, Layer.NON_FINITE) if k in layers})
-        if rng.random() < 0.5:
-            layers.update(guards)
+            times.append((loop.step_guards is not None, now - last[0]))
+        guards[:] = guards or [loop.step_guards]
+        loop.step_guards = guards[0] if rng.random() < 0.5 else None
         last[0] = now
 
     build(folder, config, [On(100, after_train_iter=toss_for_the_next)]).train()

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
-from mmext.compat.steps import Layer, add_layer
 
 from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
@@ -95,7 +94,7 @@ def _retry(runner: Runner, patches: Patches) -> TrainingRetry:
     # The guard against bad steps copies the buffers, with the retry or without.
     no_buffers = BufferBackup(torch.nn.Module())
     parts = CollectiveRecord(patches), RecoveryReports(runner, patches, None)
-    return TrainingRetry(runner, patches, *parts, no_buffers)
+    return TrainingRetry(runner, patches, *parts, no_buffers, lambda: None)
 
 
 def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[bool, float, float]]:
@@ -105,7 +104,7 @@ def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[b
     # One block of each pair has the retry.
     pairs = np.tile([True, False], (steps // _BLOCK // 2, 1))
     order = np.random.default_rng(0).permuted(pairs, axis=1).ravel()
-    standing_by, layers = Patches(), []
+    standing_by = Patches()
     loop, inner, times = runner.train_loop, [], []
 
     def timed(train_step, *args, **kwargs):
@@ -114,23 +113,21 @@ def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[b
         inner.append(time.perf_counter() - start)
         return outputs
 
-    def around_step(step):
+    def around_step(step, *args):
         block, place = divmod(runner.iter, _BLOCK)
         if not place:
             standing_by.close()
-            layers[:] = [_retry(runner, standing_by).around_step] if order[block] else []
-        for layer in layers:
-            step = partial(layer, step)
+            loop.step_guards.retry = _retry(runner, standing_by) if order[block] else None
         torch.distributed.barrier()
         start = time.perf_counter()
-        step()
+        step(*args)
         seconds = time.perf_counter() - start
         if place and block >= 2:
             times.append((order[block], seconds, seconds - inner[-1]))
 
     runner.model.train_step = partial(timed, runner.model.train_step)
     with Patches() as patches, standing_by:
-        add_layer(patches, loop, Layer.RETRY, around_step)
+        patches.wrap(loop, 'run_iter', around_step)
         runner.train()
     return times
 

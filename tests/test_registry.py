@@ -74,3 +74,28 @@ mmext.CachedRasterDataset
     )
     assert 'Memory(train)' in output and 'failed and is off' not in output
     assert output.splitlines()[-1].startswith('ImportError: CachedRasterDataset needs mmdet: pip')
+
+
+def test_a_bare_import_lists_only_classes():
+    assert all(isinstance(entry, type) for entry in HOOKS.module_dict.values())
+    assert 'GPUMemoryHook' in HOOKS
+
+
+@pytest.mark.parametrize('comes_first', [pytest.param(True, marks=needs_compiled_mmcv), False])
+def test_a_users_own_class_keeps_its_name(comes_first):
+    own = """
+from mmdet.registry import DATA_SAMPLERS
+from mmengine.registry import HOOKS
+HOOKS.register_module('GPUMemoryHook', module=dict)
+DATA_SAMPLERS.register_module('AspectRatioBatchSampler', force=True, module=list)
+"""
+    # Before mmdet has registered its own, that would refuse the name.
+    start = 'import mmdet.datasets' if comes_first else 'import mmext, mmdet.datasets'
+    output = python(
+        f"""{start}{own}
+import mmext
+print(HOOKS.get('GPUMemoryHook'), DATA_SAMPLERS.get('AspectRatioBatchSampler'))
+print(DATA_SAMPLERS.get('mmdet.MultiDataSampler') is mmext.MultiDataSampler)
+"""
+    )
+    assert output.endswith("<class 'dict'> <class 'list'>\nTrue\n")

@@ -32,8 +32,9 @@ def with_mixin(own: type, mixin: type, behind: bool = False) -> type:
 
     def reduce(self: object, protocol: int) -> tuple:
         state = self.__getstate__() if hasattr(self, '__getstate__') else vars(self)
-        kept = {name: value for name, value in state.items() if name not in vars(mixin)}
-        return copyreg._reconstructor, (plain_class(self), object, None), kept  # type: ignore[attr-defined]
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name not in vars(mixin)}
+        return copyreg._reconstructor, (plain_class(self), object, None), state  # type: ignore[attr-defined]
 
     bases = (mixin,) if issubclass(mixin, own) else (own, mixin) if behind else (mixin, own)
     namespace = dict(__module__=own.__module__, _plain=getattr(own, '_plain', own))

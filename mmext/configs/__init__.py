@@ -1,4 +1,4 @@
-"""The base configs that ship with the package. Imports none of mmext."""
+"""The base configs that ship with the package."""
 
 from pathlib import Path
 

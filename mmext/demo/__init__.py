@@ -1,4 +1,4 @@
-"""Synthetic scenes of trees and buildings, and a config to train on them. Imports none of mmext."""
+"""Synthetic scenes of trees and buildings, and a config to train on them."""
 
 import json
 from pathlib import Path

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from mmext.core.options import whole_number
+
 from .env import job_env
 
 _VISIBLE = 'CUDA_VISIBLE_DEVICES'

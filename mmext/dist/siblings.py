@@ -4,7 +4,6 @@ Under NCCL the rank would wait for the dead one, where no handler of torchrun's 
 until torchrun killed it 30 s later.
 """
 
-import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -12,9 +11,9 @@ from contextlib import contextmanager, suppress
 
 import psutil
 
+from mmext.core.processes import end_process_tree, fate_of
+
 from .env import job_env
-from mmext.core.processes import end_process_tree
-from mmext.core.processes import fate_of
 
 _INTERVAL = 0.5
 _GRACE = 2.0  # Seconds, in which the rank may end by an error of its own.

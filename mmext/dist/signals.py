@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from .env import JOB_VARIABLE, job_env
-from .env import job_env
 from mmext.core.processes import end_process_tree
+
+from .env import job_env
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _TERM = (signal.SIGTERM,)

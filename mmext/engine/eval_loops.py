@@ -25,7 +25,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
 
     guarded_mode: Mode = 'val'
     step_wrapper: Callable | None = None  # See WrapsModelStep.
-    _retry: EvaluationRetry | None = None
+    _oom_retry: EvaluationRetry | None = None
     _stopper: Stopper | None = None
 
     def run_iter(self, *args: object, **kwargs: object) -> None:
@@ -50,8 +50,8 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
     def _model_step(self, step: Callable, *args: object, **kwargs: object) -> list:
         if self.step_wrapper:
             step = partial(self.step_wrapper, step)
-        if self._retry:
-            step = partial(self._retry.run, step)
+        if self._oom_retry:
+            step = partial(self._oom_retry.run, step)
         return step(*args, **kwargs)
 
     def run(self) -> dict:
@@ -78,7 +78,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
                 patches.enter_context(loader.guarding(shields_workers=is_in_training))
             if retry_parts:
                 retry = EvaluationRetry(self.runner, self.guarded_mode, *retry_parts)
-                patches.set(self, '_retry', retry)
+                patches.set(self, '_oom_retry', retry)
             yield
 
     @contextmanager

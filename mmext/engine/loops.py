@@ -72,27 +72,27 @@ class ResumableLoop(BaseLoop):
     def _training(self) -> Iterator[None]:
         """Everything before the first epoch, and after the last."""
         with Patches() as self._patches:
-            self._before_train(self.tracker.start())
+            self._begin_training(self.tracker.start())
             yield
             self.runner.call_hook('after_train')
 
-    def _before_train(self, loaded: LoadedState) -> None:
+    def _begin_training(self, loaded: LoadedState) -> None:
         self.runner.call_hook('before_train')
 
-    def _seed(self, purpose: str, *place: int) -> None:
+    def _seed_generators(self, purpose: str, *place: int) -> None:
         if self.tracker.seed_steps:
             seed_generators(purpose, self.runner.seed, *place)
 
     def _call_epoch_hooks(self, name: str) -> None:
-        self._seed(name, self.epoch)
+        self._seed_generators(name, self.epoch)
         self.runner.call_hook(name)
 
     def _validate_if_due(self) -> None:
         if validation_is_due(self):
-            self._seed('validation', self.iter, self.runner.rank)
-            self._validate()
+            self._seed_generators('validation', self.iter, self.runner.rank)
+            self._run_validation()
 
-    def _validate(self) -> None:
+    def _run_validation(self) -> None:
         self.runner.val_loop.run()
 
     def _validate_if_missed(self) -> None:

@@ -31,9 +31,9 @@ class GuardedOptimWrapper(BaseOptimWrapper):
             run()
 
     def step(self, *args: object, **kwargs: object) -> None:
-        self._update(super().step, *args, **kwargs)
+        self.guarded_step(super().step, *args, **kwargs)
 
-    def _update(self, step: Callable, *args: object, **kwargs: object) -> None:
+    def guarded_step(self, step: Callable, *args: object, **kwargs: object) -> None:
         if self.guards:
             self.guards.update(partial(step, *args, **kwargs))
         else:
@@ -45,5 +45,5 @@ class GuardedOptimWrapper(BaseOptimWrapper):
             guarded = mix_in(wrapper, cls)
             # A scheduler that the user has built has put the plain class's method on the object.
             if step := vars(guarded).get('step'):
-                wrapper.step = wraps(step)(partial(guarded._update, step))
+                wrapper.step = wraps(step)(partial(cls.guarded_step, guarded, step))
         return wrapper

@@ -36,15 +36,15 @@ from .resume.tracker import Tracker
 class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
     """ResilientRunner puts it before the config's resumable loop, which may be a user's subclass."""
 
-    guards: 'StepGuards | None' = None  # While it trains.
+    step_guards: 'StepGuards | None' = None  # While it trains.
 
     def run_iter(self, *args: object, **kwargs: object) -> None:
-        """An error that leaves this method ends the run."""
-        runner, guards = self.runner, self.guards
+        """One step. An error that leaves this method ends the run."""
+        runner, guards = self.runner, self.step_guards
         if guards is None:
             return super().run_iter(*args, **kwargs)
-        self._seed('step', self.iter, runner.rank)
-        guards.sync.latest = None
+        self._seed_generators('step', self.iter, runner.rank)
+        guards.sync.latest = None  # The backward pass will ask all ranks anew.
         # The monitor explains an out-of-memory error that the retry has given up on.
         with runner.monitor.step('train'), guards.non_finite.watching(self.tracker.batch):
             if kwargs or overrides(self, 'run_iter', EpochBasedTrainLoop, IterBasedTrainLoop):
@@ -65,20 +65,20 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
 
     @property
     def is_skipping(self) -> bool:
-        return self.guards is not None and self.guards.non_finite.is_skipping
+        return self.step_guards is not None and self.step_guards.non_finite.is_skipping
 
     def run(self) -> torch.nn.Module:
         with self.runner.monitor.loop('train'):
             return super().run()
 
-    def _before_train(self, loaded: LoadedState) -> None:
+    def _begin_training(self, loaded: LoadedState) -> None:
         runner, guards = self.runner, StepGuards(self.runner, self.tracker, loaded, self._patches)
-        self._patches.set(self, 'guards', guards)
+        self._patches.set(self, 'step_guards', guards)
         self._patches.enter_context(self.dataloader.guarding(shields_workers=True))
         if isinstance(val_loop := built_loops(runner).get('val'), GuardedEvalLoop):
             self._patches.enter_context(val_loop.guarding(guards.retry_parts, is_in_training=True))
         count_before_saving(runner)
-        super()._before_train(loaded)
+        super()._begin_training(loaded)
         if loaded.ranks:
             restore_own_state(runner, loaded.ranks)
         if self.tracker.seed_steps:
@@ -91,11 +91,11 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
         guards.stopper.stop_if_asked()
         runner.checkpoints.claim()
 
-    def _validate(self) -> None:
-        if self.guards and isinstance(loop := self.runner.val_loop, GuardedEvalLoop):
-            loop.run_stoppably(self.guards.stopper)
+    def _run_validation(self) -> None:
+        if self.step_guards and isinstance(loop := self.runner.val_loop, GuardedEvalLoop):
+            loop.run_stoppably(self.step_guards.stopper)
         else:
-            super()._validate()
+            super()._run_validation()
 
 
 class StepGuards:

@@ -102,6 +102,15 @@ def test_workers_share_it_and_epoch_2_is_warm(tmp_path, scene, method):
     assert dataset.cache_counters()['hits'] > 2 * len(dataset)
 
 
+def test_forked_workers_count_in_rows_of_their_own(tmp_path, scene):
+    dataset = tiles(tmp_path)
+
+    def row_of_worker(_):
+        return dataset.readers[0].cache._counters.row
+
+    assert len(set(DataLoader(dataset, num_workers=2, collate_fn=row_of_worker))) == 2
+
+
 def one_job(rank, root, stay=False):
     import torch.distributed as dist
 

@@ -3,13 +3,13 @@
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from rasterio.errors import RasterioIOError
 
-from mmext.compat.patches import process_patches
+from mmext.compat.classes import mix_in
 from mmext.core.tokens import without_queries
 
 from .scene_names import is_web
@@ -37,20 +37,30 @@ def _without_token(message: str) -> str:
     return without_queries(message.replace(tail, '') if len(tail) > 3 else message)
 
 
-def _record(log: Callable[..., None], *args: object, **kwargs: object) -> None:
+class _ListenedLogger(logging.Logger):
+    """A handler would get nothing in a program that has raised rasterio's log level."""
+
+    __reduce_ex__ = object.__reduce_ex__
+
+    def log(self, *args: object, **kwargs: object) -> None:
+        super().log(*_recorded(args), **kwargs)  # type: ignore[arg-type]
+
+    def info(self, *args: object, **kwargs: object) -> None:
+        super().info(*_recorded(args), **kwargs)  # type: ignore[arg-type]
+
+
+def _recorded(args: tuple) -> tuple:
     """rasterio passes GDAL's message as the last argument."""
-    if _listener.messages is not None and isinstance(args[-1], str):
-        _listener.messages.append(message := _without_token(args[-1]))
-        args = (*args[:-1], message)
-    log(*args, **kwargs)
+    if _listener.messages is None or not isinstance(args[-1], str):
+        return args
+    _listener.messages.append(message := _without_token(args[-1]))
+    return *args[:-1], message
 
 
 @cache
 def _tap_loggers() -> None:
-    # A log handler would get nothing in a program that has raised rasterio's log level.
     for name in ('rasterio._env', 'rasterio._err'):
-        for method in ('log', 'info'):
-            process_patches.wrap(logging.getLogger(name), method, _record)
+        mix_in(logging.getLogger(name), _ListenedLogger)
 
 
 @contextmanager
