@@ -2,6 +2,7 @@
 
 import copyreg
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import TypeVar, cast
 
@@ -43,7 +44,7 @@ def with_mixin(own: type, mixin: type, behind: bool = False) -> type:
 
 
 def mix_in(thing: object, mixin: type[Mixin], behind: bool = False) -> Mixin:
-    """It may be a user's own object, so it changes its class rather than being replaced."""
+    """Changes the object's class in place and for good, so that references to it stay valid."""
     if not isinstance(thing, mixin):
         thing.__class__ = with_mixin(cast(type, type(thing)), cast(type, mixin), behind)
     return cast(Mixin, thing)
@@ -55,5 +56,13 @@ def plain_class(thing: object) -> type:
 
 
 def overrides(thing: object, method: str, *stock: type) -> bool:
-    """Whether its class, without mmext's mixins, has another such method than all of these."""
-    return all(getattr(plain_class(thing), method) is not getattr(one, method) for one in stock)
+    """Whether a subclass, or a patch by the user, has replaced that method of the stock classes."""
+    function = getattr(plain_class(thing), method)
+    return not any(function is getattr(one, method) for one in stock) or _is_users(function)
+
+
+@cache
+def _is_users(function: Callable) -> bool:
+    package = getattr(function, '__globals__', {}).get('__name__', '').partition('.')[0]
+    inner = getattr(function, '__wrapped__', None)
+    return package not in ('mmengine', 'torch') or (inner is not None and _is_users(inner))

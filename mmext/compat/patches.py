@@ -1,4 +1,4 @@
-"""The one way in which mmext changes an object of another package, and undoes the change."""
+"""Patches of other packages' attributes that can be undone. Prefer ``classes.mix_in``."""
 
 import os
 from collections.abc import Callable

@@ -43,7 +43,7 @@ class Monitor(Protocol):
 
 
 def report_to(monitor: Monitor, runner: Runner, patches: Patches) -> None:
-    """MMEngine has no hook for these, and calls none when a loop raises."""
+    """Wraps loops, steps, metrics and saving in the monitor's contexts, which no hook could."""
     for mode, loop in built_loops(runner).items():
         if isinstance(loop, NeedsNoPatches):
             continue
@@ -65,8 +65,8 @@ def report_to(monitor: Monitor, runner: Runner, patches: Patches) -> None:
 
 
 @contextmanager
-def without_patches() -> Iterator[None]:
-    """What is built in this block is for a runner that ``NeedsNoPatches``."""
+def needing_no_patches() -> Iterator[None]:
+    """Samplers and datasets that are built in this block do not patch the stock Runner."""
     _unpatched_blocks.append(None)
     try:
         yield

@@ -133,7 +133,7 @@ class Sweeps(Protocol):
     sweep_basis: dict | None
 
     def keep_sweep(self, basis: dict, /) -> None:
-        """Plan as the sampler did that had this basis."""
+        """Plan from a stored ``sweep_basis``, to reproduce its order."""
 
 
 # Batch samplers

@@ -32,7 +32,7 @@ def saving() -> Iterator[None]:
 
 @contextmanager
 def ending_with_siblings(is_one_job: bool = True) -> Iterator[None]:
-    """For a block that no rank outlives by more than a moment, unless one has crashed."""
+    """In this block, end this rank if another on its machine dies. All must leave it together."""
     is_over, siblings, ranks = threading.Event(), [], 0
     if is_one_job and job_env.is_torchrun:
         siblings = psutil.Process().parent().children()

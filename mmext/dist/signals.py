@@ -1,4 +1,4 @@
-"""Turns the signals that ask a job to stop into a request, which training meets between steps."""
+"""Turns the signals that ask a job to stop into a request, which training acts on between steps."""
 
 import os
 import signal
@@ -87,7 +87,7 @@ class StopRequest:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def _in_child(self) -> None:
-        """A metric's Pool hangs if a SIGTERM to the job ends its processes, or if its own does not."""
+        """A forked child obeys SIGTERM only from its parent. Otherwise a metric's Pool would hang."""
         if self._masks.pop(threading.get_ident(), None) is not None:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             threading.Thread(target=_end_when_parent_says, daemon=True).start()

@@ -55,8 +55,8 @@ class GuardedLoader(DataLoader):
         """In this block, a sample that fails is named, or replaced if the request allows that.
 
         Args:
-            shields_workers: They outlast a stop signal to the whole job, but neither this block nor
-                their rank.
+            shields_workers: The workers ignore stop signals. They end with this block, or when
+                their rank dies.
         """
         before = self._guards_samples, self._shielded
         self._guards_samples = loads_by_index(self)
@@ -94,7 +94,9 @@ class GuardedLoader(DataLoader):
     def replace_batch_sampler(self, batch_sampler: Batches) -> None:
         """DataLoader refuses a plain assignment."""
         self.__dict__['batch_sampler'] = batch_sampler
-        if self.batch_size is not None:  # It made its own batch sampler, and shows the sampler.
+        if (
+            self.batch_size is not None
+        ):  # The loader built the batch sampler, so it has .sampler too.
             self.__dict__['sampler'] = base_sampler(batch_sampler)
 
 

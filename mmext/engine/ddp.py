@@ -23,7 +23,7 @@ T = TypeVar('T')
 class ForwardRecord:
     """What DDP has done around this step's forward pass."""
 
-    unrecorded: Callable[[], AbstractContextManager]  # For collectives that a repeat leaves out.
+    excused: Callable[[], AbstractContextManager]  # For collectives that a repeat leaves out.
     buffers_came: Callable[[], None]  # Called once DDP has put rank 0's buffers over this rank's.
     passes: int = 0
     is_prepared: bool = False
@@ -37,7 +37,7 @@ class ForwardRecord:
 
 
 class RepeatableDDP(DistributedDataParallel):
-    """Takes a forward pass and its repeat for one pass, while it has a ``forward_record``.
+    """Makes DDP count a forward pass and its repeat as one, while it has a ``forward_record``.
 
     Before a pass, DDP may rebuild its buckets and broadcast the buffers, which are collectives. After
     it, DDP starts to count the gradients. None of that may happen twice in a step.
@@ -55,7 +55,7 @@ class RepeatableDDP(DistributedDataParallel):
                 return super()._pre_forward(*args, **kwargs)
         record.passes += 1
         broadcasts = self.will_sync_module_buffers()
-        with record.unrecorded():
+        with record.excused():
             inputs = super()._pre_forward(*args, **kwargs)
         if broadcasts:
             record.buffers_came()
@@ -99,7 +99,7 @@ class RepeatableDDP(DistributedDataParallel):
         return 'static_graph=True' if self.static_graph else None
 
     def collectives_in_backward(self, record: ForwardRecord) -> int:
-        """How many DDP has issued in the failed pass. It allocates as much as the gradients take."""
+        """How many DDP has issued in the failed pass. This call allocates the gradients' size."""
         if not record.is_counting:
             return 0
         buckets = [set(each.parameters()) for each in self.reducer._get_zeros_like_grad_buckets()]
@@ -112,7 +112,7 @@ class RepeatableDDP(DistributedDataParallel):
         return sent + (sent == len(buckets) and self.find_unused_parameters)
 
     def _has_begun_to_finish(self) -> bool:
-        """DDP takes a step for averaged before it copies the averages back, which may allocate."""
+        """DDP marks the averaging as done before it copies the results back, which may allocate."""
         with suppress(RuntimeError):
             check_all_averaged(self)
             return will_average(self)
@@ -129,7 +129,7 @@ class _CountingReducer:
         return getattr(self._reducer, name)
 
     def prepare_for_backward(self, outputs: list[torch.Tensor]) -> None:
-        """It would start the count again, and send the finished buckets a second time."""
+        """Does nothing. The real method would send the finished buckets a second time."""
 
 
 def average_in_rank_order(model: torch.nn.Module) -> None:

@@ -21,7 +21,7 @@ from .recovery.stopping import Stopper
 
 
 class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
-    """ResilientRunner puts it before the config's loop for validation, and that for testing."""
+    """Adds the guards to the config's validation loop, and to its test loop."""
 
     guarded_mode: Mode = 'val'
     step_wrapper: Callable | None = None  # See WrapsModelStep.
@@ -63,7 +63,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
     def run_stoppably(self, stopper: Stopper) -> None:
         """Within training, whose ``stopper`` may end the job before the validation is over."""
         with stopper.validating(), Patches() as patches:
-            if isinstance(self, Evaluates):  # Or the ranks would have no place to meet.
+            if isinstance(self, Evaluates):  # Ranks agree to stop just before evaluate().
                 patches.set(self, '_stopper', stopper)
             self.run()
 

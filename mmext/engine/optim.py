@@ -19,7 +19,7 @@ class UpdateGuards(Protocol):
 
 
 class GuardedOptimWrapper(BaseOptimWrapper):
-    """A model calls these from its ``train_step``, where the loop cannot come between them."""
+    """A model calls ``backward`` and ``step`` by itself, so the guards take them over here."""
 
     guards: UpdateGuards | None = None  # While a loop trains.
 
@@ -43,7 +43,7 @@ class GuardedOptimWrapper(BaseOptimWrapper):
     def adopt(cls, wrapper: BaseOptimWrapper) -> 'GuardedOptimWrapper':
         if not isinstance(wrapper, cls):
             guarded = mix_in(wrapper, cls)
-            # A scheduler that the user has built has put the plain class's method on the object.
+            # A scheduler that was built earlier has set `step` on the object, which hides ours.
             if step := vars(guarded).get('step'):
                 wrapper.step = wraps(step)(partial(cls.guarded_step, guarded, step))
         return wrapper

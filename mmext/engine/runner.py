@@ -30,9 +30,9 @@ from mmext.compat.runners import (
 from mmext.compat.safe_loading import trusting
 from mmext.compat.stock_runner import (
     NeedsNoPatches,
+    needing_no_patches,
     run_actions,
     with_mean_batch_size,
-    without_patches,
 )
 from mmext.compat.torch_internals import use_whole_teams
 from mmext.core.errors import JobStopped, naming_unlisted_classes
@@ -94,7 +94,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             resilience = config.get('resilience')
         self.resilience = Resilience.parse(resilience)
         self.first_step = 0  # The steps that were already trained when this run began.
-        self.request: StartRequest | None = None  # A command line that knows it can set it.
+        self.request: StartRequest | None = None  # `mmext train` sets it. Else it comes from argv.
         self._is_training = self._has_only_scored = False
         self._origins: list[str] = []
         self._stamp = ''  # Of the file that was loaded last.
@@ -176,7 +176,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
 
     def _build_loop(self, mode: Mode, build: Callable, options: BaseLoop | dict) -> BaseLoop:
         shares = sharing_datasets() if self.resilience.share_datasets else nullcontext()
-        with without_patches(), explaining_empty_datasets(), checking_labels(), shares:
+        with needing_no_patches(), explaining_empty_datasets(), checking_labels(), shares:
             loop = build(options)
         if mode != 'train':
             mix_in(loop, GuardedEvalLoop).guarded_mode = mode
@@ -206,7 +206,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             stop_request.listening(pass_on=True),
             self.checkpoints.open(),  # First, since a job that is refused must leave no records.
             self.monitor.recording('train', self._asked[0]) as status,
-            without_patches(),  # A resume may build samplers again.
+            needing_no_patches(),  # A resume may build samplers again.
         ):
             loop = self.train_loop
             if loop is not None and not isinstance(loop, ResumableLoop):
@@ -276,7 +276,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         self.checkpoints.drop_downloads()
         resumed = self._edits.meta if start.resumes else None
         self.checkpoints.expect_run(start.path, resumed, start.is_newest)
-        if not isinstance(self.train_loop, ResumableLoop):  # That one waits for its first step.
+        if not isinstance(self.train_loop, ResumableLoop):  # That claims just before it trains.
             self.checkpoints.claim()
         if start.path and not start.is_newest:
             self._origins = [*self._origins, origin_name(self, start.path), self._stamp]
@@ -353,7 +353,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             self.monitor.status.note('save', step=meta['iter'])  # MMEngine has filled it in.
 
     def dump_config(self) -> None:
-        """Never over the user's own file, and over a training's copy only once this run trains."""
+        """Never overwrites the config's own file. Only training overwrites an earlier run's copy."""
         if self.rank != 0:
             return
         copy, work = self.config_copy, self.checkpoints.work

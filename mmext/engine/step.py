@@ -34,7 +34,7 @@ from .resume.tracker import Tracker
 
 
 class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
-    """ResilientRunner puts it before the config's resumable loop, which may be a user's subclass."""
+    """Adds the guards to a loop of loops.py, or to a user's subclass of one."""
 
     step_guards: 'StepGuards | None' = None  # While it trains.
 
@@ -44,7 +44,7 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
         if guards is None:
             return super().run_iter(*args, **kwargs)
         self._seed_generators('step', self.iter, runner.rank)
-        guards.sync.latest = None  # The backward pass will ask all ranks anew.
+        guards.sync.latest = None  # Drop the last step's agreement.
         # The monitor explains an out-of-memory error that the retry has given up on.
         with runner.monitor.step('train'), guards.non_finite.watching(self.tracker.batch):
             if kwargs or overrides(self, 'run_iter', EpochBasedTrainLoop, IterBasedTrainLoop):
@@ -99,7 +99,7 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
 
 
 class StepGuards:
-    """What a training run has against faults, until ``patches`` is closed.
+    """The guards of one training run against faults. They last until ``patches`` is closed.
 
     Within the model's ``train_step``, the optimizer's wrapper calls ``backward`` and ``update``.
     """

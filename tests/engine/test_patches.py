@@ -3,6 +3,7 @@
 import copy
 import pickle
 import sys
+from functools import wraps
 from itertools import count
 from pathlib import Path
 
@@ -11,13 +12,13 @@ import torch
 from mmengine.model import MMDistributedDataParallel
 from mmengine.optim import ConstantLR, OptimWrapper
 from mmengine.registry import LOOPS
-from mmengine.runner import ValLoop
+from mmengine.runner import EpochBasedTrainLoop, ValLoop
 from shapely import box
 
 import mmext
 from tests.support.detectors import detector_config
 from tests.support.ranks import run_ranks
-from tests.support.runs import On, PlainNet, build, findings, plain_config
+from tests.support.runs import On, PlainNet, build, findings, plain_config, read_records
 from tests.support.scenes import write_labels, write_scene
 from tests.support.tile_runs import tile_config
 
@@ -163,3 +164,24 @@ def test_a_bad_step_is_skipped_with_a_schedule_that_the_user_has_built(tmp_path)
         custom_hooks=[spoil],
     ).train()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_users_patch_of_the_stock_steps_is_called(tmp_path, monkeypatch):
+    calls = []
+
+    def counting(run_iter):
+        return wraps(run_iter)(lambda loop, *step: calls.append(1) or run_iter(loop, *step))
+
+    for loop in (EpochBasedTrainLoop, ValLoop):
+        monkeypatch.setattr(loop, 'run_iter', counting(loop.run_iter))
+    build(tmp_path, plain_config([], runner_type='ResilientRunner')).train()
+    assert len(calls) == 4 + 2
+
+
+def test_the_hooks_go_on_after_a_validation_that_a_hook_has_asked_for(tmp_path):
+    hooks = [dict(type='GPUMemoryHook', interval=1)]
+    validate = On(after_train_epoch=lambda runner: runner.val())
+    config = plain_config(hooks, epochs=2, runner_type='ResilientRunner')
+    build(tmp_path, config, [validate]).train()
+    records = read_records(tmp_path, 'gpu_memory')[0]
+    assert [one['step'] for one in records if one['mode'] == 'train'] == list(range(1, 9))

@@ -78,7 +78,10 @@ def check_class_names(path: str, stored: dict, names: Sequence | None) -> Sequen
 
 
 class LoadedWeights:
-    """Keeps what was loaded through that. Whatever the file lacked is still initialised."""
+    """Keeps weights that a script has loaded before ``Runner.train``, which initialises the model.
+
+    Whatever the file lacked is still initialised.
+    """
 
     def __init__(self) -> None:
         self._tensors: set[Tensor] = set()

@@ -31,7 +31,7 @@ class _Recorded:
         self.work: dist.Work | None = None
         self._versions: list[int] | None = None
         # Callers go on to change the results, and copying them must not be what runs out of memory.
-        # torch's SyncBN, which makes nearly all of a step's collectives, leaves its own alone.
+        # torch's SyncBN makes most collectives and never changes its results, so they need no copy.
         self.kept = results if comes_from_sync_bn() else list(map(torch.empty_like, results))
 
     def wait(self, *args: object, **kwargs: object) -> bool:
@@ -91,7 +91,7 @@ class CollectiveRecord:
             self._known += counted_collectives() - before
 
     def rewind(self) -> None:
-        """Answer collectives from the record, and past its end issue them."""
+        """Replay the recorded collectives, and issue any later ones for real."""
         self._to_replay = deque(self._recorded)
 
     @property

@@ -159,7 +159,7 @@ class GradientRecord:
         check = cache(partial(_check_untouched, list(counts), _marks(counts)))
         for parameter, arrivals in counts.items():
             twins[parameter] = _twin(parameter, arrivals, check)
-            # Whatever reaches the parameter past its twin would be added a second time.
+            # A gradient that bypasses the twin would be added a second time.
             patches.callback(parameter.register_hook(_refuse).remove)
         for module in model.modules():
             for name, parameter in list(module.named_parameters('', False, False)):

@@ -31,7 +31,7 @@ from mmext.monitor.records.recorder import Recorder
 from .buffers import BufferBackup
 from .step_sync import StepSync, SyncRequest, SyncResult
 
-_CHECKED = 3  # The fields of Checked.
+_CHECKED = 3  # The number of fields in CheckedNumbers.
 # GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
 _SCALER_SKIPS = 30
 _OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInvalidLossHook')
@@ -122,7 +122,7 @@ class NonFiniteGuard:
             False  # Until the step ends, nothing is then updated, averaged or logged.
         )
         self._skips = self._scaler_skips = 0
-        # On the class, since a deep copy or a pickle of the model would take an own patch along.
+        # Patch the class: a patch on the object would be copied or pickled with the model.
         patches.wrap(BaseModel, 'parse_losses', untraced(runner, self._note_terms))
 
     @contextmanager
@@ -159,7 +159,7 @@ class NonFiniteGuard:
 
     def judge(self, wrapper: OptimWrapper, check: StepCheck) -> None:
         """After the backward pass. All ranks come to the same verdict."""
-        # Or this rank would wait for the others' numbers, and they for its gradients.
+        # Raise on unused parameters now, or the ranks would wait for one another for ever.
         if averages_gradients(self._runner.model):
             check_all_averaged(self._runner.model)
         agreed, own, terms = check.result()

@@ -36,7 +36,7 @@ class Stopper:
             self._stop(signal, 'during start-up')
 
     def save_or_stop_if_due(self) -> None:
-        """After a step, whose backward pass has asked the ranks unless the model makes none."""
+        """Uses the ranks' agreement from the backward pass, or asks them now if there was none."""
         agreed = self._sync.latest or self._sync.ask()
         if agreed.signal:
             self._stop(agreed.signal, f'after step {self._runner.iter}')
@@ -57,7 +57,7 @@ class Stopper:
         self._stop(signal, f'in the validation after step {self._runner.iter}')
 
     def before_val_step(self) -> None:
-        """Ranks may have different numbers of batches, so they meet only where they leave them."""
+        """Ranks may have different numbers of batches, so they synchronise only to leave the loop."""
         if self._recorder.store.add('stop', stop_request.signal):
             self.before_metrics()
 

@@ -75,7 +75,7 @@ class HangWatchdogHook(TimelineHook):
             waiting_in=timeline.waiting_in,
             stage=timeline.stage,
             waits=timeline.waits,
-            skipping=timeline.skipping,
+            skipping=timeline.is_reloading,
             epoch=(loop.epoch if loop else 0) + ahead,
             step=(loop.iter if loop else 0) + ahead,
             stalled=time.perf_counter() - timeline.moved,

@@ -26,9 +26,10 @@ class MonitorHook(Hook):
                 setattr(cls, name, _guarded(method))
 
     def before_run(self, runner: Runner) -> None:
+        is_running = self.active  # A hook of the user's may call runner.val() during training.
         self.runner, self.active = runner, True
         self.attempt(self.join)
-        self.active = False  # Until the loop starts.
+        self.active = is_running  # Otherwise it is off until the loop starts.
 
     def join(self) -> None:
         """Ask to be told when the run's loop starts and ends."""

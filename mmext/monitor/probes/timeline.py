@@ -26,7 +26,7 @@ from mmext.compat.runners import add_hook, built_loops, compiles, reloads_batche
 
 from .device import CudaProbe
 
-MOST_CALLS = 64  # That a rank remembers.
+MOST_CALLS = 64  # How many recent collectives a rank remembers.
 T = TypeVar('T')
 
 PHASES = (
@@ -62,9 +62,9 @@ class Timeline:
         self.waiting_in: str | None = None
         self.stage = 0  # How often the hooks have been called, which is the same on all ranks.
         self.waits = 0  # The waits that have begun since the hooks were last called.
-        # On a GPU: the latest collectives from Python, each after how many of any kind.
+        # On a GPU: the sequence number and the name of each recent collective from Python.
         self.calls: deque[tuple[int, str]] = deque(maxlen=MOST_CALLS)
-        self.skipping = training and reloads_batches_to_resume(runner.train_loop)
+        self.is_reloading = training and reloads_batches_to_resume(runner.train_loop)
         self.moved = started  # When the phase last changed, or a wait began or ended.
         self.seconds: dict[str, float] = defaultdict(float)
         self.unscheduled: dict[str, float] = defaultdict(float)  # Of those, waiting for a CPU.
@@ -136,13 +136,13 @@ class Timeline:
     def hooks_begin(self, event: str) -> None:
         if self.phase != 'checkpoint':  # Only rank 0 calls hooks while it saves: no new stage.
             self.stage, self.waits = self.stage + 1, 0
-            self.skipping &= event != 'before_train_iter'
+            self.is_reloading &= event != 'before_train_iter'
             if event != 'after_train_iter':  # See _LossReadHook.
                 self.enter('hooks')
 
     def hooks_end(self, event: str) -> None:
         if self.phase != 'checkpoint':
-            self.enter('other' if self.skipping else self._next.get(event, 'other'))
+            self.enter('other' if self.is_reloading else self._next.get(event, 'other'))
 
     def backward_ended(self, is_complete: bool) -> None:
         """From a rank's last gradient to the end of backward, it waits for the others.
