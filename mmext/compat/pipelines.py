@@ -3,6 +3,7 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 
 from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
@@ -31,10 +32,17 @@ def running_pipelines() -> list[Pipeline]:
 
     A dataset is not told of a wrapper such as ``MultiImageMixDataset``, which has transforms too.
     """
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    callers = (f.f_locals.get('self') for f in frames if f.f_code.co_name in _ENTRIES)
-    held = (getattr(caller, '__dict__', {}) for caller in callers)
-    return [own[name] for own in held for name in ('pipeline', 'transforms') if own.get(name)]
+    pipelines = []
+    frame: FrameType | None = sys._getframe(1)
+    while (
+        frame
+    ):  # It runs for each tile, and traceback.walk_stack would take several times as long.
+        if frame.f_code.co_name in _ENTRIES:
+            held = getattr(frame.f_locals.get('self'), '__dict__', {})
+            if pipeline := held.get('pipeline') or held.get('transforms'):
+                pipelines.append(pipeline)
+        frame = frame.f_back
+    return pipelines
 
 
 def model_of_inference() -> nn.Module | None:

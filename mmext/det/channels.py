@@ -5,12 +5,13 @@ A transform is given three channels at a time, each time with the same random nu
 
 import copy
 from collections.abc import Iterator
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from mmcv.transforms import BaseTransform
 
 from mmext.compat.classes import loaded_classes, mix_in, plain_class
-from mmext.compat.pipelines import Pipeline, all_transforms
+from mmext.compat.pipelines import all_transforms, running_pipelines
 from mmext.core.random_state import RngState
 
 _STOCK = 'mmdet.datasets.transforms.'
@@ -58,10 +59,19 @@ class _AnyChannels(BaseTransform):
         return outcome
 
 
-def fit_to_any_channels(pipeline: Pipeline) -> None:
-    for transform in all_transforms(pipeline):
-        if isinstance(transform, BaseTransform):
-            mix_in(transform, _AnyChannels)
+# By the transform that loads tiles: the id and the length of each pipeline that it last ran in.
+_fitted: WeakKeyDictionary[BaseTransform, list[tuple]] = WeakKeyDictionary()
+
+
+def fit_to_any_channels(loader: BaseTransform) -> None:
+    """Fit the transforms that will follow ``loader``, which is running now."""
+    pipelines = running_pipelines()
+    marks = [(id(one), len(one) if isinstance(one, list) else 0) for one in pipelines]
+    if _fitted.get(loader) != marks:
+        _fitted[loader] = marks
+        for transform in all_transforms(pipelines):
+            if isinstance(transform, BaseTransform) and transform is not loader:
+                mix_in(transform, _AnyChannels)
 
 
 def _channels(results: dict | None) -> int:

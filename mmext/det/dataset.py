@@ -16,7 +16,7 @@ from mmext.compat.stock_runner import at_every_run
 from mmext.core.log import get_logger
 from mmext.core.nested import flatten
 from mmext.geo.io.scene import Scene
-from mmext.geo.tile_dataset import TileDataset
+from mmext.geo.tile_dataset import Tile, TileDataset
 from mmext.geo.tile_options import OptionTypes, check_types
 
 from .hooks.prepare_run import prepare_run
@@ -114,11 +114,10 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
     def prepare_data(self, idx: int) -> dict | None:
         """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
         record = self.get_data_info(idx)  # A subclass may change it.
-        tile = self.tile(idx, record['instances'])._replace(window=record['window'])
-        tile, blanks = self.draw(idx, tile)
-        packed = self.pipeline(
-            record | dict(window=tile.window, instances=tile.instances, blanks=blanks)
-        )
+        tile = Tile(*self.numbers_of(idx), record['reader'], record['window'], record['instances'])
+        tile, record['blanks'] = self.draw(idx, tile)
+        record['window'], record['instances'] = tile.window, tile.instances
+        packed = self.pipeline(record)
         if isinstance(packed, dict) and 'data_samples' in packed:
             grid, facts = tile.reader.scene.grid, self.scene_facts(tile)
             is_part = tile.window[2:] != (grid.width, grid.height)
@@ -132,8 +131,7 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
 
     @force_full_init
     def get_cat_ids(self, idx: int) -> list[int]:
-        tile = int(self._tiles[idx])
-        run, objects = self._index.objects_of(tile, int(self._index.scene_of(tile)))
+        run, objects = self._index.objects_of(*self.numbers_of(idx))
         return self._index.object_labels[objects[~self._index.ignored[run]]].tolist()
 
     @force_full_init

@@ -17,7 +17,6 @@ from mmext.compat.pipelines import (
     all_transforms,
     model_of_inference,
     refuse_to_drop_bands,
-    running_pipelines,
 )
 from mmext.core.log import get_logger, warn_from_any_rank
 from mmext.core.options import share
@@ -107,7 +106,7 @@ class LoadRasterTile(BaseTransform):
         for blank in results.pop('blanks', ()):
             tile[blank] = 0  # An object there would be taught as background.
         if tile.shape[2] != 3:
-            fit_to_any_channels(running_pipelines())
+            fit_to_any_channels(self)
         results['img'] = tile
         results['img_shape'] = results['ori_shape'] = tile.shape[:2]
         # Detectors divide their boxes by it, and a pipeline of tiles often has no Resize to set it.

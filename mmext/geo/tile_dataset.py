@@ -189,20 +189,23 @@ class TileDataset:
         path = tile.reader.scene.name
         return dict(image=image, instances=tile.instances, window=tile.window, path=path)
 
-    def tile(self, index: int, instances: list[dict] | None = None) -> Tile:
-        """If ``instances`` are given, they replace those from the labels."""
-        self.full_init()
+    def numbers_of(self, index: int) -> tuple[int, int]:
+        """The ``number`` and the ``scene`` of a sample's ``Tile``."""
         number = int(self._tiles[index])
-        scene = int(self._index.scene_of(number))
-        instances = self._index.instances(number, scene) if instances is None else instances
-        return Tile(number, scene, self.readers[scene], self._window(number), instances)
+        return number, int(self._index.scene_of(number))
 
-    def _window(self, number: int) -> Window:
-        return tuple(self._index.windows[number].tolist())
+    def tile(self, index: int) -> Tile:
+        self.full_init()
+        number, scene = self.numbers_of(index)
+        window, instances = (
+            self._index.windows[number].tolist(),
+            self._index.instances(number, scene),
+        )
+        return Tile(number, scene, self.readers[scene], tuple(window), instances)
 
     def _locate(self, index: int) -> tuple[SceneReader, Window]:
-        number = int(self._tiles[index])
-        return self.readers[int(self._index.scene_of(number))], self._window(number)
+        number, scene = self.numbers_of(index)
+        return self.readers[scene], tuple(self._index.windows[number].tolist())
 
     @property
     def is_scored(self) -> bool:

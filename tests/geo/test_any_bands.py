@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from mmdet.datasets import MultiImageMixDataset
+from mmdet.datasets.transforms import Pad
 from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.hub import get_config
@@ -171,3 +172,11 @@ def test_pictures(tmp_path, pixels, count):
     Config(band_config(tmp_path, count)).dump(tmp_path / 'c.py')
     assert main(['browse', str(tmp_path / 'c.py'), '-o', str(tmp_path / 'tiles.png')]) == 0
     assert (tmp_path / 'tiles.png').stat().st_size > 20_000
+
+
+def test_a_transform_that_is_added_later_is_fitted_too_and_no_other(tmp_path, pixels):
+    dataset = tiles(tmp_path, bands=[1, 2, 3, 4, 5], tile_size=64)
+    dataset[0]
+    dataset.pipeline.transforms.append(Pad(size=(80, 80), pad_val=dict(img=7)))
+    assert (dataset[0]['img'][64:] == 7).all() and dataset[0]['img'].shape == (80, 80, 5)
+    assert Pad(size=(80, 80)).__call__.__module__.startswith('mmcv.')
