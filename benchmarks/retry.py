@@ -12,8 +12,7 @@ from mmengine.runner import Runner
 
 from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
-from mmext.engine.oom.collective_record import CollectiveRecord
-from mmext.engine.oom.retry import RecoveryReports
+from mmext.engine.oom.retry import build_retry_parts
 from mmext.engine.oom.training_retry import TrainingRetry
 from mmext.engine.recovery.buffers import BufferBackup
 from tests.support.families import family_job, in_order, pictures
@@ -93,7 +92,7 @@ def peak() -> None:
 def _retry(runner: Runner, patches: Patches) -> TrainingRetry:
     # The guard against bad steps copies the buffers, with the retry or without.
     no_buffers = BufferBackup(torch.nn.Module())
-    parts = CollectiveRecord(patches), RecoveryReports(runner, patches, None)
+    parts = build_retry_parts(runner, patches, None)
     return TrainingRetry(runner, patches, *parts, no_buffers, lambda: None)
 
 

@@ -34,9 +34,8 @@ def running_pipelines() -> list[Pipeline]:
     """
     pipelines = []
     frame: FrameType | None = sys._getframe(1)
-    while (
-        frame
-    ):  # It runs for each tile, and traceback.walk_stack would take several times as long.
+    # This runs for each tile, and traceback.walk_stack would take several times as long.
+    while frame:
         if frame.f_code.co_name in _ENTRIES:
             held = getattr(frame.f_locals.get('self'), '__dict__', {})
             if pipeline := held.get('pipeline') or held.get('transforms'):

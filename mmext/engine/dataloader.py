@@ -94,9 +94,8 @@ class GuardedLoader(DataLoader):
     def replace_batch_sampler(self, batch_sampler: Batches) -> None:
         """DataLoader refuses a plain assignment."""
         self.__dict__['batch_sampler'] = batch_sampler
-        if (
-            self.batch_size is not None
-        ):  # The loader built the batch sampler, so it has .sampler too.
+        if self.batch_size is not None:
+            # The loader built the batch sampler, so it has .sampler too.
             self.__dict__['sampler'] = base_sampler(batch_sampler)
 
 

@@ -15,8 +15,7 @@ from mmext.compat.stock_runner import NeedsNoPatches
 from mmext.core.protocols import Evaluates
 
 from .dataloader import GuardedLoader
-from .oom.collective_record import CollectiveRecord
-from .oom.retry import EvaluationRetry, RecoveryReports
+from .oom.retry import EvaluationRetry, RetryParts
 from .recovery.stopping import Stopper
 
 
@@ -27,6 +26,12 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
     step_wrapper: Callable | None = None  # See WrapsModelStep.
     _oom_retry: EvaluationRetry | None = None
     _stopper: Stopper | None = None
+
+    @staticmethod
+    def adopt(loop: BaseLoop, mode: Mode) -> 'GuardedEvalLoop':
+        guarded = mix_in(loop, GuardedEvalLoop)
+        guarded.guarded_mode = mode
+        return guarded
 
     def run_iter(self, *args: object, **kwargs: object) -> None:
         runner, mode = self.runner, self.guarded_mode
@@ -68,9 +73,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
             self.run()
 
     @contextmanager
-    def guarding(
-        self, retry_parts: tuple[CollectiveRecord, RecoveryReports] | None, is_in_training: bool
-    ) -> Iterator[None]:
+    def guarding(self, retry_parts: RetryParts | None, is_in_training: bool) -> Iterator[None]:
         """In this block a sample that fails is named, and with ``retry_parts`` a step is retried."""
         with Patches() as patches:
             if isinstance(self.dataloader, DataLoader):

@@ -64,8 +64,7 @@ from .ddp import RepeatableDDP
 from .eval_loops import GuardedEvalLoop
 from .labels_hook import LabelsHook
 from .loops import ResumableLoop, build_resumable, plain_loop_warning
-from .oom.collective_record import CollectiveRecord
-from .oom.retry import RecoveryReports
+from .oom.retry import build_retry_parts
 from .optim import GuardedOptimWrapper
 from .recovery.non_finite import call_hooks_after_skipped_step
 from .resume.edits_hook import EditsHook
@@ -164,9 +163,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         return mix_in(Runner.build_dataloader(dataloader, seed, diff_rank_seed), GuardedLoader)
 
     def build_train_loop(self, loop: BaseLoop | dict) -> BaseLoop:
-        return self._build_loop(
-            'train', partial(build_resumable, self, super().build_train_loop), loop
-        )
+        build = partial(build_resumable, self, super().build_train_loop)
+        return self._build_loop('train', build, loop)
 
     def build_val_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         return self._build_loop('val', super().build_val_loop, loop)
@@ -179,7 +177,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         with needing_no_patches(), explaining_empty_datasets(), checking_labels(), shares:
             loop = build(options)
         if mode != 'train':
-            mix_in(loop, GuardedEvalLoop).guarded_mode = mode
+            GuardedEvalLoop.adopt(loop, mode)
         elif isinstance(loop, ResumableLoop):
             mix_in(loop, GuardedTrainLoop)
         return loop
@@ -239,10 +237,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             if loop := self.val_loop if mode == 'val' else self.test_loop:
                 retry_parts = None
                 if self.resilience.on_oom == 'retry':
-                    reports = RecoveryReports(self, patches, Recorder(self, 'guards'))
-                    retry_parts = CollectiveRecord(patches), reports
-                guarded = mix_in(loop, GuardedEvalLoop)
-                guarded.guarded_mode = mode
+                    retry_parts = build_retry_parts(self, patches, Recorder(self, 'guards'))
+                guarded = GuardedEvalLoop.adopt(loop, mode)  # A script may have set its own.
                 patches.enter_context(guarded.guarding(retry_parts, is_in_training=False))
             yield
 

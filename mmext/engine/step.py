@@ -20,8 +20,7 @@ from .checkpoint.saver import Saver
 from .ddp import average_in_rank_order
 from .eval_loops import GuardedEvalLoop
 from .loops import ResumableLoop
-from .oom.collective_record import CollectiveRecord
-from .oom.retry import Outputs, RecoveryReports
+from .oom.retry import Outputs, build_retry_parts
 from .oom.training_retry import TrainingRetry, why_no_retry
 from .optim import GuardedOptimWrapper
 from .recovery.bad_samples import BadSamples
@@ -107,11 +106,8 @@ class StepGuards:
     def __init__(
         self, runner: Runner, tracker: Tracker, loaded: LoadedState, patches: Patches
     ) -> None:
-        options, recorder, self._monitor = (
-            runner.resilience,
-            Recorder(runner, 'guards'),
-            runner.monitor,
-        )
+        self._monitor = runner.monitor
+        options, recorder = runner.resilience, Recorder(runner, 'guards')
         limit = options.bad_sample_limit(sum(map(len, leaves(runner.train_dataloader.dataset))))
         tracker.bad_samples = BadSamples(runner, recorder, limit, loaded.bad_samples)
         minutes = options.checkpoint_minutes
@@ -123,7 +119,7 @@ class StepGuards:
         self.non_finite = NonFiniteGuard(runner, patches, self.sync, recorder, buffers, most_skips)
         self.retry_parts, self.retry = None, None
         if options.on_oom == 'retry':
-            self.retry_parts = CollectiveRecord(patches), RecoveryReports(runner, patches, recorder)
+            self.retry_parts = build_retry_parts(runner, patches, recorder)
             if reason := why_no_retry(runner):
                 runner.logger.info(
                     f'A training step that runs out of memory is not retried, since {reason}.'

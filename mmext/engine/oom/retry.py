@@ -81,6 +81,14 @@ class RecoveryReports:
             self._recorder.alarm(finding, details, files=files, seconds=seconds, step=step)
 
 
+RetryParts = tuple[CollectiveRecord, RecoveryReports]
+
+
+def build_retry_parts(runner: Runner, patches: Patches, recorder: Recorder) -> RetryParts:
+    """What the retries of one run share, in training and in its validations."""
+    return CollectiveRecord(patches), RecoveryReports(runner, patches, recorder)
+
+
 class Retry(ABC):
     """Repeats the model's step, and not the hooks around it. The other ranks only wait."""
 

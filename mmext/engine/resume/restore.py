@@ -27,9 +27,7 @@ _PARTS = dict(
 class ResumeNote:
     parts: list[str]
     saved: Progress  # As the checkpoint has it.
-    caveats: list[str] = field(
-        default_factory=list
-    )  # Reasons that samples may be repeated or lost.
+    caveats: list[str] = field(default_factory=list)  # Why samples may be repeated or lost.
 
     def line(
         self,
