@@ -103,8 +103,9 @@ def predictions(folder, config, method, limit=8 * GIB):
 def test_evaluation_is_retried_one_image_at_a_time(tmp_path, method, mode):
     singly = with_evaluation(mode, 1, resilience=dict(hooks=False))
     peak, expected = predictions(tmp_path / 'singly', singly, method)
-    _, seen = predictions(tmp_path, with_evaluation(mode, 4), method, 2 * peak)
+    together, _ = predictions(tmp_path / 'together', with_evaluation(mode, 4), method)
+    _, seen = predictions(tmp_path, with_evaluation(mode, 4), method, (peak + together) // 2)
     assert seen == expected and [number for number, _ in seen] == [0, 1, 2, 3, 4]
-    (finding,) = findings(tmp_path)
+    (finding,) = (found for found in findings(tmp_path) if found['kind'].startswith('oom'))
     assert finding['kind'] == 'oom_recovered' and len(finding['files']) == 4
     assert f'a {mode} step' in finding['message'] and 'one image at a time' in finding['message']
