@@ -14,7 +14,7 @@ from mmext.compat.patches import Patches
 from mmext.core.sizes import MIB
 from mmext.engine.oom.retry import build_retry_parts
 from mmext.engine.oom.training_retry import TrainingRetry
-from mmext.engine.recovery.buffers import BufferBackup
+from mmext.engine.recovery.backups import BufferBackup
 from tests.support.families import family_job, in_order, pictures
 from tests.support.gpu import Allocations
 from tests.support.mask_rcnn import STOCK_CONFIGS

@@ -25,9 +25,35 @@ export PYTHON MMEXT_JOB=${MMEXT_JOB:-$HOSTNAME.$$.$(date +%s)}
 train=(--kill-on-bad-exit=1 "${shape[@]}" "$PYTHON" -u -m mmext train "$3" --work-dir "$4")
 train+=(--launcher slurm "${@:5}")
 
+restarts=0 work_dir=$4
+[[ " ${*:5} " =~ \ --max-restarts[\ =]([0-9]+)\  ]] && restarts=$((10#${BASH_REMATCH[1]}))
+
+# Runs srun, and again after a failure, unless the ranks report that this would not help.
+run_with_restarts() {
+    if [ "$restarts" = 0 ]; then
+        srun "$@"
+        return
+    fi
+    mkdir -p "$work_dir"
+    export MMEXT_MAX_RESTARTS=$restarts MMEXT_ATTEMPT MMEXT_REPORTS
+    MMEXT_REPORTS=$(mktemp -d "$work_dir/.reports.XXXXXX")
+    for ((MMEXT_ATTEMPT = 0; MMEXT_ATTEMPT <= restarts; MMEXT_ATTEMPT++)); do
+        srun "$@" && ended=0 || ended=$?
+        if [ -e "$MMEXT_REPORTS/mmext.stopped" ]; then # A rank may have been killed as it saved.
+            ended=$((128 + $(cat "$MMEXT_REPORTS/mmext.stopped")))
+            break
+        fi
+        if [ "$ended" = 0 ] || [ -e "$MMEXT_REPORTS/mmext.mistake" ] || [ -e "$MMEXT_REPORTS/mmext.unscored" ]; then
+            break
+        fi
+    done
+    rm -rf "$MMEXT_REPORTS"
+    return "$ended"
+}
+
 if [ -n "${SLURM_JOB_ID:-}" ]; then
     status=0
-    srun "${train[@]}" || status=$?
+    run_with_restarts "${train[@]}" || status=$?
     was_warned=$((status == 128 + $(kill -l USR1)))
     if [ "$was_warned" = 1 ] && [ "${SLURM_RESTART_COUNT:-0}" -lt "${MAX_REQUEUES:-100}" ]; then
         scontrol requeue "$SLURM_JOB_ID" || true # Slurm refuses for an interactive job.
@@ -40,7 +66,9 @@ submit=(--requeue "$warning" --open-mode=append "${shape[@]}" --wrap "exec bash 
 export MMEXT_RUN="exec $itself"
 if ! refusal=$(sbatch --test-only "${submit[@]}" 2>&1); then
     printf '%s\n' "$refusal" 'sbatch will not take this job, so srun runs it, without a requeue.' >&2
-    exec srun "$warning" "${train[@]}"
+    [ "$restarts" != 0 ] || exec srun "$warning" "${train[@]}"
+    run_with_restarts "$warning" "${train[@]}"
+    exit
 fi
 
 mkdir -p "$4"

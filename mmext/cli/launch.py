@@ -14,7 +14,7 @@ from mmext.dist.env import job_env
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import ignore_stop_signals, stop_request
 
-from . import launcher
+from . import endings, launcher
 from .arguments import add_config_arguments, importing, load_config, positive_int
 
 if TYPE_CHECKING:
@@ -51,15 +51,16 @@ def run_rank(args: argparse.Namespace) -> int:
 def run_job(args: argparse.Namespace, work: Callable[['Config'], None]) -> int:
     """Do the work as one rank, or with ``--nproc`` start the ranks. Returns the exit status."""
     status = 0
-    with stop_request.listening(), launcher.reporting_to_launcher(args):
+    with stop_request.listening(), endings.reporting(args):
         config = job_config(args)
         with importing(args):
             from mmext.compat.datasets import explaining_empty_datasets
         try:
             with ending_with_siblings(), explaining_empty_datasets():
                 work(config)
+            status = endings.status_after_training(getattr(args.runner, 'failed_validations', 0))
         except JobStopped as stop:
-            status = launcher.status_after_stop(stop.signal)
+            status = endings.status_after_stop(stop.signal)
         leave_group()
     if config.launcher != 'none':  # A launcher may pass on a signal that the ranks have handled.
         ignore_stop_signals()
@@ -73,7 +74,7 @@ def job_config(args: argparse.Namespace) -> 'Config':
     if args.nproc and not job_env.is_torchrun:
         check_gpu_count(args.nproc)
         args.job_started = True
-        sys.exit(launcher.launch(_torchrun_arguments(args.nproc, args.argv, args.max_restarts)))
+        sys.exit(launcher.launch(args.nproc, args.argv, args.max_restarts))
     if args.local_rank is not None:
         os.environ.setdefault('LOCAL_RANK', str(args.local_rank))
     config.launcher = args.launcher or ('pytorch' if job_env.is_torchrun else 'none')
@@ -83,17 +84,6 @@ def job_config(args: argparse.Namespace) -> 'Config':
     default = os.path.join('work_dirs', Path(args.config).stem)
     config.work_dir = args.work_dir or config.get('work_dir') or default
     return config
-
-
-def _torchrun_arguments(nproc: int, argv: list[str], max_restarts: int) -> list[str]:
-    nodes, node, address, port = job_env.rendezvous()
-    return [
-        *(f'--nproc_per_node={nproc}', f'--nnodes={nodes}', f'--node_rank={node}'),
-        *(f'--master_addr={address}', f'--master_port={port}'),
-        *(f'--max_restarts={max_restarts}', '--monitor_interval=0.1'),
-        # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
-        *('-m', '--', 'mmext', *argv),
-    ]
 
 
 def check_gpu_count(nproc: int) -> None:

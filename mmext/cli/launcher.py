@@ -1,34 +1,44 @@
-"""The process that starts a machine's ranks, and what the ranks tell it through torchrun's store.
+"""The process that starts a machine's ranks, and restarts them along with the other machines'.
 
 torch is imported late, since the command line imports this before it has chosen the GPUs.
 """
 
-import argparse
 import os
+import signal
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from mmext.core.errors import DeliberateError, JobStopped, error_line, is_lost_contact
-from mmext.core.processes import die_with_parent
+from mmext.core.errors import JobStopped
 from mmext.dist.env import JOB_VARIABLE, job_env
 from mmext.dist.signals import STOP_SIGNALS, fatal, held_back, stop_request
-from mmext.engine.runner_options import HasResilience
+
+from .endings import FAILED, LAUNCHER_VARIABLE, MISTAKE, STOPPED, UNSCORED, UNSCORED_STATUS
 
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-_LAUNCHER_VARIABLE = 'MMEXT_LAUNCHER'  # The launcher's process id.
-_STOPPED, _FAILED, _MISTAKE = 'stopped', 'failed', 'mistake'
+    from mmext.dist.store import JobStore
+
+_ATTEMPT, _OVER, _GONE = 'attempt', 'over', 'gone'
+# Seconds, in which ranks may finish a checkpoint once the job has failed on another machine.
+GRACE = 30.0
+_LOOK, _FAREWELL = 1.0, 5.0  # Seconds.
 
 
 class _Supervisor:
-    def __init__(self) -> None:
+    """The launchers agree through torchrun's store, which the first machine's launcher hosts."""
+
+    def __init__(self, machine: int, machines: int, max_restarts: int) -> None:
         self.signal = 0  # The signal that has stopped the ranks, as they report it.
         self.failed = False  # Whether a rank reported an error in the last attempt.
+        self.is_unscored = self.has_lost_store = False
+        self._machine, self._machines, self._max_restarts = machine, machines, max_restarts
         self._signalled: set[int] = set()
-        self._errors = 0
+        self._errors = self._attempt = 0
+        self._next_look, self._doomed, self._has_heard_end = 0.0, 0.0, False
 
     def takes_signal(self, number: int) -> bool:
         if is_stop := number in STOP_SIGNALS:
@@ -42,28 +52,85 @@ class _Supervisor:
                 raise JobStopped(stop_request.signal)
             yield
 
+    def attempt(self, store: 'Store') -> int:
+        """A machine that has died and come back must join a new attempt, and not the one it left."""
+        shared = _shared(store)
+        self._attempt, self._doomed = shared.count(_ATTEMPT), 0
+        if not shared.is_first(f'joined/{self._attempt}/{self._machine}'):
+            self._begin_next_attempt(shared)
+            return self.attempt(store)
+        return self._attempt
+
+    def _begin_next_attempt(self, shared: 'JobStore') -> None:
+        if shared.is_first(f'ended/{self._attempt}'):
+            shared.add(_ATTEMPT)
+
     def starting(self) -> AbstractContextManager:
         return held_back()  # A rank takes seconds to import what it needs to handle a signal.
 
-    def ranks_run(self, pids: list[int]) -> None:
+    def ranks_run(self, pids: list[int], store: 'Store') -> None:
         if stop_request.signal:
-            for pid in set(pids) - self._signalled:
-                self._signalled.add(pid)
-                with suppress(ProcessLookupError):
-                    os.kill(pid, stop_request.signal)
+            _send(stop_request.signal, set(pids) - self._signalled)
+            self._signalled |= set(pids)
+        now = time.monotonic()
+        if self._machines > 1 and not self._doomed and now > self._next_look:
+            self._next_look = now + _LOOK
+            self._doomed = now + GRACE if self._has_failed_elsewhere(_shared(store)) else 0
+        if 0 < self._doomed < now:  # Under NCCL they would wait until its timeout.
+            _send(signal.SIGKILL, set(pids))
 
-    def ranks_ended(self, store: 'Store') -> bool:
-        from mmext.dist.store import JobStore
-
+    def _has_failed_elsewhere(self, shared: 'JobStore') -> bool:
         try:
-            self.signal, errors, mistake = map(JobStore(store).count, (_STOPPED, _FAILED, _MISTAKE))
-        except RuntimeError:  # The first machine's launcher has ended the job, and the store.
+            if shared.count(_OVER):
+                self._has_heard_end, self.signal = True, shared.count(STOPPED)
+                shared.add(_GONE)
+            return self._has_heard_end or shared.count(_ATTEMPT) > self._attempt
+        except RuntimeError:
+            return True
+
+    def ranks_ended(self, store: 'Store', have_failed: bool) -> bool:
+        shared = _shared(store)
+        if self._has_heard_end:
             return False
-        self.failed, self._errors = errors > self._errors, errors
-        return not (mistake or self.signal or stop_request.signal)
+        try:
+            reports = map(shared.count, (STOPPED, FAILED, MISTAKE, UNSCORED, _OVER))
+            self.signal, errors, mistake, unscored, is_over = reports
+            self.failed, self._errors, self.is_unscored = (
+                errors > self._errors,
+                errors,
+                bool(unscored),
+            )
+            is_over = is_over or mistake or self.signal or stop_request.signal
+            restarts = not is_over and self._attempt < self._max_restarts
+            if have_failed:
+                (self._begin_next_attempt if restarts else self._take_leave)(shared)
+        except RuntimeError:
+            self.has_lost_store = have_failed
+            return False
+        return restarts
+
+    def _take_leave(self, shared: 'JobStore') -> None:
+        """The store stays until all have heard, or they would take this for the machine's death."""
+        shared.add(_OVER)
+        shared.add(_GONE)
+        deadline = time.monotonic() + _FAREWELL * (self._machine == 0)
+        while shared.count(_GONE) < self._machines and time.monotonic() < deadline:
+            time.sleep(0.05)
 
 
-def launch(torchrun_arguments: list[str]) -> int:
+def _shared(store: 'Store') -> 'JobStore':
+    from mmext.dist.store import JobStore
+
+    return JobStore(store)
+
+
+def _send(number: int, pids: set[int]) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def launch(nproc: int, argv: list[str], max_restarts: int) -> int:
     """Runs the ranks, and returns the exit status. Raises torchrun's error if they fail."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -71,72 +138,33 @@ def launch(torchrun_arguments: list[str]) -> int:
     from mmext.compat.patches import Patches
     from mmext.compat.torchrun import run_torchrun
 
-    supervisor = _Supervisor()
+    machines, machine, address, port = job_env.rendezvous()
+    arguments = [
+        *(f'--nproc_per_node={nproc}', f'--nnodes={machines}', f'--node_rank={machine}'),
+        *(f'--master_addr={address}', f'--master_port={port}'),
+        *(f'--max_restarts={max_restarts}', '--monitor_interval=0.1'),
+        # Without the dashes, torchrun reads our --nproc as an abbreviation of its own option.
+        *('-m', '--', 'mmext', *argv),
+    ]
     with Patches() as patches:
-        patches.set_variable(_LAUNCHER_VARIABLE, str(os.getpid()))
+        patches.set_variable(LAUNCHER_VARIABLE, str(os.getpid()))
         patches.set_variable(JOB_VARIABLE, job_env.new_job_name())
-        try:
-            run_torchrun(torchrun_arguments, supervisor)
-        except SignalException as error:  # SIGHUP or SIGQUIT, which torchrun has passed on.
-            return 128 + error.sigval
-        except ChildFailedError:
-            # Ranks that cannot stop in good order die of the signal that was passed on.
-            if supervisor.failed or not (supervisor.signal or stop_request.signal):
-                raise
-            return 128 + (supervisor.signal or stop_request.signal)
-    return 128 + supervisor.signal if supervisor.signal else 0
-
-
-def _has_launcher() -> bool:
-    return os.environ.get(_LAUNCHER_VARIABLE) == str(os.getppid())
-
-
-@contextmanager
-def reporting_to_launcher(args: argparse.Namespace) -> Iterator[None]:
-    """In a rank: if the block raises, tell the launcher whether a restart could help."""
-    if not _has_launcher():
-        yield
-        return
-    die_with_parent()
-    try:
-        yield
-    except Exception as error:
-        if not is_lost_contact(error):
-            with suppress(RuntimeError):  # The store has gone with the first machine's launcher.
-                _report_error(error, args)
-        raise
-
-
-def _report_error(error: Exception, args: argparse.Namespace) -> None:
-    from mmext.dist.store import torchrun_store
-
-    store, runner = torchrun_store(), args.runner
-    step = runner.iter if runner else 0
-    has_trained = step > (runner.first_step if isinstance(runner, HasResilience) else 0)
-    store.add(_FAILED)
-    rank = job_env.rank_info('pytorch').rank
-    times = store.add(f'{_FAILED}/{rank}/{step}/{type(error).__name__}')
-    reason = why_not_restart(error, times, has_trained or job_env.torchrun_restarts > 0)
-    if reason and store.is_first(_MISTAKE) and args.max_restarts:
-        print(f'mmext train: no restart, since {reason}: {error_line(error)}', file=sys.stderr)
-
-
-def why_not_restart(error: Exception, times: int, has_trained: bool) -> str | None:
-    """None if a restart may get past an error that has now come ``times`` times at one step."""
-    if isinstance(error, DeliberateError):
-        return 'it would end the same way'
-    if isinstance(error, OSError | MemoryError) and not isinstance(error, FileNotFoundError):
-        return None  # The machine's trouble, which may pass.
-    if times > 1:
-        return 'this error has come twice at the same step'
-    return None if has_trained else 'the job failed before it had trained a step'
-
-
-def status_after_stop(signal: int) -> int:
-    """A rank's exit status. Under the launcher it is 0, or torchrun would take it for a crash."""
-    if not _has_launcher():
-        return 128 + signal
-    from mmext.dist.store import torchrun_store
-
-    torchrun_store().set(_STOPPED, str(int(signal)))
-    return 0
+        for left in range(max_restarts, -1, -1):
+            supervisor = _Supervisor(machine, machines, max_restarts)
+            try:
+                run_torchrun(arguments, supervisor)
+            except SignalException as error:  # SIGHUP or SIGQUIT, which torchrun has passed on.
+                return 128 + error.sigval
+            except (ChildFailedError, RuntimeError) as error:
+                is_stopped = supervisor.signal or stop_request.signal
+                if supervisor.has_lost_store and left and not is_stopped:
+                    print(f'mmext: waiting for the first machine, {address}', file=sys.stderr)
+                    continue
+                # Ranks that cannot stop in good order die of the signal that was passed on.
+                if supervisor.failed or not (is_stopped and isinstance(error, ChildFailedError)):
+                    raise
+                return 128 + is_stopped
+            break
+    return (
+        128 + supervisor.signal if supervisor.signal else UNSCORED_STATUS * supervisor.is_unscored
+    )

@@ -4,6 +4,7 @@ import argparse
 from functools import partial
 from typing import TYPE_CHECKING
 
+from mmext.dist.env import job_env
 from mmext.engine.runner_options import HasResilience, StartRequest
 
 from .arguments import existing_checkpoint, whole_int
@@ -31,18 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=whole_int,
         default=0,
         metavar='N',
-        help='restart the ranks up to N times if one dies, each time from the newest checkpoint',
+        help='restart the ranks up to N times if one dies or hangs, each time from the newest checkpoint',
     )
 
 
 def run(args: argparse.Namespace) -> int:
     checkpoint = None if args.resume in (None, 'auto') else existing_checkpoint(args.resume)
-    if args.max_restarts and args.launcher in ('slurm', 'mpi'):
-        raise ValueError(
-            f'--max-restarts needs torchrun, not --launcher {args.launcher}: start one task on '
-            'each machine, with --nproc'
-        )
-    args.nproc = args.nproc or (1 if args.max_restarts else None)
+    if args.max_restarts and not job_env.reports_folder:  # Or else tools/slurm_train.sh restarts.
+        if args.launcher in ('slurm', 'mpi'):
+            raise ValueError(
+                f'--max-restarts does not go with --launcher {args.launcher}: use '
+                'tools/slurm_train.sh, or start one task on each machine, with --nproc'
+            )
+        args.nproc = args.nproc or 1
     return run_job(args, partial(_train, args, checkpoint))
 
 

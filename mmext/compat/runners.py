@@ -1,5 +1,6 @@
 """What mmext reads and sets of MMEngine's Runner, its loops and its optimizer wrappers."""
 
+import traceback
 from collections.abc import Callable
 from typing import Literal, TypeAlias, TypeVar, cast
 
@@ -11,11 +12,11 @@ from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, LogProcessor, Runner
 from mmengine.runner.loops import _update_losses
-from mmengine.visualization import BaseVisBackend
+from mmengine.visualization import BaseVisBackend, Visualizer
 from torch.nn import Module
 from torch.utils.data import DataLoader
 
-from mmext.core.protocols import Samples
+from mmext.core.protocols import DataBatch, Samples
 from mmext.core.sizes import MIB
 
 Mode = Literal['train', 'val', 'test']
@@ -108,8 +109,8 @@ def add_hook(runner: Runner, hook: HookType) -> HookType:
     return hook
 
 
-def visualizer_backends(runner: Runner) -> list[BaseVisBackend]:
-    return list(runner.visualizer._vis_backends.values())
+def named_backends(visualizer: Visualizer) -> dict[str, BaseVisBackend]:
+    return visualizer._vis_backends
 
 
 class FullPeakLogProcessor(LogProcessor):
@@ -129,6 +130,12 @@ def without_losses(loop: BaseLoop, mode: Mode, outputs: list) -> list:
 
 def set_epoch_count(loop: TrainLoop, epoch: int) -> None:
     loop._epoch = epoch
+
+
+def recount_steps(loop: TrainLoop) -> None:
+    """The length of an epoch may have changed since the loop was built."""
+    if isinstance(loop, EpochBasedTrainLoop):
+        loop._max_iters = loop.max_epochs * len(loop.dataloader)
 
 
 def set_step_count(loop: TrainLoop, step: int) -> None:
@@ -157,6 +164,35 @@ def validation_is_due(loop: TrainLoop) -> bool:
 def is_accumulating(wrapper: OptimWrapper) -> bool:
     """Whether gradients have been computed that the optimizer has not yet applied."""
     return not wrapper.should_update()
+
+
+def sharded_optimizers(runner: Runner) -> list[torch.optim.Optimizer]:
+    """Those of ZeRO, whose state can be read only by all ranks together."""
+    optimizers = (wrapper.optimizer for wrapper in optim_wrappers(runner.optim_wrapper))
+    return [each for each in optimizers if hasattr(each, 'consolidate_state_dict')]
+
+
+def accumulation_of(wrapper: OptimWrapper) -> int:
+    return wrapper._accumulative_counts
+
+
+def training_loss(model: Module, batch: DataBatch) -> torch.Tensor:
+    """What the stock ``train_step`` works out before its backward pass."""
+    losses = model._run_forward(model.data_preprocessor(batch, True), mode='loss')
+    return model.parse_losses(losses)[0].sum()
+
+
+def trained_weights(checkpoint: dict) -> dict:
+    """EMAHook saves its averages as the weights, and the trained weights in the averages' place."""
+    averages = checkpoint.get('ema_state_dict', {})
+    swapped = {k.removeprefix('module.'): v for k, v in averages.items() if k.startswith('module.')}
+    return checkpoint['state_dict'] | (swapped if 'steps' in averages else {})
+
+
+def hook_that_raised(error: BaseException) -> Hook | None:
+    """Out of a loop over the hooks, such as that of ``Runner.call_hook``."""
+    found = (frame.f_locals.get('hook') for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((hook for hook in found if isinstance(hook, Hook)), None)
 
 
 def mute_lost_gradient_warning(runner: Runner) -> None:

@@ -99,15 +99,23 @@ def _patch_runtime_info(event: Event) -> None:
 
 
 @contextmanager
-def with_mean_batch_size(runner: Runner) -> Iterator[None]:
-    """For ``scale_lr``, which multiplies the config's batch_size, and fails on a list."""
+def with_mean_batch_size(runner: Runner, factor: float = 1) -> Iterator[None]:
+    """For ``scale_lr``, which multiplies the config's batch_size, and fails on a list.
+
+    Args:
+        factor: A rank's step has this many times the config's batch.
+    """
     config = runner._train_dataloader
     with Patches() as patches:
-        if isinstance(config, dict) and isinstance(config.get('batch_size'), list | tuple):
+        if isinstance(config, dict) and isinstance(size := config.get('batch_size'), list | tuple):
             batches = runner.train_dataloader.batch_sampler
-            if isinstance(batches, HasMeanBatchSize):
-                with_mean = {**config, 'batch_size': batches.mean_batch_size}
-                patches.set(runner, '_train_dataloader', with_mean)
+            if isinstance(batches, HasMeanBatchSize):  # Its own sizes may differ from the config's.
+                mean = batches.mean_batch_size * size[0] / vars(batches)['batch_size'][0]
+                patches.set(runner, '_train_dataloader', {**config, 'batch_size': mean * factor})
+        elif factor != 1:
+            patches.set(
+                runner, '_train_dataloader', {**config, 'batch_size': config['batch_size'] * factor}
+            )
         yield
 
 

@@ -21,14 +21,17 @@ class Supervisor(Protocol):
     def meeting(self) -> AbstractContextManager:
         """Around the wait for the other machines, while no rank is alive."""
 
+    def attempt(self, store: dist.Store) -> int:
+        """The number of restarts so far, for the ranks that are about to start."""
+
     def starting(self) -> AbstractContextManager:
         """Around the start of the ranks."""
 
-    def ranks_run(self, pids: list[int]) -> None:
+    def ranks_run(self, pids: list[int], store: dist.Store) -> None:
         """Called several times a second."""
 
-    def ranks_ended(self, store: dist.Store) -> bool:
-        """Whether they may be restarted, if they have failed and restarts are left."""
+    def ranks_ended(self, store: dist.Store, have_failed: bool) -> bool:
+        """Whether they are restarted, if they have failed."""
 
 
 def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
@@ -36,17 +39,22 @@ def run_torchrun(arguments: list[str], supervisor: Supervisor) -> None:
         if not supervisor.takes_signal(number):
             shut_down(number, frame)
 
+    def start(start_workers: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> dict:
+        agent._remaining_restarts = group.spec.max_restarts - supervisor.attempt(agent._store)
+        with supervisor.starting():
+            return start_workers(agent, group)
+
     def monitor(look: Callable, agent: LocalElasticAgent, group: WorkerGroup) -> RunResult:
         result = look(agent, group)
         if result.state is WorkerState.HEALTHY:
-            supervisor.ranks_run([worker.id for worker in group.workers])
-        elif not supervisor.ranks_ended(agent._store):
+            supervisor.ranks_run([worker.id for worker in group.workers], agent._store)
+        elif not supervisor.ranks_ended(agent._store, result.state is not WorkerState.SUCCEEDED):
             agent._remaining_restarts = 0
         return result
 
     with Patches() as patches:
         patches.wrap(multiprocessing.api, '_terminate_process_handler', on_signal)
         patches.enclose(LocalElasticAgent, '_rendezvous', supervisor.meeting)
-        patches.enclose(LocalElasticAgent, '_start_workers', supervisor.starting)
+        patches.wrap(LocalElasticAgent, '_start_workers', start)
         patches.wrap(LocalElasticAgent, '_monitor_workers', monitor)
         run(parse_args(arguments))

@@ -46,6 +46,21 @@ class DeliberateError(RuntimeError):
     """
 
 
+class SpoiltWeights(DeliberateError):
+    """A parameter is not finite. Every rank finds that at the same point."""
+
+    def __init__(self, evidence: str) -> None:
+        super().__init__(
+            f'{evidence}, so no checkpoint is written. Lower the learning rate or set clip_grad, and '
+            'go on from an earlier checkpoint.'
+        )
+        self.evidence = evidence
+
+
+class PeerFailed(RuntimeError):
+    """Another rank's error has ended the job."""
+
+
 class MissingOperator(DeliberateError):
     """The model has called one of mmcv's operators that is neither compiled nor supplied."""
 
@@ -76,8 +91,20 @@ class JobStopped(SystemExit):
 
 def is_lost_contact(error: BaseException) -> bool:
     """Whether the error only follows from another rank's end."""
+    if isinstance(error, PeerFailed):
+        return True
     own = isinstance(error, DeliberateError)
     return isinstance(error, RuntimeError) and not own and bool(_LOST_CONTACT.search(str(error)))
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and those in whose handling it was raised."""
+    seen: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in seen:
+        seen.append(link)
+        yield link
+        link = link.__cause__ or link.__context__
 
 
 def error_line(error: BaseException) -> str:

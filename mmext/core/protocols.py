@@ -231,3 +231,7 @@ class BuildsIndex(Protocol):
 
     def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
         """``build``'s result, which must follow from ``options`` and the files that it names."""
+
+
+class MicroBatches(list):
+    """The batches of one step on a rank that does the work of several, or the requests for them."""

@@ -7,6 +7,8 @@ import uuid
 from typing import NamedTuple
 
 JOB_VARIABLE = 'MMEXT_JOB'  # `mmext train` and tools/slurm_train.sh set it.
+# tools/slurm_train.sh sets these. The ranks report into that folder how they have ended.
+_ATTEMPT, _RESTARTS, _REPORTS = 'MMEXT_ATTEMPT', 'MMEXT_MAX_RESTARTS', 'MMEXT_REPORTS'
 # By launcher: its program, and its variables for the fields of RankInfo.
 _LAUNCHERS = dict(
     pytorch=('torchrun', 'RANK', 'WORLD_SIZE', 'LOCAL_RANK'),
@@ -61,8 +63,22 @@ class JobEnv:
         return int(os.environ.get('TORCHELASTIC_RESTART_COUNT', 0))
 
     @property
+    def own_restarts(self) -> int:
+        """Those after a failure, without Slurm's requeues."""
+        return self.torchrun_restarts + int(os.environ.get(_ATTEMPT, 0))
+
+    @property
     def restarts(self) -> int:
-        return self.torchrun_restarts + int(os.environ.get('SLURM_RESTART_COUNT', 0))
+        return self.own_restarts + int(os.environ.get('SLURM_RESTART_COUNT', 0))
+
+    @property
+    def restarts_left(self) -> int:
+        most = os.environ.get(_RESTARTS) or os.environ.get('TORCHELASTIC_MAX_RESTARTS', '0')
+        return max(0, int(most) - self.own_restarts)
+
+    @property
+    def reports_folder(self) -> str | None:
+        return os.environ.get(_REPORTS)
 
     @property
     def torchrun_id(self) -> str:

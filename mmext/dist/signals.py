@@ -24,6 +24,8 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal, self.time = 0, 0.0
         self._interrupted = False
+        self.tell_launcher: Callable[[int], None] = lambda _: None  # That no restart is to follow.
+        self._deadline: threading.Timer | None = None
         self._handlers: dict[signal.Signals, Callable | int | None] = {}  # Those it has replaced.
         self._masks: dict[int, set] = {}  # Of the threads that are forking.
         os.register_at_fork(
@@ -62,10 +64,17 @@ class StopRequest:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
     def note(self, number: int, frame: FrameType | None = None) -> None:
-        insists = number == self.signal == signal.SIGTERM and time.monotonic() > self.time + _ECHO
+        grace = self.time + _ECHO - time.monotonic()
+        insists = bool(self.signal) and number == signal.SIGTERM
         # Under torchrun a rank gets one Ctrl-C twice, from the terminal and from the launcher.
-        if (insists or (number == signal.SIGINT and self._interrupted)) and not job_env.is_torchrun:
+        is_twice = number == signal.SIGINT and self._interrupted
+        if (is_twice or (insists and grace < 0)) and not job_env.is_torchrun:
             end_process_tree(128 + number)
+        # After another signal it is no echo, and whoever sent it may not send it again.
+        if insists and self.signal != number and not (self._deadline or job_env.is_torchrun):
+            self._deadline = threading.Timer(_ECHO, end_process_tree, [128 + number])
+            self._deadline.daemon = True
+            self._deadline.start()
         self._interrupted |= number == signal.SIGINT
         if not self.signal:
             self.signal, self.time = number, time.monotonic()
@@ -75,6 +84,9 @@ class StopRequest:
             number, handler = self._handlers.popitem()
             # None stands for a handler that was set outside Python, and cannot be set again.
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
         received, self.signal, self._interrupted = self.signal, 0, False
         return received
 

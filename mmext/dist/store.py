@@ -12,6 +12,7 @@ import torch.distributed as dist
 from mmext.compat.collectives import default_store
 
 from .env import job_env
+from pathlib import Path
 
 
 class KeyValueStore(Protocol):
@@ -64,6 +65,10 @@ class JobStore:
             self.set(key, proposal)
         return self.get(key).decode()
 
+    def forget_agreement(self, key: str) -> None:
+        self.delete(key)
+        self.delete(f'{key}/proposals')
+
     def barrier(
         self, key: str, ranks: int, timeout: float, gives_up: Callable[[], int] = lambda: False
     ) -> bool:
@@ -114,6 +119,30 @@ class StoreQueue:
                 if remove:
                     self._store.delete(key)
         return texts
+
+
+class FolderStore:
+    """A file for each key, which a shell script can look for. A counter is its file's size."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def _file(self, key: str) -> Path:
+        return self._folder / key.replace('/', '.')
+
+    def set(self, key: str, value: str | bytes) -> None:
+        self._file(key).write_bytes(value.encode() if isinstance(value, str) else value)
+
+    def get(self, key: str) -> bytes:
+        return self._file(key).read_bytes()
+
+    def add(self, key: str, amount: int) -> int:
+        with self._file(key).open('ab') as file:
+            file.write(bytes(amount))
+            return file.tell()
+
+    def delete_key(self, key: str) -> None:
+        self._file(key).unlink()
 
 
 _own_stores: list[JobStore] = []

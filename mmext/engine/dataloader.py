@@ -11,6 +11,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Worker
 
 from mmext.core.processes import die_with_parent
 from mmext.core.protocols import Batches, DataBatch, base_sampler
+from mmext.core.storage import StorageRetry
 from mmext.dist.signals import held_back, ignore_stop_signals
 
 from .recovery.sample_guard import guarded_parts
@@ -29,7 +30,7 @@ class GuardedLoader(DataLoader):
     """
 
     _batches: Iterator[Iterable[int]] | None = None
-    _guards_samples = False
+    _storage: StorageRetry | None = None  # While it guards its samples.
     _shielded: WeakSet[WorkersIterator] | None = None
     _iterator: WorkersIterator | None  # torch keeps persistent workers here.
 
@@ -51,26 +52,25 @@ class GuardedLoader(DataLoader):
         return iterator
 
     @contextmanager
-    def guarding(self, shields_workers: bool) -> Iterator[None]:
+    def guarding(self, storage: StorageRetry, shields_workers: bool) -> Iterator[None]:
         """In this block, a sample that fails is named, or replaced if the request allows that.
 
         Args:
             shields_workers: The workers ignore stop signals. They end with this block, or when
                 their rank dies.
         """
-        before = self._guards_samples, self._shielded
-        self._guards_samples = loads_by_index(self)
-        shielded: WeakSet[WorkersIterator] = WeakSet()
-        self._shielded = shielded if shields_workers and self.num_workers else None
-        self._end_workers()
+        before = self._storage, self._shielded
+        self._storage = storage if loads_by_index(self) else None
+        self._shielded = WeakSet() if shields_workers and self.num_workers else None
+        self.end_workers()
         try:
             yield
         finally:
-            self._end_workers(*shielded)
-            self._guards_samples, self._shielded = before
+            self.end_workers()
+            self._storage, self._shielded = before
 
-    def _end_workers(self, *others: WorkersIterator) -> None:
-        for iterator in (*others, self._iterator):
+    def end_workers(self) -> None:
+        for iterator in (*(self._shielded or ()), self._iterator):
             if isinstance(iterator, WorkersIterator):
                 iterator._shutdown_workers()
         self._iterator = None
@@ -79,8 +79,8 @@ class GuardedLoader(DataLoader):
         plain = copy.copy(self)  # Of the config's class.
         if self._batches is not None:  # Newer torch can hand batches out as they finish.
             plain.__dict__.update(batch_sampler=self._batches, in_order=True)
-        if self._guards_samples:
-            plain.__dict__.update(guarded_parts(self))
+        if self._storage:
+            plain.__dict__.update(guarded_parts(self, self._storage))
         if self._shielded is None:
             return plain._get_iterator()
         plain.worker_init_fn = partial(_start_shielded, plain.worker_init_fn)
@@ -95,7 +95,8 @@ class GuardedLoader(DataLoader):
         """DataLoader refuses a plain assignment."""
         self.__dict__['batch_sampler'] = batch_sampler
         if self.batch_size is not None:
-            # The loader built the batch sampler, so it has .sampler too.
+            # The loader built the batch sampler, so it has these too.
+            self.__dict__['batch_size'] = vars(batch_sampler)['batch_size']
             self.__dict__['sampler'] = base_sampler(batch_sampler)
 
 

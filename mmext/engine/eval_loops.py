@@ -10,13 +10,13 @@ from torch.utils.data import DataLoader
 
 from mmext.compat.classes import mix_in, overrides
 from mmext.compat.patches import Patches, around_model_step
-from mmext.compat.runners import Mode, without_losses
+from mmext.compat.runners import Mode, metrics_of, without_losses
 from mmext.compat.stock_runner import NeedsNoPatches
 from mmext.core.protocols import Evaluates
 
 from .dataloader import GuardedLoader
 from .oom.retry import EvaluationRetry, RetryParts
-from .recovery.stopping import Stopper
+from .recovery.validation import ValidationGuard
 
 
 class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
@@ -25,7 +25,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
     guarded_mode: Mode = 'val'
     step_wrapper: Callable | None = None  # See WrapsModelStep.
     _oom_retry: EvaluationRetry | None = None
-    _stopper: Stopper | None = None
+    _guard: ValidationGuard | None = None
 
     @staticmethod
     def adopt(loop: BaseLoop, mode: Mode) -> 'GuardedEvalLoop':
@@ -35,8 +35,8 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
 
     def run_iter(self, *args: object, **kwargs: object) -> None:
         runner, mode = self.runner, self.guarded_mode
-        if self._stopper:
-            self._stopper.before_val_step()
+        if self._guard:
+            self._guard.before_batch()
         with runner.monitor.step(mode):
             if kwargs or overrides(self, 'run_iter', ValLoop if mode == 'val' else TestLoop):
                 # A user's own step calls the model by itself.
@@ -65,12 +65,13 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
                 patches.set(mix_in(self.evaluator, _GuardedEvaluator), 'guarded_loop', self)
             return super().run()
 
-    def run_stoppably(self, stopper: Stopper) -> None:
-        """Within training, whose ``stopper`` may end the job before the validation is over."""
-        with stopper.validating(), Patches() as patches:
-            if isinstance(self, Evaluates):  # Ranks agree to stop just before evaluate().
-                patches.set(self, '_stopper', stopper)
-            self.run()
+    def run_within_training(self, guard: ValidationGuard) -> dict:
+        with Patches() as patches:
+            if isinstance(self, Evaluates):  # The ranks meet around evaluate().
+                patches.set(self, '_guard', guard)
+            for metric in metrics_of(self.runner, 'val'):
+                patches.wrap(metric, 'compute_metrics', guard.compute_metrics)
+            return self.run()
 
     @contextmanager
     def guarding(self, retry_parts: RetryParts | None, is_in_training: bool) -> Iterator[None]:
@@ -78,7 +79,7 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
         with Patches() as patches:
             if isinstance(self.dataloader, DataLoader):
                 loader = mix_in(self.dataloader, GuardedLoader)
-                patches.enter_context(loader.guarding(shields_workers=is_in_training))
+                patches.enter_context(loader.guarding(self.runner.storage, is_in_training))
             if retry_parts:
                 retry = EvaluationRetry(self.runner, self.guarded_mode, *retry_parts)
                 patches.set(self, '_oom_retry', retry)
@@ -86,10 +87,12 @@ class GuardedEvalLoop(BaseLoop, NeedsNoPatches):
 
     @contextmanager
     def computing_metrics(self) -> Iterator[None]:
-        if self._stopper:
-            self._stopper.before_metrics()
+        if self._guard:
+            self._guard.meet()
         with self.runner.monitor.phase('metric'):
             yield
+        if self._guard:  # A score that is complete is kept, and the stop follows it.
+            self._guard.meet(heeds_signal=False)
 
 
 class _GuardedEvaluator:

@@ -4,7 +4,6 @@ They work under any Runner. ResilientRunner puts the guards of step.py before th
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 
 import torch
 from mmengine.hooks import ParamSchedulerHook
@@ -68,13 +67,26 @@ class ResumableLoop(BaseLoop):
     def position(self) -> Position:
         return self.tracker.progress.position
 
-    @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Everything before the first epoch, and after the last."""
+    def run(self) -> torch.nn.Module:
         with Patches() as self._patches:
             self._begin_training(self.tracker.start())
-            yield
-            self.runner.call_hook('after_train')
+            try:
+                self._train_to_the_end()
+                self.runner.call_hook('after_train')
+            except Exception as error:
+                self._before_failing(error)
+                raise
+        return self.runner.model
+
+    def _train_to_the_end(self) -> None:
+        """From wherever the tracker is."""
+        raise NotImplementedError
+
+    def _before_failing(self, error: Exception) -> None:
+        """The error is about to end the run."""
+
+    def _end_epoch(self) -> None:
+        self._call_epoch_hooks('after_train_epoch')
 
     def _begin_training(self, loaded: LoadedState) -> None:
         self.runner.call_hook('before_train')
@@ -109,15 +121,13 @@ class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
     ) -> None:
         super().__init__(runner, self._track(runner, dataloader, by_epoch=True), *args, **kwargs)
 
-    def run(self) -> torch.nn.Module:
+    def _train_to_the_end(self) -> None:
         self._has_fitted = False
-        with self._training():
-            if self.tracker.progress.epoch_ended:
-                self._validate_if_missed()
-            while self.epoch < self.max_epochs and not self.stop_training:
-                self.run_epoch()
-                self._validate_if_due()
-        return self.runner.model
+        if self.tracker.progress.epoch_ended:
+            self._validate_if_missed()
+        while self.epoch < self.max_epochs and not self.stop_training:
+            self.run_epoch()
+            self._validate_if_due()
 
     def run_epoch(self) -> None:
         self._call_epoch_hooks('before_train_epoch')
@@ -129,8 +139,11 @@ class ResumableEpochBasedTrainLoop(ResumableLoop, EpochBasedTrainLoop):
         # Hooks find the end of an epoch by comparing the index with the loader's length.
         for index, batch in enumerate(batches, max(0, len(self.dataloader) - left)):
             self.run_iter(index, batch)
+        self._end_epoch()
+
+    def _end_epoch(self) -> None:
         self.tracker.progress.epochs = self.epoch + 1
-        self._call_epoch_hooks('after_train_epoch')
+        super()._end_epoch()
         set_epoch_count(self, self.epoch + 1)
 
     def _fit_schedules(self, left: int) -> None:
@@ -166,17 +179,15 @@ class ResumableIterBasedTrainLoop(ResumableLoop, IterBasedTrainLoop):
         starts_now = self._as_stock and idle.was_started and loader.generator is None
         self._start_state = draw_workers_seed() if starts_now else None
 
-    def run(self) -> torch.nn.Module:
-        with self._training():
-            self._call_epoch_hooks('before_train_epoch')
-            self._validate_if_missed()
-            batches = self.tracker.load_all_epochs(self._as_stock, self._start_state)
-            while self.iter < self.max_iters and not self.stop_training:
-                self.runner.model.train()
-                self.run_iter(next(batches))
-                self._validate_if_due()
-            self._call_epoch_hooks('after_train_epoch')
-        return self.runner.model
+    def _train_to_the_end(self) -> None:
+        self._call_epoch_hooks('before_train_epoch')
+        self._validate_if_missed()
+        batches = self.tracker.load_all_epochs(self._as_stock, self._start_state)
+        while self.iter < self.max_iters and not self.stop_training:
+            self.runner.model.train()
+            self.run_iter(next(batches))
+            self._validate_if_due()
+        self._end_epoch()
 
 
 class IdleLoader:

@@ -23,12 +23,33 @@ class GuardedOptimWrapper(BaseOptimWrapper):
 
     guards: UpdateGuards | None = None  # While a loop trains.
 
+    # A step is this many batches, and counts as one. The last is the one that may update.
+    batches, is_last_batch = 1, True
+
     def backward(self, loss: torch.Tensor, *args: object, **kwargs: object) -> None:
-        run = partial(super().backward, loss, *args, **kwargs)
+        def run() -> None:
+            backward(loss, *args, **kwargs)
+            if not self.is_last_batch:
+                self._inner_count -= 1
+
+        backward = super().backward
         if self.guards:
             self.guards.backward(self, loss, run)
         else:
             run()
+
+    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
+        return super().scale_loss(loss if self.batches == 1 else loss / self.batches)
+
+    def should_update(self) -> bool:
+        return self.is_last_batch and super().should_update()
+
+    def should_sync(self) -> bool:
+        return self.is_last_batch and super().should_sync()
+
+    def counts_now(self) -> Callable[[], None]:
+        """Between steps. The result takes the wrapper back to here."""
+        return partial(self.__dict__.update, _inner_count=self._inner_count, is_last_batch=True)
 
     def step(self, *args: object, **kwargs: object) -> None:
         self.guarded_step(super().step, *args, **kwargs)

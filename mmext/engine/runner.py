@@ -12,9 +12,11 @@ import torch
 from mmengine.config import Config
 from mmengine.optim import BaseOptimWrapper
 from mmengine.runner import BaseLoop, Runner
+from mmengine.visualization import Visualizer
 from torch.utils.data import DataLoader
 
 from mmext.compat.classes import mix_in
+from mmext.compat.collectives import group_timeout
 from mmext.compat.datasets import explaining_empty_datasets
 from mmext.compat.object_stores import is_on_store
 from mmext.compat.patches import Patches
@@ -25,7 +27,9 @@ from mmext.compat.runners import (
     as_on_rank_0,
     built_loops,
     done_on_rank_0,
+    named_backends,
     optim_wrappers,
+    sharded_optimizers,
 )
 from mmext.compat.safe_loading import trusting
 from mmext.compat.stock_runner import (
@@ -35,6 +39,7 @@ from mmext.compat.stock_runner import (
     with_mean_batch_size,
 )
 from mmext.compat.torch_internals import use_whole_teams
+from mmext.compat.vis_backends import adopt_backend
 from mmext.core.errors import JobStopped, naming_unlisted_classes
 from mmext.data.coco.checked_dataset import checking_labels
 from mmext.data.shared.shared_dataset import sharing_datasets
@@ -48,6 +53,7 @@ from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
 from mmext.monitor.hooks.oom_report_hook import OOMReportHook
 from mmext.monitor.hooks.phase_timer_hook import PhaseTimerHook
+from mmext.monitor.job_log import JobLog
 from mmext.monitor.records.recorder import Recorder
 from mmext.monitor.run_monitor import RunMonitor
 
@@ -56,7 +62,7 @@ from .checkpoint.checkpoint_hook import SafeCheckpointHook, checkpoint_hooks
 from .checkpoint.choosing import JOB_KEY
 from .checkpoint.manager import Checkpoints
 from .checkpoint.portable_config import PortableConfigHook
-from .checkpoint.rank_state import gather_rank_states, hidden_state_only
+from .checkpoint.rank_state import SavedRank, gather_rank_states, hidden_state_only
 from .checkpoint.saver import refuse_spoilt_weights
 from .checkpoint.weights import LoadedWeights
 from .dataloader import GuardedLoader
@@ -66,10 +72,17 @@ from .labels_hook import LabelsHook
 from .loops import ResumableLoop, build_resumable, plain_loop_warning
 from .oom.retry import build_retry_parts
 from .optim import GuardedOptimWrapper
-from .recovery.non_finite import call_hooks_after_skipped_step
 from .resume.edits_hook import EditsHook
+from .resume.global_batch import keep_batch, ranks_at_start
 from .resume.settings import settings_of
-from .resume.starting import ORIGINS_KEY, decide_start, origin_name, origin_stamp, report_restart
+from .resume.starting import (
+    ORIGINS_KEY,
+    Start,
+    decide_start,
+    origin_name,
+    origin_stamp,
+    report_restart,
+)
 from .runner_options import Resilience, StartRequest
 from .step import GuardedTrainLoop
 
@@ -99,6 +112,14 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         self._stamp = ''  # Of the file that was loaded last.
         self._loaded = LoadedWeights()
         self.monitor = RunMonitor.of(self)
+        self.storage = self.monitor.storage
+        self.failed_validations = 0  # In the latest training, over its restarts.
+        self.is_validating = False  # Between the hooks before a validation and those after it.
+        self._decided: Start | None = None
+        self._batch_factor: float | None = (
+            None  # A rank's step has this many of the config's batches.
+        )
+        self._rank_states: list[SavedRank] | None = None
         super().__init__(*args, **kwargs)
         self._asked = self._resume, self._load_from
 
@@ -115,10 +136,21 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             return super().from_cfg(cfg)
 
     def setup_env(self, env_cfg: dict) -> None:
-        super().setup_env(env_cfg)
+        # While one rank waits for its storage, the others wait in a collective. NCCL allows 600 s.
+        patience = self.resilience.storage_timeout
+        group = dict(timeout=max(1800, int(2 * patience))) | env_cfg.get('dist_cfg', {})
+        super().setup_env({**env_cfg, 'dist_cfg': group})
+        limit = group_timeout() if self.world_size > 1 else None
+        self.storage.timeout = min(patience, 0.8 * limit) if limit else patience
         use_whole_teams()
         # It is in local time, so machines in two time zones would log to two folders.
         self._timestamp = as_on_rank_0(_free_timestamp(self.work_dir, self.timestamp))
+
+    def build_visualizer(self, visualizer: Visualizer | dict | None = None) -> Visualizer:
+        built = super().build_visualizer(visualizer)
+        for backend in named_backends(built).values():
+            adopt_backend(backend)
+        return built
 
     def register_hooks(self, *args: object, **kwargs: object) -> None:
         super().register_hooks(*args, **kwargs)
@@ -133,6 +165,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         labels = LabelsHook(self.resilience, lambda: self._is_training and not self._resume)
         self._labels = add_hook(self, labels)
         self._edits = add_hook(self, EditsHook(settings_of(given | self.cfg.to_dict())))
+        self._edits.before_building = self._keep_batch_of
+        self.job_log = add_hook(self, JobLog(self))
         self._portable = add_hook(self, PortableConfigHook())
         for hook_class in _HOOKS if self.resilience.hooks else ():
             add_hook(self, hook_class())
@@ -153,7 +187,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         return built
 
     def scale_lr(self, optim_wrapper: BaseOptimWrapper, auto_scale_lr: dict | None = None) -> None:
-        with with_mean_batch_size(self):
+        with with_mean_batch_size(self, self._batch_factor or 1):
             super().scale_lr(optim_wrapper, auto_scale_lr)
 
     @staticmethod
@@ -189,10 +223,13 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
                 run_actions(self, 'before_run')
             elif fn_name == 'before_train':
                 run_actions(self, 'before_train')
-            if fn_name == 'after_train_iter' and getattr(self._train_loop, 'is_skipping', False):
-                call_hooks_after_skipped_step(self, **kwargs)
+            self.is_validating &= fn_name != 'after_val_epoch'
+            guards = getattr(self._train_loop, 'step_guards', None)
+            if guards and fn_name in ('after_train_iter', 'after_train_epoch'):
+                guards.call_hooks(super().call_hook, fn_name, **kwargs)
             else:
                 super().call_hook(fn_name, **kwargs)
+            self.is_validating |= fn_name == 'before_val_epoch'
 
     def train(self) -> torch.nn.Module:
         """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""
@@ -213,10 +250,12 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             self._is_training = True
             try:
                 with ending_with_siblings(self.world_size > 1):
+                    if loop is not None:
+                        self._prepare_start()
                     model = super().train()
-            except JobStopped:
+            except (JobStopped, Exception) as error:
                 status.publish_findings()
-                self.visualizer.close()  # As after_run would, which no hook gets after a stop.
+                self.job_log.end('stopped' if isinstance(error, JobStopped) else 'failed')
                 raise
             finally:
                 self._is_training = False
@@ -234,6 +273,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
     @contextmanager
     def _evaluating(self, mode: Mode) -> Iterator[None]:
         with self.monitor.recording(mode), Patches() as patches:
+            if not self._is_training:
+                self.job_log.go_on({})
             if loop := self.val_loop if mode == 'val' else self.test_loop:
                 retry_parts = None
                 if self.resilience.on_oom == 'retry':
@@ -257,14 +298,31 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         super().load_or_resume()
         self._has_only_scored = self._has_loaded
 
+    def _prepare_start(self) -> None:
+        """The job's batch and its logs follow from its checkpoint, but are needed before that loads."""
+        start = Start()
+        if not self._has_loaded:
+            request = self.request or StartRequest.recovered(
+                *self._asked, self.cfg.filename, sys.argv[1:]
+            )
+            decide = partial(
+                decide_start, self, request, self._edits.settings, job_env.restarts > 0
+            )
+            start = self._decided = done_on_rank_0(lambda: self.storage.call(decide, self.work_dir))
+        if self._batch_factor is None:
+            self._batch_factor = keep_batch(self, start.nominal_ranks)
+        done_on_rank_0(partial(self.job_log.go_on, start.logs, start.step))
+        if self.monitor.status and self.rank == 0:
+            self.monitor.status.note('logs', backends=self.job_log.states())
+
+    def _keep_batch_of(self, checkpoint: dict) -> None:
+        """For a script that resumes before it trains."""
+        if self._batch_factor is None:
+            ranks = ranks_at_start(checkpoint, self._edits.settings, self.world_size)
+            self._batch_factor = keep_batch(self, ranks)
+
     def _start(self) -> None:
-        request = self.request or StartRequest.recovered(
-            *self._asked, self.cfg.filename, sys.argv[1:]
-        )
-        is_restart = job_env.restarts > 0
-        start = done_on_rank_0(
-            partial(decide_start, self, request, self._edits.settings, is_restart)
-        )
+        start, is_restart = self._decided or Start(), job_env.restarts > 0
         self._resume, self._load_from = start.resumes, start.path
         with trusting(start.is_newest):
             super().load_or_resume()
@@ -283,12 +341,14 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         source = str(filename)
         if is_on_store(source):
             self.logger.info(f'Downloading {source}')
-            filename = str(self.checkpoints.fetch(source))
+            filename = str(self.storage.call(partial(self.checkpoints.fetch, source), source))
         with (
             nullcontext() if self._is_training else self._loaded.loading(self.model),
             naming_unlisted_classes(source),
         ):
-            checkpoint = super().load_checkpoint(filename, *args, **kwargs)
+            checkpoint = self.storage.call(
+                partial(super().load_checkpoint, filename, *args, **kwargs), source
+            )
         self.checkpoints.drop_downloads()
         self._stamp = origin_stamp(checkpoint.get('meta', {}))
         if not self._is_training:  # The user's script may go on to train.
@@ -336,17 +396,38 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             refuse_spoilt_weights(self.model, self.iter)
             if isinstance(loop := built_loops(self).get('train'), ResumableLoop):
                 # Without the optimizer no resume could be exact, so the other ranks are not asked.
-                ranks = gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
+                ranks = self._rank_states or (
+                    gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
+                )
                 stack.enter_context(loop.progress_hook.saving(ranks))
+            # MMEngine's would make this call on rank 0 alone, and wait for ever.
+            for optimizer in sharded_optimizers(self) if save_optimizer else ():
+                optimizer.consolidate_state_dict()
+                stack.enter_context(Patches()).set(
+                    optimizer, 'consolidate_state_dict', lambda: None
+                )
             if self.rank != 0:
                 return
             place, name = os.path.split(os.path.join(out_dir, filename))
             folder = self.checkpoints.folder_at(place, backend_args, file_client_args)
-            file = stack.enter_context(self.checkpoints.writing(folder, name))
-            options = save_optimizer, save_param_scheduler, meta, by_epoch
-            super().save_checkpoint(str(file.parent), file.name, None, *options)
+            save, options = (
+                super().save_checkpoint,
+                (save_optimizer, save_param_scheduler, meta, by_epoch),
+            )
+            self.checkpoints.write(
+                folder, name, lambda file: save(str(file.parent), file.name, None, *options)
+            )
         if save_optimizer and self.monitor.status:
             self.monitor.status.note('save', step=meta['iter'])  # MMEngine has filled it in.
+
+    @contextmanager
+    def with_rank_states(self, states: list[SavedRank] | None) -> Iterator[None]:
+        """With the states of all ranks, rank 0 can save by itself in this block."""
+        self._rank_states = states
+        try:
+            yield
+        finally:
+            self._rank_states = None
 
     def dump_config(self) -> None:
         """Never overwrites the config's own file. Only training overwrites an earlier run's copy."""

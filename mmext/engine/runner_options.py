@@ -74,6 +74,9 @@ class Resilience:
     hooks: bool = True
     on_oom: str = 'retry'
     share_datasets: bool = True
+    global_batch: int | None = None
+    storage_timeout: float = 600
+    max_rollbacks: int | None = 3
 
     def __post_init__(self) -> None:
         if self.checkpoint_minutes is not None:
@@ -85,6 +88,12 @@ class Resilience:
                 f"resilience.on_non_finite={self.on_non_finite!r} must be 'skip' or 'raise'"
             )
         whole_number(self.max_skipped_steps, 'resilience.max_skipped_steps')
+        if self.global_batch is not None:
+            whole_number(self.global_batch, 'resilience.global_batch')
+        if self.storage_timeout != 0:
+            positive_number(self.storage_timeout, 'resilience.storage_timeout')
+        if self.max_rollbacks is not None:
+            whole_number(self.max_rollbacks, 'resilience.max_rollbacks', least=0)
         self.bad_sample_limit(0)
         true_or_false(self.seed_steps, 'resilience.seed_steps')
         true_or_false(self.hooks, 'resilience.hooks')

@@ -1,7 +1,7 @@
 """Follows a runner through a run, for mmext's hooks and for the run's records."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from mmext.compat.patches import Patches
 from mmext.compat.runners import Mode
 from mmext.compat.stock_runner import report_to
 from mmext.core.errors import JobStopped
+from mmext.core.storage import StorageRetry
 from mmext.dist.devices import devices_in_effect
 
 from .probes import device
@@ -38,6 +39,9 @@ class RunMonitor:
         self.patches = Patches()  # Undone when the run's loop ends.
         self.probe: device.CudaProbe | None = None
         self.training = self._is_in_loop = False
+        self.storage = StorageRetry()  # ResilientRunner gives it a timeout.
+        self.before_abort: Callable[[], None] = lambda: None  # Called from the watchdog's thread.
+        self.saving_seconds = 0.0
         self._watchers: list[Watcher] = []
         self._started: float | None = None
         self._timeline: Timeline | None = None
@@ -134,7 +138,9 @@ class RunMonitor:
             if timeline := self._timeline:
                 stack.callback(timeline.enter, timeline.phase)
                 timeline.enter(name)
+            began = time.perf_counter()
             yield
+            self.saving_seconds += (time.perf_counter() - began) * (name == 'checkpoint')
 
     @contextmanager
     def backward(self) -> Iterator[None]:

@@ -13,7 +13,7 @@ from mmengine.runner import Runner
 from mmengine.visualization import TensorboardVisBackend
 
 from mmext.compat.reducer import unused_parameters
-from mmext.compat.runners import Mode, visualizer_backends
+from mmext.compat.runners import Mode, named_backends
 from mmext.core.errors import JobStopped, error_line, is_lost_contact
 from mmext.dist.env import job_env
 
@@ -98,9 +98,8 @@ class FindingPublisher:
 
     def __init__(self, runner: Runner) -> None:
         self._runner, self._folder = runner, Path(runner.log_dir) / record_files.FOLDER
-        self._published: Counter = Counter()  # By rank.
+        self._read: Counter = Counter()  # Bytes, by file.
         self._kinds: Counter = Counter()
-        self._bytes_seen = 0
 
     def publish(self) -> None:
         try:
@@ -110,13 +109,11 @@ class FindingPublisher:
             self._runner.logger.warning(f'A finding did not reach the visualizer: {error!r}')
 
     def _new_findings(self) -> list[dict]:
-        size = sum(path.stat().st_size for path in self._folder.glob('findings.*'))
-        if size == self._bytes_seen:
-            return []
-        self._bytes_seen, new = size, []
-        for rank, findings in record_files.read(self._folder, 'findings').items():
-            new += findings[self._published[rank] :]
-            self._published[rank] = len(findings)
+        new = []
+        for path in self._folder.glob('findings.*'):
+            if path.stat().st_size > self._read[path]:
+                findings, self._read[path] = record_files.read_from(path, self._read[path])
+                new += findings
         return sorted(new, key=lambda finding: finding['time'])
 
     def _send(self, finding: dict) -> None:
@@ -125,7 +122,7 @@ class FindingPublisher:
         self._runner.visualizer.add_scalar(tag, self._kinds[tag], step)
         # Indented, or TensorBoard would read file names as Markdown.
         text = indent(f'{finding["message"]}\n{finding["details"]}', '    ')
-        for backend in visualizer_backends(self._runner):
+        for backend in named_backends(self._runner.visualizer).values():
             if isinstance(backend, TensorboardVisBackend):
                 backend.experiment.add_text(tag, text, step)
                 backend.experiment.flush()

@@ -42,11 +42,11 @@ def submit(tmp_path, forks):
         (tmp_path / name).write_text(f'#!/bin/bash\n{script}')
         (tmp_path / name).chmod(0o755)
 
-    def run(config, status=0, **env):
+    def run(config, *flags, status=0, **env):
         Config(config).dump(folder / 'job.py')
         env |= dict(PATH=f'{tmp_path}:/usr/bin:/bin', GPUS=2, PORT=free_port(), SLURM_JOB_ID=None)
         words = 'tools/slurm_train.sh', 'main', 'my job', folder / 'job.py', folder / 'run'
-        return folder, output_of(*words, env=env | forks, status=status)
+        return folder, output_of(*words, *flags, env=env | forks, status=status)
 
     return run
 
@@ -82,3 +82,27 @@ def test_cancelled_job_is_not_requeued(submit):
 def test_stock_runner_trains_on_after_the_warning(submit):
     folder, _ = submit(launched(EPOCHS, *warning(6), runner_type='Runner'))
     assert (folder / 'run/iter_18.pth').exists()
+
+
+@pytest.mark.slow
+def test_restarts_after_a_crash_and_a_hang(submit):
+    faults = [fault('fail', 5, rank=1), fault('wait', 9, restart=1, seconds=600)]
+    config = launched(EPOCHS, *faults, dict(type='HangWatchdogHook', timeout=3))
+    folder, output = submit(config, '--max-restarts=2')
+    assert 'Restart 1 goes on after step 5' in output and 'Restart 2 goes on after step 9' in output
+    assert not list(folder.glob('run/.reports*'))
+    check_is_the_unbroken_run(folder, EPOCHS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ('faults', 'status', 'runs'),
+    [
+        ([fault('fail', 5, restart=number) for number in range(3)], 1, 2),
+        ([fault('signal_rank', 5, name='SIGTERM'), fault('die_within_save', 5)], 143, 1),
+    ],
+    ids=['a mistake', 'a stop'],
+)
+def test_what_no_restart_follows(submit, faults, status, runs):
+    folder, _ = submit(launched(EPOCHS, *faults), '--max-restarts', 3, status=status)
+    assert len(list(folder.glob('run/*/mmext'))) == runs

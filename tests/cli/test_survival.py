@@ -12,10 +12,10 @@ import torch
 from mmengine.config import Config
 
 from mmext.cli import main
-from mmext.cli.launcher import why_not_restart
 from mmext.core.errors import DeliberateError
 from mmext.dist.env import free_port
-from tests.engine.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train
+from mmext.engine.recovery.policy import why_not_restart
+from tests.engine.jobs import EPOCHS, STEPS, both_loops, job, report, saving, train, with_validation
 from tests.support.faults import fault, with_faults
 from tests.support.forked import forked, forked_output
 from tests.support.ranks import command, run_ranks, wait_until
@@ -133,20 +133,20 @@ def test_each_restart_resumes(tmp_path, loop):
         fault('kill_worker', 5, rank=0, restart=1),
         fault('wait', 5, rank=0, restart=1, seconds=5),
         fault('wait', 13, rank=1, restart=2, seconds=600),
-        dict(type='HangWatchdogHook', timeout=4, abort=True),
+        dict(type='HangWatchdogHook', timeout=4),
     ]
     forked_output(*words(tmp_path, launched(loop, *faults), '--max-restarts', 3))
     told = report(tmp_path / 'run')
     restarts = [f['message'] for f in told['findings'] if f['kind'] == 'restarted']
     assert told['status'] == 'finished' and len(restarts) == 3
     assert 'from the start. The run before it was killed' in restarts[0]
-    assert 'after step 4' in restarts[1] and 'DataLoader worker' in restarts[1]
+    assert 'after step 5' in restarts[1] and 'DataLoader worker' in restarts[1]
     (hang,) = (finding for finding in told['findings'] if finding['kind'] == 'hang')
     assert hang['rank'] == 1 and 'rank 0 waits for it in all_reduce' in hang['message']
-    assert 'after step 12' in restarts[2] and 'which hung' in restarts[2]
+    assert 'after step 13' in restarts[2] and 'which hung' in restarts[2]
     kinds = [event['kind'] for event in told['timeline']]
     assert kinds == ['killed', 'restarted', 'failed', 'restarted', 'failed', 'restarted']
-    assert told['timeline'][4]['seconds'] > 4 and 'Steps lost: 1.' in told['timeline'][4]['message']
+    assert told['timeline'][4]['seconds'] > 4 and 'Steps lost: 0.' in told['timeline'][4]['message']
     check_is_the_unbroken_run(tmp_path, loop)
     assert main(['report', str(tmp_path / 'run'), '-o', str(tmp_path / 'page.html')]) == 0
     page = (tmp_path / 'page.html').read_text()
@@ -166,6 +166,61 @@ def test_two_machines_restart_and_stop_together(tmp_path):
         output = forked_output(*line, env=env | dict(NODE_RANK=0), status=143)
         second.communicate(timeout=30)
     assert second.returncode == 143 and 'Restart 1 goes on after step 4' in output
+
+
+@pytest.mark.slow
+@pytest.mark.stack(every_case=True)
+@pytest.mark.parametrize('dead', [0, 1])
+def test_two_machines_go_on_once_the_one_that_died_is_back(tmp_path, dead):
+    flag, port = tmp_path / 'flag', free_port()
+    pause = dict(type='WaitOnce', step=6, rank=dead, flag=str(flag))
+    line = words(tmp_path, launched(STEPS, pause), '--resume', '--max-restarts', 2, ranks=1)
+
+    def machine(number):
+        return forked(*line, env=dict(NNODES=2, PORT=port, NODE_RANK=number))
+
+    with machine(1 - dead) as survivor:
+        with machine(dead) as victim:
+            wait_until(flag.exists, 120)
+            for process in psutil.Process(victim.pid).children(recursive=True):
+                process.suspend()
+            victim.kill()
+        with machine(dead) as back:
+            outputs = [each.communicate(timeout=100)[0] for each in (back, survivor)]
+    assert (back.returncode, survivor.returncode) == (0, 0), outputs
+    check_is_the_unbroken_run(tmp_path, STEPS)
+
+
+@pytest.mark.slow
+@pytest.mark.stack
+def test_a_mistake_on_the_first_machine_ends_the_second_too(tmp_path):
+    faults = [fault('fail', 6, restart=number) for number in range(3)]
+    line = words(tmp_path, launched(STEPS, *faults), '--max-restarts', 3, ranks=1)
+    env = dict(NNODES=2, PORT=free_port())
+    with forked(*line, env=env | dict(NODE_RANK=1)) as second:
+        output = forked_output(*line, env=env | dict(NODE_RANK=0), status=1)
+        second.communicate(timeout=30)
+    assert second.returncode == 1 and 'this error has come twice at the same step' in output
+
+
+@pytest.mark.slow
+def test_a_stop_holds_although_a_rank_is_killed_as_it_saves(tmp_path):
+    faults = fault('signal_rank', 5, name='SIGTERM'), fault('die_within_save', 5)
+    forked_output(*words(tmp_path, launched(STEPS, *faults), '--max-restarts', 2), status=143)
+    assert log_text(tmp_path / 'run').count('System environment') == 1
+
+
+@pytest.mark.parametrize('ranks', [2, None])
+@pytest.mark.slow
+def test_a_validation_that_failed_shows_in_the_status(tmp_path, ranks):
+    faults = [
+        fault('fail', 6 if ranks else 12, at='after_val_iter'),
+        fault('signal_rank', 14, name='SIGKILL'),
+    ]
+    config = with_validation(launched(EPOCHS, *faults[: ranks or 1]), 1)
+    line = words(tmp_path, config, *('--max-restarts', 1) * bool(ranks), ranks=ranks)
+    assert '[validation_failed]' in forked_output(*line, status=3)
+    assert report(tmp_path / 'run')['status'] == 'finished'
 
 
 def test_launcher_that_waits_for_another_machine_ends_at_a_signal(tmp_path):

@@ -125,13 +125,14 @@ def test_raise_instead(tmp_path, loop):
 
 def test_weights_that_an_update_has_spoilt_are_not_saved(tmp_path):
     def overflow(runner, **_):
-        if runner.iter == 3:
+        if runner.iter == 9:
             runner.model.layers[3].bias.data.fill_(float('inf'))
 
     config = saving(job(EPOCHS), by_epoch=False, interval=1, max_keep_ckpts=1)
+    config['resilience'] = dict(max_rollbacks=None)
     with pytest.raises(DeliberateError, match=r'layers\.3\.bias is not finite'):
         train(0, tmp_path, config, [On(after_train_iter=overflow)])
-    assert [path.name for path in tmp_path.glob('*.pth')] == ['iter_3.pth']
+    assert [path.name for path in tmp_path.glob('*.pth')] == ['iter_9.pth']
 
 
 @OPTIM_WRAPPERS.register_module(force=True)

@@ -152,7 +152,7 @@ def test_work_folder_that_was_moved_or_copied(tmp_path, carry):
     before = names(tmp_path / 'old')
     carry(tmp_path / 'old', tmp_path / 'new')
     rest, whole = train(0, tmp_path / 'new', config | RESUME), train(0, tmp_path / 'whole', config)
-    assert rest.batches == whole.batches[12:] and rest.state == whole.state
+    assert rest.batches == whole.batches[14:] and rest.state == whole.state
     assert names(tmp_path / 'new') == names(tmp_path / 'whole') != before
     assert carry is shutil.move or names(tmp_path / 'old') == before
 
@@ -167,7 +167,7 @@ def train_slowly(rank, folder, config):
 @pytest.mark.slow
 def test_checkpoints_by_the_clock(tmp_path, loop):
     config = saving(job(loop, **SEED), out_dir=str(tmp_path / 'big disk'), save_last=False)
-    timed = config | dict(resilience=dict(checkpoint_minutes=0.01))
+    timed = config | dict(resilience=dict(checkpoint_minutes=0.01, max_rollbacks=None))
     assert 'broken' in outcomes(train_slowly, tmp_path / 'run', timed)[0]
     *_, newest = saved = sorted(int(name[5:-4]) for name in names(tmp_path / 'big disk/run'))
     assert len(saved) == 2 and newest >= 14
@@ -189,8 +189,8 @@ def test_resume_prefers_a_checkpoint_with_the_optimizer(tmp_path):
     config = saving(job(EPOCHS, **SEED), interval=1, save_optimizer=False)
     with pytest.raises(SystemExit):
         train(0, tmp_path, with_faults(config, fault('signal_rank', 4, name='SIGTERM')))
-    with pytest.raises(RuntimeError, match='broken'):
-        train(0, tmp_path, with_faults(config | RESUME, fault('fail', 14)))
+    killed = with_faults(config | RESUME, fault('signal_rank', 14, name='SIGKILL'))
+    assert outcomes(train, tmp_path, killed, ranks=1) == [None]
     assert (tmp_path / 'last_checkpoint').read_text().endswith('epoch_1.pth')
     assert train(0, tmp_path, config | RESUME).state == train(0, tmp_path / 'whole', config).state
     train(0, tmp_path / 'whole', config | RESUME)

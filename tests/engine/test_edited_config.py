@@ -232,9 +232,10 @@ def test_checkpoint_of_the_stock_runner(tmp_path):
     assert list(changes(tmp_path / 'rest')) == ['optim_wrapper.optimizer.lr']
 
 
-def test_auto_scale_lr_follows_the_ranks_and_the_schedule_still_ends_in_time(tmp_path):
+def test_auto_scale_lr_follows_the_batch_and_the_schedule_still_ends_in_time(tmp_path):
     config = job(EPOCHS, auto_scale_lr=dict(enable=True, base_batch_size=4))
     run_ranks(train, 2, tmp_path / 'two', config)
+    config['resilience']['global_batch'] = 8  # Of 16, with its accumulation.
     rest = train(0, tmp_path / 'one', resuming(config, tmp_path / 'two/iter_8.pth'))
     assert rest.rates == train(0, tmp_path / 'whole', config).rates[16:]
     assert changes(tmp_path / 'one') == {'auto_scale_lr.scaled_lr': ('0.01', '0.005')}

@@ -127,7 +127,7 @@ def test_sampler_that_uses_the_global_generator_follows_each_ranks_seed(tmp_path
     first, second = (whole.batches for whole, _ in outcomes)
     assert first != second and 'not exact' not in log_text(tmp_path / 'again')
     alone = train(0, tmp_path / 'alone', resuming(config, tmp_path / 'iter_5.pth'))
-    assert alone.batches[:4] == [first[5], second[5], first[6], second[6]]
+    assert alone.batches == [one + other for one, other in zip(first[5:], second[5:], strict=True)]
 
 
 def test_shuffling_loader_made_in_python_follows_the_runners_seed(tmp_path):

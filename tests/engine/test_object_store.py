@@ -119,7 +119,8 @@ def test_stopped_and_killed_within_uploads_each_time_without_the_local_folder(
         with started(train_through, 2, line.port, work, config):
             assert line.reached.wait(60)
         assert 'step_7.pth, after step 7' in log_text(work)
-        assert bucket.names() == ['.mmext.lock', 'iter_8.pth', 'last_checkpoint', 'step_7.pth']
+        # iter_4.pth stays until a later one has proved healthy.
+        assert bucket.names()[1:] == ['iter_4.pth', 'iter_8.pth', 'last_checkpoint', 'step_7.pth']
         shutil.rmtree(work)
 
     rest = run_ranks(train_through, 2, server, work, config)
@@ -136,7 +137,7 @@ def test_best_and_published_checkpoints_and_loading_by_address(tmp_path, bucket)
     falling = On(20, after_val_epoch=lambda r, metrics: metrics.update({'toy/loss': -r.epoch}))
     with pytest.raises(RuntimeError, match='broken'):
         train(0, tmp_path / 'a/run', with_faults(config, fault('fail', 14)), [falling])
-    assert len(train(0, tmp_path / 'b/run', config, [falling]).batches) == 24
+    assert len(train(0, tmp_path / 'b/run', config, [falling]).batches) == 22
     names = [re.sub(r'-\w{8}', '-HASH', name) for name in bucket.names()]
     assert names == [
         *(
@@ -225,6 +226,7 @@ def test_job_that_has_lost_its_folder_writes_no_more(tmp_path, bucket):
 
 def test_failed_upload_ends_the_job_and_removes_nothing(tmp_path, bucket, monkeypatch):
     put, config = FsspecBackend.put, bucket.job(max_keep_ckpts=1)
+    config['resilience'] = dict(storage_timeout=0.3)
 
     def refuse(backend, content, path):
         if path.endswith('iter_8.pth'):

@@ -1,4 +1,4 @@
-"""Resuming on another number of ranks, or with another batch size."""
+"""Resuming with another batch: the ranks or the batch size change, and the job lets it."""
 
 from collections import Counter
 from itertools import chain, islice
@@ -18,9 +18,16 @@ SIZES = (24, 24)
 ALL = Counter(range(48))
 
 
+def as_on(ranks, config):
+    """With the batch that the config gives on that many ranks, whatever the job began with."""
+    if isinstance(size := config['train_dataloader']['batch_size'], list):
+        return config
+    return config | dict(resilience=config['resilience'] | dict(global_batch=ranks * size * 4))
+
+
 def run(ranks, work_dir, config, checkpoint=None):
     if checkpoint:
-        config = resuming(config, work_dir.parent / checkpoint)
+        config = as_on(ranks, resuming(config, work_dir.parent / checkpoint))
     return run_ranks(train, ranks, work_dir, config)
 
 
@@ -112,7 +119,7 @@ def test_endless_samplers_epoch_keeps_its_length_on_fewer_ranks(tmp_path):
     run(2, tmp_path / 'a', config)
     indices = []
     note = On(before_train_iter=lambda _, batch_idx, data_batch: indices.append(batch_idx))
-    train(0, tmp_path / 'b', resuming(config, tmp_path / 'a/iter_3.pth'), [note])
+    train(0, tmp_path / 'b', as_on(1, resuming(config, tmp_path / 'a/iter_3.pth')), [note])
     assert indices == [*range(3, 12), *range(12)]
     assert 'may be repeated or skipped: the sampler is endless' in log_text(tmp_path / 'b')
 

@@ -1,6 +1,7 @@
 """Each test meets a message about training, does what it says, and goes on with the job."""
 
 import re
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -40,9 +41,14 @@ def test_divergence(tmp_path, edit):
     warm_up = dict(type='ConstantLR', factor=1e-4, by_epoch=False, end=13)
     config = saving(job(EPOCHS, param_scheduler=[warm_up], **RESUME), by_epoch=False, interval=12)
     config['optim_wrapper'] = dict(optimizer=dict(type='SGD', lr=100))
-    with pytest.raises(DeliberateError, match='Lower the learning rate or set clip_grad'):
+    config['resilience'] = dict(max_rollbacks=1)
+    with pytest.raises(
+        DeliberateError, match=r'stops at step (\d+).* Lower optim_wrapper'
+    ) as error:
         train(0, tmp_path, config)
-    assert len(train(0, tmp_path, edited(config, edit)).batches) == 24
+    step = int(re.search(r'stops at step (\d+)', str(error.value))[1])
+    assert len(train(0, tmp_path, edited(config, edit)).batches) == 36 - step
+    assert findings(tmp_path)[0]['kind'] == 'config_changed' and len(findings(tmp_path)) == 1
 
 
 def test_half_the_batch_and_accumulation(tmp_path):
@@ -181,12 +187,13 @@ class Flawed(Numbered):
 def test_samples_that_cannot_be_loaded(tmp_path, mode, cure):
     config = with_validation(job(EPOCHS, toy_loader(sizes=(24,)), **RESUME), 1)
     config[f'{mode}_dataloader']['dataset'] = flawed = dict(type='Flawed', size=24)
-    with pytest.raises(DeliberateError if mode == 'train' else ValueError) as error:
+    with pytest.raises(DeliberateError) if mode == 'train' else nullcontext():
         train(0, tmp_path, config)
-    assert 'Repair it, or take it out' in f'{error.value} {findings(tmp_path)}'
+    assert 'Repair it, or take it out' in str(findings(tmp_path))
     flawed.update(cure)
-    rest = train(0, tmp_path, config)
-    assert rest.epochs[-1] == 2 and rest.rates[-1] < 1e-4 and 'Resumed' in log_text(tmp_path)
+    train(0, tmp_path, config)
+    log = log_text(tmp_path).rpartition('Resumed')[2]
+    assert re.search(r'Epoch\(val\) \[3\].* toy/loss', log) and 'Repair' not in log
 
 
 def test_starting_anew_where_no_checkpoint_is_whole(tmp_path):

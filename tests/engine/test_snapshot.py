@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from mmext.engine.oom.snapshot import ModelParts, Snapshot
+from mmext.engine.recovery.snapshot import ModelParts, Snapshot
 
 
 class Stateful(torch.nn.Module):

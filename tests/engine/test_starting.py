@@ -215,7 +215,7 @@ def test_resume_flag_at_every_start(tmp_path, earlier, tool, given):
     assert f'Load checkpoint from {source}' in log_text(tmp_path)
     assert 'Resumed' not in log_text(tmp_path) and file.read_text() == text
     run_ranks(tool, 1, file, '--resume', *options, 'custom_hooks=[]')
-    assert f'{tmp_path}/epoch_1.pth, after step 12' in log_text(tmp_path)
+    assert f'{tmp_path}/step_14.pth, after step 14' in log_text(tmp_path)
 
 
 @pytest.mark.parametrize('tool', [with_mmdets_tool, with_our_tool])
@@ -250,7 +250,7 @@ def test_out_dir_that_was_left_out_once(tmp_path):
     stopped_after(30, work, JOB | RESUME)
     older = contents(tmp_path / 'big/run')
     with pytest.raises(RuntimeError, match='broken'):  # Before it has saved anything.
-        train(0, work, with_faults(config, fault('fail', 32)))
+        train(0, work, with_faults(config, fault('fail', 30)))
     assert len(train(0, work, config).batches) == 6
     assert contents(tmp_path, 'big/run/*/checkpoints/*') == older
 

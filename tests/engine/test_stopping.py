@@ -12,7 +12,7 @@ import pytest
 from mmext.core.errors import JobStopped
 from mmext.dist import signals
 from tests.support.faults import fault, with_faults
-from tests.support.ranks import run_ranks
+from tests.support.ranks import run_ranks, started
 from tests.support.runs import On, build, log_text
 from tests.support.toy import numbers_into, toy_loader
 
@@ -153,3 +153,17 @@ def test_stopping_a_run_that_lacks_resume_by_mistake_loses_nothing(tmp_path):
                 0, tmp_path, with_faults(config, fault('signal_rank', step, at=at, name='SIGINT'))
             )
     assert len(train(0, tmp_path, config | dict(resume=True)).batches) == 36 - 15
+
+
+def warned_and_then_stuck(rank, folder, pause):
+    signals._ECHO = 0.5
+    faults = [fault('signal_rank', 2, name='SIGUSR1'), fault('wait', 2, seconds=pause)]
+    faults += [fault('signal_rank', 2, name='SIGTERM'), fault('wait', 2, seconds=60)]
+    train(rank, folder, with_faults(job(EPOCHS), *faults))
+
+
+@pytest.mark.parametrize('pause', [0, 0.6], ids=['soon', 'late'])
+def test_one_sigterm_ends_a_job_that_has_not_heeded_a_warning(tmp_path, pause):
+    with started(warned_and_then_stuck, 1, tmp_path, pause) as ranks:
+        ranks.outcomes(timeout=30)
+    assert ranks.processes[0].exitcode == 143

@@ -1,8 +1,10 @@
 """Things that go wrong on cue. Configs name them, so that they reach ranks that a launcher starts."""
 
+import errno
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -10,7 +12,8 @@ import torch
 from mmengine.fileio import LocalBackend
 from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
-from mmengine.registry import HOOKS, MODELS
+from mmengine.registry import HOOKS, MODELS, TRANSFORMS
+from mmengine.utils import apply_to
 
 from mmext.dist.env import job_env
 
@@ -85,6 +88,18 @@ class Fault(Hook):
             self.action(runner, **self.options)
 
 
+@HOOKS.register_module(force=True)
+class WaitOnce(Hook):
+    """In the first run of all that comes to that step, as the file ``flag`` tells."""
+
+    def __init__(self, step, rank, flag):
+        self.cue, self.flag = (step, rank), Path(flag)
+
+    def before_train_iter(self, runner, **_):
+        if self.cue == (runner.iter, runner.rank) and not self.flag.exists():
+            wait(runner, 600, self.flag)
+
+
 def fault(do, step, **options):
     return dict(type='Fault', do=do, step=step, **options)
 
@@ -122,3 +137,98 @@ class FragileNet(ToyNet):
 
 def spoil(runner, how):
     (runner.model.module if is_model_wrapper(runner.model) else runner.model).spoil = how
+
+
+def with_rate(runner, rate):
+    """For this step alone."""
+    groups, wrapper = runner.optim_wrapper.optimizer.param_groups, runner.optim_wrapper
+    before = [group['lr'] for group in groups]
+
+    def set_rates(rates):
+        for group, own in zip(wrapper.optimizer.param_groups, rates, strict=True):
+            group['lr'] = own
+
+    set_rates([rate] * len(groups))
+    return lambda: set_rates(before)
+
+
+def _trained_layers(runner):
+    layers = (m for m in runner.model.modules() if isinstance(m, torch.nn.Conv2d))
+    return [layer for layer in layers if layer.weight.requires_grad]
+
+
+def with_nan(runner):
+    """In what the first layer that is trained gives, however often the step is tried."""
+    return _trained_layers(runner)[0].register_forward_hook(lambda *c: c[-1] * torch.nan).remove
+
+
+def with_loss_times(runner, factor):
+    """As on a batch that is far harder than the rest."""
+
+    def weigh(model, inputs, losses):
+        return apply_to(losses, torch.is_tensor, lambda term: term * factor)
+
+    return getattr(runner.model, 'module', runner.model).register_forward_hook(weigh).remove
+
+
+def out_of_memory_once(runner):
+    def refuse(*_):
+        handle.remove()
+        raise torch.cuda.OutOfMemoryError('CUDA out of memory. Tried to allocate 2.00 GiB.')
+
+    layers = _trained_layers(runner)
+    handle = layers[len(layers) // 2].register_forward_hook(refuse)
+    return handle.remove
+
+
+@HOOKS.register_module(force=True)
+class InStep(Hook):
+    """Calls this module's function ``do`` before that step, and what it returns after it.
+
+    It does so in every run, and again after a rollback.
+    """
+
+    priority = 'HIGH'
+
+    def __init__(self, do, step, ranks=(0, 1), **options):
+        self.step, self.ranks, self.undo = step, ranks, None
+        self.action = partial(globals()[do], **options)
+
+    def before_train_iter(self, runner, **_):
+        if runner.iter + 1 == self.step and runner.rank in self.ranks:
+            self.undo = self.action(runner)
+
+    def after_train_iter(self, runner, **_):
+        if self.undo:
+            self.undo = self.undo() and None
+
+
+def in_step(do, step, **options):
+    return dict(type='InStep', do=do, step=step, **options)
+
+
+@TRANSFORMS.register_module(force=True)
+class ShakyDisk:
+    """Fails until the Unix time that the file ``until`` holds, and for ever for the samples ``lost``."""
+
+    def __init__(self, until, lost=()):
+        self.until, self.lost = Path(until), lost
+
+    def __call__(self, results):
+        is_away = self.until.exists() and time.time() < float(self.until.read_text() or 0)
+        if is_away or results.get('number', -1) in self.lost:
+            raise OSError(errno.ESTALE if is_away else errno.EIO, 'the disk does not answer')
+        return results
+
+
+def outage(runner, until, seconds):
+    Path(until).write_text(str(time.time() + seconds))
+
+
+def fill_log_disk(runner):
+    """For this step, the visualizer's files are /dev/full."""
+    files = list(Path(runner.log_dir, 'vis_data').glob('*.json'))
+    for file in files:
+        file.rename(file.with_suffix('.aside'))
+        file.symlink_to('/dev/full')
+    return lambda: [file.with_suffix('.aside').replace(file) for file in files]

@@ -46,7 +46,7 @@ class ThresholdHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         first = next(iter(f1_metrics(runner, 'val')), None)
-        if first and first.used_score_thr is not None:
+        if metrics != {} and first and first.used_score_thr is not None:  # {} if it has failed.
             self._threshold = Threshold(first.used_score_thr, runner.iter, first.last_f1)
             if runner.rank == 0 and self._saved_step == runner.iter:
                 _amend(runner, self._threshold)

@@ -51,6 +51,20 @@ class SafeCheckpointHook(CheckpointHook):
         self._held = _HeldRemovals()
         self._held.paths += map(self.filename_tmpl.format, steps[:-most])
 
+    def has_let_go(self, name: str) -> bool:
+        """Whether that is one of its checkpoints, and ``max_keep_ckpts`` has no room for it."""
+        steps = {
+            n for n in map(int, re.findall(r'\d+', name)) if self.filename_tmpl.format(n) == name
+        }
+        return self.max_keep_ckpts > 0 and bool(steps - set(self.keep_ckpt_ids))
+
+    def forget_after(self, runner: Runner) -> None:
+        """Training has gone back, and the checkpoints past its new place are about to go."""
+        last = runner.epoch if self.by_epoch else runner.iter
+        steps = [step for step in self.keep_ckpt_ids if step <= last]
+        self.keep_ckpt_ids, self.last_ckpt = deque(steps, self.keep_ckpt_ids.maxlen), None
+        runner.message_hub.update_info('keep_ckpt_ids', steps)
+
     def _is_best_by(self, metric: str, path: str | None) -> bool:
         name, start = os.path.basename(path or ''), f'best_{metric}_'.replace('/', '_')
         endings = [self.filename_tmpl.format(int(n)) for n in re.findall(r'\d+', name)]
@@ -82,7 +96,7 @@ class SafeCheckpointHook(CheckpointHook):
         old = set(map(os.path.basename, self._held.paths)) - set(map(os.path.basename, kept))
         self._held.paths.clear()
         for name in old if runner.rank == 0 else ():
-            runner.checkpoints.folder_of(self).remove(name)
+            runner.checkpoints.remove(runner.checkpoints.folder_of(self), name)
 
     def _publish_model(self, runner: Runner, ckpt_path: str) -> None:
         folder, name = runner.checkpoints.folder_of(self), os.path.basename(ckpt_path)

@@ -15,6 +15,7 @@ from mmengine.hooks import CheckpointHook
 
 from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.errors import UnlistedClass, error_line
+from mmext.core.storage import is_passing
 
 STEP_NAME = 'step_{}.pth'  # Of the checkpoints that the runner writes itself.
 _USUAL = {'epoch_{}.pth': True, 'iter_{}.pth': False, STEP_NAME: False}
@@ -133,6 +134,8 @@ def _trial(
             content = read_checkpoint(file, is_own=is_own)
             return content['meta'], 'optimizer' in content
         except Exception as error:  # Unpickling a damaged file can raise anything.
+            if is_passing(error):
+                raise
             fault = error_line(error).partition('\n')[0]
     choice.damaged[path] = fault
     return None

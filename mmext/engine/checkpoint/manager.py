@@ -39,6 +39,7 @@ class Checkpoints:
         self._newest: str | None = None  # That this run has saved or goes on from.
         self._unclaimed: tuple[str | None, dict | None] | None = None
         self.on_complete_save: Callable[[str], None] | None = None
+        self.spared: set[str] = set()  # Names that a rollback may need, and `remove` leaves alone.
 
     # Folders, on any rank
 
@@ -57,7 +58,9 @@ class Checkpoints:
     ) -> Folder:
         if location not in self._folders:
             if backend := remote_backend(location, backend_args, file_client_args):
-                self._folders[location] = RemoteFolder(location, backend, self._runner.work_dir)
+                self._folders[location] = RemoteFolder(
+                    location, backend, self._runner.work_dir, self._runner.storage
+                )
             else:
                 local = os.path.abspath(os.path.expanduser(location))
                 is_work = os.path.realpath(local) == os.path.realpath(self.work.location)
@@ -71,17 +74,17 @@ class Checkpoints:
         return sorted(folders, key=lambda folder: folder is self.work) or [self.work]
 
     @property
-    def _own(self) -> list[Folder]:
+    def own(self) -> list[Folder]:
         return list(dict.fromkeys([self.work, *self.saving]))
 
     def folder_with(self, path: str) -> Folder | None:
         """That of the job's folders in which the file lies."""
         place = os.path.realpath(os.path.expanduser(os.path.dirname(path)))
-        return next((f for f in self._own if os.path.realpath(f.location) == place), None)
+        return next((f for f in self.own if os.path.realpath(f.location) == place), None)
 
     def fetch(self, path: str) -> Path:
         """Through the job's own folders if it lies below one, since those have the store's options."""
-        holders = (folder for folder in self._own if path.startswith(folder.path('')))
+        holders = (folder for folder in self.own if path.startswith(folder.path('')))
         if folder := next(holders, None):
             return folder.fetch(path.removeprefix(folder.path('')))
         return self.folder_at(os.path.dirname(path)).fetch(os.path.basename(path))
@@ -99,7 +102,7 @@ class Checkpoints:
         self.work.lock()
         for leftover in Path(self.work.location).glob(SCRATCH.format('*')):
             shutil.rmtree(leftover, ignore_errors=True)
-        for folder in self._own[1:]:
+        for folder in self.own[1:]:
             folder.lock()
 
     def close(self) -> None:
@@ -117,20 +120,31 @@ class Checkpoints:
 
     # Saving
 
-    @contextmanager
-    def writing(self, folder: Folder, name: str) -> Iterator[Path]:
-        self.claim()
-        with saving(), folder.writing(name) as file:
-            yield file
+    def write(self, folder: Folder, name: str, save: Callable[[Path], None]) -> None:
+        """What ``save`` writes to the path that it is given appears under ``name``."""
+
+        def attempt() -> None:
+            self.claim()
+            with saving(), folder.writing(name) as file:
+                save(file)
+
+        self._runner.storage.call(attempt, folder.path(name))
         if not (self._is_open and folder in self.saving):  # A user's script may read it next.
             folder.wait()
             self.drop_downloads()
+
+    def remove(self, folder: Folder, name: str) -> None:
+        if name not in self.spared:
+            self._runner.storage.call(partial(folder.remove, name), folder.path(name))
+
+    def names_in(self, folder: Folder) -> set[str]:
+        return set(self._runner.storage.call(folder.names, folder.location))
 
     def mark_newest(self, folder: Folder, path: str, is_complete: bool = True) -> None:
         """On every rank. ``is_complete`` if it has the optimizer and the schedules."""
         self._newest = path
         for each in dict.fromkeys([folder, self.work]) if self._runner.rank == 0 else ():
-            each.point_to(path)
+            self._runner.storage.call(partial(each.point_to, path), each.path(POINTER))
         if is_complete and self.on_complete_save:
             self.on_complete_save(path)
 
@@ -138,10 +152,16 @@ class Checkpoints:
         """Write the newest checkpoint again, if ``change`` says that it has changed the content."""
         if self._newest and (folder := self.folder_with(self._newest)):
             name = os.path.basename(self._newest)
-            content = read_checkpoint(folder.fetch(name), is_own=True)
-            if change(content):
-                with self.writing(folder, name) as path, path.open('wb') as file:
+            content = self._runner.storage.call(
+                lambda: read_checkpoint(folder.fetch(name), is_own=True), self._newest
+            )
+
+            def save(path: Path) -> None:
+                with path.open('wb') as file:
                     torch.save(content, file)
+
+            if change(content):
+                self.write(folder, name, save)
 
     def wait(self) -> None:
         for folder in self.saving:
@@ -209,7 +229,7 @@ class Checkpoints:
     def had_any(self) -> bool:
         """Whether a checkpoint has ever been complete here."""
         is_local = not isinstance(self.saving[0], RemoteFolder)
-        return any(POINTER in f.names() for f in (self._own if is_local else self.saving))
+        return any(POINTER in f.names() for f in (self.own if is_local else self.saving))
 
     def are_anothers(self) -> bool:
         """On any rank, but only rank 0 knows: whether ``claim`` has yet to set some aside."""
@@ -232,11 +252,11 @@ class Checkpoints:
             return
         (source, resumed), self._unclaimed = self._unclaimed, None
         holder, name = source and self.folder_with(source), os.path.basename(source or '')
-        for folder in self._own:
+        for folder in self.own:
             own_source = StartFile(name, resumed) if folder is holder else None
             find_newest = partial(self._newest_in, folder, job=None)
             set_aside(self._runner, folder, own_source, find_newest)
-        for folder in self._own:
+        for folder in self.own:
             if not (resumed and folder.pointer() == source):
                 folder.remove(POINTER)
         if resumed and holder:

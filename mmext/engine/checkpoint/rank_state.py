@@ -48,11 +48,7 @@ def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
     buffers = {name: buffer.cpu() for name, buffer in _buffers(runner).items()}
     first = as_on_rank_0(buffers)
     state = SavedRank(
-        buffers={
-            name: buffer.clone()
-            for name, buffer in buffers.items()
-            if name in first and not torch.equal(buffer, first[name])
-        },
+        buffers=_unlike(buffers, first),
         gradients=_pending_gradients(runner),
         hidden=hidden_state_only(runner)['hidden'],
     )
@@ -64,6 +60,36 @@ def gather_rank_states(runner: Runner) -> list[SavedRank] | None:
         dist.broadcast_object_list(shared, src=rank)
         states += shared if runner.rank == 0 else ()
     return states
+
+
+def own_rank_state(runner: Runner) -> SavedRank:
+    """All of it, read without a collective. ``join_rank_states`` takes one from each rank."""
+    buffers = {name: buffer.cpu() for name, buffer in _buffers(runner).items()}
+    gradients = _own_gradients(runner) if _has_pending_gradients(runner) else {}
+    return SavedRank(
+        buffers=buffers, gradients=gradients, hidden=hidden_state_only(runner)['hidden']
+    )
+
+
+def join_rank_states(states: list[SavedRank], device: torch.device) -> list[SavedRank]:
+    """What ``gather_rank_states`` would have given."""
+    first = states[0]['buffers']
+    gradients = [state['gradients'] for state in states]
+    if not keeps_each_ranks_gradients(device):
+        totals = {name: mean * len(states) for name, mean in _mean_gradients(states).items()}
+        gradients = [totals, *({} for _ in states[1:])]
+    return [
+        SavedRank(buffers=_unlike(state['buffers'], first), gradients=own, hidden=state['hidden'])
+        for state, own in zip(states, gradients, strict=True)
+    ]
+
+
+def _unlike(buffers: Tensors, first: Tensors) -> Tensors:
+    return {
+        name: buffer.clone()
+        for name, buffer in buffers.items()
+        if name in first and not torch.equal(buffer, first[name])
+    }
 
 
 def hidden_state_only(runner: Runner) -> SavedRank:
@@ -84,12 +110,21 @@ def _all_ranks_are_saving(runner: Runner) -> bool:
     return job_store().agree(key, str(all_came)) == 'True'
 
 
+def _has_pending_gradients(runner: Runner) -> bool:
+    return any(map(is_accumulating, optim_wrappers(runner.optim_wrapper)))
+
+
+def _own_gradients(runner: Runner) -> Tensors:
+    trained = ((name, p) for name, p in bare_model(runner).named_parameters() if p.requires_grad)
+    return {name: p.grad.cpu().clone() for name, p in trained if p.grad is not None}
+
+
 def _pending_gradients(runner: Runner) -> Tensors:
-    if not any(map(is_accumulating, optim_wrappers(runner.optim_wrapper))):
+    if not _has_pending_gradients(runner):
         return {}
     trained = {name: p for name, p in bare_model(runner).named_parameters() if p.requires_grad}
     if runner.world_size == 1 or keeps_each_ranks_gradients(next(iter(trained.values())).device):
-        return {name: p.grad.cpu().clone() for name, p in trained.items() if p.grad is not None}
+        return _own_gradients(runner)
     totals = {}
     for name, parameter in trained.items():
         total = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()

@@ -17,6 +17,7 @@ from mmengine.fileio import BaseStorageBackend
 from mmext.compat.object_stores import FsspecBackend
 from mmext.core.atomic_write import atomic_write
 from mmext.core.errors import check_format, error_line
+from mmext.core.storage import StorageRetry
 from mmext.dist.siblings import unfinished_saves
 from mmext.monitor.records import liveness
 
@@ -40,8 +41,10 @@ class RemoteFolder(Folder):
     So ``last_checkpoint`` names only a file that has arrived, and only then does an old one go.
     """
 
-    def __init__(self, location: str, backend: BaseStorageBackend, work_dir: str) -> None:
-        self.location, self.backend = location, backend
+    def __init__(
+        self, location: str, backend: BaseStorageBackend, work_dir: str, storage: StorageRetry
+    ) -> None:
+        self.location, self.backend, self._storage = location, backend, storage
         self._scratch = Path(work_dir, SCRATCH.format(uuid.uuid4().hex))
         self._thread = ThreadPoolExecutor(1, 'mmext-upload')
         self._uploads: deque[Future] = deque()
@@ -52,9 +55,10 @@ class RemoteFolder(Folder):
 
     def names(self) -> set[str]:
         if self._names is None:
-            self._names = set()
-            with suppress(FileNotFoundError):
+            try:
                 self._names = set(self.backend.list_dir_or_file(self.location, list_dir=False))
+            except FileNotFoundError:
+                self._names = set()
         return self._names
 
     def has(self, name: str) -> bool:
@@ -127,12 +131,15 @@ class RemoteFolder(Folder):
             self.backend.remove(self.path(name))
 
     def _later(self, change: Callable[[], None]) -> Future:
+        def checked() -> None:
+            if self._lease:
+                self._lease.check()
+            change()
+
         def attempt() -> None:
             try:
                 if not self._error:
-                    if self._lease:
-                        self._lease.check()
-                    change()
+                    self._storage.call(checked, self.location)
             except Exception as error:  # Each store has errors of its own.
                 self._error = error
 

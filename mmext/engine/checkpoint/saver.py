@@ -8,11 +8,12 @@ import torch
 from mmengine.runner import Runner
 
 from mmext.compat.runners import as_on_rank_0, done_on_rank_0
-from mmext.core.errors import DeliberateError
+from mmext.core.errors import SpoiltWeights
 
 from .checkpoint_hook import checkpoint_hooks
-from .choosing import STEP_NAME, step_of
+from .choosing import STEP_NAME, CheckpointNames, step_of
 from .manager import Checkpoints
+from .rank_state import SavedRank
 
 
 class Saver:
@@ -36,6 +37,12 @@ class Saver:
         self._saved_moment: tuple | None = None
         self._saved_time = time.monotonic()
         self._newest, self._before_newest = resumed or '', ''
+        self.on_save: Callable[[str], None] | None = None  # Hears of each complete checkpoint.
+
+    @property
+    def has_unsaved_steps(self) -> bool:
+        saved = self._saved_moment[0] if self._saved_moment else self._runner.first_step
+        return self._runner.iter != saved
 
     def is_due(self) -> bool:
         # Only rank 0's clock counts: the other ranks do not wait while it writes.
@@ -52,16 +59,34 @@ class Saver:
         if runner.iter == runner.first_step and as_on_rank_0(checkpoints.are_anothers()):
             return None
         if self._moment() != self._saved_moment:
-            folder, name = checkpoints.saving[0], STEP_NAME.format(runner.iter)
-            runner.logger.info(f'Saving checkpoint {folder.path(name)}')
-            runner.save_checkpoint(
-                folder.location,
-                name,
-                save_param_scheduler=runner.param_schedulers is not None,
-                meta=dict(epoch=runner.epoch, iter=runner.iter),
-            )
-            checkpoints.mark_newest(folder, folder.path(name))
+            self.write()
         return self._newest
+
+    def write(self, ranks: list[SavedRank] | None = None) -> str:
+        """Call this on every rank, or on rank 0 alone with the states of all ``ranks``."""
+        runner, folder = self._runner, self._checkpoints.saving[0]
+        name = STEP_NAME.format(runner.iter)
+        runner.logger.info(f'Saving checkpoint {folder.path(name)}')
+        with runner.with_rank_states(ranks):
+            save_between_steps(runner, folder.location, name)
+        self._checkpoints.mark_newest(folder, folder.path(name))
+        return self._newest
+
+    def remove_later(self) -> None:
+        """After a rollback, remove the checkpoints past this step. The best by a score stays."""
+        runner, names = self._runner, CheckpointNames(checkpoint_hooks(self._runner))
+        now, self._before_newest = dict(epoch=runner.epoch, iter=runner.iter), ''
+        for folder in self._checkpoints.saving if runner.rank == 0 else ():
+            for name in self._checkpoints.names_in(folder):
+                if (parsed := names.parse(name)) and parsed.is_after(now) and not parsed.is_best:
+                    self._checkpoints.remove(folder, name)
+
+    def remove_if_old(self, name: str) -> None:
+        """For a checkpoint that has been spared until now."""
+        self._remove_old_steps()
+        for hook in checkpoint_hooks(self._runner) if self._runner.rank == 0 else ():
+            if hook.has_let_go(name) and name != os.path.basename(self._newest):
+                self._checkpoints.remove(self._checkpoints.folder_of(hook), name)
 
     def wait(self) -> None:
         """Call this on every rank. It returns once all checkpoints have reached their stores."""
@@ -71,15 +96,28 @@ class Saver:
         if path != self._newest:
             self._before_newest, self._newest = self._newest, path
         self._saved_moment, self._saved_time = self._moment(), time.monotonic()
+        if self.on_save:
+            self.on_save(path)
+        self._remove_old_steps()
+
+    def _remove_old_steps(self) -> None:
         kept = os.path.basename(self._newest), os.path.basename(self._before_newest)
         # A filename_tmpl may give CheckpointHook the same names, and then the hook removes files.
         hooks_names = (hook.filename_tmpl.format(0) for hook in checkpoint_hooks(self._runner))
         if self._runner.rank == 0 and all(step_of(name) is None for name in hooks_names):
             folder = self._checkpoints.saving[0]
-            for name in folder.names() - set(kept):
+            for name in self._checkpoints.names_in(folder) - set(kept):
                 # One from a later step is another run's.
                 if (step := step_of(name)) is not None and step <= self._runner.iter:
-                    folder.remove(name)
+                    self._checkpoints.remove(folder, name)
+
+
+def save_between_steps(runner: Runner, location: str, name: str) -> None:
+    has_schedules, meta = (
+        runner.param_schedulers is not None,
+        dict(epoch=runner.epoch, iter=runner.iter),
+    )
+    runner.save_checkpoint(location, name, save_param_scheduler=has_schedules, meta=meta)
 
 
 def refuse_spoilt_weights(model: torch.nn.Module, step: int) -> None:
@@ -89,8 +127,6 @@ def refuse_spoilt_weights(model: torch.nn.Module, step: int) -> None:
         return
     finite = torch.stack([parameter.isfinite().all() for parameter in trained.values()]).tolist()
     if not all(finite):
-        raise DeliberateError(
-            f'{list(trained)[finite.index(False)]} is not finite by step {step + 1}, so no '
-            'checkpoint is written. Lower the learning rate or set clip_grad, and go on from an '
-            'earlier checkpoint.'
+        raise SpoiltWeights(
+            f'{list(trained)[finite.index(False)]} is not finite by step {step + 1}'
         )

@@ -5,10 +5,9 @@ import time
 import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import chain
-from typing import cast
+from operator import itemgetter
 
 import torch
 from mmengine.runner import Runner
@@ -16,8 +15,11 @@ from mmengine.structures import BaseDataElement
 
 from mmext.compat.patches import Patches
 from mmext.compat.runners import Mode, built_loops
-from mmext.core.errors import CannotRepeat, DeliberateError, error_line, is_lost_contact
+from mmext.core.errors import CannotRepeat, causes, error_line, is_lost_contact
+from mmext.core.nested import columns, map_columns
 from mmext.core.protocols import DataBatch
+from mmext.engine.recovery.policy import Rung, rung_for
+from mmext.engine.recovery.snapshot import ModelParts, Snapshot
 from mmext.monitor.findings.out_of_memory import (
     Evidence,
     Recovery,
@@ -31,12 +33,12 @@ from mmext.monitor.probes.oom_errors import is_out_of_memory
 from mmext.monitor.records.recorder import Recorder
 
 from .collective_record import CollectiveRecord
-from .snapshot import ModelParts, Snapshot
 
 # A job in which every step fails must not flood its log and its report.
 _REPORTED_SINGLY, _THEN_TOGETHER = 10, 100
 Outputs = dict | Sequence  # A training step's losses, or the predictions.
 ModelStep = Callable[[DataBatch], Outputs]
+Cure = Callable[[ModelStep, DataBatch, float], Outputs]  # The number is when the step began.
 
 
 class RecoveryReports:
@@ -101,7 +103,7 @@ class Retry(ABC):
         self._usual_seconds = 0.0
 
     @abstractmethod
-    def _start(self) -> None:
+    def _start(self, before: Snapshot) -> None:
         """The first attempt is about to begin."""
 
     def obstacle(self, error: Exception) -> str | None:
@@ -128,29 +130,41 @@ class Retry(ABC):
             raise CannotRepeat('the step calls a collective that mmext cannot record')
 
     def run(self, step: Callable, batch: DataBatch, *args: object, **kwargs: object) -> Outputs:
-        """``step(batch, ...)``, and once more if that runs out of memory."""
+        """``step(batch, ...)``, and once more if that fails in a way that a repeat can cure."""
 
         def model_step(batch: DataBatch) -> Outputs:
             return step(batch, *args, **kwargs)
 
         began, before = time.perf_counter(), Snapshot(self._parts, batch)
-        self._start()
+        self._start(before)
         try:
             try:
                 outputs = model_step(batch)
             except Exception as error:
-                if not is_out_of_memory(error) or self._gives_up(error, before):
+                if not (cure := self._cure_for(error, before, batch)):
                     raise
-                failure, evidence = error, self._recoveries.evidence(self._mode, batch, error)
+                failure = error
             else:
                 self._usual_seconds = time.perf_counter() - began
                 return outputs
             self._free_memory(failure, before)
-            outputs = self._or_raise(failure, partial(self._repeat, model_step, batch))
+            return cure(model_step, batch, began)
         finally:
             self._collectives.stop()
-        self._recoveries.add(evidence, max(0, time.perf_counter() - began - self._usual_seconds))
-        return outputs
+
+    def _cure_for(self, error: Exception, before: Snapshot, batch: DataBatch) -> Cure | None:
+        is_wanted = self._runner.resilience.on_oom == 'retry' and is_out_of_memory(error)
+        if not is_wanted or rung_for(error) is not Rung.TRY_AGAIN or self._gives_up(error, before):
+            return None
+        evidence = self._recoveries.evidence(self._mode, batch, error)
+
+        def with_less_memory(model_step: ModelStep, batch: DataBatch, began: float) -> Outputs:
+            outputs = self._or_raise(error, partial(self._repeat, model_step, batch))
+            seconds = time.perf_counter() - began - self._usual_seconds
+            self._recoveries.add(evidence, max(0, seconds))
+            return outputs
+
+        return with_less_memory
 
     def _gives_up(self, error: Exception, before: Snapshot) -> bool:
         if obstacle := self.obstacle(error) or before.obstacle():
@@ -158,10 +172,8 @@ class Retry(ABC):
         return obstacle is not None
 
     def _free_memory(self, failure: BaseException, before: Snapshot) -> None:
-        cause: BaseException | None = failure
-        while cause:  # A traceback keeps the variables of its frames.
+        for cause in causes(failure):  # A traceback keeps the variables of its frames.
             traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
         self.undo(before)
         gc.collect()
         torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use what the allocator has cached.
@@ -170,7 +182,7 @@ class Retry(ABC):
         try:
             return repeat()
         except Exception as error:
-            if isinstance(error, DeliberateError) or is_lost_contact(error):
+            if rung_for(error) in (Rung.STOP, Rung.ROLL_BACK) or is_lost_contact(error):
                 raise
             if is_out_of_memory(error):
                 self._recoveries.explain_failure('it ran out of memory too')
@@ -181,44 +193,21 @@ class Retry(ABC):
 
 
 class EvaluationRetry(Retry):
-    def _start(self) -> None:
+    def _start(self, before: Snapshot) -> None:
         self._collectives.watch()
 
     def _repeat(self, model_step: ModelStep, batch: DataBatch) -> list:
         self._collectives.forbid()
-        sizes = {len(column) for column in _columns(batch)}
+        sizes = {len(column) for column in columns(batch)}
         if len(sizes) != 1:
             raise CannotRepeat('the batch cannot be cut into its images')
         outputs = []
         for index in range(sizes.pop()):
             self._refuse_unrecorded()
-            outputs.append(_on_host(model_step(cast(DataBatch, _one(batch, index)))))
+            outputs.append(
+                _on_host(model_step(map_columns(batch, itemgetter(slice(index, index + 1)))))
+            )
         return outputs
-
-
-def _is_nested(value: object) -> bool:
-    """Collating turns each sample's list, such as its views for TTA, into a list of columns."""
-    return isinstance(value, list | tuple) and all(
-        isinstance(part, list | tuple | dict) for part in value
-    )
-
-
-def _columns(value: object) -> Iterator[list | tuple | torch.Tensor]:
-    """The parts of a batch that have an entry for each image."""
-    if isinstance(value, dict):
-        yield from chain.from_iterable(map(_columns, value.values()))
-    elif isinstance(value, list | tuple) and _is_nested(value):
-        yield from chain.from_iterable(map(_columns, value))
-    elif isinstance(value, list | tuple | torch.Tensor):
-        yield value
-
-
-def _one(value: object, index: int) -> object:
-    if isinstance(value, dict):
-        return {key: _one(part, index) for key, part in value.items()}
-    if isinstance(value, list | tuple) and _is_nested(value):
-        return [_one(part, index) for part in value]
-    return value[index : index + 1] if isinstance(value, list | tuple | torch.Tensor) else value
 
 
 def _on_host(outputs: object) -> object:

@@ -1,10 +1,12 @@
-"""Repeats a training step with its activations off the device, for the same gradients."""
+"""Repeats a training step on one rank: in less memory for the same gradients, or past a NaN."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from functools import cache, cached_property, partial
 from itertools import count
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 from mmengine.model import is_model_wrapper
@@ -15,15 +17,18 @@ from mmext.compat.patches import Patches
 from mmext.compat.reducer import averages_gradients
 from mmext.compat.runners import compiles, optim_wrappers
 from mmext.compat.torch_internals import drop_failed_backward_pass, versions
-from mmext.core.errors import CannotRepeat
+from mmext.core.errors import CannotRepeat, is_lost_contact
 from mmext.core.protocols import DataBatch
 from mmext.engine.ddp import ForwardRecord, RepeatableDDP
-from mmext.engine.recovery.buffers import BufferBackup
+from mmext.engine.recovery.backups import BufferBackup
+from mmext.engine.recovery.defusing import holds_nan
+from mmext.engine.recovery.policy import Rung, rung_for
+from mmext.engine.recovery.snapshot import Snapshot
+from mmext.monitor.probes.oom_errors import is_out_of_memory
 
 from .collective_record import CollectiveRecord
 from .offload import saved_off_the_device
-from .retry import ModelStep, Outputs, RecoveryReports, Retry
-from .snapshot import Snapshot
+from .retry import Cure, ModelStep, Outputs, RecoveryReports, Retry
 
 # A GPU may add in another order the second time, or choose a kernel that needs less memory.
 _GPU_TOLERANCE = 1e-3
@@ -38,6 +43,18 @@ def why_no_retry(runner: Runner) -> str | None:
     return None
 
 
+class BadSteps(Protocol):
+    skips: bool
+
+    def forget_terms(self) -> None: ...
+
+    def defusing(self, error: Exception) -> AbstractContextManager: ...
+
+
+class _LossIsKnown(BaseException):
+    """Ends an attempt that was made only for its loss. No model's own handler catches it."""
+
+
 class TrainingRetry(Retry):
     """A step can be repeated from its start to the end of its backward pass."""
 
@@ -48,31 +65,31 @@ class TrainingRetry(Retry):
         collectives: CollectiveRecord,
         recoveries: RecoveryReports,
         buffers: BufferBackup,
-        on_failure: Callable[[], None],
+        bad_steps: BadSteps,
     ) -> None:
         super().__init__(runner, 'train', collectives, recoveries)
         model, wrappers = runner.model, optim_wrappers(runner.optim_wrapper)
-        self._buffers = buffers
-        self._on_failure = on_failure  # It lets go of the failed attempt's loss.
+        self._buffers, self._bad_steps = buffers, bad_steps
+        self.snapshot: Snapshot | None = None  # From before the batch that is under way.
         trained = (
             p for w in wrappers for group in w.optimizer.param_groups for p in group['params']
         )
         self._gradients = GradientRecord(patches, (*model.parameters(), *trained))
         self._ddp = mix_in(model, RepeatableDDP) if averages_gradients(model) else None
-        self._forward = ForwardRecord(collectives.excused, buffers.keep_after_hooks)
+        self._forward = ForwardRecord(collectives.excused, buffers.keep)
         if self._ddp:
             patches.set(self._ddp, 'forward_record', self._forward)
         self._twins = Patches()
         self._loss: torch.Tensor | None = None
-        self._is_repeatable = False
+        self._is_repeatable = self._wants_only_loss = False
 
     @cached_property
     def _backward_is_unrepeatable(self) -> bool:
         return bool(self._ddp and self._ddp.unrepeatable_feature())
 
-    def _start(self) -> None:
+    def _start(self, before: Snapshot) -> None:
+        self.snapshot = before
         self._collectives.start()
-        self._buffers.keep_after_hooks()
         self._gradients.arrivals.clear()
         self._loss, self._is_repeatable = None, True
         self._forward.clear()
@@ -91,18 +108,53 @@ class TrainingRetry(Retry):
 
     def undo(self, before: Snapshot) -> None:
         super().undo(before)
-        self._on_failure()
+        self._bad_steps.forget_terms()
         drop_failed_backward_pass()
         self._buffers.restore()
 
     def _ddps_collectives(self) -> int:
         return self._ddp.collectives_in_backward(self._forward) if self._ddp else 0
 
-    def _repeat(self, model_step: ModelStep, batch: DataBatch) -> Outputs:
-        model = self._runner.model
+    def _cure_for(self, error: Exception, before: Snapshot, batch: DataBatch) -> Cure | None:
+        if is_out_of_memory(error):
+            return super()._cure_for(error, before, batch)
+        is_in_forward = self._bad_steps.skips and self._is_repeatable and self._loss is None
+        may_leave_out = is_in_forward and rung_for(error, True) is Rung.LEAVE_OUT
+        if may_leave_out and holds_nan(error) and not self.obstacle(error):
+            return partial(self._leave_out, error)
+        return None
+
+    def _leave_out(
+        self, failure: Exception, model_step: ModelStep, batch: DataBatch, began: float
+    ) -> Outputs:
+        """An error that also comes without the NaN is a bug, and is raised as it first came."""
+        try:
+            self._rewind()
+            with self._bad_steps.defusing(failure):
+                return model_step(batch)
+        except Exception as error:
+            if rung_for(error) in (Rung.STOP, Rung.ROLL_BACK) or is_lost_contact(error):
+                raise
+        raise failure
+
+    def _rewind(self) -> None:
         self._refuse_unrecorded()
         self._collectives.rewind()
         self._forward.is_repeat = True
+
+    def _repeat(self, model_step: ModelStep, batch: DataBatch) -> Outputs:
+        model = self._runner.model
+        if self._loss is None and self.snapshot:
+            # Two losses that differ are the one sign of state that lies outside the snapshot.
+            self._rewind()
+            with Patches() as patches, suppress(_LossIsKnown), saved_off_the_device(model):
+                patches.set(self, '_wants_only_loss', True)
+                return model_step(batch)  # It returns only if the model has no backward pass.
+            if obstacle := self.snapshot.obstacle():
+                raise CannotRepeat(obstacle)
+            self.undo(self.snapshot)
+            gc.collect()
+        self._rewind()
         with self._twins, saved_off_the_device(model):
             self._gradients.set_aside(self._twins, model)
             return model_step(batch)
@@ -112,6 +164,8 @@ class TrainingRetry(Retry):
             if self._loss is not None:
                 _check_same_loss(self._loss, loss.detach())
             self._loss = loss.detach()
+            if self._wants_only_loss:
+                raise _LossIsKnown
             if self._backward_is_unrepeatable:
                 self._close_collectives()  # Recording would copy each bucket.
 
@@ -132,7 +186,8 @@ def _check_same_loss(first: torch.Tensor, second: torch.Tensor) -> None:
     tolerance = _GPU_TOLERANCE if first.is_cuda else 0
     if not torch.allclose(first, second, rtol=tolerance, atol=0, equal_nan=True):
         raise CannotRepeat(
-            f'the loss was {first.tolist()} in the first attempt and {second.tolist()} in the second'
+            f'the loss was {first.tolist()} in one attempt and {second.tolist()} in the next, so the '
+            'model keeps state outside itself'
         )
 
 

@@ -7,7 +7,7 @@ from typing import NoReturn
 from mmengine.runner import Runner
 
 from mmext.core.errors import DeliberateError
-from mmext.core.protocols import DataBatch
+from mmext.core.protocols import DataBatch, MicroBatches
 from mmext.dist.store import StoreQueue
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
@@ -29,6 +29,7 @@ class BadSamples:
         self._store = recorder.store.under('samples')
         failures = (SampleFailure(**record, traceback='', seconds=0) for record in earlier)
         self._known = {failure.name: failure for failure in failures}
+        self.waited_for: frozenset[int] = frozenset()  # In vain, while other samples loaded.
         self._unconfirmed = set(self._known)  # They may have been repaired since.
         self._reported_earlier = {failure.file for failure in self._known.values()}
         self._queue = StoreQueue(self._store.under('failures'), runner.rank, runner.world_size)
@@ -40,13 +41,16 @@ class BadSamples:
 
     def unpack(self, loaded: DataBatch) -> DataBatch:
         """The batch, once its failures are counted."""
+        if isinstance(loaded, MicroBatches):
+            return MicroBatches(map(self.unpack, loaded))
         if not isinstance(loaded, RepairedBatch):
             return loaded
+        self._runner.storage.outages += loaded.outages
         for failure in loaded.failures:
             self._unconfirmed.discard(failure.name)
             if failure.name not in self._known and self._is_first('sample', failure.name):
                 self._queue.post(json.dumps(failure))
-            self._known.setdefault(failure.name, failure)
+            self._note(failure)
         self._fetch()
         if len(self._known) > self._limit:
             self._forget_repaired()
@@ -66,8 +70,12 @@ class BadSamples:
 
     def _fetch(self) -> None:
         for text in self._queue.fetch():
-            failure = SampleFailure(*json.loads(text))
-            self._known.setdefault(failure.name, failure)
+            self._note(SampleFailure(*json.loads(text)))
+
+    def _note(self, failure: SampleFailure) -> None:
+        self._known.setdefault(failure.name, failure)
+        if failure.is_storage:
+            self.waited_for |= {failure.sample}
 
     def _forget_repaired(self) -> None:
         dataset = self._runner.train_dataloader.dataset

@@ -1,18 +1,17 @@
-"""Skips a step on all ranks if its loss or gradient is not finite on any."""
+"""Leaves a batch out on all ranks if its loss or gradient is not finite on any."""
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from statistics import fmean
 
 import torch
-from mmengine.hooks import EMAHook, RuntimeInfoHook
 from mmengine.model import BaseModel
 from mmengine.optim import AmpOptimWrapper, ApexOptimWrapper, OptimWrapper
 from mmengine.runner import Runner
 
-from mmext.compat.classes import loaded_classes
 from mmext.compat.patches import Patches
 from mmext.compat.reducer import (
     averages_gradients,
@@ -20,21 +19,22 @@ from mmext.compat.reducer import (
     check_all_averaged,
     will_average,
 )
-from mmext.compat.runners import optim_wrappers, untraced
+from mmext.compat.runners import is_accumulating, optim_wrappers, untraced
 from mmext.compat.torch_internals import flat_copy, norms
-from mmext.core.errors import DeliberateError
+from mmext.core.errors import CannotRepeat, DeliberateError, error_line
 from mmext.core.protocols import DataBatch
 from mmext.monitor.findings.bad_steps import CheckedNumbers, explain_non_finite
 from mmext.monitor.probes.batch import describe_batch
 from mmext.monitor.records.recorder import Recorder
 
-from .buffers import BufferBackup
+from .backups import BufferBackup, PendingGradients, average_gradients
+from .defusing import WithoutNaN
+from .policy import Diverged
 from .step_sync import StepSync, SyncRequest, SyncResult
 
 _CHECKED = 3  # The number of fields in CheckedNumbers.
 # GradScaler halves its scale with each skip. After this many in a row, the scale is not the cause.
 _SCALER_SKIPS = 30
-_OTHER_HOOKS_TO_MUTE = ('mmdet.engine.MeanTeacherHook', 'mmdet.engine.CheckInvalidLossHook')
 
 
 class StepCheck:
@@ -54,6 +54,7 @@ class StepCheck:
         self._terms = {n: t.detach() for n, t in terms.items() if torch.is_tensor(t) and not t.ndim}
         self._scaled = scales_loss(wrapper)
         self._request: SyncRequest | None = None
+        self.weight = wrapper.scale_loss(1.0)  # Of this batch in its update.
 
     def measure(self, beside_ddp: bool = False) -> SyncRequest:
         """Call this once the gradients are complete, and if possible still this rank's own."""
@@ -73,9 +74,11 @@ class StepCheck:
         if not gradients:
             return self._loss.new_zeros(())
         if self._scaled:
-            # The scale grows until an element overflows, long after its square has. Times 0, the
-            # largest element is 0 or NaN, and no sum over the ranks can overflow.
-            return torch.stack(norms(gradients, math.inf)).max() * 0
+            # The scale grows until an element overflows, long after its square has.
+            largest = torch.stack(norms(gradients, math.inf)).max().float()
+            if not isinstance(self._wrapper, AmpOptimWrapper):
+                return largest * 0  # Apex does not tell its scale.
+            return largest / self._wrapper.loss_scaler.scale(torch.ones_like(largest))
         return torch.stack(norms(gradients, 2)).sum()
 
     def result(self) -> tuple[SyncResult, CheckedNumbers, dict[str, torch.Tensor]]:
@@ -85,9 +88,14 @@ class StepCheck:
         return agreed, CheckedNumbers(*numbers.tolist()[:_CHECKED]), terms
 
 
+def parameters_of(*wrappers: OptimWrapper) -> list[torch.Tensor]:
+    return [
+        p for each in wrappers for group in each.optimizer.param_groups for p in group['params']
+    ]
+
+
 def gradients_of(wrapper: OptimWrapper) -> list[torch.Tensor]:
-    parameters = (p for group in wrapper.optimizer.param_groups for p in group['params'])
-    return [gradient for p in parameters if (gradient := p.grad) is not None]
+    return [gradient for p in parameters_of(wrapper) if (gradient := p.grad) is not None]
 
 
 def scales_loss(wrapper: OptimWrapper) -> bool:
@@ -97,10 +105,10 @@ def scales_loss(wrapper: OptimWrapper) -> bool:
 
 
 class NonFiniteGuard:
-    """Judges a step after its backward pass, and before its update.
+    """Judges a batch after its backward pass, and before any update.
 
     Args:
-        most_skips: The job ends at this many skipped steps in a row. None ends it at the first.
+        blames_weights: Asked after too many bad batches in a row. If so, training has diverged.
     """
 
     def __init__(
@@ -110,30 +118,72 @@ class NonFiniteGuard:
         sync: StepSync,
         recorder: Recorder,
         backup: BufferBackup,
-        most_skips: int | None,
+        blames_weights: Callable[[], bool],
     ) -> None:
         self._runner, self._sync, self._recorder = runner, sync, recorder
-        self._backup, self._most_skips = backup, most_skips
+        self._backup, self._blames_weights = backup, blames_weights
+        self.skips = runner.resilience.on_non_finite == 'skip'
         self._wrappers = optim_wrappers(runner.optim_wrapper)
         self._terms: dict = {}  # The model's log_vars.
         self._batch: DataBatch = None
         self._began: float | None = None  # None between steps.
-        self.is_skipping = (
-            False  # Until the step ends, nothing is then updated, averaged or logged.
-        )
-        self._skips = self._scaler_skips = 0
+        self._defuser: WithoutNaN | None = None
+        self._error: Exception | None = None  # That the model has raised on this batch.
+        self._is_left_out = self._has_rest = self.is_bad_batch = False
+        self.is_skipping = False  # No batch of the step was good, so it is not averaged or logged.
+        self._numbers: list[tuple[float, float]] = []  # Each good batch's loss and gradient.
+        self._skips = self._scaler_skips = self._last_skip = 0
+        self._keep_gradients([])
         # Patch the class: a patch on the object would be copied or pickled with the model.
         patches.wrap(BaseModel, 'parse_losses', untraced(runner, self._note_terms))
 
     @contextmanager
-    def watching(self, batch: DataBatch) -> Iterator[None]:
-        """Around a step and its hooks."""
-        self._began, self._batch = time.perf_counter(), batch
-        self._backup.keep_before_hooks()
+    def watching(self, is_left_out: bool) -> Iterator[None]:
+        """Around a step and its hooks. ``is_left_out`` if it has once led to a divergence."""
+        self._began, self._is_left_out, self._numbers = time.perf_counter(), is_left_out, []
         try:
             yield
         finally:
-            self._began, self._batch, self._terms, self.is_skipping = None, None, {}, False
+            self._began, self._batch, self._terms = None, None, {}
+            self.is_skipping = self.is_bad_batch = False
+
+    @property
+    def measured(self) -> tuple[float, float] | None:
+        """The latest step's loss and the size of its gradient, as means over the ranks."""
+        if not self._numbers:
+            return None
+        return fmean(loss for loss, _ in self._numbers), max(size for _, size in self._numbers)
+
+    def begin_batch(self, batch: DataBatch, follows_another: bool) -> None:
+        self._batch, self._has_rest, self.is_bad_batch = batch, False, False
+        # Several optimizers, or a wrapper other than DDP, average in ways of their own.
+        is_plain = self._runner.world_size == 1 or averages_gradients(self._runner.model)
+        has_earlier = follows_another or is_accumulating(self._wrappers[0])
+        self._keep_gradients([])  # Frees the last copy, so that there are never two.
+        if has_earlier and is_plain and len(self._wrappers) == 1:
+            self._keep_gradients(parameters_of(*self._wrappers))
+
+    def end_batches(self) -> None:
+        self.is_skipping = self.is_bad_batch and not self._numbers
+        self._keep_gradients([])
+
+    def _keep_gradients(self, parameters: list[torch.Tensor]) -> None:
+        pending, self._has_kept = PendingGradients(parameters), bool(parameters)
+        self.restore_gradients = lambda: pending.restore(parameters_of(*self._wrappers))
+
+    def may_update(self) -> bool:
+        self._keep_gradients([])
+        return self._has_rest or not self.is_bad_batch
+
+    @contextmanager
+    def defusing(self, error: Exception | None) -> Iterator[None]:
+        """Around the model's step, which has raised ``error``, or has ended an earlier run."""
+        self._error = error
+        try:
+            with WithoutNaN() as self._defuser:
+                yield
+        finally:
+            self._defuser = self._error = None
 
     def forget_terms(self) -> None:
         """They hold the graph of their forward pass."""
@@ -151,8 +201,15 @@ class NonFiniteGuard:
         """Before the backward pass. None outside a step."""
         if self._began is None:
             return None
-        model = self._runner.model
-        check = StepCheck(wrapper, loss, self._backup, self._terms, self._sync)
+        model, checked = self._runner.model, loss
+        if defuser := self._defuser:
+            defuser.is_on = False
+            if self._error and not defuser.has_replaced:
+                raise CannotRepeat('the error has not come of a NaN')
+            if defuser.has_replaced:  # The loss and its terms are made up.
+                checked = loss * math.nan
+                self._terms.update(dict.fromkeys(self._terms, checked.detach().sum()))
+        check = StepCheck(wrapper, checked, self._backup, self._terms, self._sync)
         if averages_gradients(model) and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
         return check
@@ -164,14 +221,22 @@ class NonFiniteGuard:
             check_all_averaged(self._runner.model)
         agreed, own, terms = check.result()
         self._terms.update(terms)  # MMEngine's logging then has nothing to wait for.
-        if self._is_bad(wrapper, agreed) and not self.is_skipping:
+        if self._is_left_out:
+            self.is_bad_batch = True
+        elif self._is_bad(wrapper, agreed) and not self.is_bad_batch:
             # Each rank speaks of its own batch. SyncBN spreads one rank's bad loss to all gradients.
             if not all(map(math.isfinite, own if agreed.finite[0] else own[:1])):
                 self._report(own)
-            self.is_skipping, self._skips = True, self._skips + 1
-        if self.is_skipping:
-            self._undo()
-        elif wrapper.should_update() and all(agreed.finite):
+            self.is_bad_batch = True
+            self._count_skip()
+        if self.is_bad_batch:
+            self._undo(wrapper)
+        elif all(agreed.finite):
+            loss, size = (total / self._runner.world_size for total in agreed.sums[:2])
+            self._numbers.append((loss / check.weight, size))
+        if self._has_rest or (
+            wrapper.should_update() and not self.is_bad_batch and all(agreed.finite)
+        ):
             self._skips = self._scaler_skips = 0
 
     def _is_bad(self, wrapper: OptimWrapper, agreed: SyncResult) -> bool:
@@ -185,40 +250,44 @@ class NonFiniteGuard:
         rank, step = self._runner.rank, self._runner.iter + 1
         terms = {name: float(term) for name, term in self._terms.items() if _is_number(term)}
         files = describe_batch(self._batch).files
-        words = explain_non_finite(rank, step, own, terms, files, self._most_skips is not None)
+        error = None
+        if self._defuser and self._defuser.has_replaced:
+            error = error_line(self._error) if self._error else 'an error that ended an earlier run'
+        words = explain_non_finite(rank, step, own, terms, files, self.skips, error)
         seconds = time.perf_counter() - (self._began or 0)
         self._recorder.alarm(*words, files=files, seconds=seconds, step=step)
 
-    def _undo(self) -> None:
+    def _undo(self, wrapper: OptimWrapper) -> None:
+        """If the batch was to end an accumulation, the earlier ones make the update by themselves."""
         self._backup.restore()
-        # Zeros and not None, which DDP refuses for a parameter that an accumulation has used.
-        for wrapper in self._wrappers:
-            for gradient in gradients_of(wrapper):
-                gradient.zero_()
+        self.restore_gradients()
+        if wrapper.should_update() and len(self._wrappers) == 1:
+            if averages_gradients(model := self._runner.model) and self._has_kept:
+                average_gradients(parameters_of(wrapper), model.process_group)
+            self._has_rest = self._has_kept and any(g.any() for g in gradients_of(wrapper))
+
+    def _count_skip(self) -> None:
         step = self._runner.iter + 1
-        if self._most_skips is None:
+        self._skips, self._last_skip = self._skips + (step != self._last_skip), step
+        if not self.skips:
+            self._backup.restore()
             raise DeliberateError(
                 f"Step {step} is not finite, and resilience.on_non_finite='raise'. The finding "
                 'non_finite names the rank, the loss term and the files.'
             )
-        if self._skips >= self._most_skips:
-            raise DeliberateError(
-                f'{self._skips} steps in a row, up to step {step}, were not finite, which is '
-                'resilience.max_skipped_steps. None has changed the weights. Lower the learning '
-                'rate or set clip_grad, or repair the files that the findings name, and go on from '
-                'a checkpoint.'
-            )
+        if (skips := self._skips) < self._runner.resilience.max_skipped_steps:
+            return
+        self._backup.restore()
+        self._skips = self._scaler_skips = 0
+        streak = f'{skips} steps in a row, up to step {step}, were not finite'
+        if self._blames_weights():
+            raise Diverged(streak)
+        raise DeliberateError(
+            f'{streak}, which is resilience.max_skipped_steps. None has changed the weights. Lower '
+            'the learning rate or set clip_grad, or repair the files that the findings name, and go '
+            'on with --resume.'
+        )
 
 
 def _is_number(term: object) -> bool:
     return isinstance(term, int | float) or (isinstance(term, torch.Tensor) and term.numel() == 1)
-
-
-def call_hooks_after_skipped_step(runner: Runner, **kwargs: object) -> None:
-    """``after_train_iter``, without the hooks that would average the step or stop at it."""
-    muted = (EMAHook, *loaded_classes(*_OTHER_HOOKS_TO_MUTE))
-    for hook in runner.hooks:
-        if isinstance(hook, RuntimeInfoHook):  # One NaN would spoil the log's running means.
-            hook.after_train_iter(runner, **{**kwargs, 'outputs': None})
-        elif not isinstance(hook, muted):
-            hook.after_train_iter(runner, **kwargs)

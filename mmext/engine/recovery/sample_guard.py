@@ -1,24 +1,32 @@
-"""Runs where samples are loaded: names the file of one that fails, and puts another in its place."""
+"""Runs where samples are loaded: waits for storage, and names and replaces a sample that fails."""
 
 import random
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property, partial
-from typing import NamedTuple, Protocol, runtime_checkable
+from itertools import count, islice
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from torch.utils.data import DataLoader, get_worker_info
 
 from mmext.compat.datasets import sample_sources
 from mmext.core.errors import error_line
-from mmext.core.protocols import DataBatch, HasRecords, Samples
+from mmext.core.protocols import DataBatch, HasRecords, MicroBatches, Samples
+from mmext.core.random_state import RngState
+from mmext.core.storage import Outage, StorageRetry, StorageTimeout, is_passing
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import refusing_bad_images
 
+from .policy import Rung, rung_for
+
 # If this many stand-ins fail one after another, the fault lies with their source.
 _STAND_INS = 50
+# If this many others load while a sample's storage error goes on, the fault lies with that file.
+_WITNESSES = 8
+T = TypeVar('T')
 
 
 class Replaceable(NamedTuple):
@@ -26,6 +34,7 @@ class Replaceable(NamedTuple):
 
     indices: Iterable[int]
     seed: str  # From which the stand-ins follow.
+    known_bad: Container[int] = ()  # Samples that are not worth waiting for again.
 
 
 class SampleFailure(NamedTuple):
@@ -35,13 +44,15 @@ class SampleFailure(NamedTuple):
     error: str
     traceback: str
     seconds: float
+    is_storage: bool = False  # Whether the error is of a kind that passes.
 
 
 class RepairedBatch(NamedTuple):
-    """What a guarded loader gives for a batch in which samples failed."""
+    """What a guarded loader gives for a batch in which samples failed, or had to be waited for."""
 
     batch: DataBatch  # None if one of them found no stand-in.
     failures: list[SampleFailure]
+    outages: list[Outage]
 
 
 @runtime_checkable
@@ -52,32 +63,54 @@ class _LoadsBatches(Protocol):
 class _GuardedSamples:
     """Takes the dataset's place for torch, which hands ``__getitems__`` a whole request."""
 
-    def __init__(self, dataset: Samples) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Samples, storage: StorageRetry) -> None:
+        self.dataset, self._storage = dataset, storage
         self._loads_batches = isinstance(dataset, _LoadsBatches) and bool(dataset.__getitems__)
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, request: Replaceable | list[int]) -> list | RepairedBatch:
+    def __getitems__(self, request: Replaceable | list) -> list | RepairedBatch:
+        if isinstance(request, MicroBatches):
+            return MicroBatches(map(self.__getitems__, request))
         indices = request.indices if isinstance(request, Replaceable) else request
         if self._loads_batches and isinstance(self.dataset, _LoadsBatches):
+            load = partial(self.dataset.__getitems__, list(indices))
             # Loading them one by one will tell which has failed.
-            with suppress(Exception), refusing_bad_images():
-                return self.dataset.__getitems__(list(indices))
+            with suppress(Exception):
+                return _patiently(load, self._storage, lambda _: 'a batch')
         if not isinstance(request, Replaceable):
-            return [load_or_raise(self.dataset, index) for index in indices]
+            return [load_or_raise(self.dataset, index, self._storage) for index in indices]
+        earlier = len(self._storage.outages)  # A fork has copies of its rank's.
         samples: list[dict] = []
         failures: list[SampleFailure] = []
         for index in indices:
             for candidate in self._itself_then_stand_ins(index, request.seed):
-                if not isinstance(sample := try_to_load(self.dataset, candidate), SampleFailure):
+                if not isinstance(sample := self._try(candidate, request), SampleFailure):
                     samples.append(sample)
                     break
                 failures.append(sample)
             else:
-                return RepairedBatch(None, failures)
-        return RepairedBatch(samples, failures) if failures else samples
+                return RepairedBatch(None, failures, [])
+        outages, self._storage.outages[earlier:] = self._storage.outages[earlier:], []
+        return RepairedBatch(samples, failures, outages) if failures or outages else samples
+
+    def _try(self, index: int, request: Replaceable) -> dict | SampleFailure:
+        """A failure is the sample's own. Raises if the storage fails for other samples too."""
+        for storage in [None] * (index in request.known_bad) + [self._storage]:
+            sample = try_to_load(self.dataset, index, storage)
+            is_storage = isinstance(sample, SampleFailure) and sample.is_storage
+            if not is_storage or self._others_load(index, request.seed):
+                return sample
+        assert isinstance(sample, SampleFailure)
+        raise StorageTimeout(
+            f'The storage fails for other samples too. {sample.error.removeprefix("StorageTimeout: ")}'
+        )
+
+    def _others_load(self, index: int, seed: str) -> bool:
+        others = islice(self._itself_then_stand_ins(index, seed), 1, 1 + _WITNESSES)
+        tries = (try_to_load(self.dataset, other) for other in others)
+        return not any(isinstance(one, SampleFailure) and one.is_storage for one in tries)
 
     @cached_property
     def _sources(self) -> np.ndarray:
@@ -101,12 +134,11 @@ class _GuardedSamples:
         return (record.get('width') or 0) < (record.get('height') or 0)
 
 
-def load_or_raise(dataset: Samples, index: int) -> dict:
+def load_or_raise(dataset: Samples, index: int, storage: StorageRetry | None = None) -> dict:
     """For a sample that is scored, and so can have no stand-in."""
     try:
-        with refusing_bad_images():
-            return dataset[index]
-    except MemoryError:
+        return _load(dataset, index, storage)
+    except (MemoryError, StorageTimeout):
         raise
     except Exception as error:
         raise ValueError(
@@ -116,19 +148,55 @@ def load_or_raise(dataset: Samples, index: int) -> dict:
         ) from error
 
 
-def try_to_load(dataset: Samples, index: int) -> dict | SampleFailure:
+def try_to_load(
+    dataset: Samples, index: int, storage: StorageRetry | None = None
+) -> dict | SampleFailure:
     began = time.perf_counter()
     try:
-        with refusing_bad_images():
-            return dataset[index]
-    except MemoryError:  # The machine's fault, and not the sample's.
-        raise
+        return _load(dataset, index, storage)
     except Exception as error:
-        file, name = _culprit(dataset, index, error)
+        is_storage = is_passing(error)
+        if not is_storage and rung_for(error, may_leave_out=True) is Rung.TRY_AGAIN:
+            raise
+        own = error.__cause__ if isinstance(error, StorageTimeout) else None
+        file, name = _culprit(dataset, index, own or error)
         lines = ''.join(traceback.format_exception(error, limit=-4))
-        return SampleFailure(
-            int(index), file, name, error_line(error), lines, time.perf_counter() - began
-        )
+        seconds = time.perf_counter() - began
+        return SampleFailure(int(index), file, name, error_line(error), lines, seconds, is_storage)
+
+
+def _load(dataset: Samples, index: int, storage: StorageRetry | None) -> dict:
+    return _patiently(lambda: dataset[index], storage, lambda e: _culprit(dataset, index, e)[0])
+
+
+def _patiently(
+    load: Callable[[], T], storage: StorageRetry | None, file_of: Callable[[Exception], str]
+) -> T:
+    """Each try draws the same random numbers, so that a wait changes nothing."""
+    before, tries = storage and RngState(), count()
+
+    def attempt() -> T:
+        if next(tries) and before:
+            before.restore()
+        try:
+            with refusing_bad_images():
+                return load()
+        except Exception as error:
+            if not is_passing(error):
+                _raise_if_away(file_of(error))
+            raise
+
+    return storage.call(attempt, file_of) if storage else attempt()
+
+
+def _raise_if_away(file: str) -> None:
+    """GDAL and OpenCV say that a file is damaged, or nothing, where the disk has failed to answer."""
+    try:
+        with open(file, 'rb') as opened:
+            opened.read(1)
+    except OSError as error:
+        if is_passing(error):
+            raise
 
 
 def _record(dataset: Samples, index: int) -> dict:
@@ -137,7 +205,7 @@ def _record(dataset: Samples, index: int) -> dict:
     return {}
 
 
-def _culprit(dataset: Samples, index: int, error: Exception) -> tuple[str, str]:
+def _culprit(dataset: Samples, index: int, error: BaseException) -> tuple[str, str]:
     """The file and the name of the sample that failed.
 
     That is the record which the innermost transform held: Mosaic loads other samples than its own.
@@ -152,10 +220,12 @@ def _culprit(dataset: Samples, index: int, error: Exception) -> tuple[str, str]:
 
 
 def _collate(collate: Callable[[list], DataBatch], samples: list | RepairedBatch) -> DataBatch:
+    if isinstance(samples, MicroBatches):
+        return MicroBatches(_collate(collate, each) for each in samples)
     if not isinstance(samples, RepairedBatch):
         return collate(samples)
-    return RepairedBatch(
-        collate(samples.batch) if isinstance(samples.batch, list) else None, samples.failures
+    return samples._replace(
+        batch=collate(samples.batch) if isinstance(samples.batch, list) else None
     )
 
 
@@ -166,10 +236,10 @@ def _start_worker(own_start: Callable[[int], None] | None, worker: int) -> None:
         own_start(worker)
 
 
-def guarded_parts(loader: DataLoader) -> dict[str, object]:
+def guarded_parts(loader: DataLoader, storage: StorageRetry) -> dict[str, object]:
     """With these, it takes ``Replaceable`` requests, and names the file if any other one fails."""
     return dict(
-        dataset=_GuardedSamples(loader.dataset),
+        dataset=_GuardedSamples(loader.dataset, storage),
         collate_fn=partial(_collate, loader.collate_fn),
         worker_init_fn=partial(_start_worker, loader.worker_init_fn),
     )

@@ -19,6 +19,7 @@ class SyncResult(NamedTuple):
     finite: list[bool]  # For each of the checked numbers, whether it is finite on all ranks.
     signal: int  # 0 unless some rank has been asked to stop.
     save: bool
+    sums: list[float]  # Of the checked numbers.
 
 
 class SyncRequest(NamedTuple):
@@ -44,9 +45,10 @@ class StepSync:
             # and crashes a forked worker whose garbage collector gets to it first.
             self._side_group = dist.new_group(backend='gloo')
 
-    def ask(self) -> SyncResult:
-        """Only whether to save or stop."""
-        return self.finish(self.request(torch.empty(0, device=self._device), checked=0))[0]
+    def ask(self, is_well: bool = True) -> SyncResult:
+        """Whether to save or stop. The one checked number is finite if all ranks are well."""
+        own = torch.full((1,), 0 if is_well else math.nan, device=self._device)
+        return self.finish(self.request(own, checked=1))[0]
 
     def request(self, numbers: torch.Tensor, checked: int, beside_ddp: bool = False) -> SyncRequest:
         """The first ``checked`` of the numbers must be finite on all ranks."""
@@ -71,5 +73,6 @@ class StepSync:
         totals = sums.tolist()
         *checked, save = totals[: -len(STOP_SIGNALS)]
         asked = compress(STOP_SIGNALS, totals[-len(STOP_SIGNALS) :])
-        self.latest = SyncResult(list(map(math.isfinite, checked)), next(asked, 0), bool(save))
+        finite = list(map(math.isfinite, checked))
+        self.latest = SyncResult(finite, next(asked, 0), bool(save), checked)
         return self.latest, numbers

@@ -1,12 +1,13 @@
 """Makes a resumed run train what the config says now, or refuses the checkpoint."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from mmengine.hooks import EMAHook, Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
-from mmext.compat.runners import bare_model
+from mmext.compat.runners import bare_model, optim_wrappers, trained_weights
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
 
@@ -46,6 +47,26 @@ class EditsHook(Hook):
         self.pace: Pace | None = None  # Of its schedules, if they were laid out anew.
         self._source: str | None = None
         self._with_schedules = True
+        self._at_step_0: tuple[list, list] | None = None
+        self.before_building: Callable[[dict], None] | None = (
+            None  # The optimizer, for a checkpoint.
+        )
+
+    def before_run(self, runner: Runner) -> None:
+        """A rollback resumes a second time, when the schedules are no longer at their start."""
+        if optim_wrappers(runner.optim_wrapper) and not runner.iter:
+            groups = [
+                {k: v for k, v in group.items() if k != 'params'} for group in _groups(runner)
+            ]
+            self._at_step_0 = copy.deepcopy((groups, [s.state_dict() for s in _schedulers(runner)]))
+
+    def _rewind_schedules(self, runner: Runner) -> None:
+        if self._at_step_0:
+            groups, states = copy.deepcopy(self._at_step_0)
+            for group, values in zip(_groups(runner), groups, strict=False):
+                group.update(values)
+            for scheduler, state in zip(_schedulers(runner), states, strict=True):
+                scheduler.load_state_dict(state)
 
     @contextmanager
     def resuming(self, source: str, with_schedules: bool) -> Iterator[None]:
@@ -72,6 +93,9 @@ class EditsHook(Hook):
         if reason := why_not_resumable(checkpoint, bare_model(runner), classes, changes):
             self._refuse(reason)
 
+        if self.before_building:
+            self.before_building(checkpoint)
+        self._rewind_schedules(runner)
         runner.optim_wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
         if runner.param_schedulers is not None:
             runner.param_schedulers = runner.build_param_scheduler(runner.param_schedulers)
@@ -128,6 +152,15 @@ class EditsHook(Hook):
         )
 
 
+def _groups(runner: Runner) -> list[dict]:
+    return [group for each in optim_wrappers(runner.optim_wrapper) for group in each.param_groups]
+
+
+def _schedulers(runner: Runner) -> list:
+    lists = by_optimizer(runner, runner.param_schedulers).values()
+    return [scheduler for each in lists for scheduler in each or ()]
+
+
 def _names(runner: Runner) -> dict[str, list[str]]:
     wrappers = by_optimizer(runner, runner.optim_wrapper)
     return {key: parameter_names(wrapper, bare_model(runner)) for key, wrapper in wrappers.items()}
@@ -152,13 +185,11 @@ def _rescaled_rate(runner: Runner, checkpoint: dict) -> list[Change]:
 
 
 def _without_averages(runner: Runner, checkpoint: dict) -> list[Change]:
-    """EMAHook saves its averages as the weights, and the trained weights in the averages' place."""
     has_hook = any(isinstance(hook, EMAHook) or hasattr(hook, 'ema_model') for hook in runner.hooks)
     if has_hook or 'steps' not in checkpoint.get('ema_state_dict', ()):
         return []
-    for key, trained in checkpoint.pop('ema_state_dict').items():
-        if key.startswith('module.'):
-            checkpoint['state_dict'][key.removeprefix('module.')] = trained
+    checkpoint['state_dict'].update(trained_weights(checkpoint))
+    del checkpoint['ema_state_dict']
     return [Change('custom_hooks.EMAHook', 'set', None)]
 
 

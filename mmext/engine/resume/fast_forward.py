@@ -8,10 +8,16 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-from mmengine.dist import get_rank
 from torch.utils.data import DataLoader
 
-from mmext.core.protocols import Batch, Batches, FollowsEpochs, PlansEpochs, base_sampler
+from mmext.core.protocols import (
+    Batch,
+    Batches,
+    FollowsEpochs,
+    MicroBatches,
+    PlansEpochs,
+    base_sampler,
+)
 from mmext.core.random_state import seed_generators
 from mmext.data.position import Position, Segment, Sharding
 from mmext.data.samplers.epochs import Epochs
@@ -46,7 +52,18 @@ class FastForward:
     ) -> None:
         self._recipe, self._by_epoch, self._sets_epoch = recipe, by_epoch, sets_epoch
         self._seed_of_rank = seed_of_rank
-        self.epochs = self._epochs_of(loader.batch_sampler, get_rank())
+        samplers = [
+            loader.batch_sampler,
+            *(recipe.build(recipe.sharding, r) for r in recipe.ranks[1:]),
+        ]
+        self._epochs = list(map(self._epochs_of, samplers, recipe.ranks))
+        self.jumps = self._epochs[0].jumps
+
+    def batches(self, epoch: int) -> Iterator[Batch | None]:
+        """As ``Epochs.batches``. A rank that plays several has ``MicroBatches`` in each step."""
+        return map(
+            _of_a_step, zip(*(epochs.batches(epoch) for epochs in self._epochs), strict=False)
+        )
 
     def _epochs_of(self, batch_sampler: Batches, rank: int) -> Epochs:
         seeds = self._seed_of_rank
@@ -55,9 +72,9 @@ class FastForward:
 
     def rest(self, position: Position) -> RemainingBatches:
         if not position.needs_reshard(self._recipe.sharding):
-            batches = self.epochs.batches(position.epoch)
+            batches = self.batches(position.epoch)
             used = deque(islice(filter(None, batches), position.steps), maxlen=1)
-            return RemainingBatches(batches, used[0] if used else [])
+            return RemainingBatches(batches, first_batch(used[0]) if used else [])
 
         recipe, sharding = self._recipe, position.segments[0].sharding
         job = in_step_order(self._all_ranks(sharding, position.epoch))
@@ -71,9 +88,9 @@ class FastForward:
             if segment.steps:
                 last_used = skip_steps(job, segment.steps, sharding.world_size) or []
         # As plain lists, since a checkpoint stores the last batch.
-        return RemainingBatches(
-            map(list, islice(job, get_rank(), None, sharding.world_size)), last_used
-        )
+        steps = zip(*[map(list, job)] * sharding.world_size, strict=False)
+        own = slice(recipe.ranks.start, recipe.ranks.stop)
+        return RemainingBatches((_of_a_step(step[own]) for step in steps), last_used)
 
     def _all_ranks(self, sharding: Sharding, epoch: int) -> list[Iterator[Batch]]:
         """The batches that each rank of a job with that sharding has in that epoch."""
@@ -84,6 +101,14 @@ class FastForward:
             return list(map(first.plan().batches, ranks))
         samplers: list[Batches] = [first, *(self._recipe.build(sharding, r) for r in ranks[1:])]
         return [filter(None, self._epochs_of(samplers[r], r).batches(epoch)) for r in ranks]
+
+
+def _of_a_step(batches: tuple[Batch | None, ...]) -> Batch | None:
+    return MicroBatches(batches) if len(batches) > 1 and all(batches) else batches[0]
+
+
+def first_batch(step: Batch) -> Batch:
+    return step[0] if isinstance(step, MicroBatches) else step
 
 
 def rescaled(position: Position, sharding: Sharding) -> Position:

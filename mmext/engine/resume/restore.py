@@ -120,6 +120,10 @@ class LoadedState:
         return (self.record or {}).get('bad_samples', [])
 
     @property
+    def health(self) -> dict | None:
+        return (self.record or {}).get('health')
+
+    @property
     def has_gradients(self) -> bool:
         return any(rank['gradients'] for rank in self.ranks)
 
@@ -138,7 +142,7 @@ def resume(
         recipe.keep_sweep(order.sweep)
     saved = Progress.from_record(loaded.record) if loaded.record else None
     if saved and loaded.fits(by_epoch, runner.iter):
-        recipe.reseed(saved.position.seed, runner.rank)
+        recipe.reseed(saved.position.seed)
         set_step_count(runner.train_loop, saved.steps)
         if by_epoch:
             set_epoch_count(runner.train_loop, saved.epochs)
@@ -153,7 +157,7 @@ def resume(
         if by_epoch:
             saved = _progress_in_epoch_loop(runner, recipe, ranks)
         else:
-            has_epochs = new_fast_forward().epochs.jumps
+            has_epochs = new_fast_forward().jumps
             saved = _progress_in_iteration_loop(runner, recipe, ranks, has_epochs)
 
     progress = replace(saved)  # A copy, since the note describes the checkpoint.
@@ -172,10 +176,10 @@ def _reseed_without_position(
 ) -> int | None:
     """Find the sampler's seed elsewhere. Returns the checkpoint's world size, if that is stored."""
     if order := stored_order(runner.message_hub):
-        recipe.reseed(order.seed, runner.rank)
+        recipe.reseed(order.seed)
         return order.world_size
     if recipe.uses_runner_seed:  # MMEngine has restored runner.seed by now.
-        recipe.reseed(runner.seed, runner.rank)
+        recipe.reseed(runner.seed)
     elif recipe.seed_was_drawn:
         caveats.append("the checkpoint does not have the sampler's seed")
     return None

@@ -1,10 +1,11 @@
 """Builds the training loader's batch sampler again: for another seed, or for another job's ranks."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
-from mmengine.dist import get_world_size
+from mmengine.dist import get_rank, get_world_size
 from mmengine.registry import DATA_SAMPLERS
 
 from mmext.compat.stock_samplers import SamplerKind, kind_of, pretending
@@ -24,6 +25,8 @@ from mmext.data.samplers.orders import has_fixed_epochs
 from mmext.data.samplers.reshard import cut
 from mmext.data.samplers.samplers import machines_of
 from mmext.engine.dataloader import GuardedLoader
+
+from .global_batch import divide
 
 
 class SamplerRecipe:
@@ -51,6 +54,33 @@ class SamplerRecipe:
         sizes = tuple(map(int, size)) if isinstance(size, Iterable) else int(size)
         self.sharding = Sharding(get_world_size(), sizes, machines_of(sampler))
         self._sweep_basis: dict | None = None
+        self.ranks = range(get_rank(), get_rank() + 1)  # Those of the sharding that this one plays.
+        self._config_sizes = np.array(sizes)
+
+    def divide_as_on(self, nominal_ranks: float) -> float:
+        """Give a step the images that the config's batches are on that many ranks, or the nearest.
+
+        Returns the number of ranks on which they would be what a step now has.
+        """
+        # A batch size for each source is scaled as a whole. A sampler that has its own fills each
+        # batch by a recipe, such as one labelled image to four others.
+        ranks, unit = get_world_size(), math.gcd(*self._config_sizes.flat)
+        is_fixed = 'batch_size' in self._config['sampler']
+        batches, size = divide(unit * nominal_ranks / ranks, unit, is_fixed)
+        sizes = (self._config_sizes // unit * size).tolist()
+        sizes = tuple(sizes) if isinstance(sizes, list) else sizes
+        if (
+            sharding := self.sharding._replace(world_size=ranks * batches, batch_size=sizes)
+        ) != self.sharding:
+            self.sharding, self.ranks = (
+                sharding,
+                range(get_rank() * batches, (get_rank() + 1) * batches),
+            )
+            self.rebuild()
+        return ranks * batches * size / unit
+
+    def rebuild(self) -> None:
+        self._loader.replace_batch_sampler(self.build(self.sharding, self.ranks[0]))
 
     @property
     def allows_short_batches(self) -> bool:
@@ -64,7 +94,7 @@ class SamplerRecipe:
             return batches.group(draws, batch_size, fill)
         return cut(draws, int(np.min(batch_size)), fill)
 
-    def reseed(self, seed: int, rank: int) -> None:
+    def reseed(self, seed: int) -> None:
         """Make the loader's own batch sampler draw from ``seed``."""
         if seed == self.seed:
             return
@@ -72,7 +102,7 @@ class SamplerRecipe:
         known = has_fixed_epochs(sampler) or kind_of(sampler) is not SamplerKind.UNKNOWN
         # An unknown sampler may have made a generator from its seed, and never read it again.
         if self.can_build and not known:
-            self._loader.replace_batch_sampler(self.build(self.sharding, rank))
+            self.rebuild()
         elif isinstance(sampler, Seeded):
             sampler.seed = seed
 

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
@@ -14,9 +16,12 @@ from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
 from mmext.engine.checkpoint.choosing import CheckpointNames, Choice, damage
 from mmext.engine.runner_options import StartRequest
 from mmext.monitor.findings.finding import Finding
-from mmext.monitor.records.history import attempts_up_to
+from mmext.monitor.job_log import stored_log
+from mmext.monitor.records.history import Precedents, attempts_up_to
+from mmext.monitor.records.record_files import FOLDER
 from mmext.monitor.records.recorder import Recorder
 
+from .global_batch import ranks_at_start
 from .progress import KEY
 from .settings import Settings, changes_between, classes_of, stored_settings
 
@@ -28,6 +33,10 @@ class Start:
     path: str | None = None
     resumes: bool = False  # Or else only the file's weights are loaded.
     is_newest: bool = False  # If so, the checkpoints in the job's folders are this run's own.
+    # What must be known before the checkpoint is loaded:
+    step: int = 0
+    nominal_ranks: float | None = None
+    logs: dict = field(default_factory=dict)  # Empty unless the run goes on with the folder's job.
 
 
 def origin_name(runner: Runner, path: str) -> str:
@@ -49,6 +58,17 @@ def decide_start(
     start = _as_requested(runner, request, settings, is_restart)
     if not start.is_newest:
         _refuse_parts_in_the_folder(runner, settings)
+    if not (start.path and start.resumes):  # The job may have ended before its first checkpoint.
+        return replace(start, logs=Precedents.of(Path(runner.log_dir, FOLDER)).logs)
+    with suppress(RuntimeError):  # A file from before torch 1.6 cannot be mapped.
+        if _is_file(start.path):
+            checkpoint = read_checkpoint(
+                runner.checkpoints.fetch(start.path), is_own=start.is_newest, mmap=True
+            )
+            meta = checkpoint.get('meta', {})
+            logs = stored_log(meta) if runner.checkpoints.folder_with(start.path) else {}
+            ranks = ranks_at_start(checkpoint, settings, runner.world_size)
+            return replace(start, step=meta.get('iter', 0), nominal_ranks=ranks, logs=logs)
     return start
 
 

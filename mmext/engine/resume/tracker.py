@@ -1,21 +1,21 @@
 """A loop's place in its data: loads what follows it, and moves it on with each step."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice, takewhile
-from typing import NamedTuple
+from itertools import count, islice, repeat, takewhile
+from typing import NamedTuple, Protocol, cast
 
 import torch
-from mmengine.dist import get_rank
 from mmengine.hooks import DistSamplerSeedHook, Hook
 from mmengine.runner import Runner
 
 from mmext.compat.runners import mute_lost_gradient_warning, seed_of_rank
 from mmext.compat.stock_samplers import is_endless
-from mmext.core.protocols import Batch, DataBatch, base_sampler
+from mmext.core.protocols import Batch, DataBatch, MicroBatches, base_sampler
 from mmext.core.random_state import seed_generators
 from mmext.data.position import Position
 from mmext.data.samplers.stored_seed import save_order
@@ -25,7 +25,8 @@ from mmext.engine.recovery.bad_samples import BadSamples
 from mmext.engine.recovery.sample_guard import Replaceable
 from mmext.engine.runner_options import HasResilience
 
-from .fast_forward import FastForward
+from .fast_forward import FastForward, first_batch
+from .global_batch import join
 from .progress import KEY, Pace, Progress
 from .restore import LoadedState, ResumeNote, resume
 from .sampler_recipe import SamplerRecipe
@@ -65,6 +66,7 @@ def load(
     loader: GuardedLoader,
     batches: Iterable[DrawnBatch],
     first_step: int,
+    ranks: range,
     seed: int | None,
     bad_samples: BadSamples | None,
     start_state: torch.Tensor | None = None,
@@ -72,20 +74,26 @@ def load(
     """Each of ``batches`` paired with its loaded samples, however far the workers have read ahead.
 
     Args:
+        ranks: Those whose batches this rank loads.
         seed: If given, each sample is seeded from this, its step, its rank and its place.
         bad_samples: If given, the loader is guarded, and replaces a sample that fails.
         start_state: If given, the loader starts as if torch's generator were in this state.
     """
     loading: deque[DrawnBatch] = deque()
-    rank = get_rank()
+
+    def request(batch: Batch, step: int, rank: int) -> Iterable:
+        indices = batch if seed is None else SeededBatch(batch, seed, step, rank)
+        if bad_samples:
+            return Replaceable(indices, f'{seed} {step} {rank}', bad_samples.waited_for)
+        return indices
 
     def requests() -> Iterator[Iterable]:
         for step, drawn in zip(count(first_step), batches):
             loading.append(drawn)
-            indices = (
-                drawn.indices if seed is None else SeededBatch(drawn.indices, seed, step, rank)
-            )
-            yield Replaceable(indices, f'{seed} {step} {rank}') if bad_samples else indices
+            if len(ranks) == 1:
+                yield request(drawn.indices, step, ranks[0])
+            else:
+                yield MicroBatches(map(request, cast(list, drawn.indices), repeat(step), ranks))
 
     with torch.random.fork_rng([], enabled=start_state is not None):
         if start_state is not None:
@@ -93,6 +101,10 @@ def load(
         loaded = loader.load(requests())
     for samples in loaded:
         yield loading.popleft(), bad_samples.unpack(samples) if bad_samples else samples
+
+
+class HasRecord(Protocol):
+    def as_record(self) -> dict: ...
 
 
 class Tracker:
@@ -113,8 +125,35 @@ class Tracker:
         self.source: str | None = None  # The file that was resumed. Only ResilientRunner tells.
         self.pace: Pace | None = None  # Of schedules that were laid out anew for this run.
         self.bad_samples: BadSamples | None = None
-        self.batch: DataBatch = None  # The one that the loop took last.
+        self.health: HasRecord | None = None
+        self.nominal_ranks: float = (
+            runner.world_size
+        )  # On these, the config's batches are the job's.
+        self.batches: list[DataBatch] = []  # Of the step that the loop took last.
+        self.sizes: list[int] = []  # Of those, if the loop got them joined into one.
+        self.loading_seconds = 0.0
         self._unwritten_note: ResumeNote | None = None
+
+    @property
+    def ranks(self) -> range:
+        """Those whose work this rank does."""
+        return self._recipe.ranks
+
+    def keep_batch(self, nominal_ranks: float) -> float:
+        """See ``SamplerRecipe.divide_as_on``. Call it before the schedules are built."""
+        self.nominal_ranks = nominal_ranks
+        kept = self._recipe.divide_as_on(nominal_ranks)
+        self.progress.epoch_steps = len(self._loader)
+        return kept
+
+    @property
+    def can_keep_batch(self) -> bool:
+        return self._recipe.can_build
+
+    def rebuild_sampler(self) -> None:
+        """For going back within a run. Some samplers can only go on from where they are."""
+        if self._recipe.can_build:
+            self._recipe.rebuild()
 
     def start(self) -> LoadedState:
         """Take over the progress of the checkpoint that the runner has resumed, and return that."""
@@ -207,18 +246,24 @@ class Tracker:
             for batch in batches:
                 yield None if batch is None else DrawnBatch(epoch, batch)
             yield None
-            batches = self._fast_forward.epochs.batches(epoch + 1)
+            batches = self._fast_forward.batches(epoch + 1)
 
     def _load(
         self, batches: Iterator[DrawnBatch], start_state: torch.Tensor | None = None
     ) -> Iterator[DataBatch]:
         runner, position = self._runner, self.progress.position
         seed = runner.seed if self.seed_steps else None
-        loaded = load(self._loader, batches, runner.iter, seed, self.bad_samples, start_state)
-        for drawn, self.batch in loaded:
+        began = time.perf_counter()
+        for drawn, loaded in load(
+            self._loader, batches, runner.iter, self.ranks, seed, self.bad_samples, start_state
+        ):
             position = position.after_step(drawn.epoch, self._recipe.sharding)
-            self._loaded_up_to = position, drawn.indices
-            yield self.batch
+            self._loaded_up_to = position, first_batch(drawn.indices)
+            self.batches = list(cast(list, loaded)) if len(self.ranks) > 1 else [loaded]
+            batch, self.sizes = join(self.batches) if len(self.ranks) > 1 else (loaded, [])
+            self.loading_seconds = time.perf_counter() - began
+            yield batch
+            began = time.perf_counter()
 
 
 class ProgressHook(Hook):
@@ -249,7 +294,13 @@ class ProgressHook(Hook):
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         progress, bad_samples = self.tracker.progress, self.tracker.bad_samples
         listed = bad_samples.as_records() if bad_samples else []
-        checkpoint[KEY] = dict(progress.as_record(), ranks=self._ranks, bad_samples=listed)
+        checkpoint[KEY] = dict(
+            progress.as_record(),
+            ranks=self._ranks,
+            bad_samples=listed,
+            nominal_ranks=self.tracker.nominal_ranks,
+            health=self.tracker.health and self.tracker.health.as_record(),
+        )
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         loaded = self.tracker.loaded = LoadedState.of(checkpoint)

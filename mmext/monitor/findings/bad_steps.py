@@ -1,7 +1,9 @@
-"""The words for a step with a number that is not finite, or a parameter without a gradient."""
+"""The words for a step with a number that is not finite, a parameter without a gradient, or a wait."""
 
 import math
 from typing import NamedTuple
+
+from mmext.core.storage import Outage
 
 from .finding import Finding
 
@@ -23,9 +25,12 @@ def explain_non_finite(
     terms: dict[str, float],
     files: list[str],
     skips: bool,
+    error: str | None = None,
 ) -> tuple[Finding, str]:
-    """The finding, and its details."""
-    if not math.isfinite(own.loss):
+    """The finding, and its details. ``error`` is what the model has raised."""
+    if error:
+        what = f'a number that is not finite has led to {" ".join(error.split()).rstrip(".")}'
+    elif not math.isfinite(own.loss):
         # MMEngine adds up the terms with 'loss' in their names, and calls the sum 'loss'.
         parts = {name: value for name, value in terms.items() if 'loss' in name and name != 'loss'}
         spoilt = [f'{name} is {value}' for name, value in parts.items() if not math.isfinite(value)]
@@ -56,3 +61,11 @@ def explain_unused(rank: int, names: list[str]) -> tuple[Finding, str]:
         'True in the config, or in its model_wrapper_cfg if it has one.'
     )
     return Finding('unused_parameters', rank, message), '\n'.join(f'  {name}' for name in names)
+
+
+def explain_outage(rank: int, outage: Outage) -> Finding:
+    message = (
+        f'Rank {rank} has waited {outage.ended - outage.began:.1f} s for {outage.path} '
+        f'({outage.error}). Nothing was lost or replaced.'
+    )
+    return Finding('storage_outage', rank, message)

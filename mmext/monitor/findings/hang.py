@@ -52,6 +52,13 @@ def diagnose(
         )
         return Finding('long_wait', skipping[0].rank, sentence + limit.replace(' But the', ' The'))
 
+    if not silent and (waiting := [state for state in states if state.storage]):
+        sentence = (
+            f'rank {waiting[0].rank} waits for its storage{_others(states, waiting[0])}. This is '
+            f'not a hang, and ends at resilience.storage_timeout. {waiting[0].storage}'
+        )
+        return Finding('long_wait', waiting[0].rank, sentence)
+
     active = [state for state in states if not state.finished]
     working = [state for state in active if not state.waiting_in]
     outside_steps = [state for state in working if state.phase != 'compute']

@@ -14,6 +14,8 @@ from mmext.compat.collectives import group_timeout, issued_collectives
 from mmext.compat.runners import built_loops
 from mmext.core.options import positive_number
 from mmext.core.processes import end_process_tree, fate_of
+from mmext.dist.env import job_env
+from mmext.dist.signals import stop_request
 from mmext.monitor.findings.hang import describe, diagnose
 from mmext.monitor.probes.heartbeat import Heartbeat, RankState
 
@@ -29,7 +31,8 @@ class HangWatchdogHook(TimelineHook):
     """Logs every rank's phase and stack when one makes no progress for ``timeout`` seconds.
 
     Args:
-        abort: Then end the job with status 124, unless it only waits for rank 0's metrics or saving.
+        abort: Then end the job with status 124, also if no restart will follow. A wait for the
+            storage, or for rank 0's metrics or saving, never ends it.
     """
 
     channel = 'watchdog'
@@ -45,6 +48,7 @@ class HangWatchdogHook(TimelineHook):
         self._beat = min(self._patience / 10, 10)
         self._finished = self._aborting = False
         self._reported: tuple | None = None
+        self._excused = -math.inf
         recorder = self.recorder
         self._heartbeat = Heartbeat(
             recorder.store, recorder.world_size, self._beat, self._own_state
@@ -76,6 +80,7 @@ class HangWatchdogHook(TimelineHook):
             stage=timeline.stage,
             waits=timeline.waits,
             skipping=timeline.is_reloading,
+            storage=self.run.storage.waiting_for,
             epoch=(loop.epoch if loop else 0) + ahead,
             step=(loop.iter if loop else 0) + ahead,
             stalled=time.perf_counter() - timeline.moved,
@@ -123,8 +128,17 @@ class HangWatchdogHook(TimelineHook):
             # Without the store every rank takes itself for the reporter, so let only two speak.
             if not store_lost or own.rank <= 1:
                 self.recorder.alarm(finding, describe(states))
+        # The wait for a storage that has just come back was no hang.
+        if finding.kind != 'hang':
+            self._excused = time.monotonic()
         is_overdue = any(state.stalled >= self.timeout for state in stalled)
-        if self.abort and finding.kind == 'hang' and is_overdue:
+        is_overdue &= time.monotonic() - self._excused >= self.timeout
+        is_wanted = self.abort or job_env.restarts_left or stop_request.signal
+        if is_wanted and finding.kind == 'hang' and is_overdue:
+            if not (store_lost or any(state.silent for state in states)):
+                if stop_request.signal:
+                    stop_request.tell_launcher(stop_request.signal)
+                self.run.before_abort()
             self._aborting = True
             time.sleep(3 * self._beat)  # For the other machines to hear of it.
             self._exit()

@@ -18,6 +18,7 @@ class RankState:
     stage: int = 0
     waits: int = 0
     skipping: bool = False
+    storage: str = ''  # The error that the rank, or one of its workers, is waiting out.
     epoch: int = 0
     step: int = 0
     stalled: float = 0.0  # Seconds without progress.

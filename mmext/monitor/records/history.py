@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from . import liveness, record_files
 
@@ -17,6 +18,7 @@ class Attempt:
     last: dict  # Its last sign of life.
     status: str
     error: dict | None
+    events: list[dict]  # Of all ranks.
 
     @classmethod
     def read(cls, folder: Path) -> 'Attempt | None':
@@ -41,7 +43,9 @@ class Attempt:
             status = 'running' if liveness.is_alive(first[0], last['time']) else 'killed'
         loop = next((record for record in first if record['event'] == 'loop'), None)
         saves = [record for record in first if record['event'] == 'save']
-        return cls(folder, first[0], loop, saves, last, status, error)
+        return cls(
+            folder, first[0], loop, saves, last, status, error, [r for own in ranks for r in own]
+        )
 
     @property
     def ending(self) -> str:
@@ -58,6 +62,9 @@ class Attempt:
     def time_at(self, step: int) -> float:
         """When the run had saved that step, or else when its loop began."""
         saved = [save['time'] for save in self.saves if save['step'] == step]
+        # After a hang or an error, a step is saved long after it was done.
+        rescues = (r for r in self.events if r['event'] == 'rescue' and r['step'] == step)
+        saved = [rescue['since'] for rescue in rescues] or saved
         return max(saved, default=(self.loop or self.start)['time'])
 
 
@@ -83,6 +90,32 @@ def attempts_up_to(folder: Path) -> list[Attempt]:
                 break  # The checkpoint came from somewhere else.
             chain.insert(0, earlier)
     return chain
+
+
+class Precedents(NamedTuple):
+    """What a run must know of the job's earlier ones, and no checkpoint could hold."""
+
+    steps: frozenset[int]  # Those in which an error came that a NaN may have caused.
+    validation: int | None  # The step after which one has ended the last run.
+    failed_validations: int  # Since a user last started the job.
+    logs: dict  # Those of the last run, as they began, if it did not finish.
+
+    @classmethod
+    def of(cls, folder: Path) -> 'Precedents':
+        attempts = attempts_up_to(folder)
+        earlier = attempts[:-1]
+        restarts = attempts[-1 - attempts[-1].start['restart'] : -1] if attempts else []
+
+        def events(attempts: list, event: str) -> list[dict]:
+            return [r for attempt in attempts for r in attempt.events if r['event'] == event]
+
+        steps = frozenset(r['step'] + 1 for r in events(earlier, 'fatal') if r['of'] == 'step')
+        last = [attempt for attempt in earlier[-1:] if attempt.status != 'finished']
+        validation = next((r['step'] for r in events(last, 'fatal') if r['of'] != 'step'), None)
+        failed = len({r['step'] for r in events(restarts, 'validation_failed')})
+        return cls(
+            steps, validation, failed, next((r['backends'] for r in events(last, 'logs')), {})
+        )
 
 
 def timeline(attempts: list[Attempt], findings: list[dict]) -> list[dict]:

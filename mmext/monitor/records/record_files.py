@@ -58,6 +58,15 @@ def read(folder: Path, channel: str, most: int | None = None) -> dict[int, list[
     return {rank: records[rank] for rank in sorted(records) if records[rank]}
 
 
+def read_from(path: Path, offset: int) -> tuple[list[dict], int]:
+    """The whole records past that byte, and where they end."""
+    with path.open('rb') as file:
+        file.seek(offset)
+        lines = file.read().split(b'\n')[:-1]
+    records = [record for line in lines if (record := _parse(line, path))]
+    return records, offset + sum(len(line) + 1 for line in lines)
+
+
 _PEAK = re.compile(rb'"peak":(\d+)')
 _MODE = re.compile(rb'"mode":"(\w+)"')
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -42,7 +43,7 @@ class Recorder:
     def write(self, fields: dict, share: bool = True) -> None:
         record = stamp({'round': self._written, **fields}, self.rank)
         self._written, self._has_just_written = self._written + 1, True
-        append(record_file(self.folder, self._channel, self.rank), record)
+        _append(record_file(self.folder, self._channel, self.rank), record)
         if self.rank == 0:
             self._rounds[record['round']][0] = record
         elif share and self._queue:
@@ -76,8 +77,8 @@ class Recorder:
             if record['round'] >= self._released:
                 self._rounds[record['round']][record['rank']] = record
             # Without a shared disk, this machine's report would lack the other machines.
-            if not record_file(self.folder, self._channel, record['rank']).exists():
-                append(record_file(self.folder, self._channel, record['rank'], True), record)
+            if not os.path.exists(record_file(self.folder, self._channel, record['rank'])):
+                _append(record_file(self.folder, self._channel, record['rank'], True), record)
 
     def warn(self, finding: Finding, **facts: object) -> None:
         """Record and log a finding, once for each kind and rank."""
@@ -98,5 +99,9 @@ class Recorder:
 
     def _record(self, finding: Finding, details: str, facts: dict) -> None:
         fields = {**asdict(finding), 'details': details, 'step': self._runner.iter, **facts}
-        with suppress(OSError):  # On a full disk, the console still gets the finding.
-            append(record_file(self.folder, 'findings', self.rank), stamp(fields, self.rank))
+        _append(record_file(self.folder, 'findings', self.rank), stamp(fields, self.rank))
+
+
+def _append(path: Path, record: dict) -> None:
+    with suppress(OSError):  # On a full disk, the console still gets the findings.
+        append(path, record)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from . import record_files
+from .curve import read_curve
 from .history import Attempt, attempts_up_to, timeline
 
 # Enough points for a plot, however long the run.
@@ -20,6 +21,8 @@ class RunRecords:
     host: dict[int, list[dict]]
     periods: dict[int, list[dict]]
     attempts: list[Attempt] = field(default_factory=list)  # This run is the last.
+    curve: list[dict] = field(default_factory=list)  # Of the whole job.
+    undone: list[list[dict]] = field(default_factory=list)  # What rollbacks and crashes took of it.
 
     @classmethod
     def load(cls, work_dir: Path) -> 'RunRecords':
@@ -43,10 +46,28 @@ class RunRecords:
             record_files.read(folder, 'host_memory', _POINTS),
             record_files.read(folder, 'phases'),
             attempts,
+            *read_curve([*earlier, folder]),
         )
 
     def timeline(self) -> list[dict]:
-        return timeline(self.attempts, self.findings)
+        return timeline(self.attempts, list(map(self._with_undone_steps, self.findings)))
+
+    def _with_undone_steps(self, finding: dict) -> dict:
+        if finding['kind'] != 'diverged':
+            return finding
+        earlier = [stretch for stretch in self.undone if stretch[-1]['time'] <= finding['time']]
+        lost = sum(record.get('seconds', 0) for stretch in earlier[-1:] for record in stretch)
+        return dict(finding, seconds=finding['seconds'] + lost)
+
+    def goodput(self) -> dict | None:
+        """Seconds: in the steps that were kept, within runs, and from the job's start to its end."""
+        if not (self.curve and self.attempts):
+            return None
+        return dict(
+            kept=round(sum(record.get('seconds', 0) for record in self.curve), 3),
+            running=round(sum(run.last['time'] - run.start['time'] for run in self.attempts), 3),
+            wall=round(self.attempts[-1].last['time'] - self.attempts[0].start['time'], 3),
+        )
 
     def phases(self) -> dict[int, dict[str, float]]:
         """Seconds by rank and phase, over the whole run."""
@@ -76,6 +97,7 @@ class RunRecords:
             log_dir=str(self.log_dir),
             status=run and run.status,
             error=run.error['error'] if run and run.error else None,
+            goodput=self.goodput(),
             timeline=self.timeline(),
             findings=self.findings,
             phases=self.phases(),
@@ -88,7 +110,12 @@ def _findings(folders: list[Path]) -> list[dict]:
     ranks = (own for folder in folders for own in record_files.read(folder, 'findings').values())
     findings = sorted((f for own in ranks for f in own), key=lambda finding: finding['time'])
     unique: dict[object, dict] = {}
+    outage_ended = 0.0
     for number, finding in enumerate(findings):
+        if finding['kind'] == 'storage_outage':  # Every rank may have waited for the same one.
+            if finding['began'] < outage_ended:
+                continue
+            outage_ended = finding['began'] + finding['seconds']
         is_about_one_file = finding['kind'] == 'bad_sample' and len(finding['files']) == 1
         unique.setdefault(finding['files'][0] if is_about_one_file else number, finding)
     return list(unique.values())

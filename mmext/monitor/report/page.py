@@ -14,7 +14,7 @@ from mmext.core.sizes import format_size
 from mmext.monitor.probes.batch import BatchInfo
 from mmext.monitor.records.run_records import RunRecords
 
-from .plots import PLOTS, finish
+from .plots import CURVES, PLOTS, Plot, finish
 
 _MOST_ROWS, _MOST_EVENTS = 12, 30
 _FATAL = ('oom', 'hang', 'uneven', 'unused')
@@ -29,12 +29,14 @@ def render(run: RunRecords) -> str:
     return templates.get_template('page.html').render(
         log_dir=run.log_dir,
         state=_state(run),
+        goodput=_goodput(run),
+        curves={title: _plot(plot, run) for title, plot in CURVES.items()},
         attempt=run.attempts[-1] if run.attempts else None,
         events=_costliest(events, run.findings),
         event_count=len(events),
         total_cost=_duration(sum(event['seconds'] for event in events)),
         findings=_by_kind(run.findings),
-        plots={title: _plot(title, run) for title in PLOTS},
+        plots={title: _plot(plot, run) for title, plot in PLOTS.items()},
         peaks=list(map(_peak_row, run.peaks()[:_MOST_ROWS])),
     )
 
@@ -48,6 +50,21 @@ def _state(run: RunRecords) -> str:
     ranks = len({record['rank'] for record in latest})
     step = max(record.get('step', 0) for record in latest)
     return f'{ranks} ranks, step {step:,}, last record {_clock(max(r["time"] for r in latest))}'
+
+
+def _goodput(run: RunRecords) -> tuple[str, str] | None:
+    """The share, and the rest of its sentence."""
+    if not (seconds := run.goodput()) or not seconds['running']:
+        return None
+    kept, running, wall = itemgetter('kept', 'running', 'wall')(seconds)
+    rest = (
+        f'of the wall time went into steps that were kept: {_duration(kept)} of {_duration(wall)}.'
+    )
+    if len(run.attempts) > 1:
+        rest += (
+            f' Without the time between its {len(run.attempts)} runs, that is {kept / running:.0%}.'
+        )
+    return f'{kept / wall:.0%}', rest
 
 
 def _costliest(events: list[dict], findings: list[dict]) -> list[tuple]:
@@ -86,11 +103,11 @@ def _by_kind(findings: list[dict]) -> list[tuple[str, list[dict]]]:
     return [(kind, by_kind[kind]) for kind in kinds]
 
 
-def _plot(title: str, run: RunRecords) -> str | None:
+def _plot(plot: Plot, run: RunRecords) -> str | None:
     """As a PNG in base 64. None if there is nothing to draw."""
     figure = Figure((7, 3), layout='constrained')
     axes = figure.subplots()
-    if not PLOTS[title](axes, run):
+    if not plot(axes, run):
         return None
     finish(axes)
     picture = io.BytesIO()

@@ -1,6 +1,8 @@
 """The report's plots. Each draws on one set of axes, and says whether it had anything to draw."""
 
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import cycle
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +13,8 @@ from mmext.monitor.records.run_records import RunRecords
 
 # With more ranks than this, only the highest gets a colour and a name.
 _NAMED_RANKS = 8
+_MOST_SCORES = 3
+Plot = Callable[[Axes, RunRecords], bool]
 _PHASE_COLOURS = dict(
     compute='#4c78a8',
     data='#e45756',
@@ -59,6 +63,53 @@ def _stacks(axes: Axes, places: list[int], layers: dict[str, list[float]], **lab
     if len(places) <= 12:
         axes.set_xticks(places)
     return bool(bottom.any())
+
+
+def _mark_faults(axes: Axes, run: RunRecords) -> None:
+    steps = defaultdict(set)
+    for event in run.timeline():
+        steps[event['kind']].add(event['step'])
+    for finding in run.findings:
+        if finding['kind'] == 'validation_failed':
+            steps[finding['kind']].add(finding['step'])
+    kinds = [kind for kind in steps if kind not in ('resumed', 'restarted')]
+    for row, (kind, marker) in enumerate(zip(kinds, cycle('vxos^D+'), strict=False)):
+        # A row of marks for each kind, along the top, so that none hides another.
+        heights = [0.97 - 0.05 * row] * len(steps[kind])
+        look = dict(marker=marker, color='#e45756', linestyle='', fillstyle='none', label=kind)
+        axes.plot(list(steps[kind]), heights, transform=axes.get_xaxis_transform(), **look)
+
+
+def losses(axes: Axes, run: RunRecords) -> bool:
+    if not (kept := [record for record in run.curve if 'loss' in record]):
+        return False
+    values = np.array([record['loss'] for record in kept])
+    axes.plot([record['step'] for record in kept], values, label='kept', zorder=3)
+    if values.min() > 0 and values.max() > 20 * values.min():
+        axes.set_yscale('log')
+    axes.margins(y=0.2)
+    axes.set(xlabel='step', ylim=axes.get_ylim())  # A divergence may leave the picture.
+    for number, stretch in enumerate(run.undone):
+        points = [(record['step'], record['loss']) for record in stretch if 'loss' in record]
+        label = None if number else 'undone'
+        axes.plot(*zip(*points, strict=True), color='silver', linewidth=0.8, label=label)
+    _mark_faults(axes, run)
+    return True
+
+
+def scores(axes: Axes, run: RunRecords) -> bool:
+    by_step = {record['step']: record['scores'] for record in run.curve if 'scores' in record}
+    # COCO gives -1 for a size of which there is no object.
+    names = dict.fromkeys(name for each in by_step.values() for name in each if each[name] != -1)
+    for name in list(names)[:_MOST_SCORES]:
+        steps = [step for step in by_step if name in by_step[step]]
+        label = name.replace('$', r'\$')  # Or matplotlib would read it as a formula.
+        axes.plot(steps, [by_step[step][name] for step in steps], marker='.', label=label)
+    if names:
+        axes.margins(y=0.2)
+        axes.set(xlabel='step')
+        _mark_faults(axes, run)
+    return bool(names)
 
 
 def device_parts(axes: Axes, run: RunRecords) -> bool:
@@ -134,7 +185,8 @@ def finish(axes: Axes) -> None:
     axes.legend(loc='upper left', bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
 
 
-PLOTS: dict[str, Callable[[Axes, RunRecords], bool]] = {
+CURVES: dict[str, Plot] = {'Loss': losses, 'Scores': scores}  # Of the whole job.
+PLOTS: dict[str, Plot] = {
     'Device memory at the peak': device_parts,
     'Peak device memory in training': device_peaks,
     'Host memory': host_memory,
