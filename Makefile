@@ -1,6 +1,7 @@
 STACK ?= classic
 ENV := .envs/$(STACK)
 BOOTSTRAP := .envs/bootstrap
+TOOLBOXES := $(CURDIR)/.envs/toolboxes
 PYTHON ?= python3
 MARKS ?= not slow
 # Packages in ~/.local would shadow the pinned ones.
@@ -9,7 +10,7 @@ export PYTHONNOUSERSITE := 1
 DRIVER = $(if $(filter undefined,$(origin CONDA_OVERRIDE_CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CONDA_OVERRIDE_CUDA))
 LACKS_CUDA := $(and $(wildcard $(ENV)/conda-meta/pytorch-*-cpu*),$(DRIVER),anew)
 
-.PHONY: help env demo test test-slow test-stack test-simulated gpu-check lint format bench anew
+.PHONY: help env demo test test-slow test-stack test-simulated gpu-check lint format bench bench-faults simulator anew
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
@@ -30,12 +31,14 @@ test-slow: ## Run the rest: real launchers, restarts and large models
 test-stack: ## Run what depends on the stack; tests/conftest.py picks it
 	$(MAKE) test MARKS= ARGS="--stack-only $(ARGS)"
 
-test-simulated: ## Run the GPU tests on two simulated GPUs, with the lite stack's mm* packages
+test-simulated: simulator ## Run the GPU tests on two simulated GPUs, with the lite stack's mm* packages
+	PYTHONPATH=$(CURDIR)/.envs/lite/pure tests/simulated_gpu/run $(MAKE) gpu-check ARGS="-n 2 $(ARGS)"
+
+simulator:
 	$(MAKE) env STACK=modern
 	$(MAKE) env STACK=lite
 	@rm -rf .envs/lite/pure && mkdir .envs/lite/pure
 	@ln -rst .envs/lite/pure .envs/lite/lib/python3.*/site-packages/mm[cd]* .envs/lite/lib/python3.*/site-packages/mmengine*
-	PYTHONPATH=$(CURDIR)/.envs/lite/pure tests/simulated_gpu/run $(MAKE) gpu-check ARGS="-n 2 $(ARGS)"
 
 gpu-check: ## Run what the docs claim of a GPU, and print the table (PYTHON= picks the environment)
 	@bash -c '. tools/python.sh && MMEXT_TEST_GPU=1 "$$PYTHON" -m pytest tests/gpu "$$@"' - $(ARGS)
@@ -51,6 +54,15 @@ format: env ## Apply the style
 
 bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
 	.envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
+
+bench-faults: simulator .envs/toolboxes/.ready ## Take 15 real configs through every fault, on the CPU and simulated GPUs
+	OMP_NUM_THREADS=1 PYTHONPATH=$(TOOLBOXES) .envs/modern/bin/python -m benchmarks.faults zoo
+	PYTHONPATH=$(CURDIR)/.envs/lite/pure:$(TOOLBOXES) tests/simulated_gpu/run python -m benchmarks.faults zoo
+
+.envs/toolboxes/.ready: envs/toolboxes.txt | simulator
+	.envs/modern/bin/python -m pip install --quiet --no-deps --upgrade --target $(TOOLBOXES) -r $<
+	rm -rf $(TOOLBOXES)/tests  # model-index ships a package of that name.
+	touch $@
 
 # The modern stack, and torchgeo, async-geotiff and SAHI as peers.
 .envs/bench/.ready:

@@ -1,4 +1,4 @@
-"""Real configs through every fault, and healthy runs through none. Usage: python -m benchmarks.faults [PART...]
+"""Real configs through every fault, and healthy runs. Usage: python -m benchmarks.faults [PART...]
 
 FAMILIES names some of the zoo's, with commas. `healthy` needs URBAN_TREES, as docs/rasters.md says.
 """

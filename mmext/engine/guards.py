@@ -54,8 +54,8 @@ class StepGuards:
         self._runner, self._tracker, self._monitor = runner, tracker, runner.monitor
         options, recorder = runner.resilience, Recorder(runner, 'guards')
         self._recorder = recorder
-        self._precedents = done_on_rank_0(partial(Precedents.of, recorder.folder))
-        runner.failed_validations = self._precedents.failed_validations
+        self.precedents = done_on_rank_0(partial(Precedents.of, recorder.folder))
+        runner.failed_validations = self.precedents.failed_validations
         limit = options.bad_sample_limit(sum(map(len, leaves(runner.train_dataloader.dataset))))
         tracker.bad_samples = BadSamples(runner, recorder, limit, loaded.bad_samples)
         minutes = options.checkpoint_minutes
@@ -65,10 +65,16 @@ class StepGuards:
         self.rollback = tracker.health = Rollback(runner, saver, recorder, loaded.health)
         self.rescue = patches.enter_context(Rescue(runner, saver, recorder.store))
         patches.set(runner.monitor, 'before_abort', self.rescue.save)
-        self.validation = ValidationGuard(runner, self.sync, recorder, self._precedents.validation)
+        self.validation = ValidationGuard(runner, self.sync, recorder, self.precedents.validation)
         self._buffers = BufferBackup(runner.model)
         self.non_finite = NonFiniteGuard(
-            runner, patches, self.sync, recorder, self._buffers, self.rollback.blames_weights
+            runner,
+            patches,
+            self.sync,
+            recorder,
+            self._buffers,
+            self.rollback.blames_weights,
+            self.precedents.steps,
         )
         self.retry_parts, self.retry = None, None
         if options.on_oom == 'retry' or options.on_non_finite == 'skip':
@@ -139,13 +145,18 @@ class StepGuards:
         if self.retry:
             step = partial(self.retry.run, step)
         try:
-            if self._runner.iter + 1 not in self._precedents.steps:
+            if not self.non_finite.is_dangerous:
                 return step(*args, **kwargs)
             with self.non_finite.defusing(None):
                 return step(*args, **kwargs)
         except Exception as error:
             is_unknown = rung_for(error) is Rung.RESTART and not is_lost_contact(error)
-            if is_unknown and self.non_finite.skips and (is_lost_device(error) or holds_nan(error)):
+            is_in_forward = not self.non_finite.has_loss
+            if (
+                is_unknown
+                and self.non_finite.skips
+                and (is_lost_device(error) or (is_in_forward and holds_nan(error)))
+            ):
                 self._monitor.status.note('fatal', of='step')  # The next run will defuse it.
             raise
 

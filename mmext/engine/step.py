@@ -56,8 +56,12 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
         """The rungs that cost more than a step: roll back, or save before the error ends the run."""
         if (guards := self.step_guards) is None:
             return super()._train_to_the_end()
+        follows_error = guards.precedents.has_failed
         while True:
             try:
+                if follows_error:
+                    follows_error = False
+                    guards.rollback.check_after_error()
                 guards.come_to_rest()
                 super()._train_to_the_end()
                 guards.rescue.forbid()

@@ -84,12 +84,24 @@ def test_on_non_finite_raise_lets_the_error_through(tmp_path):
 
 
 def test_the_next_run_gets_past_a_nan_that_has_cost_the_device(tmp_path):
-    config = touchy(in_step('with_nan', 4), raises='CUDA error: device-side assert triggered')
+    nans = [in_step('with_nan', 4)]
+    config = touchy(*nans, raises='CUDA error: device-side assert triggered')
     with pytest.raises(RuntimeError, match='device-side assert'):
         train(0, tmp_path, config)
     rest = train(0, tmp_path, config)
     assert len(rest.batches) == 6 and 'an error that ended an earlier run' in log_text(tmp_path)
-    assert rest.state == train(0, tmp_path / 'quiet', touchy(in_step('with_nan', 4))).state
+    assert rest.state == train(0, tmp_path / 'quiet', touchy(*nans)).state
+
+
+def test_weights_that_have_run_away_cost_the_device_once(tmp_path):
+    config = touchy(
+        in_step('with_rate', 3, rate=1e38), raises='CUDA error: device-side assert triggered'
+    )
+    config = saving(config | dict(train_cfg=STEPS), by_epoch=False, interval=20)
+    with pytest.raises(RuntimeError, match='device-side assert'):
+        train(0, tmp_path, config)
+    train(0, tmp_path, config)
+    assert 'leaves out steps 3 to' in findings(tmp_path)[-1]['message']
 
 
 def first_update(rank, folder, config, silent_step):

@@ -1,15 +1,15 @@
 """After a divergence, training goes back to its last healthy checkpoint. A healthy run never does."""
 
+import re
 import signal
 
 import numpy as np
 import pytest
 import torch
-from mmengine.registry import HOOKS
 
 from mmext.core.errors import DeliberateError, JobStopped
 from mmext.engine.recovery.divergence import LossWatch
-from tests.support.faults import InStep, fault, in_step, with_faults
+from tests.support.faults import fault, in_step, with_faults, with_loss_times
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, scalars
 from tests.support.toy import toy_loader
@@ -64,33 +64,21 @@ def test_it_ends_as_the_run_that_never_took_those_steps(tmp_path, loop, loader):
     assert max(line['loss'] for line in logged) < 10
 
 
-@pytest.mark.parametrize('step', [3, 72], ids=['before any checkpoint', 'in the last step'])
-def test_at_either_end_of_training(tmp_path, step):
-    config = long_job('epochs', in_step('with_rate', step, rate=3000))
-    if step == 72:  # Nothing but its gradient can tell of the last update.
-        config = long_job('epochs', dict(type='Heavy', step=72, factor=1e5))
-    weights = train(0, tmp_path, config).state['0.layers.3.weight']
+@pytest.mark.parametrize(
+    'jolt',
+    [
+        in_step('with_rate', 3, rate=3000),
+        in_step('with_rate', 68, rate=1e30),
+        in_step('with_rate', 72, rate=3000),
+        in_step('with_loss_times', 72, factor=1e5),
+    ],
+    ids=['before any checkpoint', 'NaN to the end', 'the last rate', 'the last gradient'],
+)
+def test_at_either_end_of_training(tmp_path, jolt):
+    weights = train(0, tmp_path, long_job('epochs', jolt)).state['0.layers.3.weight']
     assert len(diverged(tmp_path)) == 1 and np.abs(weights).max() < 2
     saved = torch.load(tmp_path / 'iter_72.pth', weights_only=False)
     assert saved['state_dict']['layers.3.weight'].abs().max() < 2
-
-
-@HOOKS.register_module(force=True)
-class Heavy(InStep):
-    """From ``step`` to ``last``, the loss is that many times as large."""
-
-    def __init__(self, step, factor, last=None):
-        self.steps, self.factor, self.undo = range(step, (last or step) + 1), factor, None
-
-    def before_train(self, runner):
-        def weigh(model, inputs, outputs):
-            is_due = runner.iter + 1 in self.steps or runner.iter in self.steps[:-1]
-            return dict(loss=outputs['loss'] * self.factor) if is_due else None
-
-        runner.model.register_forward_hook(weigh)
-
-    def before_train_iter(self, runner, **_):
-        pass
 
 
 @pytest.mark.parametrize('stop', [40, 58], ids=['under suspicion', 'after the rollback'])
@@ -143,13 +131,37 @@ def test_weights_that_are_not_finite_are_rolled_back(tmp_path):
 
 def test_steps_that_are_not_finite_are_put_down_to_weights_that_have_run_away(tmp_path):
     config = long_job('epochs', in_step('with_rate', 31, rate=1e30))
-    train(0, tmp_path, saving(config, by_epoch=False, interval=25))
-    assert '10 steps in a row' in diverged(tmp_path)[0]['message']
+    train(0, tmp_path, saving(config, by_epoch=False, interval=30))
+    assert re.match('10 steps in a row.* leaves out steps 31 to', diverged(tmp_path)[0]['message'])
+
+
+def test_an_error_that_follows_a_runaway_is_rolled_back_by_the_next_run(tmp_path):
+    def refuse_large_weights(runner, **_):
+        assert runner.model.layers[3].weight.abs().max() < 100, 'no proposal'
+
+    config, hooks = (
+        long_job('epochs', in_step('with_rate', 33, rate=1e4)),
+        [On(before_train_iter=refuse_large_weights)],
+    )
+    with pytest.raises(AssertionError, match='no proposal'):
+        train(0, tmp_path, config, hooks)
+    train(0, tmp_path, config, hooks)
+    assert 'leaves out steps 33 to' in diverged(tmp_path)[0]['message']
 
 
 def harder_data(runner, data_batch, **_):
     if runner.iter >= 30:
         data_batch['inputs'] = [image * 300 for image in data_batch['inputs']]
+
+
+def heavier_loss(runner, **_):
+    if runner.iter == 30:
+        with_loss_times(runner, 100)
+
+
+def loss_that_starts_near_0(runner):
+    weigh = lambda *call: dict(loss=call[-1]['loss'] * min(1, 1e-4 * 1.5**runner.iter))  # noqa: E731
+    runner.model.register_forward_hook(weigh)
 
 
 def without_norm(runner):
@@ -165,12 +177,19 @@ RESTARTS = dict(
 @pytest.mark.parametrize(
     ('edits', 'hooks'),
     [
-        (dict(custom_hooks=[dict(type='Heavy', step=30, factor=1e3)]), []),
-        (dict(custom_hooks=[dict(type='Heavy', step=30, last=99, factor=100)]), []),
+        (dict(custom_hooks=[in_step('with_loss_times', 30, factor=1e3)]), []),
+        ({}, [On(before_train_iter=heavier_loss)]),
+        ({}, [On(before_train=loss_that_starts_near_0)]),
         ({}, [On(before_train_iter=harder_data, before_train=without_norm)]),
         (dict(param_scheduler=[RESTARTS]), []),
     ],
-    ids=['a hard batch', 'a heavier loss', 'harder data', 'a restart of the schedule'],
+    ids=[
+        'a hard batch',
+        'a heavier loss',
+        'a loss that rises',
+        'harder data',
+        'a restart of the schedule',
+    ],
 )
 def test_a_healthy_run_has_the_stock_runners_weights(tmp_path, edits, hooks):
     config = long_job(optim_wrapper=CLIPPED, resilience=dict(seed_steps=False), **edits)

@@ -168,7 +168,7 @@ def test_a_scene_whose_server_fails_for_a_while(tmp_path, status):
     with Server(tmp_path) as server:
         cue = Cue(server)
         ((whole, _),) = run_ranks(on_a_remote_scene, 1, tmp_path, server.port, ())
-        ((hit, found),) = run_ranks(on_a_remote_scene, 1, tmp_path, server.port, (cue, 4, status))
+        ((hit, found),) = run_ranks(on_a_remote_scene, 1, tmp_path, server.port, (cue, 7, status))
     assert hit == whole and 'storage_outage' in found and 'bad_sample' not in found
 
 

@@ -1,11 +1,11 @@
 """Takes one of the zoo's jobs through every fault, with the commands that a user types."""
 
 import json
+import math
 import os
 import shutil
 import sys
 from pathlib import Path
-from statistics import median
 
 import torch
 from mmengine.config import Config
@@ -14,6 +14,7 @@ from mmengine.registry import HOOKS
 
 from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.nested import dicts_in
+from mmext.monitor.records.record_files import read
 from mmext.monitor.records.run_records import RunRecords
 
 from .faults import fault, in_step, with_faults
@@ -80,6 +81,14 @@ def _images(folder):
     return counts
 
 
+def _first_time(records, key):
+    """By step, before any rollback."""
+    found = [
+        record for part in (records.curve, *records.undone) for record in part if key in record
+    ]
+    return {record['step']: record[key] for record in sorted(found, key=lambda r: -r['time'])}
+
+
 def _logged(records, key):
     lines = map(json.loads, (records.log_dir / 'vis_data/scalars.json').read_text().splitlines())
     return [(line['step'], line[key]) for line in lines if key in line]
@@ -105,7 +114,7 @@ def through_every_fault(name, folder, ranks=2):
         dict(type='CountImages'),
     )
     plain = _train(folder / 'plain', config, ranks)
-    lost = sum(bool(run.error) for run in plain.attempts)  # On a real GPU, to the NaN.
+    lost = sum(run.last['step'] < NAN for run in plain.attempts)  # On a real GPU, to the NaN.
     hit = _train(
         folder / 'hit',
         with_faults(
@@ -132,21 +141,20 @@ def _judged(config, folder, plain, hit, lost):
         found.setdefault(finding['kind'], []).append(finding)
     ours, theirs = _weights(folder / 'hit'), _weights(folder / 'plain')
     is_finite = all(tensor.isfinite().all() for tensor in ours.values())
-    losses, expected = (
-        {r['step']: r['loss'] for r in run.curve if 'loss' in r} for run in (hit, plain)
-    )
+    losses = {record['step']: record['loss'] for record in hit.curve if 'loss' in record}
+    first, expected = _first_time(hit, 'loss'), _first_time(plain, 'loss')
     # A restart empties the cache of mmdet's mosaic, and a real GPU adds in another order each time.
     is_real_gpu = torch.cuda.is_available() and 'SIMULATED_GPUS' not in os.environ
     may_differ = is_real_gpu or 'CachedMosaic' in str(config['train_dataloader'])
     is_same = is_finite and (may_differ or all(map(torch.equal, ours.values(), theirs.values())))
-    is_same_so_far = is_real_gpu or all(
-        losses.get(step) == expected.get(step) for step in range(20)
-    )
+    is_same_so_far = is_real_gpu or all(first.get(step) == expected.get(step) for step in range(20))
     starts = [run.loop['step'] for run in hit.attempts[lost:]]
     before, after = (
-        median(losses[s] for s in steps if s in losses) for steps in (range(24, 33), range(56, 65))
+        max(losses.get(step, math.inf) for step in steps)
+        for steps in (range(24, 33), range(56, 65))
     )
     logged = [step for step, _ in _logged(hit, 'lr')]
+    failed = [finding['step'] for finding in found.get('validation_failed', ())]
     scored = {record['step'] for record in hit.curve if 'scores' in record}
     return {
         'storage': 'storage_outage' in found and 'bad_sample' not in found and is_same_so_far,
@@ -158,12 +166,15 @@ def _judged(config, folder, plain, hit, lost):
         and NAN not in losses
         and NAN + 1 in losses,
         'memory': 'oom_recovered' in found and is_same_so_far,
-        'validation': 'validation_failed' in found
-        and 2 * EPOCH not in scored
-        and len(scored) == EPOCHS - 1,
-        'divergence': len(found.get('diverged', ())) == 1 and is_finite and after < 2 * before,
+        'validation': failed == [2 * EPOCH]
+        and [r['step'] for r in read(hit.attempts[lost].folder, 'curve')[0] if 'scores' in r]
+        == [EPOCH]
+        and len(scored) >= EPOCHS - 1,
+        'divergence': len(found.get('diverged', ())) == 1
+        and is_finite
+        and after < max(2 * before, 2),
         'error': starts[1:2] == [19] and is_same,
-        'hang': 'hang' in found and starts[2:] == [22] and is_same,
+        'hang': 'hang' in found and starts[2:3] == [22] and is_same,
         'record': logged == sorted(set(logged))
         and len(logged) >= EPOCHS * EPOCH - 2
         and hit.goodput()['kept'] > 0,

@@ -37,7 +37,6 @@ _FEW = dict(
     num_classes=len(CLASSES),
     num_queries=12,
     num_layers=1,
-    num_feats=_NARROW // 2,
     num_groups=4,
     num_convs=1,
     stacked_convs=2,
@@ -83,18 +82,22 @@ def write_shapes(folder, part, count):
 def _smaller(size):
     if isinstance(size, list | tuple):
         return type(size)(map(_smaller, size))
-    return size // 8 if size < 0 else max(32, size // 8)
+    return size // 8 if size < 0 else max(64, size // 8 // 32 * 32)
 
 
 def _narrow(model):
+    width = 256 if model['type'] == 'DINO' else _NARROW  # Its decoder has that width built in.
     for part in dicts_in(model):
-        part.update({key: value for key, value in _FEW.items() if key in part})
+        few = _FEW | dict(num_feats=width // 2, allowed_border=-1)
+        part.update({key: value for key, value in few.items() if key in part})
         part.update({key: None for key in ('pretrained',) if key in part})
+        if part.get('std') == [1, 1, 1]:  # Only Caffe's pretrained weights can take such inputs.
+            part['std'] = [58] * 3
         if 'checkpoint' in (part.get('init_cfg') or ()):
             part['init_cfg'] = None
         for key, value in part.items():
             if key.endswith(('channels', 'embed_dims')) and isinstance(value, int):
-                part[key] = _NARROW
+                part[key] = width
     for part in dicts_in(model):
         if 'backbone' not in part:
             continue
@@ -107,11 +110,12 @@ def _narrow(model):
         if 'in_channels' in neck:
             neck['in_channels'] = widths
         for name, stage in ('decode_head', -1), ('auxiliary_head', -2), ('head', -1):
-            part.get(name, {}).update(in_channels=widths[stage])
+            if name in part:
+                part[name]['in_channels'] = widths[stage]
         if 'topk' in part.get('head', ()):
             part['head']['topk'] = (1,)
         if 'decoder' in part:
-            part['bbox_head']['embed_dims'] = _NARROW
+            part['bbox_head']['embed_dims'] = width
         if part.get('bbox_head', {}).get('type') in ('ATSSHead', 'TOODHead', 'FCOSHead'):
             part['bbox_head']['norm_cfg'] = dict(type='GN', num_groups=4)
 
@@ -128,7 +132,7 @@ def _on_shapes(dataset, toolbox, folder, part):
 
 
 def zoo_job(name, folder, images=16, epochs=2, ranks=2):
-    """The config as a dict, with the two lines. A step takes 4 of the images, or 5 for Soft Teacher's rank."""
+    """The config as a dict, with the two lines. An epoch has a step for each 4 images."""
     toolbox, file = ZOO[name]
     root = Path(find_spec(toolbox).origin).parent
     config = Config.fromfile(root / f'.mim/configs/{file}.py').to_dict()

@@ -12,10 +12,10 @@ _MEMORY = 100  # Steps, from which the usual loss and gradient follow.
 _FIRST = 9  # Steps, whose median loss is that of the start.
 _PATIENCE = 20  # Steps, in which a loss may come back by itself.
 _LEVEL = 5  # The median of this many steps is the loss at that time.
-_EXPLODED = 10  # Times the loss of the start.
-_SHOCK = 30  # Times the usual loss or gradient.
-_HARMED = 2  # Times the usual loss, after a shock.
-_LEAST = 0.02  # Of the loss of the start. Below that, a ratio of losses means little.
+_EXPLODED = 10  # Times the scale of the loss.
+_SHOCK = 300  # Times the usual gradient.
+_HARMED = 2  # Times the usual loss, after either of those.
+_LEAST = 0.02  # Of the scale. Below that, a ratio of losses means little.
 
 
 @dataclass
@@ -30,13 +30,25 @@ class LossWatch:
     since: list[tuple[float, float, float]] = field(default_factory=list)  # From that step on.
 
     def add(self, step: int, loss: float, gradient: float, rate: float) -> None:
-        if not self.onset and self.start:
-            is_odd = loss > _EXPLODED * self.start or self._is_shock(loss, gradient)
-            self.onset = step if is_odd else 0
+        if not self.onset and self.losses:
+            is_shock = gradient > _SHOCK * max(_upper(self.gradients), 1)
+            if is_shock or loss > _EXPLODED * self.scale:
+                self._suspect(step)
         if self.onset:
             self.since.append((loss, gradient, rate))
         else:
             self._remember(loss, gradient, rate)
+
+    def _suspect(self, step: int) -> None:
+        """An explosion takes a few steps, and its first is the one to leave out."""
+        histories = self.losses, self.gradients, self.rates
+        loss, gradient = 3 * abs(median(self.losses)), 10 * median(self.gradients)
+        self.onset = step
+        for _ in range(min(_LEVEL, len(self.losses) - 1)):
+            if self.losses[-1] <= loss and self.gradients[-1] <= gradient:
+                break
+            self.since.insert(0, tuple(history.pop() for history in histories))  # type: ignore[arg-type]
+            self.onset -= 1
 
     def _remember(self, *numbers: float) -> None:
         for history, number in zip((self.losses, self.gradients, self.rates), numbers, strict=True):
@@ -46,8 +58,13 @@ class LossWatch:
             self.start = median(map(abs, self.losses))
 
     @property
+    def scale(self) -> float:
+        """At least 1: a loss that is weighted by overlap, as RTMDet's is, starts near 0 and rises."""
+        return max(self.start, 1)
+
+    @property
     def usual(self) -> float:
-        return max(_upper(self.losses), _LEAST * self.start)
+        return max(_upper(self.losses), _LEAST * self.scale)
 
     @property
     def level(self) -> float:
@@ -55,38 +72,29 @@ class LossWatch:
         return median(losses[-_LEVEL:]) if losses else 0.0
 
     @property
-    def has_had_shock(self) -> bool:
-        return any(self._is_shock(loss, gradient) for loss, gradient, _ in self.since)
-
-    @property
     def is_healthy(self) -> bool:
         """Whether the weights are in order, and so were those of any earlier step."""
         if self.onset or not self.losses:
             return False
-        return self.level <= _HARMED * min(
-            self.start, max(median(self.losses), _LEAST * self.start)
-        )
-
-    def _is_shock(self, loss: float, gradient: float) -> bool:
-        return loss > _SHOCK * self.usual or gradient > _SHOCK * _upper(self.gradients) > 0
+        usual = max(median(self.losses), _LEAST * self.scale)
+        return self.level <= min(_HARMED * usual, 3 * self.scale)
 
     def is_due(self, accumulation: int) -> bool:
         """Whether a suspicion has lasted long enough to be judged."""
         return len(self.since) >= _PATIENCE + 2 * (accumulation - 1)
 
     def seems_diverged(self) -> bool:
-        if not self.has_had_shock:
-            return self.level > _EXPLODED * self.start
         # After a warm-up or a restart of the schedule, the loss may rightly be back at its start.
         has_sped_up = max(rate for *_, rate in self.since) > 2 * min(self.rates)
-        return self.level > _HARMED * max(self.usual, self.start * has_sped_up)
+        harmed = _HARMED * max(self.usual, self.scale * has_sped_up)
+        return self.level > min(harmed, _EXPLODED * self.scale)
 
     def acquit(self, has_harder_data: bool) -> None:
         """End the suspicion. With harder data, what was usual before no longer is."""
         level, since, self.onset, self.since = self.level, self.since, 0, []
-        if has_harder_data:
+        if has_harder_data and math.isfinite(level):
             self.losses, self.gradients, self.rates = [], [], []
-        start = max(self.start, level * has_harder_data)
+        start = max(self.start, level) if not self.losses else self.start
         for numbers in since[-_FIRST - 1 :]:
             if math.isfinite(sum(numbers)):
                 self._remember(*numbers)

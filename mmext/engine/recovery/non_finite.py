@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from statistics import fmean
@@ -109,6 +109,7 @@ class NonFiniteGuard:
 
     Args:
         blames_weights: Asked after too many bad batches in a row. If so, training has diverged.
+        dangerous: Steps in which an error that a NaN may have caused has ended an earlier run.
     """
 
     def __init__(
@@ -119,9 +120,11 @@ class NonFiniteGuard:
         recorder: Recorder,
         backup: BufferBackup,
         blames_weights: Callable[[], bool],
+        dangerous: Iterable[int],
     ) -> None:
         self._runner, self._sync, self._recorder = runner, sync, recorder
         self._backup, self._blames_weights = backup, blames_weights
+        self._dangerous = set(dangerous)
         self.skips = runner.resilience.on_non_finite == 'skip'
         self._wrappers = optim_wrappers(runner.optim_wrapper)
         self._terms: dict = {}  # The model's log_vars.
@@ -129,7 +132,7 @@ class NonFiniteGuard:
         self._began: float | None = None  # None between steps.
         self._defuser: WithoutNaN | None = None
         self._error: Exception | None = None  # That the model has raised on this batch.
-        self._is_left_out = self._has_rest = self.is_bad_batch = False
+        self._is_left_out = self._has_rest = self.is_bad_batch = self.has_loss = False
         self.is_skipping = False  # No batch of the step was good, so it is not averaged or logged.
         self._numbers: list[tuple[float, float]] = []  # Each good batch's loss and gradient.
         self._skips = self._scaler_skips = self._last_skip = 0
@@ -155,7 +158,8 @@ class NonFiniteGuard:
         return fmean(loss for loss, _ in self._numbers), max(size for _, size in self._numbers)
 
     def begin_batch(self, batch: DataBatch, follows_another: bool) -> None:
-        self._batch, self._has_rest, self.is_bad_batch = batch, False, False
+        self._batch = batch
+        self._has_rest = self.is_bad_batch = self.has_loss = False
         # Several optimizers, or a wrapper other than DDP, average in ways of their own.
         is_plain = self._runner.world_size == 1 or averages_gradients(self._runner.model)
         has_earlier = follows_another or is_accumulating(self._wrappers[0])
@@ -175,13 +179,20 @@ class NonFiniteGuard:
         self._keep_gradients([])
         return self._has_rest or not self.is_bad_batch
 
+    @property
+    def is_dangerous(self) -> bool:
+        return self._runner.iter + 1 in self._dangerous
+
     @contextmanager
     def defusing(self, error: Exception | None) -> Iterator[None]:
         """Around the model's step, which has raised ``error``, or has ended an earlier run."""
         self._error = error
         try:
-            with WithoutNaN() as self._defuser:
+            with WithoutNaN(tames_layers=True) as self._defuser:
                 yield
+            # On a GPU, each step of weights that have run away would otherwise cost a restart.
+            if error is None and self._defuser.replacements and self._blames_weights():
+                self._dangerous.add(self._runner.iter + 2)
         finally:
             self._defuser = self._error = None
 
@@ -204,11 +215,12 @@ class NonFiniteGuard:
         model, checked = self._runner.model, loss
         if defuser := self._defuser:
             defuser.is_on = False
-            if self._error and not defuser.has_replaced:
+            if self._error and not defuser.replacements:
                 raise CannotRepeat('the error has not come of a NaN')
-            if defuser.has_replaced:  # The loss and its terms are made up.
+            if defuser.replacements:  # The loss and its terms are made up.
                 checked = loss * math.nan
                 self._terms.update(dict.fromkeys(self._terms, checked.detach().sum()))
+        self.has_loss = True
         check = StepCheck(wrapper, checked, self._backup, self._terms, self._sync)
         if averages_gradients(model) and will_average(model) and loss.requires_grad:
             before_averaging(loss, partial(check.measure, beside_ddp=True))
@@ -251,7 +263,7 @@ class NonFiniteGuard:
         terms = {name: float(term) for name, term in self._terms.items() if _is_number(term)}
         files = describe_batch(self._batch).files
         error = None
-        if self._defuser and self._defuser.has_replaced:
+        if self._defuser and self._defuser.replacements:
             error = error_line(self._error) if self._error else 'an error that ended an earlier run'
         words = explain_non_finite(rank, step, own, terms, files, self.skips, error)
         seconds = time.perf_counter() - (self._began or 0)

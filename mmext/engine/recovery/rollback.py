@@ -1,6 +1,7 @@
 """Keeps the last healthy checkpoint, and takes training back to it after a divergence."""
 
 import copy
+import math
 import os
 import time
 from collections import deque
@@ -25,6 +26,7 @@ from mmext.compat.runners import (
     training_loss,
 )
 from mmext.compat.safe_loading import read_checkpoint, trusting
+from mmext.compat.torch_internals import norms
 from mmext.core.errors import DeliberateError, error_line, is_lost_contact
 from mmext.core.protocols import DataBatch
 from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
@@ -49,6 +51,7 @@ class KnownCheckpoint:
     name: str  # Its path if it lies outside the job's folders.
     step: int
     loss: float  # At that time, or 0.
+    size: float  # The sum of its parameters' norms.
 
 
 @dataclass
@@ -90,7 +93,7 @@ class Rollback:
         self._newest: KnownCheckpoint | None = None
         self._witnesses: deque[tuple[list[DataBatch], float]] = deque(maxlen=_WITNESSES)
         self._copies: list[DataBatch] = []
-        self._healthy_size = 0.0
+        self._counted = runner.iter  # The latest step that was not left out.
         saver.on_save = self._note_checkpoint
 
     def as_record(self) -> dict:
@@ -112,14 +115,14 @@ class Rollback:
         healthy, on_trial, own = done_on_rank_0(lambda: [self._if_present(k) for k in wanted])
         healthy = healthy or own or self._save_start()
         health.healthy, health.on_trial = healthy, on_trial or (own if own != healthy else None)
-        self._newest, self._healthy_size = own, self._weights_size()
+        self._newest = own
         self._spare()
 
     def _known(self, path: str) -> KnownCheckpoint:
         name = os.path.basename(path) if self._runner.checkpoints.folder_with(path) else path
         # Within a step's hooks, the runner has not yet counted it.
         step = self._runner.train_loop.tracker.progress.steps
-        return KnownCheckpoint(name, step, self._health.watch.level)
+        return KnownCheckpoint(name, step, self._health.watch.level, self._weights_size())
 
     def _if_present(self, known: KnownCheckpoint | str | None) -> KnownCheckpoint | None:
         return known if isinstance(known, KnownCheckpoint) and self._path_of(known) else None
@@ -136,11 +139,15 @@ class Rollback:
         except (OSError, TypeError) as error:
             runner.logger.warning(f'No rollback can come before a checkpoint: {error_line(error)}')
             name = ''
-        return KnownCheckpoint(name, runner.iter, 0) if (name := as_on_rank_0(name)) else None
+        return (
+            KnownCheckpoint(name, runner.iter, 0, self._weights_size())
+            if (name := as_on_rank_0(name))
+            else None
+        )
 
     def _note_checkpoint(self, path: str) -> None:
-        health, self._newest = self._health, self._known(path)
         if self._is_watching:
+            health, self._newest = self._health, self._known(path)
             health.on_trial = health.on_trial or self._newest
             self._spare()
 
@@ -148,7 +155,6 @@ class Rollback:
         health = self._health
         is_newer = self._newest and health.on_trial and self._newest.step > health.on_trial.step
         health.healthy, health.on_trial = health.on_trial, self._newest if is_newer else None
-        self._healthy_size = self._weights_size()
         self._spare()
 
     def _spare(self) -> None:
@@ -163,7 +169,7 @@ class Rollback:
 
     def _weights_size(self) -> float:
         trained = (p.detach() for p in self._runner.model.parameters() if p.requires_grad)
-        return float(sum(parameter.float().norm() for parameter in trained))
+        return float(sum(norms(list(trained), 2)))
 
     # Noticing a divergence
 
@@ -173,6 +179,7 @@ class Rollback:
 
     def add_step(self, loss: float, gradient: float) -> None:
         """For a step that counts, before a hook can save it."""
+        self._counted = self._runner.iter + 1
         if self._is_watching:
             rate = float(self._wrappers[0].param_groups[0]['lr'])
             self._health.watch.add(self._runner.iter + 1, loss, gradient, rate)
@@ -182,7 +189,9 @@ class Rollback:
     def after_step(self) -> None:
         """Raises ``Diverged``."""
         health, step = self._health, self._runner.iter
-        if not self._is_watching:
+        if (
+            not self._is_watching or step != self._counted
+        ):  # A step that was left out proves nothing.
             return
         accumulation = accumulation_of(self._wrappers[0])
         if health.watch.is_due(accumulation):
@@ -191,22 +200,41 @@ class Rollback:
         if is_proven and health.watch.is_healthy:
             self._promote()
 
+    def _have_weights_grown(self) -> bool:
+        healthy = self._health.healthy
+        return healthy is not None and not self._weights_size() <= 2 * healthy.size
+
     def blames_weights(self) -> bool:
         """For steps that are not finite, one after another: whether the weights have run away."""
-        has_grown = not self._weights_size() <= 2 * self._healthy_size
-        return bool(self._health.healthy and (self._health.watch.onset or has_grown))
+        return self.is_possible and bool(self._health.watch.onset or self._have_weights_grown())
+
+    def check_after_error(self) -> None:
+        """Weights that have run away can make a model raise before any loss shows it."""
+        if self._have_weights_grown():
+            self._counted = self._runner.iter
+            raise Diverged(
+                f'An error has come after step {self._counted}, and the weights have run away'
+            )
 
     def finish(self, last_batches: list[DataBatch]) -> None:
-        """Training has ended, so a suspicion cannot wait. Raises ``Diverged``."""
-        health = self._health
-        if health.watch.onset and health.healthy and last_batches:
-            # The last update has no later loss to show what it did.
-            now = self._loss_on(last_batches)
+        """Training has ended, and no later loss will show what the last updates did."""
+        health, watch = self._health, self._health.watch
+        if health.healthy and last_batches and watch.losses and self.blames_weights():
+            now, spoilt = self._loss_on(last_batches)
+            if spoilt > 2 * self._loss_on(last_batches, self._healthy_weights())[1]:
+                now = math.inf
             self._witnesses = deque([(last_batches, now)], _WITNESSES)
-            health.watch.since += [(now, 0, 0)] * (len(health.watch.since) < _PROOF) * _PROOF
-            self._judge()
+            for _ in range(_PROOF if len(watch.since) < _PROOF else 1):
+                watch.add(self._counted + 1, now, 0, watch.rates[-1])
+            if watch.onset:
+                self._judge()
         health.healthy = health.on_trial = None
         self._spare()
+
+    def _healthy_weights(self) -> dict:
+        assert self._health.healthy
+        with self._local_copy(self._health.healthy) as file:
+            return trained_weights(read_checkpoint(file, is_own=True))
 
     def _judge(self) -> None:
         """The weights are to blame if those of the healthy checkpoint do better on the same batches."""
@@ -215,13 +243,10 @@ class Rollback:
         if not (watch.seems_diverged() and healthy and witnesses):
             return watch.acquit(has_harder_data=False)
         now = sum(loss for _, loss in witnesses) / len(witnesses)
-        with self._local_copy(healthy) as file:
-            weights = trained_weights(read_checkpoint(file, is_own=True))
-        then = sum(self._loss_on(batches, weights) for batches, _ in witnesses) / len(witnesses)
-        # A shock can also undo all that was learned, and leave a loss like that of the start.
-        has_forgotten = watch.has_had_shock and then < _WORSE * min(
-            now, healthy.loss or watch.start
-        )
+        weights = self._healthy_weights()
+        then = sum(self._loss_on(batches, weights)[0] for batches, _ in witnesses) / len(witnesses)
+        # An explosion can also undo all that was learned, and leave a loss like that of the start.
+        has_forgotten = then < _WORSE * min(now, healthy.loss or watch.start)
         if not now <= _WORSE * then or has_forgotten:
             raise Diverged(
                 f'From step {watch.onset} on, the loss rose from about {watch.usual:.3g} to '
@@ -229,20 +254,24 @@ class Rollback:
             )
         return watch.acquit(has_harder_data=True)
 
-    def _loss_on(self, batches: list[DataBatch], weights: dict | None = None) -> float:
-        """The mean over all ranks. It leaves no trace in the model or the random generators."""
+    def _loss_on(self, batches: list[DataBatch], weights: dict | None = None) -> list[float]:
+        """The loss, and how many operators gave a number that is not finite, as means over the ranks.
+
+        It leaves no trace in the model or the random generators.
+        """
         model, buffers = bare_model(self._runner), BufferBackup(self._runner.model)
         batches = copy.deepcopy(batches)
         before, tensors = Snapshot(ModelParts(model), None), model.state_dict()
         others = {n: t for n, t in (weights or {}).items() if torch.is_tensor(tensors.get(n))}
         own = {name: tensors[name].to('cpu', copy=True) for name in others}
+        defuser = WithoutNaN(tames_layers=False)
         buffers.keep()
         model.train()
         try:
             with torch.no_grad(), self._wrappers[0].optim_context(model):
                 for name, tensor in others.items():
                     tensors[name].copy_(tensor)
-                with WithoutNaN():
+                with defuser:
                     loss = sum(training_loss(model, batch) for batch in batches) / len(batches)
         except Exception as error:
             if is_lost_contact(error):
@@ -254,8 +283,8 @@ class Rollback:
                 tensors[name].copy_(tensor)
             buffers.restore()
             before.restore()
-        all_reduce(mean := torch.as_tensor(loss).detach().float().clone(), 'mean')
-        return float(mean)
+        all_reduce(means := torch.tensor([float(loss), defuser.replacements]), 'mean')
+        return means.tolist()
 
     @contextmanager
     def _local_copy(self, known: KnownCheckpoint) -> Iterator[str]:
@@ -285,8 +314,11 @@ class Rollback:
         """Resumes the healthy checkpoint. The block takes the loop there, and then this saves."""
         runner, health, began = self._runner, self._health, time.monotonic()
         assert health.healthy and self._most is not None
-        last, target = runner.iter, health.healthy
-        onset, is_last_straw = health.watch.onset or last, health.rollbacks >= self._most
+        target = health.healthy
+        onset, is_last_straw = (
+            health.watch.onset or self._counted + 1,
+            health.rollbacks >= self._most,
+        )
         with self._local_copy(target) as file, trusting(True):
             record = _resume_within_a_run(runner, file, target.name)
         yield
@@ -301,6 +333,7 @@ class Rollback:
             watch, target, None, left_out, (health.rollbacks + 1) * (not is_last_straw)
         )
         self._witnesses.clear()
+        self._counted = runner.iter
         for hook in checkpoint_hooks(runner):
             hook.forget_after(runner)
         path = self._saver.write()
