@@ -124,8 +124,7 @@ class GuardedTrainLoop(ResumableLoop, NeedsNoPatches):
         if not (guards and isinstance(loop := runner.val_loop, GuardedEvalLoop)):
             return super()._run_validation()
         guards.rescue.forbid()  # EMA swaps the weights.
-        if scores := guards.validation.run(partial(loop.run_within_training, guards.validation)):
-            runner.job_log.curve.add_scores(runner.iter, scores)
+        guards.validation.run(partial(loop.run_within_training, guards.validation))
         if signal := guards.validation.signal:
             guards.stopper.stop(signal, f'in the validation after step {runner.iter}')
         return guards.come_to_rest()

@@ -64,6 +64,10 @@ class JobLog(Hook):
     def before_train(self, runner: Runner) -> None:
         self.curve.go_on_from(runner.iter)
 
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
+        if metrics and runner.monitor.training:
+            self.curve.add_scores(runner.iter, metrics)
+
     def after_train(self, runner: Runner) -> None:
         self.curve.flush()
 

@@ -10,9 +10,11 @@ from mmext.core.sizes import GIB
 from tests.engine.jobs import report, saving, state_of
 from tests.support import runs
 from tests.support.families import family_job, in_order, pictures
-from tests.support.gpu import SHRINK, at_most
+from tests.support.gpu import IS_SIMULATED, SHRINK, at_most
 from tests.support.runs import On, build
 
+# A real GPU's convolution needs more for one image than the activations of four take.
+BATCH = 4 if IS_SIMULATED else 12
 pytestmark = pytest.mark.usefixtures('without_cudnn')
 # A real GPU's RoIAlign adds in another order each time.
 with_faster_rcnn = pytest.mark.gpu(
@@ -80,7 +82,7 @@ def test_if_the_retry_fails_too_the_job_goes_on_from_its_checkpoint(tmp_path):
 def with_evaluation(mode, batch_size, **overrides):
     config = family_job('atss', 1, **overrides)
     config['model']['test_cfg'].update(score_thr=0, max_per_img=5)
-    loader = in_order(pictures(5, (1920 // SHRINK, 2304 // SHRINK)), batch_size=batch_size)
+    loader = in_order(pictures(BATCH + 1, (1920 // SHRINK, 2304 // SHRINK)), batch_size=batch_size)
     return config | {
         f'{mode}_dataloader': loader,
         f'{mode}_cfg': {},
@@ -103,9 +105,9 @@ def predictions(folder, config, method, limit=8 * GIB):
 def test_evaluation_is_retried_one_image_at_a_time(tmp_path, method, mode):
     singly = with_evaluation(mode, 1, resilience=dict(hooks=False))
     peak, expected = predictions(tmp_path / 'singly', singly, method)
-    together, _ = predictions(tmp_path / 'together', with_evaluation(mode, 4), method)
-    _, seen = predictions(tmp_path, with_evaluation(mode, 4), method, (peak + together) // 2)
-    assert seen == expected and [number for number, _ in seen] == [0, 1, 2, 3, 4]
+    together, _ = predictions(tmp_path / 'together', with_evaluation(mode, BATCH), method)
+    _, seen = predictions(tmp_path, with_evaluation(mode, BATCH), method, (peak + together) // 2)
+    assert seen == expected and [number for number, _ in seen] == list(range(BATCH + 1))
     (finding,) = (found for found in findings(tmp_path) if found['kind'].startswith('oom'))
-    assert finding['kind'] == 'oom_recovered' and len(finding['files']) == 4
+    assert finding['kind'] == 'oom_recovered' and len(finding['files']) == BATCH
     assert f'a {mode} step' in finding['message'] and 'one image at a time' in finding['message']

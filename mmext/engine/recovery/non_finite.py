@@ -243,9 +243,9 @@ class NonFiniteGuard:
             self._count_skip()
         if self.is_bad_batch:
             self._undo(wrapper)
-        elif all(agreed.finite):
+        else:  # A gradient that has overflowed is left to the scaler, but the loss tells something.
             loss, size = (total / self._runner.world_size for total in agreed.sums[:2])
-            self._numbers.append((loss / check.weight, size))
+            self._numbers.append((loss / check.weight, size if agreed.finite[1] else 0))
         if self._has_rest or (
             wrapper.should_update() and not self.is_bad_batch and all(agreed.finite)
         ):

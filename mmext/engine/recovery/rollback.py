@@ -179,10 +179,11 @@ class Rollback:
 
     def add_step(self, loss: float, gradient: float) -> None:
         """For a step that counts, before a hook can save it."""
-        self._counted = self._runner.iter + 1
+        # If it raises a suspicion, that begins with any steps before it that were not finite.
+        since, self._counted = self._counted + 1, self._runner.iter + 1
         if self._is_watching:
             rate = float(self._wrappers[0].param_groups[0]['lr'])
-            self._health.watch.add(self._runner.iter + 1, loss, gradient, rate)
+            self._health.watch.add(since, loss, gradient, rate)
         if self._copies:
             self._witnesses.append((self._copies, loss))
 

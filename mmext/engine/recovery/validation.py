@@ -39,8 +39,7 @@ class ValidationGuard:
         self._fatal_step, self._validations = fatal_step, 0
         self.signal = 0  # The one for which the last validation was left.
 
-    def run(self, validate: Callable[[], dict]) -> dict | None:
-        """The scores, or None if the validation has failed or was left for a signal."""
+    def run(self, validate: Callable[[], dict]) -> None:
         runner = self._runner
         self._validations += 1
         self._store = self._recorder.store.under(f'validation/{self._validations}')
@@ -49,9 +48,10 @@ class ValidationGuard:
         self._has_failed = runner.iter == self._fatal_step
         if self._has_failed:
             self._note_failure(None if runner.rank else 'it has ended the run before this one')
-            return None
+            return
         try:
-            return validate()
+            validate()
+            return
         except _Left:
             pass
         except Exception as error:
@@ -59,7 +59,6 @@ class ValidationGuard:
         self._unwind()
         if self._has_failed:
             self._note_failure(self._error and ' '.join(error_line(self._error).split()))
-        return None
 
     def before_batch(self) -> None:
         """The first rank to come to a batch decides for all, since a step may have collectives."""

@@ -114,7 +114,7 @@ class Precedents(NamedTuple):
         last = [attempt for attempt in earlier[-1:] if attempt.status != 'finished']
         validation = next((r['step'] for r in events(last, 'fatal') if r['of'] != 'step'), None)
         failed = len({r['step'] for r in events(restarts, 'validation_failed')})
-        logs = next((r['backends'] for r in events(last, 'logs')), {})
+        logs: dict = next((r['backends'] for r in events(last, 'logs')), {})
         return cls(steps, validation, failed, any(attempt.error for attempt in last), logs)
 
 
