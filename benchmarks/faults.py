@@ -6,23 +6,26 @@ FAMILIES names some of the zoo's, with commas. `healthy` needs URBAN_TREES, as d
 import os
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 from mmengine.config import Config
+from mmengine.runner import Runner
 
 from mmext.monitor.records.run_records import RunRecords
+from tests.engine.jobs import STEPS, job, saving
 from tests.support.faults import in_step, with_faults
 from tests.support.ordeal import FAULTS, through_every_fault
 from tests.support.ranks import ROOT, run_ranks
-from tests.support.runs import build
+from tests.support.runs import On, build
 from tests.support.zoo import ZOO, zoo_job
 
 from .common import main, table
 
 HEALTHY = 'Faster R-CNN', 'RetinaNet', 'TOOD', 'RTMDet', 'YOLOX', 'DINO'
-EPOCHS, EPOCH = 20, 8
+EPOCHS, EPOCH, MANY = 20, 8, 20_000
 
 
 def zoo() -> None:
@@ -73,7 +76,7 @@ def _compare(folder: Path, config: dict) -> list:
     stock = {key: value for key, value in config.items() if key != 'runner_type'}
     with ThreadPoolExecutor(2) as threads:
         jobs = [(folder / 'ours', config), (folder / 'stock', stock)]
-        ours, theirs = threads.map(lambda job: run_ranks(_weights, 1, *job, timeout=1800), jobs)
+        ours, theirs = threads.map(lambda one: run_ranks(_weights, 1, *one, timeout=1800), jobs)
     records = RunRecords.load(folder / 'ours')
     losses = [record['loss'] for record in records.curve if 'loss' in record]
     rollbacks = sum(finding['kind'] == 'diverged' for finding in records.findings)
@@ -87,7 +90,7 @@ def healthy() -> None:
         jobs = {}
         for name in HEALTHY:
             config = zoo_job(name, Path(scratch, name), 4 * EPOCH, EPOCHS, ranks=1)
-            jobs |= {(name, what): job for what, job in _variants(config, EPOCHS * EPOCH).items()}
+            jobs |= {(name, what): one for what, one in _variants(config, EPOCHS * EPOCH).items()}
         trees = Config.fromfile(ROOT / 'configs/urban_trees.py').to_dict()
         for seed in (0, 1):
             jobs['urban trees', f'seed {seed}'] = trees | dict(randomness=dict(seed=seed))
@@ -105,5 +108,44 @@ def healthy() -> None:
     table('Healthy runs', header, rows)
 
 
+def _seconds_of_steps(rank: int, folder: Path, has_findings: bool) -> list[float]:
+    torch.set_num_threads(1)
+    config, times = (
+        saving(job(STEPS | dict(max_iters=MANY), model=dict(type='FragileNet'), resilience={})),
+        [],
+    )
+
+    def look(runner: Runner, **_: object) -> None:
+        runner.model.spoil = 'term' if has_findings and runner.iter % 2 else None
+        times.append(time.perf_counter())
+
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    build(folder, config, [On(before_train_iter=look)]).train()
+    return [(times[first + 1999] - times[first]) / 1999 for first in (200, MANY - 2000)]
+
+
+def findings() -> None:
+    rows = []
+    for name, has_findings in dict(none=False, every_second_step=True).items():
+        with tempfile.TemporaryDirectory() as folder:
+            ((early, late),) = run_ranks(
+                _seconds_of_steps, 1, Path(folder), has_findings, timeout=900
+            )
+        rows.append(
+            [
+                name.replace('_', ' '),
+                f'{early * 1e3:.2f} ms',
+                f'{late * 1e3:.2f} ms',
+                f'{late / early:.2f}x',
+            ]
+        )
+    table(
+        f'A step of a toy, early and late in {MANY:,}',
+        ['findings', 'early', 'late', 'growth'],
+        rows,
+    )
+
+
 if __name__ == '__main__':
-    main(zoo, healthy)
+    main(zoo, healthy, findings)

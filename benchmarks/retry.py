@@ -4,6 +4,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -93,13 +94,15 @@ def _retry(runner: Runner, patches: Patches) -> TrainingRetry:
     # The guard against bad steps copies the buffers, with the retry or without.
     no_buffers = BufferBackup(torch.nn.Module())
     parts = build_retry_parts(runner, patches, None)
-    return TrainingRetry(runner, patches, *parts, no_buffers, lambda: None)
+    return TrainingRetry(runner, patches, *parts, no_buffers, SimpleNamespace(skips=False))
 
 
 def _step_seconds(rank: int, folder: str, name: str, steps: int) -> list[tuple[bool, float, float]]:
     """For each step: whether the retry stood by, its seconds, and those outside the model's step."""
     torch.set_num_threads(1)
-    runner = build(Path(folder), _job(name, steps, 2, (64, 96), on_oom='raise'))
+    runner = build(
+        Path(folder), _job(name, steps, 2, (64, 96), on_oom='raise', on_non_finite='raise')
+    )
     # One block of each pair has the retry.
     pairs = np.tile([True, False], (steps // _BLOCK // 2, 1))
     order = np.random.default_rng(0).permuted(pairs, axis=1).ravel()

@@ -150,6 +150,8 @@ def _model_bytes(config: Config, dry_run: DryRun, world_size: int) -> tuple[dict
         parts['gradients'] *= not are_views
     # Without accumulation the gradients are freed between steps, and the dry run counts them.
     kept = dict(parts, gradients=parts['gradients'] * dry_run.accumulates)
+    if dry_run.accumulates:  # ResilientRunner keeps a copy of them, in case a batch is bad.
+        kept['copy'] = parts.get('buckets', parts['gradients'])
     return parts, sum(kept.values()) + buffers
 
 

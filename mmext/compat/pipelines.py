@@ -3,10 +3,13 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from types import FrameType
 
 from mmengine.model import ImgDataPreprocessor
 from torch import Tensor, nn
+
+from .patches import process_patches
 
 _ENTRIES = ('__call__', '__getitem__')
 Pipeline = Callable | Sequence  # A transform, a Compose, or a list of those.
@@ -57,6 +60,24 @@ def refuse_to_drop_bands(model: nn.Module) -> None:
         swaps = isinstance(module, ImgDataPreprocessor) and module._channel_conversion
         if swaps and _check_channels not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_check_channels)
+
+
+@cache
+def refuse_to_drop_bands_in_any_model() -> None:
+    """For a dataset that a script has built, whose model mmext never gets to see."""
+
+    def forward(
+        stock: Callable,
+        preprocessor: ImgDataPreprocessor,
+        data: dict,
+        *args: object,
+        **kwargs: object,
+    ) -> dict:
+        if preprocessor._channel_conversion:
+            _check_channels(preprocessor, (data,))
+        return stock(preprocessor, data, *args, **kwargs)
+
+    process_patches.wrap(ImgDataPreprocessor, 'forward', forward)
 
 
 def _check_channels(preprocessor: ImgDataPreprocessor, arguments: tuple) -> None:

@@ -74,10 +74,14 @@ def needing_no_patches() -> Iterator[None]:
         _unpatched_blocks.pop()
 
 
+def needs_patches() -> bool:
+    return not _unpatched_blocks
+
+
 def at_every_run(event: Event, action: Callable[[Runner], None]) -> None:
     """For a sampler or a dataset, which is given no Runner and cannot count on a hook of mmext's."""
     _actions[event][action] = None
-    if not _unpatched_blocks:
+    if needs_patches():
         _patch_runtime_info(event)
 
 
@@ -121,7 +125,7 @@ def with_mean_batch_size(runner: Runner, factor: float = 1) -> Iterator[None]:
 
 def let_runner_scale_lr_by_mean_batch() -> None:
     """No hook runs between building the sampler and scaling, so a hook cannot do this."""
-    if not _unpatched_blocks:
+    if needs_patches():
         _patch_scale_lr()
 
 

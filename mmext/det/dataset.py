@@ -11,8 +11,8 @@ from mmengine.config import Config
 from mmengine.dataset import BaseDataset, Compose, force_full_init
 from mmengine.structures import BaseDataElement
 
-from mmext.compat.pipelines import all_transforms
-from mmext.compat.stock_runner import at_every_run
+from mmext.compat.pipelines import all_transforms, refuse_to_drop_bands_in_any_model
+from mmext.compat.stock_runner import at_every_run, needs_patches
 from mmext.core.log import get_logger
 from mmext.core.nested import flatten
 from mmext.geo.io.scene import Scene
@@ -47,6 +47,8 @@ class CachedRasterDataset(TileDataset, BaseDetDataset):
         prefix = dict(img=self._prefix)
         BaseDetDataset.__init__(self, data_root=self._root, data_prefix=prefix, **options)
         at_every_run('before_run', prepare_run)
+        if needs_patches():
+            refuse_to_drop_bands_in_any_model()
 
     @property
     def pipeline(self) -> Compose:

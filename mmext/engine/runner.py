@@ -346,9 +346,9 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             nullcontext() if self._is_training else self._loaded.loading(self.model),
             naming_unlisted_classes(source),
         ):
-            checkpoint = self.storage.call(
-                partial(super().load_checkpoint, filename, *args, **kwargs), source
-            )
+            load = partial(super().load_checkpoint, filename, *args, **kwargs)
+            # A machine that cannot reach a published model would only wait in vain.
+            checkpoint = load() if '://' in str(filename) else self.storage.call(load, source)
         self.checkpoints.drop_downloads()
         self._stamp = origin_stamp(checkpoint.get('meta', {}))
         if not self._is_training:  # The user's script may go on to train.

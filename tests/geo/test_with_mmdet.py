@@ -6,6 +6,7 @@ import pytest
 import torch
 from mmcv.transforms import BaseTransform, Compose
 from mmdet.apis import inference_detector, init_detector
+from mmdet.models import DetDataPreprocessor
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
 from shapely import box
@@ -120,6 +121,13 @@ def test_yolox_colour_step_changes_three_of_four_bands(tmp_path, pixels):
     three = augmented([1, 2, 3])
     assert (three != pixels[..., :3]).any()
     np.testing.assert_array_equal(augmented([1, 2, 3, 4]), np.dstack([three, pixels[..., 3]]))
+
+
+def test_a_script_that_calls_such_a_preprocessor_by_itself_is_refused(tmp_path, pixels):
+    preprocessor = DetDataPreprocessor(bgr_to_rgb=True)
+    tile = tiles(tmp_path, bands=None, pipeline=[PIPELINE[0], dict(type='PackDetInputs')])[0]
+    with pytest.raises(ValueError, match="bgr_to_rgb keeps only 3 of the tiles' 4 channels"):
+        preprocessor(dict(inputs=[tile['inputs']], data_samples=[tile['data_samples']]))
 
 
 def test_preprocessor_that_drops_the_fourth_band_is_refused(tmp_path, config):

@@ -114,7 +114,11 @@ def cost_of_a_step(rank, folder):
                 (launches.value, waits.value)
             )
         )
-        build(folder, family_job('rtmdet', 4, resilience=dict(on_oom=on_oom)), [note]).train()
+        build(
+            folder,
+            family_job('rtmdet', 4, resilience=dict(on_oom=on_oom, on_non_finite='raise')),
+            [note],
+        ).train()
         costs[on_oom] = torch.tensor(counts[3]) - torch.tensor(counts[2])
     return (costs['retry'] - costs['raise']).tolist()
 

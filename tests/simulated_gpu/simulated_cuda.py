@@ -4,6 +4,7 @@ import ctypes
 import os
 import sys
 import time
+from contextlib import nullcontext
 from importlib.util import spec_from_file_location
 from itertools import takewhile
 from pathlib import Path
@@ -118,6 +119,8 @@ def _install_cuda():
         get_device_capability=lambda device=None: (9, 0),
         is_bf16_supported=lambda including_emulation=True: True,
         current_stream=lambda device=None: stream,
+        Stream=type('Stream', (), dict(__init__=_nothing)),
+        stream=lambda _: nullcontext(),
         is_current_stream_capturing=lambda: False,
         synchronize=_wait,
         set_sync_debug_mode=lambda mode: setattr(_shared('warns'), 'value', mode == 'warn'),

@@ -9,7 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 
 import torch
 from mmengine.runner import Runner
@@ -35,6 +35,9 @@ class Rescue:
     def __init__(self, runner: Runner, saver: Saver, store: JobStore) -> None:
         self._runner, self._saver, self._store = runner, saver, store.under('rescue')
         self._main_thread = threading.get_ident()
+        # On a GPU, a collective may hold up the main thread's stream, and the making of another.
+        self._device = next(runner.model.parameters()).device
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == 'cuda' else None
         self._lock = threading.Lock()
         self._undo: Callable[[], None] | None = None
         self._since = 0.0  # When the main thread last made progress.
@@ -105,8 +108,7 @@ class Rescue:
                 if runner.rank:
                     return _send(store, runner, state)
                 states = [state, *_receive(store, runner.world_size)]
-                device = next(runner.model.parameters()).device
-                path = self._saver.write(join_rank_states(states, device))
+                path = self._saver.write(join_rank_states(states, self._device))
                 runner.checkpoints.wait()
                 runner.monitor.status.note('rescue', since=self._since)
                 runner.logger.error(
@@ -129,7 +131,9 @@ class Rescue:
             places.append((id(frame), frame.f_lasti))
             stands_still = self._is_parked or places[-3:] == places[-1:] * 3
             with self._lock:
-                self._is_taken = stands_still and bool(self._undo) and self._runner.iter == step
+                # A hook may run a validation, in which EMA has swapped the weights.
+                is_fit = bool(self._undo) and not self._runner.is_validating
+                self._is_taken = stands_still and is_fit and self._runner.iter == step
             return self._is_taken or self._is_parked
 
         if not (_wait_for(is_at_rest, PATIENCE, _LOOK) and self._is_taken and self._undo):
@@ -138,13 +142,10 @@ class Rescue:
 
     @contextmanager
     def _beside_the_main_thread(self) -> Iterator[None]:
-        """On a GPU, the main thread's stream may be held up by a collective."""
-        device = next(self._runner.model.parameters()).device
-        with ExitStack() as stack:
-            if device.type == 'cuda':
-                torch.cuda.set_device(device)
-                if not self._is_parked or self._runner.world_size > 1:
-                    stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             yield
 
 

@@ -53,6 +53,10 @@ class KnownCheckpoint:
     loss: float  # At that time, or 0.
     size: float  # The sum of its parameters' norms.
 
+    @property
+    def is_own(self) -> bool:
+        return os.sep not in self.name
+
 
 @dataclass
 class Health:
@@ -119,7 +123,11 @@ class Rollback:
         self._spare()
 
     def _known(self, path: str) -> KnownCheckpoint:
-        name = os.path.basename(path) if self._runner.checkpoints.folder_with(path) else path
+        name = (
+            os.path.basename(path)
+            if self._runner.checkpoints.folder_with(path)
+            else os.path.abspath(path)
+        )
         # Within a step's hooks, the runner has not yet counted it.
         step = self._runner.train_loop.tracker.progress.steps
         return KnownCheckpoint(name, step, self._health.watch.level, self._weights_size())
@@ -235,7 +243,7 @@ class Rollback:
     def _healthy_weights(self) -> dict:
         assert self._health.healthy
         with self._local_copy(self._health.healthy) as file:
-            return trained_weights(read_checkpoint(file, is_own=True))
+            return trained_weights(read_checkpoint(file, is_own=self._health.healthy.is_own))
 
     def _judge(self) -> None:
         """The weights are to blame if those of the healthy checkpoint do better on the same batches."""
@@ -320,7 +328,7 @@ class Rollback:
             health.watch.onset or self._counted + 1,
             health.rollbacks >= self._most,
         )
-        with self._local_copy(target) as file, trusting(True):
+        with self._local_copy(target) as file, trusting(target.is_own):
             record = _resume_within_a_run(runner, file, target.name)
         yield
 
