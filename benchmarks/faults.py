@@ -52,6 +52,7 @@ def zoo() -> None:
 
 def _weights(rank: int, folder: Path, config: dict) -> dict:
     torch.set_num_threads(1)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     return {
         name: t.numpy().tobytes() for name, t in build(folder, config).train().state_dict().items()
     }

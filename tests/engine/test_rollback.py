@@ -135,6 +135,24 @@ def test_steps_that_are_not_finite_are_put_down_to_weights_that_have_run_away(tm
     assert re.match('10 steps in a row.* leaves out steps 31 to', diverged(tmp_path)[0]['message'])
 
 
+def test_weights_so_wrong_that_the_loss_is_0_are_rolled_back(tmp_path):
+    """As RTMDet's is, once none of its boxes overlaps a label."""
+
+    def blind(runner):
+        is_lost = lambda: runner.model.layers[3].weight.abs().max() > 5  # noqa: E731
+        runner.model.register_forward_hook(lambda *c: dict(loss=c[-1]['loss'] * (not is_lost())))
+
+    train(
+        0,
+        tmp_path,
+        long_job('epochs', in_step('with_rate', 33, rate=300)),
+        [On(before_train=blind)],
+    )
+    assert re.search(
+        'the loss collapsed.* leaves out steps 33 to', diverged(tmp_path)[0]['message']
+    )
+
+
 def test_an_error_that_follows_a_runaway_is_rolled_back_by_the_next_run(tmp_path):
     def refuse_large_weights(runner, **_):
         assert runner.model.layers[3].weight.abs().max() < 100, 'no proposal'
@@ -210,4 +228,4 @@ def test_a_noisy_loss_that_falls_never_seems_diverged(seed):
         watch.add(step, loss, loss * rng.lognormal(0, 1), 0.01)
         if watch.is_due(1):
             assert not watch.seems_diverged()
-            watch.acquit(has_harder_data=False)
+            watch.acquit(has_other_data=False)

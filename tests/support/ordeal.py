@@ -172,7 +172,7 @@ def _judged(config, folder, plain, hit, lost):
         and len(scored) >= EPOCHS - 1,
         'divergence': len(found.get('diverged', ())) == 1
         and is_finite
-        and after < max(2 * before, 2),
+        and before / 100 < after < max(2 * before, 2),
         'error': starts[1:2] == [19] and is_same,
         'hang': 'hang' in found and starts[2:3] == [22] and is_same,
         'record': logged == sorted(set(logged))

@@ -14,6 +14,7 @@ _PATIENCE = 20  # Steps, in which a loss may come back by itself.
 _LEVEL = 5  # The median of this many steps is the loss at that time.
 _EXPLODED = 10  # Times the scale of the loss.
 _SHOCK = 300  # Times the usual gradient.
+_COLLAPSED = 1e-3  # Times the usual loss. Boxes that overlap no label can have a loss of 0.
 _HARMED = 2  # Times the usual loss, after either of those.
 _LEAST = 0.02  # Of the scale. Below that, a ratio of losses means little.
 
@@ -26,13 +27,15 @@ class LossWatch:
     losses: list[float] = field(default_factory=list)  # Of the latest steps that were in order.
     gradients: list[float] = field(default_factory=list)
     rates: list[float] = field(default_factory=list)
-    onset: int = 0  # The step that has raised a suspicion, if there is one.
+    onset: int = 0  # The first step under suspicion, if there is one.
+    trigger: int = 0  # The step that has raised it.
     since: list[tuple[float, float, float]] = field(default_factory=list)  # From that step on.
 
     def add(self, step: int, loss: float, gradient: float, rate: float) -> None:
         if not self.onset and self.losses:
             is_shock = gradient > _SHOCK * max(_upper(self.gradients), 1)
-            if is_shock or loss > _EXPLODED * self.scale:
+            lately = median([*self.losses[1 - _LEVEL :], loss])
+            if is_shock or loss > _EXPLODED * self.scale or self._is_collapsed(lately):
                 self._suspect(step)
         if self.onset:
             self.since.append((loss, gradient, rate))
@@ -43,12 +46,16 @@ class LossWatch:
         """An explosion takes a few steps, and its first is the one to leave out."""
         histories = self.losses, self.gradients, self.rates
         loss, gradient = 3 * abs(median(self.losses)), 10 * median(self.gradients)
-        self.onset = step
+        self.onset = self.trigger = step
         for _ in range(min(_LEVEL, len(self.losses) - 1)):
-            if self.losses[-1] <= loss and self.gradients[-1] <= gradient:
+            is_usual = self.losses[-1] <= loss and self.gradients[-1] <= gradient
+            if is_usual and not self._is_collapsed(self.losses[-1]):
                 break
             self.since.insert(0, tuple(history.pop() for history in histories))  # type: ignore[arg-type]
             self.onset -= 1
+
+    def _is_collapsed(self, loss: float) -> bool:
+        return abs(loss) < _COLLAPSED * median(self.losses)
 
     def _remember(self, *numbers: float) -> None:
         for history, number in zip((self.losses, self.gradients, self.rates), numbers, strict=True):
@@ -83,16 +90,19 @@ class LossWatch:
         """Whether a suspicion has lasted long enough to be judged."""
         return len(self.since) >= _PATIENCE + 2 * (accumulation - 1)
 
+    def has_collapsed(self) -> bool:
+        return self._is_collapsed(self.level)
+
     def seems_diverged(self) -> bool:
         # After a warm-up or a restart of the schedule, the loss may rightly be back at its start.
         has_sped_up = max(rate for *_, rate in self.since) > 2 * min(self.rates)
         harmed = _HARMED * max(self.usual, self.scale * has_sped_up)
         return self.level > min(harmed, _EXPLODED * self.scale)
 
-    def acquit(self, has_harder_data: bool) -> None:
-        """End the suspicion. With harder data, what was usual before no longer is."""
+    def acquit(self, has_other_data: bool) -> None:
+        """End the suspicion. With other data, what was usual before no longer is."""
         level, since, self.onset, self.since = self.level, self.since, 0, []
-        if has_harder_data and math.isfinite(level):
+        if has_other_data and math.isfinite(level):
             self.losses, self.gradients, self.rates = [], [], []
         start = max(self.start, level) if not self.losses else self.start
         for numbers in since[-_FIRST - 1 :]:

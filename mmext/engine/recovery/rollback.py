@@ -209,9 +209,9 @@ class Rollback:
         if is_proven and health.watch.is_healthy:
             self._promote()
 
-    def _have_weights_grown(self) -> bool:
+    def _have_weights_grown(self, times: float = 2) -> bool:
         healthy = self._health.healthy
-        return healthy is not None and not self._weights_size() <= 2 * healthy.size
+        return healthy is not None and not self._weights_size() <= times * healthy.size
 
     def blames_weights(self) -> bool:
         """For steps that are not finite, one after another: whether the weights have run away."""
@@ -249,8 +249,13 @@ class Rollback:
         """The weights are to blame if those of the healthy checkpoint do better on the same batches."""
         watch, healthy = self._health.watch, self._health.healthy
         witnesses, self._witnesses = self._witnesses, deque(maxlen=_WITNESSES)
+        if watch.has_collapsed() and self._have_weights_grown(1.25):
+            raise Diverged(
+                f'From step {watch.onset} on, the weights grew and the loss collapsed from about '
+                f'{watch.usual:.3g} to {watch.level:.3g}'
+            )
         if not (watch.seems_diverged() and healthy and witnesses):
-            return watch.acquit(has_harder_data=False)
+            return watch.acquit(has_other_data=watch.has_collapsed())
         now = sum(loss for _, loss in witnesses) / len(witnesses)
         weights = self._healthy_weights()
         then = sum(self._loss_on(batches, weights)[0] for batches, _ in witnesses) / len(witnesses)
@@ -261,7 +266,7 @@ class Rollback:
                 f'From step {watch.onset} on, the loss rose from about {watch.usual:.3g} to '
                 f'{now:.3g}, on batches where the weights of step {healthy.step} have {then:.3g}'
             )
-        return watch.acquit(has_harder_data=True)
+        return watch.acquit(has_other_data=True)
 
     def _loss_on(self, batches: list[DataBatch], weights: dict | None = None) -> list[float]:
         """The loss, and how many operators gave a number that is not finite, as means over the ranks.
@@ -335,7 +340,8 @@ class Rollback:
         watch = Health.from_record(record.get('health')).watch
         # The gradient that did it may be that of any batch of the update before.
         first = max(target.step + 1, onset - accumulation_of(self._wrappers[0]))
-        steps = first, max(first, min(onset + 2 * 4**health.rollbacks, runner.max_iters))
+        trigger = health.watch.trigger if health.watch.onset else onset
+        steps = first, max(first, min(trigger + 2 * 4**health.rollbacks, runner.max_iters))
         left_out = health.left_out + [steps] * (not is_last_straw)
         # The way on after a stop is an edit to the config, which gets its own rollbacks.
         self._health = Health(
