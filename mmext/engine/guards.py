@@ -95,6 +95,7 @@ class StepGuards:
             patches.set(wrapper, 'batches', len(tracker.ranks))
         self.batches: list[DataBatch] = []  # Of the latest step.
         self._first_undos: list[Callable] = []
+        self._counts: list[Callable] = []
         self._hook_error: Exception | None = None
         self._outage_ended = 0.0
 
@@ -118,7 +119,7 @@ class StepGuards:
         runner, tracker, results = self._runner, self._tracker, []
         self.batches = split(batch, tracker.sizes) or [batch, *tracker.batches[1:]]
         self.rollback.before_step(self.batches)
-        counts = [wrapper.counts_now() for wrapper in self._wrappers]
+        self._counts = [wrapper.counts_now() for wrapper in self._wrappers]
         for rank, own in zip(tracker.ranks, self.batches, strict=True):
             if is_later := rank != tracker.ranks[0]:
                 self._first_undos = self._first_undos or self._undos()
@@ -128,7 +129,7 @@ class StepGuards:
             self.non_finite.begin_batch(own, is_later)
             for wrapper in self._wrappers:
                 wrapper.is_last_batch = rank == tracker.ranks[-1]
-            self.rescue.allow(partial(self._undo_step, counts))
+            self.rescue.allow(self._undo_step)
             outputs = self._train_on(step, own, *args, **kwargs)
             results.append((self.non_finite.is_bad_batch, outputs))
         self.rescue.forbid()
@@ -164,8 +165,8 @@ class StepGuards:
         snapshot = [self.retry.snapshot.restore] if self.retry and self.retry.snapshot else []
         return [*snapshot, self._buffers.restore, self.non_finite.restore_gradients]
 
-    def _undo_step(self, counts: list[Callable]) -> None:
-        for undo in (*(self._first_undos or self._undos()), *counts):
+    def _undo_step(self) -> None:
+        for undo in (*(self._first_undos or self._undos()), *self._counts):
             undo()
 
     def backward(self, wrapper: OptimWrapper, loss: torch.Tensor, run: Callable[[], None]) -> None:
@@ -226,8 +227,8 @@ class StepGuards:
         """For a rollback, which may come between two batches of a step."""
         self.rescue.forbid()
         self._first_undos = []
-        for wrapper in self._wrappers:
-            wrapper.is_last_batch = True
+        for go_back in self._counts:
+            go_back()
 
     def come_to_rest(self) -> None:
         """The job is between two steps, and could be saved as it is."""

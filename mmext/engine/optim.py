@@ -25,12 +25,13 @@ class GuardedOptimWrapper(BaseOptimWrapper):
 
     # A step is this many batches, and counts as one. The last is the one that may update.
     batches, is_last_batch = 1, True
+    _awaits_batches = False  # Some models call step and zero_grad without asking should_update.
 
     def backward(self, loss: torch.Tensor, *args: object, **kwargs: object) -> None:
         def run() -> None:
-            backward(loss, *args, **kwargs)
-            if not self.is_last_batch:
-                self._inner_count -= 1
+            backward(loss if self.batches == 1 else loss / self.batches, *args, **kwargs)
+            self._awaits_batches = not self.is_last_batch
+            self._inner_count -= self._awaits_batches
 
         backward = super().backward
         if self.guards:
@@ -38,8 +39,9 @@ class GuardedOptimWrapper(BaseOptimWrapper):
         else:
             run()
 
-    def scale_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        return super().scale_loss(loss if self.batches == 1 else loss / self.batches)
+    def zero_grad(self, *args: object, **kwargs: object) -> None:
+        if not self._awaits_batches:
+            super().zero_grad(*args, **kwargs)
 
     def should_update(self) -> bool:
         return self.is_last_batch and super().should_update()
@@ -49,12 +51,19 @@ class GuardedOptimWrapper(BaseOptimWrapper):
 
     def counts_now(self) -> Callable[[], None]:
         """Between steps. The result takes the wrapper back to here."""
-        return partial(self.__dict__.update, _inner_count=self._inner_count, is_last_batch=True)
+        return partial(
+            self.__dict__.update,
+            _inner_count=self._inner_count,
+            is_last_batch=True,
+            _awaits_batches=False,
+        )
 
     def step(self, *args: object, **kwargs: object) -> None:
         self.guarded_step(super().step, *args, **kwargs)
 
     def guarded_step(self, step: Callable, *args: object, **kwargs: object) -> None:
+        if self._awaits_batches:
+            return
         if self.guards:
             self.guards.update(partial(step, *args, **kwargs))
         else:

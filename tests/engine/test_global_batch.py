@@ -5,13 +5,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mmengine.registry import MODELS
 
 from mmext.core.errors import JobStopped
 from mmext.engine.resume.global_batch import divide, join, split
 from tests.support.faults import fault, in_step, with_faults
 from tests.support.ranks import run_ranks
 from tests.support.runs import build, log_text
-from tests.support.toy import toy_loader
+from tests.support.toy import ToyNet, toy_loader
 
 from .jobs import EPOCHS, STEPS, both_loops, edited, job, resuming, train
 
@@ -112,6 +113,35 @@ def test_a_stop_and_a_nan_within_steps_of_several_batches(tmp_path, end):
     assert len(rest.batches) == 14 and rest.state == train(0, tmp_path / 'b', config).state
 
 
+@MODELS.register_module(force=True)
+class UpdatesByItself(ToyNet):
+    def train_step(self, data, optim_wrapper):
+        loss, terms = self.parse_losses(self(**data, mode='loss'))
+        optim_wrapper.zero_grad()
+        optim_wrapper.backward(loss)
+        optim_wrapper.step()
+        return terms
+
+
+def test_a_model_that_updates_by_itself_does_so_once_a_step(tmp_path):
+    config = job(STEPS, resilience=dict(global_batch=6), randomness=dict(seed=0))
+    config['optim_wrapper']['accumulative_counts'] = 1
+    own = train(0, tmp_path / 'a', config | dict(model=dict(type='UpdatesByItself')))
+    assert own.state == train(0, tmp_path / 'b', config).state
+
+
+@MODELS.register_module(force=True)
+class PooledNet(ToyNet):
+    def __init__(self):
+        super().__init__()
+        self.layers.insert(1, torch.nn.AdaptiveAvgPool2d(1))
+
+
+def test_batch_norm_after_global_pooling_never_gets_one_image(tmp_path):
+    config = job(STEPS, model=dict(type='PooledNet'), resilience=dict(global_batch=4))
+    assert {len(batch) for batch in train(0, tmp_path, config).batches} == {2}
+
+
 def test_what_cannot_be_kept_is_refused(tmp_path):
     batches = dict(type='MultiDataAspectRatioBatchSampler')
     config = job(
@@ -125,7 +155,7 @@ def test_what_cannot_be_kept_is_refused(tmp_path):
 @given(st.integers(1, 64), st.integers(1, 64), st.integers(1, 32))
 def test_no_batch_grows_and_the_total_is_near(before, after, size):
     wanted = before * size / after
-    batches, each = divide(wanted, size, is_fixed=False)
+    batches, each = divide(wanted, size)
     assert 1 <= each <= size and abs(batches * each - wanted) <= max(1, 0.15 * wanted)
     assert before % after or (batches, each) == (before // after, size)
 

@@ -2,17 +2,19 @@
 
 import re
 import signal
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from mmengine.registry import MODELS
 
 from mmext.core.errors import DeliberateError, JobStopped
 from mmext.engine.recovery.divergence import LossWatch
 from tests.support.faults import fault, in_step, with_faults, with_loss_times
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, scalars
-from tests.support.toy import toy_loader
+from tests.support.toy import ToyNet, toy_loader
 
 from .jobs import EPOCHS, STEPS, edited, job, report, saving, state_of, states, train
 
@@ -165,6 +167,78 @@ def test_an_error_that_follows_a_runaway_is_rolled_back_by_the_next_run(tmp_path
         train(0, tmp_path, config, hooks)
     train(0, tmp_path, config, hooks)
     assert 'leaves out steps 33 to' in diverged(tmp_path)[0]['message']
+
+
+@MODELS.register_module(force=True)
+class OwnStep(ToyNet):
+    """Its ``forward`` takes no mode."""
+
+    def forward(self, inputs, number):
+        return super().forward(inputs, number, 'loss')
+
+    def train_step(self, data, optim_wrapper):
+        loss, terms = self.parse_losses(self(**data))
+        optim_wrapper.update_params(loss)
+        return terms
+
+
+def growing(runner, **_):
+    """The weights grow several times near the end, with no harm to the loss: BatchNorm follows."""
+    if runner.iter == 65:
+        for parameter in runner.model.layers[0].parameters():
+            parameter.data *= 20
+
+
+@pytest.mark.parametrize(
+    'config',
+    [
+        long_job('epochs', in_step('with_loss_times', 72, factor=0)),
+        long_job(model=dict(type='OwnStep')),
+        long_job('epochs', fault('fail', 68)),
+    ],
+    ids=['a last batch without a loss', 'a step of its own', 'an unrelated error'],
+)
+def test_weights_that_have_only_grown_are_left_alone(tmp_path, config):
+    with suppress(RuntimeError):
+        train(0, tmp_path, config, [On(before_train_iter=growing)])
+    train(0, tmp_path, config | dict(custom_hooks=config['custom_hooks'][:1]))
+    assert diverged(tmp_path) == [] and 'iter_72.pth' in names(tmp_path)
+
+
+def test_a_model_with_a_step_of_its_own_is_rolled_back_too(tmp_path):
+    train(0, tmp_path, long_job('epochs', JOLT, model=dict(type='OwnStep')))
+    assert len(diverged(tmp_path)) == 1 and list(tmp_path.glob('*/rolled_back/iter_*.pth'))
+
+
+def test_checkpoints_become_healthy_again_after_the_loss_has_gained_a_term(tmp_path):
+    def add_term(runner):
+        runner.model.register_forward_hook(
+            lambda *c: dict(loss=c[-1]['loss'] + 15 * (runner.iter > 11))
+        )
+
+    config = long_job(
+        'steps', in_step('with_rate', 190, rate=300), train_cfg=STEPS | dict(max_iters=220)
+    )
+    train(0, tmp_path, config, [On(before_train=add_term)])
+    assert diverged(tmp_path)[0]['back_to'] == 180
+
+
+def test_checkpoints_from_before_max_keep_ckpts_stay(tmp_path):
+    config = saving(long_job(train_cfg=EPOCHS), interval=1)
+    train(0, tmp_path, config)
+    train(
+        0,
+        tmp_path,
+        saving(edited(config, {'train_cfg.max_epochs': 5}), interval=1, max_keep_ckpts=1),
+    )
+    assert names(tmp_path) == [f'epoch_{number}.pth' for number in (1, 2, 3, 5)]
+
+
+def test_a_hook_that_cannot_save_before_the_first_step_does_no_harm(tmp_path):
+    def divide(runner, checkpoint):
+        checkpoint['mean'] = 1 / runner.iter
+
+    assert len(train(0, tmp_path, long_job(), [On(before_save_checkpoint=divide)]).batches) == 72
 
 
 def harder_data(runner, data_batch, **_):

@@ -26,6 +26,8 @@ class _HeldRemovals:
 class SafeCheckpointHook(CheckpointHook):
     """Saves through ``runner.checkpoints``, which only ``ResilientRunner`` has."""
 
+    _held = _HeldRemovals()  # Each hook gets its own as training begins.
+
     def before_train(self, runner: Runner) -> None:
         """In place of the stock method, which takes any s3:// for Petrel and knows no gs://."""
         folder = runner.checkpoints.folder_of(self)
@@ -51,12 +53,10 @@ class SafeCheckpointHook(CheckpointHook):
         self._held = _HeldRemovals()
         self._held.paths += map(self.filename_tmpl.format, steps[:-most])
 
-    def has_let_go(self, name: str) -> bool:
-        """Whether that is one of its checkpoints, and ``max_keep_ckpts`` has no room for it."""
-        steps = {
-            n for n in map(int, re.findall(r'\d+', name)) if self.filename_tmpl.format(n) == name
-        }
-        return self.max_keep_ckpts > 0 and bool(steps - set(self.keep_ckpt_ids))
+    @property
+    def going(self) -> set[str]:
+        """The checkpoints that go once the save that is under way has ended."""
+        return set(map(os.path.basename, self._held.paths))
 
     def forget_after(self, runner: Runner) -> None:
         """Training has gone back, and the checkpoints past its new place are about to go."""
@@ -93,7 +93,7 @@ class SafeCheckpointHook(CheckpointHook):
             self.file_backend = backend
         best = vars(self).get('best_ckpt_path_dict', {}).values()
         kept = filter(None, [self.last_ckpt, vars(self).get('best_ckpt_path'), *best])
-        old = set(map(os.path.basename, self._held.paths)) - set(map(os.path.basename, kept))
+        old = self.going - set(map(os.path.basename, kept))
         self._held.paths.clear()
         for name in old if runner.rank == 0 else ():
             runner.checkpoints.remove(runner.checkpoints.folder_of(self), name)

@@ -40,6 +40,7 @@ class Checkpoints:
         self._unclaimed: tuple[str | None, dict | None] | None = None
         self.on_complete_save: Callable[[str], None] | None = None
         self.spared: set[str] = set()  # Names that a rollback may need, and `remove` leaves alone.
+        self.overdue: set[str] = set()  # Those of them that it has been asked for.
 
     # Folders, on any rank
 
@@ -125,6 +126,7 @@ class Checkpoints:
 
         def attempt() -> None:
             self.claim()
+            self.overdue.discard(name)  # It is a new checkpoint now.
             with saving(), folder.writing(name) as file:
                 save(file)
 
@@ -134,8 +136,18 @@ class Checkpoints:
             self.drop_downloads()
 
     def remove(self, folder: Folder, name: str) -> None:
-        if name not in self.spared:
+        if name in self.spared:
+            self.overdue.add(name)
+        else:
             self._runner.storage.call(partial(folder.remove, name), folder.path(name))
+
+    def spare(self, names: set[str]) -> None:
+        """On any rank. Those that are spared no longer go now, if they were due to."""
+        self.spared, due = names, self.overdue - names
+        self.overdue &= names
+        for name in due if self._runner.rank == 0 else ():
+            for folder in self.saving:
+                self.remove(folder, name)
 
     def names_in(self, folder: Folder) -> set[str]:
         return set(self._runner.storage.call(folder.names, folder.location))

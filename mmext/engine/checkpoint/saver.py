@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from mmengine.runner import Runner
@@ -72,21 +73,15 @@ class Saver:
         self._checkpoints.mark_newest(folder, folder.path(name))
         return self._newest
 
-    def remove_later(self) -> None:
-        """After a rollback, remove the checkpoints past this step. The best by a score stays."""
+    def set_later_aside(self) -> None:
+        """After a rollback, those past this step go into the run's folder. The best by a score stays."""
         runner, names = self._runner, CheckpointNames(checkpoint_hooks(self._runner))
         now, self._before_newest = dict(epoch=runner.epoch, iter=runner.iter), ''
         for folder in self._checkpoints.saving if runner.rank == 0 else ():
             for name in self._checkpoints.names_in(folder):
                 if (parsed := names.parse(name)) and parsed.is_after(now) and not parsed.is_best:
-                    self._checkpoints.remove(folder, name)
-
-    def remove_if_old(self, name: str) -> None:
-        """For a checkpoint that has been spared until now."""
-        self._remove_old_steps()
-        for hook in checkpoint_hooks(self._runner) if self._runner.rank == 0 else ():
-            if hook.has_let_go(name) and name != os.path.basename(self._newest):
-                self._checkpoints.remove(self._checkpoints.folder_of(hook), name)
+                    move = partial(folder.move, name, f'{runner.timestamp}/rolled_back')
+                    runner.storage.call(move, folder.path(name))
 
     def wait(self) -> None:
         """Call this on every rank. It returns once all checkpoints have reached their stores."""
@@ -98,9 +93,6 @@ class Saver:
         self._saved_moment, self._saved_time = self._moment(), time.monotonic()
         if self.on_save:
             self.on_save(path)
-        self._remove_old_steps()
-
-    def _remove_old_steps(self) -> None:
         kept = os.path.basename(self._newest), os.path.basename(self._before_newest)
         # A filename_tmpl may give CheckpointHook the same names, and then the hook removes files.
         hooks_names = (hook.filename_tmpl.format(0) for hook in checkpoint_hooks(self._runner))

@@ -84,11 +84,18 @@ class LossWatch:
         if self.onset or not self.losses:
             return False
         usual = max(median(self.losses), _LEAST * self.scale)
-        return self.level <= min(_HARMED * usual, 3 * self.scale)
+        return self.level <= _HARMED * usual and not self.is_high
+
+    @property
+    def is_high(self) -> bool:
+        return self.level > 3 * self.scale
 
     def is_due(self, accumulation: int) -> bool:
         """Whether a suspicion has lasted long enough to be judged."""
         return len(self.since) >= _PATIENCE + 2 * (accumulation - 1)
+
+    def has_exploded(self) -> bool:
+        return self.level > _EXPLODED * self.scale
 
     def has_collapsed(self) -> bool:
         return self._is_collapsed(self.level)
@@ -97,7 +104,7 @@ class LossWatch:
         # After a warm-up or a restart of the schedule, the loss may rightly be back at its start.
         has_sped_up = max(rate for *_, rate in self.since) > 2 * min(self.rates)
         harmed = _HARMED * max(self.usual, self.scale * has_sped_up)
-        return self.level > min(harmed, _EXPLODED * self.scale)
+        return self.level > harmed or self.has_exploded()
 
     def acquit(self, has_other_data: bool) -> None:
         """End the suspicion. With other data, what was usual before no longer is."""

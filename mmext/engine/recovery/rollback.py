@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from statistics import fmean
 from tempfile import NamedTemporaryFile
+from typing import NamedTuple
 
 import torch
 from mmengine.dist import all_reduce
@@ -42,6 +44,9 @@ from .snapshot import ModelParts, Snapshot
 
 START = '.start.{}'  # In the work folder: where a run began, until it has a healthy checkpoint.
 _PROOF = 5  # Steps. An update shows what it has done only in the losses that follow it.
+_WEIGHING = (
+    20  # Steps. Weights may rightly grow a lot in the course of training, but not this fast.
+)
 _WITNESSES = 3  # Batches.
 _WORSE = 1.5  # Times the healthy checkpoint's loss on the same batches.
 
@@ -51,7 +56,6 @@ class KnownCheckpoint:
     name: str  # Its path if it lies outside the job's folders.
     step: int
     loss: float  # At that time, or 0.
-    size: float  # The sum of its parameters' norms.
 
     @property
     def is_own(self) -> bool:
@@ -67,20 +71,25 @@ class Health:
     on_trial: KnownCheckpoint | None = None  # The next healthy one, if the loss stays in order.
     left_out: list[tuple[int, int]] = field(default_factory=list)  # First and last steps.
     rollbacks: int = 0
+    sizes: list[float] = field(default_factory=list)  # Of the weights, at the last two weighings.
+    overdue: list[str] = field(default_factory=list)  # Spared, and past max_keep_ckpts.
 
     @classmethod
     def from_record(cls, record: dict | None) -> 'Health':
         if not record:
             return cls()
-        known: dict = {
+        parts: dict = {
             k: record[k] and KnownCheckpoint(**record[k]) for k in ('healthy', 'on_trial')
         }
-        return cls(
-            LossWatch(**record['watch']),
-            **known,
-            left_out=record['left_out'],
-            rollbacks=record['rollbacks'],
-        )
+        parts['watch'] = LossWatch(**record['watch'])
+        return cls(**{**record, **parts})
+
+
+class _Trial(NamedTuple):
+    """Means over the ranks."""
+
+    loss: float
+    spoilt: float  # How many operators gave a number that is not finite.
 
 
 class Rollback:
@@ -97,11 +106,16 @@ class Rollback:
         self._newest: KnownCheckpoint | None = None
         self._witnesses: deque[tuple[list[DataBatch], float]] = deque(maxlen=_WITNESSES)
         self._copies: list[DataBatch] = []
+        self._is_puzzled = (
+            False  # The loss is too high for a healthy checkpoint, but has not exploded.
+        )
         self._counted = runner.iter  # The latest step that was not left out.
         saver.on_save = self._note_checkpoint
 
     def as_record(self) -> dict:
-        return asdict(self._health)
+        checkpoints = self._runner.checkpoints
+        going = checkpoints.overdue.union(*(hook.going for hook in checkpoint_hooks(self._runner)))
+        return asdict(self._health) | dict(overdue=sorted(going & checkpoints.spared))
 
     def leaves_out(self, step: int) -> bool:
         return any(first <= step <= last for first, last in self._health.left_out)
@@ -119,7 +133,8 @@ class Rollback:
         healthy, on_trial, own = done_on_rank_0(lambda: [self._if_present(k) for k in wanted])
         healthy = healthy or own or self._save_start()
         health.healthy, health.on_trial = healthy, on_trial or (own if own != healthy else None)
-        self._newest = own
+        self._newest, health.sizes = own, health.sizes or [self._weights_size()]
+        runner.checkpoints.overdue = set(health.overdue)
         self._spare()
 
     def _known(self, path: str) -> KnownCheckpoint:
@@ -130,7 +145,7 @@ class Rollback:
         )
         # Within a step's hooks, the runner has not yet counted it.
         step = self._runner.train_loop.tracker.progress.steps
-        return KnownCheckpoint(name, step, self._health.watch.level, self._weights_size())
+        return KnownCheckpoint(name, step, self._health.watch.level)
 
     def _if_present(self, known: KnownCheckpoint | str | None) -> KnownCheckpoint | None:
         return known if isinstance(known, KnownCheckpoint) and self._path_of(known) else None
@@ -144,18 +159,17 @@ class Rollback:
         runner, name = self._runner, START.format(self._runner.timestamp)
         try:
             save_between_steps(runner, runner.work_dir, name)
-        except (OSError, TypeError) as error:
+        except Exception as error:  # A user's hook may count on a step before any checkpoint.
+            if is_lost_contact(error):
+                raise
             runner.logger.warning(f'No rollback can come before a checkpoint: {error_line(error)}')
             name = ''
-        return (
-            KnownCheckpoint(name, runner.iter, 0, self._weights_size())
-            if (name := as_on_rank_0(name))
-            else None
-        )
+        return KnownCheckpoint(name, runner.iter, 0) if (name := as_on_rank_0(name)) else None
 
     def _note_checkpoint(self, path: str) -> None:
         if self._is_watching:
             health, self._newest = self._health, self._known(path)
+            self._is_puzzled = health.on_trial is not None and health.watch.is_high
             health.on_trial = health.on_trial or self._newest
             self._spare()
 
@@ -169,9 +183,7 @@ class Rollback:
         """Keep the two checkpoints that a rollback may need, and let go of those before them."""
         runner, checkpoints = self._runner, self._runner.checkpoints
         needed = {known.name for known in (self._health.healthy, self._health.on_trial) if known}
-        released, checkpoints.spared = checkpoints.spared - needed, needed
-        for name in released:
-            self._saver.remove_if_old(name)
+        checkpoints.spare(needed)
         for start in Path(runner.work_dir).glob(START.format('*')) if runner.rank == 0 else ():
             checkpoints.remove(checkpoints.work, start.name)
 
@@ -183,7 +195,8 @@ class Rollback:
 
     def before_step(self, batches: list[DataBatch]) -> None:
         """A model may change its batch, so one that may be needed as evidence is copied."""
-        self._copies = copy.deepcopy(batches) if self._health.watch.onset else []
+        is_needed = self._health.watch.onset or self._is_puzzled
+        self._copies = copy.deepcopy(batches) if is_needed else []
 
     def add_step(self, loss: float, gradient: float) -> None:
         """For a step that counts, before a hook can save it."""
@@ -205,13 +218,20 @@ class Rollback:
         accumulation = accumulation_of(self._wrappers[0])
         if health.watch.is_due(accumulation):
             self._judge()
+        elif self._is_puzzled and len(self._witnesses) == _WITNESSES and not health.watch.onset:
+            self._is_puzzled, (now, then) = False, self._compare()
+            if then is not None and now <= _WORSE * then:
+                health.watch.start = health.watch.level
+        if step % _WEIGHING == 0 and not health.watch.onset:
+            health.sizes = [*health.sizes[-1:], self._weights_size()]
         is_proven = health.on_trial and step >= health.on_trial.step + _PROOF + accumulation - 1
         if is_proven and health.watch.is_healthy:
             self._promote()
 
     def _have_weights_grown(self, times: float = 2) -> bool:
-        healthy = self._health.healthy
-        return healthy is not None and not self._weights_size() <= times * healthy.size
+        """Of late. The last weighing may have come after the update that did it."""
+        sizes = self._health.sizes
+        return self.is_possible and bool(sizes) and not self._weights_size() <= times * sizes[0]
 
     def blames_weights(self) -> bool:
         """For steps that are not finite, one after another: whether the weights have run away."""
@@ -219,7 +239,7 @@ class Rollback:
 
     def check_after_error(self) -> None:
         """Weights that have run away can make a model raise before any loss shows it."""
-        if self._have_weights_grown():
+        if self._have_weights_grown(10):
             self._counted = self._runner.iter
             raise Diverged(
                 f'An error has come after step {self._counted}, and the weights have run away'
@@ -229,12 +249,13 @@ class Rollback:
         """Training has ended, and no later loss will show what the last updates did."""
         health, watch = self._health, self._health.watch
         if health.healthy and last_batches and watch.losses and self.blames_weights():
-            now, spoilt = self._loss_on(last_batches)
-            if spoilt > 2 * self._loss_on(last_batches, self._healthy_weights())[1]:
-                now = math.inf
-            self._witnesses = deque([(last_batches, now)], _WITNESSES)
-            for _ in range(_PROOF if len(watch.since) < _PROOF else 1):
-                watch.add(self._counted + 1, now, 0, watch.rates[-1])
+            now, then = (self._loss_on(last_batches, w) for w in (None, self._healthy_weights()))
+            if now and then:
+                loss = math.inf if now.spoilt > 2 * then.spoilt else now.loss
+                self._witnesses = self._witnesses or deque([(last_batches, loss)])
+                # One batch can show an explosion, but not a collapse: it may have no object.
+                for _ in range(_PROOF if loss > watch.usual and len(watch.since) < _PROOF else 0):
+                    watch.add(self._counted + 1, loss, 0, watch.rates[-1])
             if watch.onset:
                 self._judge()
         health.healthy = health.on_trial = None
@@ -245,31 +266,42 @@ class Rollback:
         with self._local_copy(self._health.healthy) as file:
             return trained_weights(read_checkpoint(file, is_own=self._health.healthy.is_own))
 
-    def _judge(self) -> None:
-        """The weights are to blame if those of the healthy checkpoint do better on the same batches."""
-        watch, healthy = self._health.watch, self._health.healthy
+    def _compare(self) -> tuple[float, float | None]:
+        """The loss on the latest batches, and the healthy checkpoint's if that can be found."""
         witnesses, self._witnesses = self._witnesses, deque(maxlen=_WITNESSES)
-        if watch.has_collapsed() and self._have_weights_grown(1.25):
-            raise Diverged(
-                f'From step {watch.onset} on, the weights grew and the loss collapsed from about '
-                f'{watch.usual:.3g} to {watch.level:.3g}'
-            )
-        if not (watch.seems_diverged() and healthy and witnesses):
-            return watch.acquit(has_other_data=watch.has_collapsed())
-        now = sum(loss for _, loss in witnesses) / len(witnesses)
         weights = self._healthy_weights()
-        then = sum(self._loss_on(batches, weights)[0] for batches, _ in witnesses) / len(witnesses)
-        # An explosion can also undo all that was learned, and leave a loss like that of the start.
-        has_forgotten = then < _WORSE * min(now, healthy.loss or watch.start)
-        if not now <= _WORSE * then or has_forgotten:
-            raise Diverged(
-                f'From step {watch.onset} on, the loss rose from about {watch.usual:.3g} to '
-                f'{now:.3g}, on batches where the weights of step {healthy.step} have {then:.3g}'
-            )
-        return watch.acquit(has_other_data=True)
+        trials = [self._loss_on(batches, weights) for batches, _ in witnesses]
+        then = fmean(trial.loss for trial in trials if trial) if all(trials) else None
+        return fmean(loss for _, loss in witnesses), then
 
-    def _loss_on(self, batches: list[DataBatch], weights: dict | None = None) -> list[float]:
-        """The loss, and how many operators gave a number that is not finite, as means over the ranks.
+    def _judge(self) -> None:
+        """The weights are to blame if those of the healthy checkpoint do otherwise on the same batches."""
+        watch, healthy = self._health.watch, self._health.healthy
+        has_collapsed = watch.has_collapsed() and self._have_weights_grown(1.25)
+        if not (healthy and self._witnesses and (has_collapsed or watch.seems_diverged())):
+            self._witnesses.clear()
+            return watch.acquit(has_other_data=watch.has_collapsed())
+        now, then = self._compare()
+        if then is None:
+            is_guilty = watch.has_exploded()
+        elif has_collapsed:
+            is_guilty = then > 100 * abs(now)
+        else:
+            # An explosion can also undo all that was learned, and leave a loss like that of the start.
+            has_forgotten = then < _WORSE * min(now, healthy.loss or watch.start)
+            is_guilty = has_forgotten or not now <= _WORSE * then
+        if not is_guilty:
+            return watch.acquit(has_other_data=True)
+        where = (
+            f', on batches where the weights of step {healthy.step} have {then:.3g}' if then else ''
+        )
+        raise Diverged(
+            f'From step {watch.onset} on, the loss {"collapsed" if has_collapsed else "rose"} from '
+            f'about {watch.usual:.3g} to {now:.3g}{where}'
+        )
+
+    def _loss_on(self, batches: list[DataBatch], weights: dict | None) -> _Trial | None:
+        """With those weights, or the model's own. None for a model with a step of its own kind.
 
         It leaves no trace in the model or the random generators.
         """
@@ -290,15 +322,14 @@ class Rollback:
         except Exception as error:
             if is_lost_contact(error):
                 raise
-            # Its train_step is of its own kind, so the rise of the loss has to be evidence enough.
-            loss = torch.zeros(())
+            loss = math.nan  # Under the defuser, no model gives this.
         finally:
             for name, tensor in own.items():
                 tensors[name].copy_(tensor)
             buffers.restore()
             before.restore()
         all_reduce(means := torch.tensor([float(loss), defuser.replacements]), 'mean')
-        return means.tolist()
+        return None if means[0].isnan() else _Trial(*means.tolist())
 
     @contextmanager
     def _local_copy(self, known: KnownCheckpoint) -> Iterator[str]:
@@ -348,12 +379,12 @@ class Rollback:
             watch, target, None, left_out, (health.rollbacks + 1) * (not is_last_straw)
         )
         self._witnesses.clear()
-        self._counted = runner.iter
+        self._health.sizes, self._counted = [self._weights_size()], runner.iter
         for hook in checkpoint_hooks(runner):
             hook.forget_after(runner)
         path = self._saver.write()
         self._promote()
-        self._saver.remove_later()
+        self._saver.set_later_aside()
         self._saver.wait()
 
         if is_last_straw:

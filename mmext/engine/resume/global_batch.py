@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from mmengine.runner import Runner
+from torch import nn
 
 from mmext.compat.runners import accumulation_of, optim_wrappers, recount_steps
 from mmext.core.nested import columns, map_columns
@@ -29,10 +30,10 @@ class RankShare(NamedTuple):
     batch_size: int
 
 
-def divide(images: float, largest: int, is_fixed: bool) -> RankShare:
-    """The nearest to ``images`` for a rank, in batches of at most ``largest``."""
+def divide(images: float, largest: int, least: int = 1) -> RankShare:
+    """The nearest to ``images`` for a rank, in batches of ``least`` to ``largest``."""
     # Far smaller batches would leave the GPU idle, and BatchNorm with little to go by.
-    smallest = largest if is_fixed else max(1, min(math.ceil(largest / 4), int(images)))
+    smallest = min(largest, max(least, min(math.ceil(largest / 4), int(images))))
     options = [
         RankShare(max(1, round(images / size)), size) for size in range(largest, smallest - 1, -1)
     ]
@@ -80,7 +81,7 @@ def keep_batch(runner: Runner, nominal_ranks: float | None) -> float:
         )
     images = float(np.mean(size)) * accumulation  # Of a rank in an update, by the config.
     nominal = wanted / images if wanted else nominal_ranks or ranks
-    kept = loop.tracker.keep_batch(nominal)
+    kept = loop.tracker.keep_batch(nominal, _least_batch(runner.model))
     recount_steps(loop)
     batches = len(loop.tracker.ranks)
     line = (
@@ -96,6 +97,14 @@ def keep_batch(runner: Runner, nominal_ranks: float | None) -> float:
             f"{line}. That is the nearest to the job's {nominal * images:g}. The rate {rate}."
         )
     return kept / ranks
+
+
+def _least_batch(model: nn.Module) -> int:
+    """BatchNorm refuses to train on one value a channel, as an image gives after global pooling."""
+    layers = list(model.train().modules())
+    is_pooled = any(isinstance(layer, nn.AdaptiveAvgPool2d) for layer in layers)
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d) if is_pooled else nn.BatchNorm1d
+    return 1 + any(isinstance(layer, kinds) and layer.training for layer in layers)
 
 
 def _accumulation(runner: Runner) -> int | None:

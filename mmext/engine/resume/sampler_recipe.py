@@ -57,16 +57,16 @@ class SamplerRecipe:
         self.ranks = range(get_rank(), get_rank() + 1)  # Those of the sharding that this one plays.
         self._config_sizes = np.array(sizes)
 
-    def divide_as_on(self, nominal_ranks: float) -> float:
+    def divide_as_on(self, nominal_ranks: float, least: int) -> float:
         """Give a step the images that the config's batches are on that many ranks, or the nearest.
 
-        Returns the number of ranks on which they would be what a step now has.
+        No batch gets fewer than ``least``. Returns on how many ranks the config would give that step.
         """
         # A batch size for each source is scaled as a whole. A sampler that has its own fills each
         # batch by a recipe, such as one labelled image to four others.
         ranks, unit = get_world_size(), math.gcd(*self._config_sizes.flat)
         is_fixed = 'batch_size' in self._config['sampler']
-        batches, size = divide(unit * nominal_ranks / ranks, unit, is_fixed)
+        batches, size = divide(unit * nominal_ranks / ranks, unit, unit if is_fixed else least)
         sizes = (self._config_sizes // unit * size).tolist()
         sizes = tuple(sizes) if isinstance(sizes, list) else sizes
         if (

@@ -139,10 +139,10 @@ class Tracker:
         """Those whose work this rank does."""
         return self._recipe.ranks
 
-    def keep_batch(self, nominal_ranks: float) -> float:
+    def keep_batch(self, nominal_ranks: float, least: int) -> float:
         """See ``SamplerRecipe.divide_as_on``. Call it before the schedules are built."""
         self.nominal_ranks = nominal_ranks
-        kept = self._recipe.divide_as_on(nominal_ranks)
+        kept = self._recipe.divide_as_on(nominal_ranks, least)
         self.progress.epoch_steps = len(self._loader)
         return kept
 
