@@ -5,6 +5,9 @@ from importlib.machinery import PathFinder
 import mmcv
 import pytest
 import torch
+from mmcv.ops import deform_conv2d
+
+from tests.support.ranks import run_ranks
 
 pytest.importorskip('torchvision')
 
@@ -50,6 +53,18 @@ def test_half_precision_keeps_its_type(case, dtype):
 
 
 @pytest.mark.skipif(IS_SIMULATED, reason='the simulated GPU hides the compiled operators')
+def with_offsets_of_nan(rank):
+    maps, offset = torch.rand(2, 4, 8, 8, requires_grad=True), torch.full((2, 18, 8, 8), torch.nan)
+    with supplied():
+        result = deform_conv2d(maps, offset, torch.rand(4, 4, 3, 3), 1, 1)
+        result.sum().backward()
+    return result.abs().max().item()
+
+
+def test_an_offset_that_is_not_a_number_crashes_no_process():
+    assert run_ranks(with_offsets_of_nan, 1) == [0]
+
+
 def test_a_compiled_mmcv_wins():
     assert bool(PathFinder.find_spec('mmcv._ext', mmcv.__path__)) == IS_COMPILED
 

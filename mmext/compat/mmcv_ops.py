@@ -197,6 +197,8 @@ def _deform_arguments(
     """As torchvision's kernels take them."""
     geometry = _PLAIN_GEOMETRY if mask is None else _MODULATED_GEOMETRY
     numbers = [options[name] for name in (*geometry, 'group', 'deformable_group')]
+    # As in mmcv, an offset of NaN points outside the map. torchvision's kernel would crash on it.
+    offset = _wide(offset).nan_to_num(nan=1e9)
     tensors = [input, weight, offset, input.new_zeros(len(input), 1) if mask is None else mask]
     tensors.append(bias if options.get('with_bias') else input.new_zeros(len(weight)))
     return [*map(_wide, tensors), *numbers, mask is not None]
