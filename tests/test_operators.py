@@ -52,7 +52,6 @@ def test_half_precision_keeps_its_type(case, dtype):
     torch.testing.assert_close(half[0].float(), full[0], rtol=0.1, atol=0.2)
 
 
-@pytest.mark.skipif(IS_SIMULATED, reason='the simulated GPU hides the compiled operators')
 def with_offsets_of_nan(rank):
     maps, offset = torch.rand(2, 4, 8, 8, requires_grad=True), torch.full((2, 18, 8, 8), torch.nan)
     with supplied():
@@ -65,6 +64,7 @@ def test_an_offset_that_is_not_a_number_crashes_no_process():
     assert run_ranks(with_offsets_of_nan, 1) == [0]
 
 
+@pytest.mark.skipif(IS_SIMULATED, reason='the simulated GPU hides the compiled operators')
 def test_a_compiled_mmcv_wins():
     assert bool(PathFinder.find_spec('mmcv._ext', mmcv.__path__)) == IS_COMPILED
 
