@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 
 import pytest
 
@@ -15,6 +16,9 @@ from tests.support.ranks import run_ranks
 from tests.support.runs import On, build
 
 STOP, KILL = fault('signal_rank', 15, name='SIGTERM'), fault('signal_rank', 29, name='SIGKILL')
+VARIABLES = dict(
+    MLFLOW_ALLOW_FILE_STORE='true', MLFLOW_DISABLE_TELEMETRY='true', WANDB_ERROR_REPORTING='false'
+)
 
 
 def logging_to(backend, **options):
@@ -79,8 +83,9 @@ def test_tensorboard_has_one_run_and_each_step_once(tmp_path):
 @pytest.mark.stack
 @pytest.mark.slow
 def test_mlflow_has_one_run_which_is_not_finished_before_it_is(tmp_path, monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
     mlflow = pytest.importorskip('mlflow')
-    monkeypatch.setenv('MLFLOW_ALLOW_FILE_STORE', 'true')
     uri = (tmp_path / 'mlruns').as_uri()
     config = logging_to('MLflowVisBackend', tracking_uri=uri, run_name='mine')
 
@@ -99,19 +104,23 @@ def test_mlflow_has_one_run_which_is_not_finished_before_it_is(tmp_path, monkeyp
 
 
 def with_variables(rank, function, *args):
-    os.environ.update(MLFLOW_ALLOW_FILE_STORE='true', WANDB_ERROR_REPORTING='false')
+    os.environ.update(VARIABLES)
     return function(rank, *args)
 
 
 def exit_codes(folder):
-    """Of each part of an offline run, from its own file."""
+    """Of each part of an offline run. Its file is a log of LevelDB's, in blocks of 32 KiB."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     for file in sorted(folder.rglob('*.wandb'), key=lambda file: file.stat().st_mtime):
-        (store := DataStore()).open_for_scan(str(file))
-        records = map(Record.FromString, iter(store.scan_data, None))
-        yield file.stem, [record.exit.exit_code for record in records if record.HasField('exit')]
+        content, place, record, codes = file.read_bytes(), 7, b'', []
+        while (place := place + (room := -place % 2**15) * (room < 7)) < len(content):
+            size, kind = struct.unpack_from('<HB', content, place + 4)
+            record, place = record + content[place + 7 : place + 7 + size], place + 7 + size
+            if kind in (1, 4):  # A whole record, or the last part of one.
+                parsed, record = Record.FromString(record), b''
+                codes += [parsed.exit.exit_code] * parsed.HasField('exit')
+        yield file.stem, codes
 
 
 @pytest.mark.stack
