@@ -58,7 +58,9 @@ def run_job(args: argparse.Namespace, work: Callable[['Config'], None]) -> int:
         try:
             with ending_with_siblings(), explaining_empty_datasets():
                 work(config)
-            status = endings.status_after_training(getattr(args.runner, 'failed_validations', 0))
+            status = endings.status_after_training(
+                len(getattr(args.runner, 'failed_validations', ()))
+            )
         except JobStopped as stop:
             status = endings.status_after_stop(stop.signal)
         leave_group()

@@ -113,7 +113,9 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         self._loaded = LoadedWeights()
         self.monitor = RunMonitor.of(self)
         self.storage = self.monitor.storage
-        self.failed_validations = 0  # In the latest training, over its restarts.
+        self.failed_validations: set[int] = (
+            set()
+        )  # Their steps, in the latest job and its restarts.
         self.is_validating = False  # Between the hooks before a validation and those after it.
         self._decided: Start | None = None
         self._batch_factor: float | None = (

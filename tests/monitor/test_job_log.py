@@ -105,6 +105,7 @@ def test_mlflow_has_one_run_which_is_not_finished_before_it_is(tmp_path, monkeyp
 
 def with_variables(rank, function, *args):
     os.environ.update(VARIABLES)
+    os.chdir(args[0].parent)  # W&B's backend uploads all code below this folder.
     return function(rank, *args)
 
 
@@ -128,8 +129,8 @@ def exit_codes(folder):
 def test_wandb_has_one_run_which_is_not_finished_before_it_is(tmp_path):
     pytest.importorskip('wandb')
     config = logging_to('WandbVisBackend', init_kwargs=dict(mode='offline'))
-    run_ranks(with_variables, 1, stop, tmp_path, config)
-    run_ranks(with_variables, 1, train, tmp_path, config)
+    run_ranks(with_variables, 1, stop, tmp_path / 'run', config)
+    run_ranks(with_variables, 1, train, tmp_path / 'run', config)
     (first, stopped), (second, finished) = exit_codes(tmp_path)
     assert first == second and (stopped, finished) == ([1], [0])
 

@@ -169,7 +169,7 @@ def _judged(config, folder, plain, hit, lost):
         'validation': failed == [2 * EPOCH]
         and [r['step'] for r in read(hit.attempts[lost].folder, 'curve')[0] if 'scores' in r]
         == [EPOCH]
-        and len(scored) >= EPOCHS - 1,
+        and EPOCHS * EPOCH in scored,
         'divergence': len(found.get('diverged', ())) == 1
         and is_finite
         and before / 100 < after < max(2 * before, 2),

@@ -51,6 +51,7 @@ class ValidationGuard:
             return
         try:
             validate()
+            runner.failed_validations.discard(runner.iter)
             return
         except _Left:
             pass
@@ -132,7 +133,7 @@ class ValidationGuard:
 
     def _note_failure(self, cause: str | None) -> None:
         runner = self._runner
-        runner.failed_validations += 1
+        runner.failed_validations.add(runner.iter)
         runner.monitor.status.note('validation_failed')
         if cause:
             message = (

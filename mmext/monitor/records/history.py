@@ -97,7 +97,7 @@ class Precedents(NamedTuple):
 
     steps: frozenset[int]  # Those in which an error came that a NaN may have caused.
     validation: int | None  # The step after which one has ended the last run.
-    failed_validations: int  # Since a user last started the job.
+    failed_validations: set[int]  # Their steps, since a user last started the job.
     has_failed: bool  # Whether the last run has ended by an error.
     logs: dict  # Those of the last run, as they began, if it did not finish.
 
@@ -113,7 +113,7 @@ class Precedents(NamedTuple):
         steps = frozenset(r['step'] + 1 for r in events(earlier, 'fatal') if r['of'] == 'step')
         last = [attempt for attempt in earlier[-1:] if attempt.status != 'finished']
         validation = next((r['step'] for r in events(last, 'fatal') if r['of'] != 'step'), None)
-        failed = len({r['step'] for r in events(restarts, 'validation_failed')})
+        failed = {r['step'] for r in events(restarts, 'validation_failed')}
         logs: dict = next((r['backends'] for r in events(last, 'logs')), {})
         return cls(steps, validation, failed, any(attempt.error for attempt in last), logs)
 
