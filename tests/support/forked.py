@@ -132,9 +132,9 @@ def forked(*words, env=None, cwd=ROOT):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def forked_output(*words, status=0, timeout=150, **options):
+def forked_output(*words, status=0, **options):
     with forked(*words, **options) as process:
-        output = process.communicate(timeout)[0]
+        output = process.communicate()[0]
     assert process.returncode == status, f'{output[-6000:]}\nstatus {process.returncode}'
     return output
 

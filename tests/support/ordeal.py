@@ -18,8 +18,8 @@ from mmext.monitor.records.record_files import read
 from mmext.monitor.records.run_records import RunRecords
 
 from .faults import fault, in_step, with_faults
-from .forked import forked_output
-from .ranks import output_of
+from .forked import forked
+from .ranks import command
 from .zoo import zoo_job
 
 EPOCHS, EPOCH = 8, 8  # The second is its steps.
@@ -50,17 +50,17 @@ class CountImages(Hook):
             )
 
 
-def _train(folder, config, ranks, status=0):
-    """Returns the run's records."""
+def _train(folder, config, ranks, statuses=(0,)):
+    """Returns the run's records, and its exit status."""
     folder.mkdir(exist_ok=True)
     Config(config).dump(file := folder.with_suffix('.py'))
     words = '-m', 'mmext', 'train', file, '--work-dir', folder, '--resume'
     words += '--nproc', ranks, '--max-restarts', 6
-    if torch.cuda.is_available():  # CUDA bears no fork.
-        output_of(sys.executable, *words, status=status, timeout=900)
-    else:
-        forked_output(*words, status=status, timeout=900)
-    return RunRecords.load(folder)
+    # CUDA bears no fork.
+    with command(sys.executable, *words) if torch.cuda.is_available() else forked(*words) as job:
+        output = job.communicate(timeout=900)[0]
+    assert job.returncode in statuses, output[-6000:]
+    return RunRecords.load(folder), job.returncode
 
 
 def _weights(folder):
@@ -113,9 +113,9 @@ def through_every_fault(name, folder, ranks=2):
         in_step('with_rate', JOLT, rate=100),
         dict(type='CountImages'),
     )
-    plain = _train(folder / 'plain', config, ranks)
+    plain, _ = _train(folder / 'plain', config, ranks)
     lost = sum(run.last['step'] < NAN for run in plain.attempts)  # On a real GPU, to the NaN.
-    hit = _train(
+    hit, status = _train(
         folder / 'hit',
         with_faults(
             config,
@@ -128,14 +128,14 @@ def through_every_fault(name, folder, ranks=2):
             dict(type='HangWatchdogHook', timeout=float(os.environ.get('HANG_SECONDS', 15))),
         ),
         ranks,
-        status=3,
+        statuses=(0, 3),
     )
-    return _judged(config, folder, plain, hit, lost) | {
+    return _judged(config, folder, plain, hit, lost, status) | {
         'fewer ranks': _on_one_rank(config, folder, plain, ranks)
     }
 
 
-def _judged(config, folder, plain, hit, lost):
+def _judged(config, folder, plain, hit, lost, status):
     found = {}
     for finding in hit.findings:
         found.setdefault(finding['kind'], []).append(finding)
@@ -155,6 +155,7 @@ def _judged(config, folder, plain, hit, lost):
     )
     logged = [step for step, _ in _logged(hit, 'lr')]
     failed = [finding['step'] for finding in found.get('validation_failed', ())]
+    is_repeated = any(finding['back_to'] <= 2 * EPOCH for finding in found.get('diverged', ()))
     scored = {record['step'] for record in hit.curve if 'scores' in record}
     return {
         'storage': 'storage_outage' in found and 'bad_sample' not in found and is_same_so_far,
@@ -167,6 +168,7 @@ def _judged(config, folder, plain, hit, lost):
         and NAN + 1 in losses,
         'memory': 'oom_recovered' in found and is_same_so_far,
         'validation': failed == [2 * EPOCH]
+        and status == (0 if is_repeated else 3)
         and [r['step'] for r in read(hit.attempts[lost].folder, 'curve')[0] if 'scores' in r]
         == [EPOCH]
         and EPOCHS * EPOCH in scored,
@@ -188,7 +190,7 @@ def _on_one_rank(config, folder, plain, ranks):
     newest = Path((half / 'last_checkpoint').read_text()).name
     (half / newest).unlink()
     (half / 'last_checkpoint').unlink()
-    records = _train(half, config, 1)
+    records, _ = _train(half, config, 1)
     images, expected = _images(half), _images(folder / 'plain')
     has_images = images and all(
         sum(own) == sum(expected[step][-ranks:]) for step, own in images.items()

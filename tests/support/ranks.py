@@ -179,9 +179,9 @@ def command(*words, env=None, cwd=ROOT):
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def output_of(*words, status=0, timeout=150, **options):
+def output_of(*words, status=0, **options):
     with command(*words, **options) as process:
-        output = process.communicate(timeout=timeout)[0]
+        output = process.communicate(timeout=150)[0]
     assert process.returncode == status, output[-6000:]
     return output
 
