@@ -57,7 +57,7 @@ def _peaks(name: str, batch: int, sides: tuple[int, int]) -> list[str]:
         def attempt(train_step, *args, **kwargs):
             device.allocations.clear()
             device.fail_at = None
-            if len(attempts) in (2, 4):
+            if len(attempts) in (2, 5):  # A failed forward pass is repeated twice.
                 part = 'forward' if len(attempts) == 2 else 'backward'
                 device.fail_at = part, attempts[1][1][part] // 2
             device.reset_peak()
@@ -73,8 +73,8 @@ def _peaks(name: str, batch: int, sides: tuple[int, int]) -> list[str]:
         runner = build(folder, _job(name, 4, batch, sides), [clock])
         runner.model.train_step = partial(attempt, runner.model.train_step)
         runner.train()
-    _, whole, _, forward, _, backward = (peak for peak, _ in attempts)
-    retry = max(forward, backward)
+    _, whole, _, check, forward, _, backward = (peak for peak, _ in attempts)
+    retry = max(check, forward, backward)
     return [
         f'{batch} x {sides[1]} x {sides[0]}',
         f'{whole / MIB:,.0f} MiB',

@@ -28,16 +28,17 @@ class GuardedOptimWrapper(BaseOptimWrapper):
     _awaits_batches = False  # Some models call step and zero_grad without asking should_update.
 
     def backward(self, loss: torch.Tensor, *args: object, **kwargs: object) -> None:
-        def run() -> None:
-            backward(loss if self.batches == 1 else loss / self.batches, *args, **kwargs)
-            self._awaits_batches = not self.is_last_batch
-            self._inner_count -= self._awaits_batches
-
-        backward = super().backward
+        # No closure: a traceback would keep that, and with it the graph of a pass that has failed.
+        run = partial(self._backward_of_batch, loss, *args, **kwargs)
         if self.guards:
             self.guards.backward(self, loss, run)
         else:
             run()
+
+    def _backward_of_batch(self, loss: torch.Tensor, *args: object, **kwargs: object) -> None:
+        super().backward(loss if self.batches == 1 else loss / self.batches, *args, **kwargs)
+        self._awaits_batches = not self.is_last_batch
+        self._inner_count -= self._awaits_batches
 
     def zero_grad(self, *args: object, **kwargs: object) -> None:
         if not self._awaits_batches:
