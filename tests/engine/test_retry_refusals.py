@@ -132,3 +132,15 @@ def test_a_compiled_step_is_not_retried(tmp_path):
     with pytest.raises(torch.cuda.OutOfMemoryError):
         runner.train()
     assert 'is not retried' in log_text(tmp_path)
+
+
+def test_state_outside_the_model_is_found_after_a_failure_in_the_forward_pass_too(tmp_path):
+    runner, calls = build(tmp_path, saving(varied(None, resilience={}))), []
+    first, last = runner.model.layers[0], runner.model.layers[-1]
+    first.register_forward_hook(lambda _, __, maps: calls.append(1) or maps + len(calls) ** 2)
+    last.register_forward_hook(
+        lambda _, __, maps: out_of_memory() if len(calls) == 3 else maps * len(calls)
+    )
+    with pytest.raises(torch.cuda.OutOfMemoryError):
+        runner.train()
+    assert 'the model keeps state outside itself' in findings(tmp_path)[0]['details']
