@@ -113,15 +113,14 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         self._loaded = LoadedWeights()
         self.monitor = RunMonitor.of(self)
         self.storage = self.monitor.storage
-        self.failed_validations: set[int] = (
-            set()
-        )  # Their steps, in the latest job and its restarts.
+        # The steps after which one failed, in the latest job and its restarts.
+        self.failed_validations: set[int] = set()
         self.is_validating = False  # Between the hooks before a validation and those after it.
         self._decided: Start | None = None
-        self._batch_factor: float | None = (
-            None  # A rank's step has this many of the config's batches.
-        )
-        self._rank_states: list[SavedRank] | None = None
+        # A rank's step has this many of the config's batches.
+        self._batch_factor: float | None = None
+        # Given the states of all ranks, rank 0 can save by itself.
+        self.rank_states: list[SavedRank] | None = None
         super().__init__(*args, **kwargs)
         self._asked = self._resume, self._load_from
 
@@ -398,7 +397,7 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             refuse_spoilt_weights(self.model, self.iter)
             if isinstance(loop := built_loops(self).get('train'), ResumableLoop):
                 # Without the optimizer no resume could be exact, so the other ranks are not asked.
-                ranks = self._rank_states or (
+                ranks = self.rank_states or (
                     gather_rank_states(self) if save_optimizer else [hidden_state_only(self)]
                 )
                 stack.enter_context(loop.progress_hook.saving(ranks))
@@ -421,15 +420,6 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
             )
         if save_optimizer and self.monitor.status:
             self.monitor.status.note('save', step=meta['iter'])  # MMEngine has filled it in.
-
-    @contextmanager
-    def with_rank_states(self, states: list[SavedRank] | None) -> Iterator[None]:
-        """With the states of all ranks, rank 0 can save by itself in this block."""
-        self._rank_states = states
-        try:
-            yield
-        finally:
-            self._rank_states = None
 
     def dump_config(self) -> None:
         """Never overwrites the config's own file. Only training overwrites an earlier run's copy."""

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from mmengine.runner import Runner
 
+from mmext.compat.patches import Patches
 from mmext.compat.runners import as_on_rank_0, done_on_rank_0
 from mmext.core.errors import SpoiltWeights
 
@@ -68,7 +69,8 @@ class Saver:
         runner, folder = self._runner, self._checkpoints.saving[0]
         name = STEP_NAME.format(runner.iter)
         runner.logger.info(f'Saving checkpoint {folder.path(name)}')
-        with runner.with_rank_states(ranks):
+        with Patches() as patches:
+            patches.set(runner, 'rank_states', ranks)
             save_between_steps(runner, folder.location, name)
         self._checkpoints.mark_newest(folder, folder.path(name))
         return self._newest

@@ -11,21 +11,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 from tempfile import NamedTemporaryFile
-from typing import NamedTuple
 
-import torch
-from mmengine.dist import all_reduce
 from mmengine.hooks import IterTimerHook
 from mmengine.runner import Runner
 
 from mmext.compat.runners import (
     accumulation_of,
     as_on_rank_0,
-    bare_model,
     done_on_rank_0,
     optim_wrappers,
     trained_weights,
-    training_loss,
 )
 from mmext.compat.safe_loading import read_checkpoint, trusting
 from mmext.compat.torch_internals import norms
@@ -36,17 +31,14 @@ from mmext.engine.checkpoint.saver import Saver, save_between_steps
 from mmext.monitor.findings.finding import Finding
 from mmext.monitor.records.recorder import Recorder
 
-from .backups import BufferBackup
-from .defusing import WithoutNaN
 from .divergence import LossWatch
 from .policy import Diverged
-from .snapshot import ModelParts, Snapshot
+from .trial import trial_loss
 
 START = '.start.{}'  # In the work folder: where a run began, until it has a healthy checkpoint.
 _PROOF = 5  # Steps. An update shows what it has done only in the losses that follow it.
-_WEIGHING = (
-    20  # Steps. Weights may rightly grow a lot in the course of training, but not this fast.
-)
+# Steps. Weights may rightly grow a lot in the course of training, but not this fast.
+_WEIGHING = 20
 _WITNESSES = 3  # Batches.
 _WORSE = 1.5  # Times the healthy checkpoint's loss on the same batches.
 
@@ -85,13 +77,6 @@ class Health:
         return cls(**{**record, **parts})
 
 
-class _Trial(NamedTuple):
-    """Means over the ranks."""
-
-    loss: float
-    spoilt: float  # How many operators gave a number that is not finite.
-
-
 class Rollback:
     """Every rank makes the same calls of it."""
 
@@ -106,9 +91,8 @@ class Rollback:
         self._newest: KnownCheckpoint | None = None
         self._witnesses: deque[tuple[list[DataBatch], float]] = deque(maxlen=_WITNESSES)
         self._copies: list[DataBatch] = []
-        self._is_puzzled = (
-            False  # The loss is too high for a healthy checkpoint, but has not exploded.
-        )
+        # The loss is too high for a healthy checkpoint, but has not exploded.
+        self._is_puzzled = False
         self._counted = runner.iter  # The latest step that was not left out.
         saver.on_save = self._note_checkpoint
 
@@ -211,9 +195,8 @@ class Rollback:
     def after_step(self) -> None:
         """Raises ``Diverged``."""
         health, step = self._health, self._runner.iter
-        if (
-            not self._is_watching or step != self._counted
-        ):  # A step that was left out proves nothing.
+        # A step that was left out proves nothing.
+        if not self._is_watching or step != self._counted:
             return
         accumulation = accumulation_of(self._wrappers[0])
         if health.watch.is_due(accumulation):
@@ -249,7 +232,9 @@ class Rollback:
         """Training has ended, and no later loss will show what the last updates did."""
         health, watch = self._health, self._health.watch
         if health.healthy and last_batches and watch.losses and self.blames_weights():
-            now, then = (self._loss_on(last_batches, w) for w in (None, self._healthy_weights()))
+            now, then = (
+                trial_loss(self._runner, last_batches, w) for w in (None, self._healthy_weights())
+            )
             if now and then:
                 loss = math.inf if now.spoilt > 2 * then.spoilt else now.loss
                 self._witnesses = self._witnesses or deque([(last_batches, loss)])
@@ -270,7 +255,7 @@ class Rollback:
         """The loss on the latest batches, and the healthy checkpoint's if that can be found."""
         witnesses, self._witnesses = self._witnesses, deque(maxlen=_WITNESSES)
         weights = self._healthy_weights()
-        trials = [self._loss_on(batches, weights) for batches, _ in witnesses]
+        trials = [trial_loss(self._runner, batches, weights) for batches, _ in witnesses]
         then = fmean(trial.loss for trial in trials if trial) if all(trials) else None
         return fmean(loss for _, loss in witnesses), then
 
@@ -299,37 +284,6 @@ class Rollback:
             f'From step {watch.onset} on, the loss {"collapsed" if has_collapsed else "rose"} from '
             f'about {watch.usual:.3g} to {now:.3g}{where}'
         )
-
-    def _loss_on(self, batches: list[DataBatch], weights: dict | None) -> _Trial | None:
-        """With those weights, or the model's own. None for a model with a step of its own kind.
-
-        It leaves no trace in the model or the random generators.
-        """
-        model, buffers = bare_model(self._runner), BufferBackup(self._runner.model)
-        batches = copy.deepcopy(batches)
-        before, tensors = Snapshot(ModelParts(model), None), model.state_dict()
-        others = {n: t for n, t in (weights or {}).items() if torch.is_tensor(tensors.get(n))}
-        own = {name: tensors[name].to('cpu', copy=True) for name in others}
-        defuser = WithoutNaN(tames_layers=False)
-        buffers.keep()
-        model.train()
-        try:
-            with torch.no_grad(), self._wrappers[0].optim_context(model):
-                for name, tensor in others.items():
-                    tensors[name].copy_(tensor)
-                with defuser:
-                    loss = sum(training_loss(model, batch) for batch in batches) / len(batches)
-        except Exception as error:
-            if is_lost_contact(error):
-                raise
-            loss = math.nan  # Under the defuser, no model gives this.
-        finally:
-            for name, tensor in own.items():
-                tensors[name].copy_(tensor)
-            buffers.restore()
-            before.restore()
-        all_reduce(means := torch.tensor([float(loss), defuser.replacements]), 'mean')
-        return None if means[0].isnan() else _Trial(*means.tolist())
 
     @contextmanager
     def _local_copy(self, known: KnownCheckpoint) -> Iterator[str]:

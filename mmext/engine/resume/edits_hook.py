@@ -15,6 +15,7 @@ from .progress import KEY, Pace, Progress
 from .replay_schedules import (
     Elapsed,
     affects_rates,
+    all_schedulers,
     by_optimizer,
     first_rate,
     parameter_names,
@@ -48,9 +49,8 @@ class EditsHook(Hook):
         self._source: str | None = None
         self._with_schedules = True
         self._at_step_0: tuple[list, list] | None = None
-        self.before_building: Callable[[dict], None] | None = (
-            None  # The optimizer, for a checkpoint.
-        )
+        # It gets the checkpoint before the optimizer and the schedules are built.
+        self.before_building: Callable[[dict], None] | None = None
 
     def before_run(self, runner: Runner) -> None:
         """A rollback resumes a second time, when the schedules are no longer at their start."""
@@ -58,14 +58,16 @@ class EditsHook(Hook):
             groups = [
                 {k: v for k, v in group.items() if k != 'params'} for group in _groups(runner)
             ]
-            self._at_step_0 = copy.deepcopy((groups, [s.state_dict() for s in _schedulers(runner)]))
+            self._at_step_0 = copy.deepcopy(
+                (groups, [s.state_dict() for s in all_schedulers(runner)])
+            )
 
     def _rewind_schedules(self, runner: Runner) -> None:
         if self._at_step_0:
             groups, states = copy.deepcopy(self._at_step_0)
             for group, values in zip(_groups(runner), groups, strict=False):
                 group.update(values)
-            for scheduler, state in zip(_schedulers(runner), states, strict=True):
+            for scheduler, state in zip(all_schedulers(runner), states, strict=True):
                 scheduler.load_state_dict(state)
 
     @contextmanager
@@ -154,11 +156,6 @@ class EditsHook(Hook):
 
 def _groups(runner: Runner) -> list[dict]:
     return [group for each in optim_wrappers(runner.optim_wrapper) for group in each.param_groups]
-
-
-def _schedulers(runner: Runner) -> list:
-    lists = by_optimizer(runner, runner.param_schedulers).values()
-    return [scheduler for each in lists for scheduler in each or ()]
 
 
 def _names(runner: Runner) -> dict[str, list[str]]:

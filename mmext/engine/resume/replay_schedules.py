@@ -42,6 +42,11 @@ def by_optimizer(runner: Runner, value: object) -> dict:
     return dict(value.items()) if is_several and hasattr(value, 'items') else {'': value}
 
 
+def all_schedulers(runner: Runner) -> list:
+    lists = by_optimizer(runner, runner.param_schedulers).values()
+    return [scheduler for each in lists for scheduler in each or ()]
+
+
 def parameter_names(wrapper: OptimWrapper, model: torch.nn.Module) -> list[str]:
     """In the order in which the optimizer numbers them."""
     names = {parameter: name for name, parameter in model.named_parameters()}
@@ -65,7 +70,7 @@ def first_rate(groups: Sequence[Mapping]) -> float:
 def replay_schedules(runner: Runner, elapsed: Elapsed, scores: Mapping) -> None:
     """Step them as ``ParamSchedulerHook`` would have. ``scores`` are the message hub's scalars."""
     lists = by_optimizer(runner, runner.param_schedulers).values()
-    schedulers = [scheduler for each in lists for scheduler in each or ()]
+    schedulers = all_schedulers(runner)
     by_step = [scheduler for scheduler in schedulers if not scheduler.by_epoch]
     by_epoch = [scheduler for scheduler in schedulers if scheduler.by_epoch]
     waiting = {
