@@ -17,7 +17,7 @@ LAYERS = [
     'cli',
     'autoconfig check inference demo',
     'engine det',
-    'monitor',
+    'monitor fast_step',
     'data evaluation',
     'geo',
     'dist',

@@ -55,6 +55,12 @@ def plain_class(thing: object) -> type:
     return getattr(type(thing), '_plain', type(thing))
 
 
+def is_exactly(thing: object, *classes: type) -> bool:
+    """Whether it is of one of them, and not of a subclass, and none of its methods is replaced on it."""
+    own = plain_class(thing)
+    return own in classes and not any(callable(getattr(own, name, None)) for name in vars(thing))
+
+
 def overrides(thing: object, method: str, *stock: type) -> bool:
     """Whether a subclass, or a patch by the user, has replaced that method of the stock classes."""
     function = getattr(plain_class(thing), method)

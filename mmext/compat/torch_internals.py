@@ -30,6 +30,23 @@ def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
     return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors], order))
 
 
+class TensorList(list[torch.Tensor]):
+    """Takes a tensor's place in arithmetic. A GPU works on all of its tensors in a few kernels."""
+
+    def mul_(self, factor: float) -> 'TensorList':
+        torch._foreach_mul_(self, factor)
+        return self
+
+    def add_(self, others: list[torch.Tensor], alpha: float = 1) -> None:
+        torch._foreach_add_(self, others, alpha=alpha)
+
+    def lerp_(self, ends: list[torch.Tensor], weight: float) -> None:
+        torch._foreach_lerp_(self, ends, weight)
+
+    def copy_(self, sources: list[torch.Tensor]) -> None:
+        torch._foreach_copy_(self, sources)
+
+
 def flat_copy(tensors: list[torch.Tensor]) -> torch.Tensor:
     """All their numbers in a row. They must be of one type."""
     flat = torch._utils._flatten_dense_tensors(tensors)

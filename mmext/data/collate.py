@@ -21,6 +21,9 @@ from mmext.core.protocols import DataBatch
 
 from .shm_pool import ArrayPlace, shm_pool, unpack
 
+# Bytes. A tensor of this size, such as a map of classes, travels as the images do.
+_LEAST_SHARED = 2**16
+
 
 def _as_array(value: object) -> np.ndarray | None:
     if not isinstance(value, torch.Tensor) or type(value) is not torch.Tensor:  # Not a subclass.
@@ -32,16 +35,34 @@ def _as_array(value: object) -> np.ndarray | None:
 
 
 class _Packer(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, images: list[torch.Tensor]) -> None:
+    def __init__(self, stream: io.BytesIO, images: list) -> None:
         super().__init__(stream, pickle.HIGHEST_PROTOCOL)
-        self._numbers = {id(image): number for number, image in enumerate(images)}
+        self._images = set(map(id, images))
+        self._numbers: dict[int, int] = {}
+        self.shared: list[torch.Tensor] = []
 
     def persistent_id(self, value: object) -> int | None:
+        if (array := _as_array(value)) is None or not array.flags.c_contiguous:
+            return None
+        is_shared = id(value) in self._images or array.nbytes >= _LEAST_SHARED
+        if is_shared and id(value) not in self._numbers:
+            self._numbers[id(value)] = len(self.shared)
+            self.shared.append(value)
         return self._numbers.get(id(value))
 
     def reducer_override(self, value: object) -> tuple:
-        # Pickling a tensor as it is takes ten times as long.
-        return NotImplemented if (array := _as_array(value)) is None else (_tensor, (array,))
+        if (array := _as_array(value)) is None:
+            return NotImplemented
+        if array.flags.c_contiguous:  # Pickling a tensor as it is takes ten times as long.
+            return _tensor, (array,)
+        # The order of an image's axes in memory decides which kernels a model runs on it.
+        order = np.argsort(np.negative(array.strides), kind='stable')
+        in_order = torch.from_numpy(np.ascontiguousarray(array.transpose(order)))
+        return _permuted, (in_order, np.argsort(order).tolist())
+
+
+def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return tensor.permute(axes)
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -60,10 +81,9 @@ class _PackedBatch:
 
     def __init__(self, batch: DataBatch) -> None:
         inputs = batch.get('inputs') if isinstance(batch, dict) else None
-        images = [image for image in flatten(inputs) if _as_array(image) is not None]
-        stream = io.BytesIO()
-        _Packer(stream, images).dump(batch)
-        buffer, places = shm_pool.pack([image.numpy() for image in images])
+        packer = _Packer(stream := io.BytesIO(), flatten(inputs))
+        packer.dump(batch)
+        buffer, places = shm_pool.pack([tensor.numpy() for tensor in packer.shared])
         self._contents = DupFd(buffer.file.fd), buffer.used, places, stream.getvalue()
 
     def __reduce__(self) -> tuple:

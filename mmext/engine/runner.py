@@ -48,6 +48,7 @@ from mmext.dist.env import job_env
 from mmext.dist.rank_setup import setting_up_rank
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import stop_request
+from mmext.fast_step.adoption import speed_up_loop, speed_up_step
 from mmext.monitor.hooks.gpu_memory_hook import GPUMemoryHook
 from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
@@ -211,6 +212,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
         shares = sharing_datasets() if self.resilience.share_datasets else nullcontext()
         with needing_no_patches(), explaining_empty_datasets(), checking_labels(), shares:
             loop = build(options)
+        if self.resilience.fast_step:
+            speed_up_loop(loop)
         if mode != 'train':
             GuardedEvalLoop.adopt(loop, mode)
         elif isinstance(loop, ResumableLoop):
@@ -224,6 +227,8 @@ class ResilientRunner(BaseRunner, NeedsNoPatches):
                 run_actions(self, 'before_run')
             elif fn_name == 'before_train':
                 run_actions(self, 'before_train')
+                if self.resilience.fast_step:
+                    speed_up_step(self)
             self.is_validating &= fn_name != 'after_val_epoch'
             guards = getattr(self._train_loop, 'step_guards', None)
             if guards and fn_name in ('after_train_iter', 'after_train_epoch'):

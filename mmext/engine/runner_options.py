@@ -77,6 +77,7 @@ class Resilience:
     global_batch: int | None = None
     storage_timeout: float = 600
     max_rollbacks: int | None = 3
+    fast_step: bool = True
 
     def __post_init__(self) -> None:
         if self.checkpoint_minutes is not None:
@@ -96,6 +97,7 @@ class Resilience:
             whole_number(self.max_rollbacks, 'resilience.max_rollbacks', least=0)
         self.bad_sample_limit(0)
         true_or_false(self.seed_steps, 'resilience.seed_steps')
+        true_or_false(self.fast_step, 'resilience.fast_step')
         true_or_false(self.hooks, 'resilience.hooks')
         true_or_false(self.share_datasets, 'resilience.share_datasets')
 

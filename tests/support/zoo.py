@@ -85,7 +85,7 @@ def _smaller(size):
     return size // 8 if size < 0 else max(64, size // 8 // 32 * 32)
 
 
-def _narrow(model):
+def narrow(model):
     width = 256 if model['type'] == 'DINO' else _NARROW  # Its decoder has that width built in.
     for part in dicts_in(model):
         few = _FEW | dict(num_feats=width // 2, allowed_border=-1)
@@ -131,15 +131,19 @@ def _on_shapes(dataset, toolbox, folder, part):
         leaf.pop('split', None)
 
 
-def zoo_job(name, folder, images=16, epochs=2, ranks=2):
-    """The config as a dict, with the two lines. An epoch has a step for each 4 images."""
+def stock_config(name):
     toolbox, file = ZOO[name]
     root = Path(find_spec(toolbox).origin).parent
-    config = Config.fromfile(root / f'.mim/configs/{file}.py').to_dict()
+    return Config.fromfile(root / f'.mim/configs/{file}.py').to_dict()
+
+
+def zoo_job(name, folder, images=16, epochs=2, ranks=2):
+    """The config as a dict, with the two lines. An epoch has a step for each 4 images."""
+    toolbox, config = ZOO[name][0], stock_config(name)
     write_shapes(folder, 'train', images)
     write_shapes(folder, 'val', 4)
     config.update(dict.fromkeys(['test_dataloader', 'test_cfg', 'test_evaluator']))
-    _narrow(config['model'])
+    narrow(config['model'])
     # A config uses one pipeline in several places.
     for part in {id(part): part for part in dicts_in(config)}.values():
         part.update(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import torch
@@ -22,6 +23,16 @@ class FastCocoMetric(CocoMetric):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
+        self.prepare()
+
+    @classmethod
+    def adopt(cls, metric: CocoMetric) -> None:
+        """Make a ``CocoMetric`` that has not been used one of these, unless its options are refused."""
+        with suppress(KeyError, ValueError):
+            cls.prepare(metric)
+            metric.__class__ = cls
+
+    def prepare(self) -> None:
         if unknown := [item for item in self.metric_items or () if item not in AP_ITEMS + AR_ITEMS]:
             raise KeyError(f'metric_items has {unknown}: choose from {AP_ITEMS + AR_ITEMS}')
         if len(self.proposal_nums) < 3 and self.metrics != ['proposal_fast']:

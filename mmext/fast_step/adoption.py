@@ -1,0 +1,159 @@
+"""Finds what a job has a faster twin for, and puts that in as a mixin."""
+
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from mmengine.dataset import pseudo_collate
+from mmengine.evaluator import Evaluator
+from mmengine.hooks import EMAHook
+from mmengine.model import BaseDataPreprocessor
+from mmengine.runner import BaseLoop, Runner
+from torch import nn
+from torch.utils.data import DataLoader
+
+from mmext.compat.classes import is_exactly, loaded_classes, mix_in
+from mmext.compat.runners import compiles, optim_wrappers
+from mmext.compat.sources import Sources
+from mmext.data.collate import compact_collate
+
+from .batched_ema import adopt_average
+from .merged_groups import adopt_optimizer
+from .transfer import adopt_preprocessor
+
+_HEADS, _TASKS = 'mmdet.models.dense_heads', 'mmdet.models.task_modules'
+_SOFT_LABEL, _SIM_OTA = f'{_TASKS}.DynamicSoftLabelAssigner', f'{_TASKS}.SimOTAAssigner'
+_OVERLAPS = 'mmdet.structures.bbox.bbox_overlaps.bbox_overlaps'
+_SAMPLING = (
+    *(f'{_TASKS}.PseudoSampler.sample', f'{_TASKS}.SamplingResult.__init__'),
+    *(f'{_TASKS}.BboxOverlaps2D.__call__', _OVERLAPS),
+)
+
+
+def _methods(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(f'{owner}.{name}' for name in names.split())
+
+
+class Twin(NamedTuple):
+    """A mixin for objects of exactly these classes. It is imported only if the model has one."""
+
+    classes: tuple[str, ...]
+    mixin: str
+    sources: Sources  # What it stands in for, or calls in another way than mmdet does.
+    behind: bool = False
+
+
+TWINS = (
+    Twin(
+        _methods(_HEADS, 'RTMDetHead RTMDetSepBNHead'),
+        'dynamic_k.RTMDetTargets',
+        Sources(
+            (
+                *_methods(
+                    f'{_HEADS}.RTMDetSepBNHead',
+                    'loss_by_feat get_anchors get_targets _get_targets_single',
+                ),
+                *(_SOFT_LABEL, *_SAMPLING),
+            ),
+            ('fd0aad7f7823',),
+        ),
+    ),
+    Twin(
+        (f'{_HEADS}.YOLOXHead',),
+        'dynamic_k.YOLOXTargets',
+        Sources(
+            (f'{_HEADS}.YOLOXHead._get_targets_single', _SIM_OTA, *_SAMPLING),
+            ('8ca8d883564b', '3a36a85880b5'),
+        ),
+    ),
+    Twin(
+        (_SOFT_LABEL, _SIM_OTA),
+        'dynamic_k.DynamicK',
+        Sources((_SOFT_LABEL, _SIM_OTA), ('34fab111a1ad', 'd199021b2bc7')),
+    ),
+    Twin(
+        (f'{_TASKS}.ATSSAssigner',),
+        'atss.LooplessATSS',
+        Sources((f'{_TASKS}.ATSSAssigner',), ('334ab4504dfe',)),
+    ),
+    Twin(
+        _methods(_HEADS, 'DETRHead ConditionalDETRHead DABDETRHead DeformableDETRHead DINOHead'),
+        'detr.DETRLosses',
+        _DETR := Sources(
+            (
+                *_methods(f'{_HEADS}.DETRHead', 'loss_by_feat loss_by_feat_single get_targets'),
+                *_methods(_HEADS, 'DETRHead._get_targets_single DINOHead.loss_dn'),
+                f'{_HEADS}.DINOHead._loss_dn_single',
+                *_methods(_TASKS, 'HungarianAssigner BBoxL1Cost IoUCost'),
+                *_methods('mmdet.models.losses', 'L1Loss GIoULoss l1_loss weight_reduce_loss'),
+                *('mmdet.models.losses.iou_loss.giou_loss', _OVERLAPS),
+            ),
+            ('04fe039cb30e',),
+        ),
+        behind=True,
+    ),
+    Twin((f'{_HEADS}.DINOHead',), 'detr.DINOLosses', _DETR),
+)
+COCO_METRIC = Sources(
+    ('mmdet.evaluation.CocoMetric', 'pycocotools.cocoeval.Params.setDetParams'),
+    ('14f8c3f25663', 'd5162a7cb6c2'),
+)
+
+
+def speed_up_step(runner: Runner) -> None:
+    """Call it once the optimizer and the hooks' models are built."""
+    if compiles(runner):  # The compiler fuses what it can, and would have to trace the twins.
+        return
+    parts: dict[str, bool] = {}
+    for wrapper in optim_wrappers(runner.optim_wrapper):
+        optimizer = getattr(wrapper.optimizer, 'optim', wrapper.optimizer)  # Within ZeRO's.
+        parts[type(optimizer).__name__] = adopt_optimizer(optimizer)
+    for average in (hook.ema_model for hook in runner.hooks if isinstance(hook, EMAHook)):
+        parts[type(average).__name__] = adopt_average(average)
+    for module in runner.model.modules():
+        if isinstance(module, BaseDataPreprocessor):
+            parts[type(module).__name__] = adopt_preprocessor(module)
+        parts |= adopt_twins(module)
+    lines = (
+        f'{verb} {", ".join(names)}'
+        for verb, wanted in (('speeds up', True), ('leaves alone', False))
+        if (names := [name for name, is_adopted in parts.items() if is_adopted is wanted])
+    )
+    runner.logger.info(f'fast_step {", and ".join(lines)}.')
+
+
+def adopt_twins(module: nn.Module) -> dict[str, bool]:
+    """For a head and its assigners. Returns whether each that has a twin has got it."""
+    parts = {}
+    assigners = (part for name, part in vars(module).items() if name.endswith('assigner'))
+    for part in (module, *assigners) if hasattr(module, 'assigner') else ():
+        for twin in TWINS:
+            if isinstance(part, classes := loaded_classes(*twin.classes)):
+                is_stock = is_exactly(part, *classes) and twin.sources.are_known()
+                if is_stock:
+                    file, name = twin.mixin.split('.')
+                    mix_in(part, getattr(import_module(f'.{file}', __package__), name), twin.behind)
+                parts[type(part).__name__] = is_stock
+    return parts
+
+
+def speed_up_loop(loop: BaseLoop) -> None:
+    if isinstance(loop.dataloader, DataLoader):
+        _collate_compactly(loop.dataloader)
+    if isinstance(evaluator := getattr(loop, 'evaluator', None), Evaluator):
+        _score_quickly(evaluator)
+
+
+def _collate_compactly(loader: DataLoader) -> None:
+    collate = loader.collate_fn
+    is_stock = isinstance(collate, partial) and collate.func is pseudo_collate
+    if loader.num_workers and (is_stock or collate is pseudo_collate):
+        loader.collate_fn = compact_collate
+
+
+def _score_quickly(evaluator: Evaluator) -> None:
+    for metric in evaluator.metrics:
+        is_stock = is_exactly(metric, *loaded_classes('mmdet.evaluation.CocoMetric'))
+        if is_stock and find_spec('hotcoco') and COCO_METRIC.are_known():
+            import_module('mmext.evaluation.coco.fast_coco_metric').FastCocoMetric.adopt(metric)
