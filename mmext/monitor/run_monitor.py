@@ -144,13 +144,13 @@ class RunMonitor:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        is_complete = False
+        is_complete, began = False, time.perf_counter()
         try:
             yield
             is_complete = True
         finally:
             if self._timeline:
-                self._timeline.backward_ended(is_complete)
+                self._timeline.backward_ended(is_complete, time.perf_counter() - began)
 
 
 def _check_visible_devices(runner: Runner) -> None:

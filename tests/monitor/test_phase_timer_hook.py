@@ -10,10 +10,11 @@ from mmengine.hooks import RuntimeInfoHook
 from mmengine.registry import DATASETS
 
 from mmext.monitor.findings.phase_times import TimeJudge
+from mmext.monitor.probes import device
 from mmext.monitor.probes.timeline import PHASES
 from mmext.monitor.records.run_records import RunRecords
 from tests.support.detectors import detector_config
-from tests.support.gpu import on_a_late_device
+from tests.support.gpu import FakeProbe, on_a_late_device
 from tests.support.ranks import run_ranks
 from tests.support.runs import Noise, On, build, findings, log_text, plain_config
 from tests.support.scenes import PIPELINE, write_scene
@@ -208,3 +209,20 @@ def wraps_collectives(rank, work_dir, options):
 @pytest.mark.parametrize(('options', 'expected'), [({}, False), (True, False), (False, True)])
 def test_a_compiled_model_keeps_its_graphs(tmp_path, options, expected):
     assert run_ranks(wraps_collectives, 2, tmp_path, options) == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ('backlog', 'runner_type'), [(0, None), (0, 'ResilientRunner'), (0.02, 'ResilientRunner')]
+)
+def test_a_gpu_that_keeps_up_with_its_host_is_reported(tmp_path, monkeypatch, backlog, runner_type):
+    probe, waits = FakeProbe(), []
+    probe.synchronize = lambda: waits.append(backlog and time.sleep(backlog))
+    monkeypatch.setattr(device, 'find_probe', lambda: probe)
+    config = plain_config(HOOK, size=120, epochs=3)
+    config |= dict(runner_type=runner_type) if runner_type else {}
+    config |= dict.fromkeys(('val_dataloader', 'val_cfg', 'val_evaluator'))
+    config['optim_wrapper']['optimizer']['lr'] = 0
+    build(tmp_path, config).train()
+    messages = [each['message'] for each in findings(tmp_path) if each['kind'] == 'host_bound']
+    assert len(waits) == 10 and len(messages) == (not backlog)
+    assert all(('fast_step' in text) == (runner_type is None) for text in messages)

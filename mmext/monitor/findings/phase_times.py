@@ -13,6 +13,7 @@ from .finding import Finding
 # Less than this, in all, is not worth a finding.
 _LEAST_SECONDS = 1.0
 _LEAST_STEPS = 5
+_LEAST_SAMPLES = 10
 _VAL_REMEDIES = dict(
     val_step=(
         'steps',
@@ -33,8 +34,20 @@ def _net(record: dict, phase: str) -> float:
     return record['seconds'][phase] - record['unscheduled'][phase]
 
 
+def is_host_bound(launching: float, backlog: float) -> bool:
+    """Whether the GPU had all but finished a backward pass once the host had launched it.
+
+    No other part of a step gives the GPU as much work for each launch, so it waits in those too.
+    """
+    return backlog < 0.05 * launching
+
+
 class TimeJudge:
-    def __init__(self, resumed: bool = False, has_cache: bool = False) -> None:
+    def __init__(
+        self, resumed: bool = False, has_cache: bool = False, has_fast_step: bool = False
+    ) -> None:
+        self._has_fast_step = has_fast_step
+        self._sampled = self._bound = 0  # Backward passes that are not yet judged.
         self._has_cache = has_cache  # Whether the training data comes through the raster cache.
         # For each rank: the steps not yet judged, and their time.
         self._training: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -55,6 +68,7 @@ class TimeJudge:
             if record['validated']:
                 yield from self._val_slowdown(record)
         yield from self._pauses(records[0])
+        yield from self._host_bound(records[0])
         first = self._training[0]
         busy = first['data'] + first['compute'] + first['wait'] + first['hooks']
         if first['steps'] >= _LEAST_STEPS and busy >= _LEAST_SECONDS:
@@ -99,6 +113,25 @@ class TimeJudge:
                 f'num_workers, lighten the pipeline, or use a faster disk{or_cache}.',
             )
 
+    def _host_bound(self, record: dict) -> Iterator[Finding]:
+        """Of rank 0, since all ranks run the same model."""
+        self._sampled += record.get('sampled', 0)
+        self._bound += record.get('host_bound', 0)
+        if self._sampled < _LEAST_SAMPLES:
+            return
+        if self._bound >= 0.8 * self._sampled:
+            yield Finding(
+                'host_bound',
+                record['rank'],
+                f'The GPU waits for Python: in {self._bound} of {self._sampled} sampled steps, it '
+                'had done the backward pass as soon as that was launched. '
+                + "Under runner_type = 'ResilientRunner', fast_step saves launches. "
+                * (not self._has_fast_step)
+                + 'A larger batch would take little longer, so use fewer GPUs with a larger '
+                "batch_size. Leave each rank a CPU core beside its loader's workers.",
+            )
+        self._sampled = self._bound = 0
+
     def _val_slowdown(self, record: dict) -> Iterator[Finding]:
         rank = record['rank']
         for phase, (part, remedy) in _VAL_REMEDIES.items():
@@ -120,7 +153,8 @@ class TimeJudge:
     def _pauses(self, record: dict) -> Iterator[Finding]:
         """What rank 0 does alone, as a share of the time since it last did it."""
         remedies = dict(
-            metric="Put type='FastCocoMetric' in the place of CocoMetric, for the same figures. "
+            metric="Install hotcoco and put type='FastCocoMetric' in the place of CocoMetric, for "
+            'the same figures. '
             'With another metric, validate less often or on fewer images, or raise score_thr.',
             checkpoint='Save less often, to a local disk, or with save_optimizer=False.',
         )

@@ -20,8 +20,11 @@ from mmext.monitor.findings.out_of_memory import (
 )
 from mmext.monitor.probes.batch import BatchInfo, describe_batch, size_divisor
 from mmext.monitor.probes.oom_errors import is_on_host, is_out_of_memory, is_unsure
+from mmext.monitor.probes.timeline import SAMPLED_EVERY
 
 from .monitor_hook import MonitorHook
+
+_KEPT = 101  # Batches that tell what is usual. Once there are as many, steps are only sampled.
 
 
 class OOMReportHook(MonitorHook):
@@ -38,8 +41,9 @@ class OOMReportHook(MonitorHook):
 
     def begin(self) -> None:
         self._divisor = size_divisor(self.runner.model)
-        self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=101))
-        self._held, self._batch, self._step = Trend(), BatchInfo(), 0
+        self._recent: dict[str, deque[BatchInfo]] = defaultdict(lambda: deque(maxlen=_KEPT))
+        self._held, self._step = Trend(), 0
+        self._batch: DataBatch = None  # Of the step under way.
         self.retry_outcome: str | None = None  # Why ResilientRunner could not recover the step.
         probe, self._has_history = self.run.probe, False
         if self.snapshot and probe and probe.keeps_history():
@@ -55,16 +59,20 @@ class OOMReportHook(MonitorHook):
     def _before_iter(
         self, runner: Runner, batch_idx: int, data_batch: DataBatch, mode: str
     ) -> None:
-        self._batch = describe_batch(data_batch, self._divisor)
-        self._step = (runner.iter if mode == 'train' else batch_idx) + 1
+        self._batch, self._step = data_batch, (runner.iter if mode == 'train' else batch_idx) + 1
         if mode == 'train' and self.run.probe:
             self._held.add(self._step, self.run.probe.allocated())
 
     def step_ended(self, mode: Mode, error: Exception | None) -> None:
-        if error is None and self.active:
-            self._recent[mode].append(self._batch)
-        elif error is not None and is_out_of_memory(error):
+        if error is None:
+            self.attempt(self._note_usual, mode)
+        elif is_out_of_memory(error):
             self.attempt(self._report, mode, error)
+        self._batch = None
+
+    def _note_usual(self, mode: str) -> None:
+        if len(self._recent[mode]) < _KEPT or self._step % SAMPLED_EVERY == 0:
+            self._recent[mode].append(describe_batch(self._batch, self._divisor))
 
     def evidence(self, mode: str, error: BaseException) -> Evidence:
         """Of the step under way, beside the steps before it."""
@@ -74,7 +82,8 @@ class OOMReportHook(MonitorHook):
             boxes = median_low(batch.boxes for batch in recent)
             most_boxes = median_low(batch.most_boxes for batch in recent)
             usual = BatchInfo(typical.shape, boxes, most_boxes)
-        evidence = gather_evidence(self.runner, mode, self._batch, error, self.run.probe)
+        batch = describe_batch(self._batch, self._divisor)
+        evidence = gather_evidence(self.runner, mode, batch, error, self.run.probe)
         return replace(evidence, usual=usual, growth=self._held.growth(least=32 * MIB))
 
     def _report(self, mode: str, error: Exception) -> None:

@@ -8,7 +8,7 @@ from mmext.compat.datasets import cached_leaves
 from mmext.compat.runners import add_hook, built_loops
 from mmext.core.log import text_table
 from mmext.core.protocols import DataBatch, Samples
-from mmext.monitor.findings.phase_times import TimeJudge
+from mmext.monitor.findings.phase_times import TimeJudge, is_host_bound
 from mmext.monitor.probes.timeline import PHASES
 
 from .launch_checks import LaunchChecks
@@ -30,7 +30,8 @@ class PhaseTimerHook(TimelineHook):
     def begin(self) -> None:
         dataset = self.runner.train_dataloader.dataset if self.run.training else None
         has_cache = isinstance(dataset, Samples) and bool(cached_leaves([dataset]))
-        self._judge = TimeJudge(self.runner.iter > 0, has_cache)
+        is_fast = getattr(getattr(self.runner, 'resilience', None), 'fast_step', False)
+        self._judge = TimeJudge(self.runner.iter > 0, has_cache, is_fast)
         self._reported: dict[str, dict] = dict(seconds={}, unscheduled={})
         self._steps, self._validated = 0, False
         self._warm_up: float | None = None
@@ -87,6 +88,8 @@ class PhaseTimerHook(TimelineHook):
                 phase: round(totals[phase] - before.get(phase, 0), 6) for phase in PHASES
             }
             before.update(totals)
+        backlogs, self.timeline.backlogs = self.timeline.backlogs, []
+        record.update(sampled=len(backlogs), host_bound=sum(is_host_bound(*b) for b in backlogs))
         self._steps, self._validated, self._warm_up = 0, False, self._warm_up and 0.0
         self.recorder.write(record, share)
 

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from mmext.compat.collectives import (
     Issue,
     blocking_caller,
+    comes_from_sync_bn,
     intercept_collectives,
     issued_collectives,
 )
@@ -27,6 +28,11 @@ from mmext.compat.runners import add_hook, built_loops, compiles, reloads_batche
 from .device import CudaProbe
 
 MOST_CALLS = 64  # How many recent collectives a rank remembers.
+# What would cost too much in every step is measured in one of this many. A prime, so that it
+# falls in step with no accumulation or logging.
+SAMPLED_EVERY = 17
+# Seconds. A longer wait in one SyncBN layer is an accident, which the other steps have not had.
+_USUAL_WAIT = 0.005
 T = TypeVar('T')
 
 PHASES = (
@@ -71,7 +77,16 @@ class Timeline:
         self._probe, self._bucket = probe, 'other'
         self._next = _phases_after_hooks(runner)
         self._wait_mark: torch.cuda.Event | None = None
-        self._device_waits: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
+        # The marks around each, and the number of steps for which it stands.
+        self._device_waits: deque[tuple[torch.cuda.Event, torch.cuda.Event, int]] = deque()
+        self._steps = self._sync_bn_calls = 0
+        self._wait_weight = 1
+        # For sampled backward passes: the seconds to launch one, and those that the GPU then needed.
+        self.backlogs: list[tuple[float, float]] = []
+        # In these cases DDP itself waits for the GPU at the end of the pass.
+        self._sees_backlog = not getattr(runner.model, 'find_unused_parameters', False) and (
+            runner.world_size == 1 or 'nccl' in dist.get_backend()
+        )
         self._schedstat = -1
         with suppress(OSError):
             self._schedstat = os.open('/proc/thread-self/schedstat', os.O_RDONLY)
@@ -110,33 +125,36 @@ class Timeline:
 
     def collect_device_waits(self) -> None:
         while self._probe and self._device_waits:
-            waited = self._probe.seconds_between(*self._device_waits[0])
-            if waited is None:
+            start, end, weight = self._device_waits[0]
+            if (waited := self._probe.seconds_between(start, end)) is None:
                 return
             self._device_waits.popleft()
+            waited += (weight - 1) * min(waited, _USUAL_WAIT)
             self.seconds['compute'] -= waited
             self.seconds['wait'] += waited
 
-    def begin_wait(self, where: str) -> None:
+    def begin_wait(self, where: str, weight: int = 1) -> None:
+        """``weight`` is the number of steps for which it stands on a GPU. With 0 it is not timed."""
         if self.waiting_in is None:
-            self.waiting_in, self.waits = where, self.waits + 1
+            self.waiting_in, self.waits, self._wait_weight = where, self.waits + 1, weight
             # On a GPU the host only queues a step's collectives, so they are timed on the device.
             if self._probe and self.phase == 'compute':
-                self._wait_mark = self._probe.mark()
+                self._wait_mark = self._probe.mark() if weight else None
             else:
                 self._charge('wait')
 
     def end_wait(self) -> None:
         if self._probe and self._wait_mark is not None:
-            self._device_waits.append((self._wait_mark, self._probe.mark()))
-        elif self.waiting_in is not None:
+            self._device_waits.append((self._wait_mark, self._probe.mark(), self._wait_weight))
+        elif self._bucket == 'wait':
             self._charge(self.phase)
         self.waiting_in = self._wait_mark = None
 
     def hooks_begin(self, event: str) -> None:
         if self.phase != 'checkpoint':  # Only rank 0 calls hooks while it saves: no new stage.
             self.stage, self.waits = self.stage + 1, 0
-            self.is_reloading &= event != 'before_train_iter'
+            if event == 'before_train_iter':
+                self.is_reloading, self._steps, self._sync_bn_calls = False, self._steps + 1, 0
             if event != 'after_train_iter':  # See _LossReadHook.
                 self.enter('hooks')
 
@@ -144,7 +162,7 @@ class Timeline:
         if self.phase != 'checkpoint':
             self.enter('other' if self.is_reloading else self._next.get(event, 'other'))
 
-    def backward_ended(self, is_complete: bool) -> None:
+    def backward_ended(self, is_complete: bool, seconds: float) -> None:
         """From a rank's last gradient to the end of backward, it waits for the others.
 
         A hook on every parameter would be slow, so the first step finds the one whose gradient
@@ -157,13 +175,21 @@ class Timeline:
                 self._arrivals[-1].register_hook(lambda _: self.begin_wait('backward'))
             ]
             self._arrivals.clear()
+        if is_complete and self._probe and self._sees_backlog and self._is_sampled:
+            launched = time.perf_counter()
+            self._probe.synchronize()  # The step's loss is about to be read anyway.
+            self.backlogs.append((seconds, time.perf_counter() - launched))
+
+    @property
+    def _is_sampled(self) -> bool:
+        return self._steps % SAMPLED_EVERY == 0
 
     def _remove_handles(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
-    def waiting(self, where: str, action: Callable[[], T]) -> T:
-        self.begin_wait(where)
+    def waiting(self, where: str, action: Callable[[], T], weight: int = 1) -> T:
+        self.begin_wait(where, weight)
         try:
             result = action()
             # On a GPU the action was only queued. The host is about to wait for it anyway.
@@ -187,7 +213,14 @@ class Timeline:
                 work.wait()  # The caller's own wait then returns at once.
             return work
 
-        return self.waiting(name, issue_and_wait)
+        return self.waiting(name, issue_and_wait, self._weight_of_collective())
+
+    def _weight_of_collective(self) -> int:
+        """SyncBN calls hundreds in a step. The first waits for ranks that have begun the step late."""
+        if not (self._probe and comes_from_sync_bn()):
+            return 1
+        self._sync_bn_calls += 1
+        return 1 if self._sync_bn_calls == 1 else SAMPLED_EVERY * self._is_sampled
 
 
 class _LossReadHook(Hook):
