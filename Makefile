@@ -10,7 +10,7 @@ export PYTHONNOUSERSITE := 1
 DRIVER = $(if $(filter undefined,$(origin CONDA_OVERRIDE_CUDA)),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU),$(CONDA_OVERRIDE_CUDA))
 LACKS_CUDA := $(and $(wildcard $(ENV)/conda-meta/pytorch-*-cpu*),$(DRIVER),anew)
 
-.PHONY: help env demo test test-slow test-stack test-simulated gpu-check lint format bench bench-faults simulator anew
+.PHONY: help env demo test test-slow test-stack test-simulated gpu-check lint format bench bench-step bench-faults simulator anew
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-15s %s\n", $$1, $$2}' Makefile
@@ -32,7 +32,7 @@ test-stack: ## Run what depends on the stack; tests/conftest.py picks it
 	$(MAKE) test MARKS= ARGS="--stack-only $(ARGS)"
 
 test-simulated: simulator ## Run the GPU tests on two simulated GPUs, with the lite stack's mm* packages
-	PYTHONPATH=$(CURDIR)/.envs/lite/pure tests/simulated_gpu/run $(MAKE) gpu-check ARGS="-n 2 $(ARGS)"
+	PYTHONPATH=$(CURDIR)/.envs/lite/pure RUNS=1 tests/simulated_gpu/run $(MAKE) gpu-check ARGS="-n 2 $(ARGS)"
 
 simulator:
 	$(MAKE) env STACK=modern
@@ -40,8 +40,9 @@ simulator:
 	@rm -rf .envs/lite/pure && mkdir .envs/lite/pure
 	@ln -rst .envs/lite/pure .envs/lite/lib/python3.*/site-packages/mm[cd]* .envs/lite/lib/python3.*/site-packages/mmengine*
 
-gpu-check: ## Run what the docs claim of a GPU, and print the table (PYTHON= picks the environment)
+gpu-check: ## Run what the docs claim of a GPU, and time three detectors (PYTHON= picks the environment)
 	@bash -c '. tools/python.sh && MMEXT_TEST_GPU=1 "$$PYTHON" -m pytest tests/gpu "$$@"' - $(ARGS)
+	@bash -c '. tools/python.sh && "$$PYTHON" -m benchmarks.step gpu'
 
 lint: env ## Check style and types
 	$(ENV)/bin/ruff check .
@@ -54,6 +55,10 @@ format: env ## Apply the style
 
 bench: .envs/bench/.ready ## Run a benchmark (NAME=samplers; ARGS names its parts)
 	.envs/bench/bin/python -m benchmarks.$(NAME) $(ARGS)
+
+bench-step: simulator ## Count a step's launches and waits on a simulated GPU, and time its host
+	PYTHONPATH=$(CURDIR)/.envs/lite/pure tests/simulated_gpu/run python -m benchmarks.step counts host
+	OMP_NUM_THREADS=1 .envs/modern/bin/python -m benchmarks.step host
 
 bench-faults: simulator .envs/toolboxes/.ready ## Take 15 real configs through every fault, on the CPU and simulated GPUs
 	OMP_NUM_THREADS=1 PYTHONPATH=$(TOOLBOXES) .envs/modern/bin/python -m benchmarks.faults zoo

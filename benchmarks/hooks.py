@@ -21,18 +21,22 @@ from tests.support.runs import On, build
 from .common import main, table, timed
 
 NAMES = ('GPUMemory', 'HostMemory', 'OOMReport', 'PhaseTimer', 'HangWatchdog')
-PAIRS = 40
+HOOKS = dict(custom_hooks=[dict(type=f'{name}Hook') for name in NAMES])
+ADDED = {'the five hooks': HOOKS, 'hooks and guards': dict(runner_type='ResilientRunner')}
+ROUNDS = 30
 
 
-def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list[int]]:
-    """mmdet's batches through a model that does next to nothing, so that the hooks stand out."""
+def _train(rank: int, folder: str, added: dict, steps: int) -> tuple[float, list[int]]:
+    """mmdet's batches through a model that does next to nothing, so that what is added stands out."""
     device.find_probe = FakeProbe
     torch.set_num_threads(1)  # As under torchrun. More would spin on the other rank's core.
     config = detector_config((1000, 1000), loader=dict(batch_size=2), log_level='WARNING')
     config.update(model=dict(type='PlainNet', width=1), log_processor=dict(by_epoch=False))
     config['train_cfg'] = dict(type='ResumableIterBasedTrainLoop', max_iters=steps)
     config['default_hooks']['logger'] = dict(type='LoggerHook', interval=50)
-    config['custom_hooks'] = [dict(type=f'{name}Hook') for name in NAMES * hooks]
+    config['optim_wrapper']['optimizer']['lr'] = (
+        0  # Or its loss would collapse, and be rolled back.
+    )
     for source in config['train_dataloader']['dataset']['datasets']:
         source['sides'] = (8, 8)
     times, memory = [], []
@@ -43,37 +47,38 @@ def _train(rank: int, folder: str, hooks: bool, steps: int) -> tuple[float, list
             times.append(time.perf_counter())
             memory.append(psutil.Process().memory_info().rss)
 
-    build(folder, config, [On(before_train_iter=watch)]).train()
+    build(folder, config | added, [On(before_train_iter=watch)]).train()
     return (times[-1] - times[0]) / (0.8 * steps), memory
 
 
 def _run(ranks: int, hooks: bool, steps: int) -> tuple[float, list[int]]:
     with tempfile.TemporaryDirectory() as folder:
-        return run_ranks(_train, ranks, folder, hooks, steps, timeout=3000)[0]
+        return run_ranks(_train, ranks, folder, HOOKS if hooks else {}, steps, timeout=3000)[0]
 
 
-def _pairs(rank: int) -> np.ndarray:
+def _rounds(rank: int) -> np.ndarray:
     """Short runs, since the machine's speed drifts by more than the cost within seconds."""
-    seconds = np.empty((PAIRS, 2))
-    for pair in range(PAIRS):
-        for hooks in (0, 1)[:: (-1) ** pair]:
+    kinds = list(enumerate([{}, *ADDED.values()]))
+    seconds = np.empty((ROUNDS, len(kinds)))
+    for number in range(ROUNDS):
+        for kind, added in kinds[:: (-1) ** number]:
             with tempfile.TemporaryDirectory() as folder:
-                seconds[pair, hooks] = _train(rank, folder, bool(hooks), 500)[0]
+                seconds[number, kind] = _train(rank, folder, added, 500)[0]
     return seconds
 
 
 def overhead() -> None:
     rows = []
     for ranks in (1, 2):
-        runs = 1000 * run_ranks(_pairs, ranks, timeout=3000)[0]
-        costs = np.diff(runs).ravel()
-        medians = np.median(np.random.default_rng(0).choice(costs, (2000, PAIRS)), axis=1)
-        cells = [f'{ms:.2f} ms' for ms in (*np.median(runs, axis=0), np.median(costs))]
-        ranges = np.percentile(medians, (2.5, 97.5)), np.percentile(costs, (25, 75))
-        rows.append([ranks, *cells, *(f'{low:.2f} to {high:.2f}' for low, high in ranges)])
-    title = f'A step, mean over 400 and median of {PAIRS} alternating pairs of runs'
-    header = ['ranks', 'without hooks', 'with all five', 'cost', '95% interval', 'middle half']
-    table(title, header, rows)
+        stock, *others = 1000 * run_ranks(_rounds, ranks, timeout=3000)[0].T
+        cells = []
+        for costs in others - stock:
+            medians = np.median(np.random.default_rng(0).choice(costs, (2000, ROUNDS)), axis=1)
+            low, high = np.percentile(medians, (2.5, 97.5))
+            cells.append(f'{np.median(costs):.2f} ms ({low:.2f} to {high:.2f})')
+        rows.append([ranks, f'{np.median(stock):.2f} ms', *cells])
+    title = f'What a step costs more: the median of {ROUNDS} rounds, and its 95% interval'
+    table(title, ['ranks', 'stock Runner', *ADDED], rows)
 
 
 def memory() -> None:

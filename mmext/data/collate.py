@@ -58,6 +58,8 @@ class _Packer(pickle.Pickler):
         # The order of an image's axes in memory decides which kernels a model runs on it.
         order = np.argsort(np.negative(array.strides), kind='stable')
         in_order = torch.from_numpy(np.ascontiguousarray(array.transpose(order)))
+        if id(value) in self._images:
+            self._images.add(id(in_order))
         return _permuted, (in_order, np.argsort(order).tolist())
 
 

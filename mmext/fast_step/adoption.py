@@ -2,7 +2,7 @@
 
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.metadata import distributions
 from typing import NamedTuple
 
 from mmengine.dataset import pseudo_collate
@@ -10,6 +10,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.hooks import EMAHook
 from mmengine.model import BaseDataPreprocessor
 from mmengine.runner import BaseLoop, Runner
+from mmengine.utils import digit_version
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -22,78 +23,72 @@ from .batched_ema import adopt_average
 from .merged_groups import adopt_optimizer
 from .transfer import adopt_preprocessor
 
+
+def _within(owners: str | tuple[str, ...], names: str) -> tuple[str, ...]:
+    owners = (owners,) if isinstance(owners, str) else owners
+    return tuple(f'{owner}.{name}' for owner in owners for name in names.split())
+
+
 _HEADS, _TASKS = 'mmdet.models.dense_heads', 'mmdet.models.task_modules'
-_SOFT_LABEL, _SIM_OTA = f'{_TASKS}.DynamicSoftLabelAssigner', f'{_TASKS}.SimOTAAssigner'
-_OVERLAPS = 'mmdet.structures.bbox.bbox_overlaps.bbox_overlaps'
-_SAMPLING = (
-    *(f'{_TASKS}.PseudoSampler.sample', f'{_TASKS}.SamplingResult.__init__'),
-    *(f'{_TASKS}.BboxOverlaps2D.__call__', _OVERLAPS),
+_RTMDET, _YOLOX = _within(_HEADS, 'RTMDetHead RTMDetSepBNHead'), _within(_HEADS, 'YOLOXHead')
+_DINO = _within(_HEADS, 'DINOHead')
+_DETRS = _within(_HEADS, 'DETRHead ConditionalDETRHead DABDETRHead DeformableDETRHead') + _DINO
+_SOFT_LABEL, _SIM_OTA = (
+    _within(_TASKS, 'DynamicSoftLabelAssigner'),
+    _within(_TASKS, 'SimOTAAssigner'),
 )
-
-
-def _methods(owner: str, names: str) -> tuple[str, ...]:
-    return tuple(f'{owner}.{name}' for name in names.split())
+_ATSS = _within(_TASKS, 'ATSSAssigner')
+_OVERLAPS = _within('mmdet.structures.bbox.bbox_overlaps', 'bbox_overlaps')
+_SAMPLING = (
+    _within(_TASKS, 'PseudoSampler.sample SamplingResult.__init__ BboxOverlaps2D') + _OVERLAPS
+)
+_OF_RTMDET = _within(_RTMDET, 'loss_by_feat get_anchors get_targets _get_targets_single')
+_OF_YOLOX = _within(_YOLOX, 'loss_by_feat _get_targets_single')
+_OF_DETRS = (
+    *_within(_DETRS, 'loss_by_feat loss_by_feat_single get_targets _get_targets_single'),
+    *_within(_DINO, 'loss_dn _loss_dn_single'),
+    *_within(_TASKS, 'HungarianAssigner BBoxL1Cost IoUCost'),
+    *_within(
+        'mmdet.models.losses', 'L1Loss GIoULoss l1_loss iou_loss.giou_loss weight_reduce_loss'
+    ),
+    *_OVERLAPS,
+)
 
 
 class Twin(NamedTuple):
     """A mixin for objects of exactly these classes. It is imported only if the model has one."""
 
-    classes: tuple[str, ...]
     mixin: str
+    classes: tuple[str, ...]
     sources: Sources  # What it stands in for, or calls in another way than mmdet does.
     behind: bool = False
 
 
+# The fingerprints are those of mmdet 3.3.0, and of onedl-mmdetection 3.5.1 where that differs.
 TWINS = (
     Twin(
-        _methods(_HEADS, 'RTMDetHead RTMDetSepBNHead'),
         'dynamic_k.RTMDetTargets',
-        Sources(
-            (
-                *_methods(
-                    f'{_HEADS}.RTMDetSepBNHead',
-                    'loss_by_feat get_anchors get_targets _get_targets_single',
-                ),
-                *(_SOFT_LABEL, *_SAMPLING),
-            ),
-            ('fd0aad7f7823',),
-        ),
+        _RTMDET,
+        Sources(_OF_RTMDET + _SOFT_LABEL + _SAMPLING, ('c3129a9c458f',)),
     ),
     Twin(
-        (f'{_HEADS}.YOLOXHead',),
         'dynamic_k.YOLOXTargets',
-        Sources(
-            (f'{_HEADS}.YOLOXHead._get_targets_single', _SIM_OTA, *_SAMPLING),
-            ('8ca8d883564b', '3a36a85880b5'),
-        ),
+        _YOLOX,
+        Sources(_OF_YOLOX + _SIM_OTA + _SAMPLING, ('057e6d50d4bf', 'e82bde86ef72')),
     ),
     Twin(
-        (_SOFT_LABEL, _SIM_OTA),
         'dynamic_k.DynamicK',
-        Sources((_SOFT_LABEL, _SIM_OTA), ('34fab111a1ad', 'd199021b2bc7')),
+        _SOFT_LABEL + _SIM_OTA,
+        Sources(_SOFT_LABEL + _SIM_OTA, ('34fab111a1ad', 'd199021b2bc7')),
     ),
+    Twin('atss.LooplessATSS', _ATSS, Sources(_ATSS, ('334ab4504dfe',))),
     Twin(
-        (f'{_TASKS}.ATSSAssigner',),
-        'atss.LooplessATSS',
-        Sources((f'{_TASKS}.ATSSAssigner',), ('334ab4504dfe',)),
-    ),
-    Twin(
-        _methods(_HEADS, 'DETRHead ConditionalDETRHead DABDETRHead DeformableDETRHead DINOHead'),
         'detr.DETRLosses',
-        _DETR := Sources(
-            (
-                *_methods(f'{_HEADS}.DETRHead', 'loss_by_feat loss_by_feat_single get_targets'),
-                *_methods(_HEADS, 'DETRHead._get_targets_single DINOHead.loss_dn'),
-                f'{_HEADS}.DINOHead._loss_dn_single',
-                *_methods(_TASKS, 'HungarianAssigner BBoxL1Cost IoUCost'),
-                *_methods('mmdet.models.losses', 'L1Loss GIoULoss l1_loss weight_reduce_loss'),
-                *('mmdet.models.losses.iou_loss.giou_loss', _OVERLAPS),
-            ),
-            ('04fe039cb30e',),
-        ),
+        _DETRS,
+        _DETR_SOURCES := Sources(_OF_DETRS, ('e9c6ed9a4ad3',)),
         behind=True,
     ),
-    Twin((f'{_HEADS}.DINOHead',), 'detr.DINOLosses', _DETR),
+    Twin('detr.DINOLosses', _DINO, _DETR_SOURCES),
 )
 COCO_METRIC = Sources(
     ('mmdet.evaluation.CocoMetric', 'pycocotools.cocoeval.Params.setDetParams'),
@@ -152,8 +147,12 @@ def _collate_compactly(loader: DataLoader) -> None:
         loader.collate_fn = compact_collate
 
 
+def _has_hotcoco() -> bool:
+    return any(digit_version(one.version)[:2] >= (1, 3) for one in distributions(name='hotcoco'))
+
+
 def _score_quickly(evaluator: Evaluator) -> None:
     for metric in evaluator.metrics:
         is_stock = is_exactly(metric, *loaded_classes('mmdet.evaluation.CocoMetric'))
-        if is_stock and find_spec('hotcoco') and COCO_METRIC.are_known():
+        if is_stock and _has_hotcoco() and COCO_METRIC.are_known():
             import_module('mmext.evaluation.coco.fast_coco_metric').FastCocoMetric.adopt(metric)

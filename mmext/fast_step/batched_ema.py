@@ -52,11 +52,7 @@ class BatchedEMA(BaseAveragedModel):
         if not steps or len(devices) > 1:
             return super().update_parameters(model)
         if steps % self.interval == 0:
-            sources = (
-                model.state_dict(keep_vars=True)
-                if self.update_buffers
-                else dict(model.named_parameters())
-            )
+            sources = model.state_dict() if self.update_buffers else dict(model.named_parameters())
             averages = self.avg_parameters.items()
             pairs = ((one, sources[name]) for name, one in averages if one.is_floating_point())
             for targets, values in _rounds(pairs):

@@ -130,3 +130,14 @@ def test_a_runner_finds_it_by_name_and_trains_the_same_weights(tmp_path):
         for name in ('compact_collate', 'pseudo_collate')
     )
     assert ours == stock
+
+
+def test_a_tensors_axes_keep_their_order_in_memory_and_a_large_one_is_shared():
+    image, classes = torch.rand(5, 7, 3).permute(2, 0, 1), torch.arange(2**14).view(128, 128).T
+    samples = [dict(inputs=image, classes=classes, small=classes[:4, :6].clone())]
+    (batch,) = DataLoader(samples, num_workers=1, collate_fn=mmext.compact_collate)
+    torch.testing.assert_close(batch, pseudo_collate(samples), check_stride=True)
+    maps = [one for one in psutil.Process().memory_maps(False) if 'mmext-batch' in one.path]
+    spans = [range(*(int(end, 16) for end in one.addr.split('-'))) for one in maps]
+    is_shared = {k: any(part.data_ptr() in span for span in spans) for k, (part,) in batch.items()}
+    assert is_shared == dict(inputs=True, classes=True, small=False)

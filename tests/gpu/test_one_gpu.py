@@ -2,6 +2,7 @@
 
 import re
 import sys
+import time
 import warnings
 
 import pytest
@@ -152,6 +153,16 @@ def test_marks_measure_the_device():
     assert probe.seconds_between(start, end) is None
     torch.cuda.synchronize()
     assert probe.seconds_between(start, end) > 0.01
+
+
+@pytest.mark.gpu('`host_bound` tells a GPU that waits from one that is busy', only='real')
+@pytest.mark.parametrize('is_busy', [False, True])
+def test_host_bound(tmp_path, is_busy):
+    runner = build(tmp_path, plain_config([dict(type='PhaseTimerHook')], size=400))
+    weight = next(runner.model.parameters())
+    weight.register_hook(lambda _: torch.cuda._sleep(20_000_000) if is_busy else time.sleep(0.01))
+    runner.train()
+    assert ('host_bound' in [finding['kind'] for finding in findings(tmp_path)]) != is_busy
 
 
 @pytest.mark.gpu('`stray_context` finds a context on another GPU, and names it by its bus', count=2)

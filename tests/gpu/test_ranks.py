@@ -9,6 +9,8 @@ import torch
 from mmengine.config import Config
 
 import mmext
+from mmext.monitor.probes.device import CudaProbe
+from mmext.monitor.probes.timeline import SAMPLED_EVERY
 from tests.engine.jobs import STEPS, job, saving, state_of
 from tests.support.families import family_job, in_order, pictures
 from tests.support.faults import fault, with_faults
@@ -129,6 +131,20 @@ def cost_of_a_step(rank, folder):
 def test_what_the_retry_costs_a_healthy_step(tmp_path):
     # Only the head's two averaged counts are copied.
     assert run_ranks(cost_of_a_step, 2, tmp_path) == [[2, 0]] * 2
+
+
+def events_by_step(rank, folder):
+    marks, counts = [], []
+    stock, CudaProbe.mark = CudaProbe.mark, lambda probe: marks.append(1) or stock(probe)
+    note = On(after_train_iter=lambda *_, **__: counts.append(len(marks)))
+    build(folder, family_job('rtmdet', SAMPLED_EVERY + 1), [note]).train()
+    return torch.tensor(counts).diff().tolist()
+
+
+@pytest.mark.gpu("SyncBN's layers are timed in sampled steps only")
+def test_events_in_a_step(tmp_path):
+    *usual, sampled, after = run_ranks(events_by_step, 2, tmp_path)[0]
+    assert max(*usual, after) <= 10 and sampled > 200
 
 
 @pytest.mark.gpu("One rank's crash ends a rank that waits in NCCL", count=2)

@@ -59,7 +59,7 @@ def step_job(name, side, steps, **overrides):
         dataset=dict(type='Packed', size=batch * steps, side=side),
     )
     config['train_cfg'] = dict(by_epoch=True, max_epochs=1)
-    config['default_hooks'] = dict(checkpoint=None)
+    config.update(default_hooks=dict(checkpoint=None), visualizer=None)
     hooks = config.get('custom_hooks', [])
     config['custom_hooks'] = [hook for hook in hooks if hook['type'] == 'EMAHook']
     return config | dict(randomness=dict(seed=0), log_level='ERROR') | overrides
