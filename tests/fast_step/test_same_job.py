@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from mmdet.evaluation import CocoMetric
@@ -127,12 +128,13 @@ def test_the_fast_metric_and_collate_come_unasked_for_the_same_figures(tmp_path)
     pytest.importorskip('hotcoco')
     config, found = zoo_job('RetinaNet', tmp_path), {}
     config['val_dataloader']['num_workers'] = 1
-    config['val_evaluator'].update(iou_thrs=[0.01, 0.02])
     for fast_step in (True, False):
         options = dict(resilience=dict(fast_step=fast_step))
         runner = build(tmp_path / str(fast_step), copy.deepcopy(config) | options)
-        found[fast_step] = runner.val()['coco/bbox_mAP']
         (metric,) = runner.val_evaluator.metrics
+        # As a script may. An untrained model finds something only at such overlaps.
+        metric.iou_thrs, metric.img_ids = np.array([0.01, 0.02]), [0, 1, 3]
+        found[fast_step] = runner.val()['coco/bbox_mAP']
         assert type(metric) is (mmext.FastCocoMetric if fast_step else CocoMetric)
         assert (runner.val_dataloader.collate_fn is mmext.compact_collate) is fast_step
     assert found[True] == found[False] > 0

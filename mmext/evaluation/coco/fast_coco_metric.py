@@ -20,6 +20,7 @@ class FastCocoMetric(CocoMetric):
 
     _coco_api: COCO | None
     cat_ids: list
+    img_ids: list | None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
@@ -40,8 +41,14 @@ class FastCocoMetric(CocoMetric):
                 f'proposal_nums={self.proposal_nums} must have three numbers, '
                 'as in (100, 300, 1000)'
             )
-        self._thresholds = np.atleast_1d(self.iou_thrs).tolist()
         self._truth: CocoTruth | None = None
+        self._left_out: set = (
+            set()
+        )  # Images that are not among the `img_ids` that a script has set.
+
+    @property
+    def _thresholds(self) -> list[float]:
+        return np.atleast_1d(self.iou_thrs).tolist()
 
     def process(self, data_batch: dict, data_samples: Sequence[dict]) -> None:
         for sample in data_samples:
@@ -66,6 +73,7 @@ class FastCocoMetric(CocoMetric):
             logger.info(f'The results are in {os.path.dirname(self.outfile_prefix)}')
             return {}
 
+        found = tuple(image for image in found if image['img_id'] not in self._left_out)
         figures: dict[str, float] = {}
         for metric in self.metrics:
             if metric == 'proposal_fast':
@@ -91,10 +99,13 @@ class FastCocoMetric(CocoMetric):
         api = self._coco_api
         if self.cat_ids is None:
             self.cat_ids = api.get_cat_ids(cat_names=classes)
-        self.img_ids = api.get_img_ids()
+        if self.img_ids is None:
+            self.img_ids = api.get_img_ids()
+        self._left_out = api.imgs.keys() - self.img_ids
         annotations = api.dataset.get('annotations', [])
         self._warn_where_coco_metric_errs(annotations)
-        return CocoTruth(api.imgs, annotations, self.cat_ids)
+        images = {key: image for key, image in api.imgs.items() if key not in self._left_out}
+        return CocoTruth(images, annotations, self.cat_ids)
 
     def _warn_where_coco_metric_errs(self, annotations: list[dict]) -> None:
         ids = [annotation['id'] for annotation in annotations]
