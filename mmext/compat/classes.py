@@ -56,9 +56,13 @@ def plain_class(thing: object) -> type:
 
 
 def is_exactly(thing: object, *classes: type) -> bool:
-    """Whether it is of one of them, and not of a subclass, and none of its methods is replaced on it."""
+    """Whether it is of one of them, and not of a subclass, with all of that class's methods."""
+    return plain_class(thing) in classes and not has_replaced_method(thing)
+
+
+def has_replaced_method(thing: object) -> bool:
     own = plain_class(thing)
-    return own in classes and not any(callable(getattr(own, name, None)) for name in vars(thing))
+    return any(callable(getattr(own, name, None)) for name in vars(thing))
 
 
 def overrides(thing: object, method: str, *stock: type) -> bool:

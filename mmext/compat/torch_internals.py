@@ -1,7 +1,7 @@
 """Functions of torch that have no public name."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import cv2  # noqa: F401  (Its import is what must be undone.)
@@ -28,6 +28,11 @@ def dump_allocator_history(path: str) -> None:
 def norms(tensors: list[torch.Tensor], order: float) -> list[torch.Tensor]:
     """The norm of each. A GPU works them all out in a few kernels."""
     return list(torch._foreach_norm([t._values() if t.is_sparse else t for t in tensors], order))
+
+
+def fit_a_list(tensors: Iterable[torch.Tensor]) -> bool:
+    """torch 2.1's kernels for lists skip or repeat the neighbour of an empty tensor."""
+    return all(tensor.layout == torch.strided and tensor.numel() for tensor in tensors)
 
 
 class TensorList(list[torch.Tensor]):
@@ -66,6 +71,10 @@ def drop_failed_backward_pass() -> None:
     """Autograd's queue on the CPU keeps a failed pass's graph alive until the next pass begins."""
     with torch.enable_grad():
         torch.zeros(1, device='cpu', requires_grad=True).sum().backward()
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
 
 
 def before_loading_weights(module: torch.nn.Module, change: Callable[..., None]) -> None:

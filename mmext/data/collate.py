@@ -6,7 +6,8 @@ Here the images go through memory that is reused, and all else as one pickle.
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.reduction import DupFd
 
 import numpy as np
@@ -23,6 +24,7 @@ from .shm_pool import ArrayPlace, shm_pool, unpack
 
 # Bytes. A tensor of this size, such as a map of classes, travels as the images do.
 _LEAST_SHARED = 2**16
+_PROTOCOL = 4  # Under the next, an array that is read-only would arrive so.
 
 
 def _as_array(value: object) -> np.ndarray | None:
@@ -36,7 +38,7 @@ def _as_array(value: object) -> np.ndarray | None:
 
 class _Packer(pickle.Pickler):
     def __init__(self, stream: io.BytesIO, images: list) -> None:
-        super().__init__(stream, pickle.HIGHEST_PROTOCOL)
+        super().__init__(stream, _PROTOCOL)
         self._images = set(map(id, images))
         self._numbers: dict[int, int] = {}
         self.shared: list[torch.Tensor] = []
@@ -52,7 +54,7 @@ class _Packer(pickle.Pickler):
 
     def reducer_override(self, value: object) -> tuple:
         if (array := _as_array(value)) is None:
-            return NotImplemented
+            return _without_neighbours(value) if isinstance(value, torch.Tensor) else NotImplemented
         if array.flags.c_contiguous:  # Pickling a tensor as it is takes ten times as long.
             return _tensor, (array,)
         # The order of an image's axes in memory decides which kernels a model runs on it.
@@ -61,6 +63,14 @@ class _Packer(pickle.Pickler):
         if id(value) in self._images:
             self._images.add(id(in_order))
         return _permuted, (in_order, np.argsort(order).tolist())
+
+
+def _without_neighbours(tensor: torch.Tensor) -> tuple:
+    """Pickle would send all of the storage that a view lies in."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_leaf
+    if is_plain and tensor.nbytes < tensor.untyped_storage().nbytes():
+        tensor = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return tensor.__reduce_ex__(_PROTOCOL)
 
 
 def _permuted(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:
@@ -99,6 +109,11 @@ def _unpack(
     unpacker = _Unpacker(io.BytesIO(rest))
     unpacker.images = list(map(torch.from_numpy, images))
     return unpacker.load()
+
+
+def compact_if_stock(collate: Callable) -> Callable:
+    is_stock = (collate.func if isinstance(collate, partial) else collate) is pseudo_collate
+    return compact_collate if is_stock else collate
 
 
 def compact_collate(data_batch: Sequence) -> DataBatch | _PackedBatch:

@@ -12,6 +12,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter as Worker
 from mmext.core.processes import die_with_parent
 from mmext.core.protocols import Batches, DataBatch, base_sampler
 from mmext.core.storage import StorageRetry
+from mmext.data.collate import compact_if_stock
 from mmext.dist.signals import held_back, ignore_stop_signals
 
 from .recovery.sample_guard import guarded_parts
@@ -29,6 +30,7 @@ class GuardedLoader(DataLoader):
     Hooks always find the config's dataset and sampler on it, which some of them change.
     """
 
+    collates_compactly = False
     _batches: Iterator[Iterable[int]] | None = None
     _storage: StorageRetry | None = None  # While it guards its samples.
     _shielded: WeakSet[WorkersIterator] | None = None
@@ -79,8 +81,10 @@ class GuardedLoader(DataLoader):
         plain = copy.copy(self)  # Of the config's class.
         if self._batches is not None:  # Newer torch can hand batches out as they finish.
             plain.__dict__.update(batch_sampler=self._batches, in_order=True)
+        if self.collates_compactly:  # Not on the loader itself, where a hook may wrap it.
+            plain.collate_fn = compact_if_stock(plain.collate_fn)
         if self._storage:
-            plain.__dict__.update(guarded_parts(self, self._storage))
+            plain.__dict__.update(guarded_parts(plain, self._storage))
         if self._shielded is None:
             return plain._get_iterator()
         plain.worker_init_fn = partial(_start_shielded, plain.worker_init_fn)

@@ -41,7 +41,7 @@ from mmext.dist.devices import refuse_unusable_gpus
 from mmext.dist.rank_setup import setting_up_rank
 from mmext.dist.siblings import ending_with_siblings
 from mmext.dist.signals import stop_request
-from mmext.fast_step.adoption import speed_up_loop, speed_up_step
+from mmext.fast_step.adoption import speed_up_metrics, speed_up_step
 from mmext.monitor.hooks.gpu_memory_hook import GPUMemoryHook
 from mmext.monitor.hooks.hang_watchdog_hook import HangWatchdogHook
 from mmext.monitor.hooks.host_memory_hook import HostMemoryHook
@@ -173,10 +173,12 @@ class ResilientRunner(ResumingRunner, NeedsNoPatches):
         shares = sharing_datasets() if self.resilience.share_datasets else nullcontext()
         with needing_no_patches(), explaining_empty_datasets(), checking_labels(), shares:
             loop = build(options)
-        if self.resilience.fast_step:
-            speed_up_loop(loop)
+        if isinstance(loop.dataloader, GuardedLoader):
+            loop.dataloader.collates_compactly = self.resilience.fast_step
         if mode != 'train':
             GuardedEvalLoop.adopt(loop, mode)
+            if self.resilience.fast_step:
+                speed_up_metrics(loop)
         elif isinstance(loop, ResumableLoop):
             mix_in(loop, GuardedTrainLoop)
         return loop
@@ -188,8 +190,6 @@ class ResilientRunner(ResumingRunner, NeedsNoPatches):
                 run_actions(self, 'before_run')
             elif fn_name == 'before_train':
                 run_actions(self, 'before_train')
-                if self.resilience.fast_step:
-                    speed_up_step(self)
             self.is_validating &= fn_name != 'after_val_epoch'
             guards = getattr(self._train_loop, 'step_guards', None)
             if guards and fn_name in ('after_train_iter', 'after_train_epoch'):
@@ -197,6 +197,9 @@ class ResilientRunner(ResumingRunner, NeedsNoPatches):
             else:
                 super().call_hook(fn_name, **kwargs)
             self.is_validating |= fn_name == 'before_val_epoch'
+            # After the hooks, which may have changed what has a faster twin.
+            if self.resilience.fast_step and fn_name == 'before_train':
+                speed_up_step(self)
 
     def train(self) -> torch.nn.Module:
         """Raises ``JobStopped``, a ``SystemExit``, if a signal has stopped the job."""

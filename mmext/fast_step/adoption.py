@@ -1,23 +1,19 @@
 """Finds what a job has a faster twin for, and puts that in as a mixin."""
 
-from functools import partial
+from functools import cache
 from importlib import import_module
 from importlib.metadata import distributions
 from typing import NamedTuple
 
-from mmengine.dataset import pseudo_collate
-from mmengine.evaluator import Evaluator
 from mmengine.hooks import EMAHook
 from mmengine.model import BaseDataPreprocessor
 from mmengine.runner import BaseLoop, Runner
 from mmengine.utils import digit_version
 from torch import nn
-from torch.utils.data import DataLoader
 
 from mmext.compat.classes import is_exactly, loaded_classes, mix_in
 from mmext.compat.runners import compiles, optim_wrappers
 from mmext.compat.sources import Sources
-from mmext.data.collate import compact_collate
 
 from .batched_ema import adopt_average
 from .merged_groups import adopt_optimizer
@@ -38,7 +34,8 @@ _SOFT_LABEL, _SIM_OTA = (
     _within(_TASKS, 'SimOTAAssigner'),
 )
 _ATSS = _within(_TASKS, 'ATSSAssigner')
-_OVERLAPS = _within('mmdet.structures.bbox.bbox_overlaps', 'bbox_overlaps')
+# A function is named where it is used, so that another one in its place shows.
+_OVERLAPS = _within(_TASKS, 'assigners.iou2d_calculator.bbox_overlaps')
 _SAMPLING = (
     _within(_TASKS, 'PseudoSampler.sample SamplingResult.__init__ BboxOverlaps2D') + _OVERLAPS
 )
@@ -47,11 +44,9 @@ _OF_YOLOX = _within(_YOLOX, 'loss_by_feat _get_targets_single')
 _OF_DETRS = (
     *_within(_DETRS, 'loss_by_feat loss_by_feat_single get_targets _get_targets_single'),
     *_within(_DINO, 'loss_dn _loss_dn_single'),
-    *_within(_TASKS, 'HungarianAssigner BBoxL1Cost IoUCost'),
-    *_within(
-        'mmdet.models.losses', 'L1Loss GIoULoss l1_loss iou_loss.giou_loss weight_reduce_loss'
-    ),
-    *_OVERLAPS,
+    *_within(_TASKS, 'HungarianAssigner BBoxL1Cost IoUCost assigners.match_cost.bbox_overlaps'),
+    *_within('mmdet.models.losses.iou_loss', 'GIoULoss giou_loss bbox_overlaps'),
+    *_within('mmdet.models.losses', 'L1Loss smooth_l1_loss.l1_loss utils.weight_reduce_loss'),
 )
 
 
@@ -85,14 +80,16 @@ TWINS = (
     Twin(
         'detr.DETRLosses',
         _DETRS,
-        _DETR_SOURCES := Sources(_OF_DETRS, ('e9c6ed9a4ad3',)),
+        _DETR_SOURCES := Sources(_OF_DETRS, ('be5bcda9ccaa',)),
         behind=True,
     ),
     Twin('detr.DINOLosses', _DINO, _DETR_SOURCES),
 )
-COCO_METRIC = Sources(
-    ('mmdet.evaluation.CocoMetric', 'pycocotools.cocoeval.Params.setDetParams'),
-    ('14f8c3f25663', 'd5162a7cb6c2'),
+COCO_METRIC = Sources(('mmdet.evaluation.CocoMetric',), ('2a965f94b794', 'fc373efff9ac'))
+# As mmdet's metric finds it. Many users edit its caps and its ranges of area.
+COCO_EVALUATOR = Sources(
+    ('mmdet.evaluation.metrics.coco_metric.COCOeval', 'pycocotools.cocoeval.Params'),
+    ('977516a0698c',),
 )
 
 
@@ -133,26 +130,16 @@ def adopt_twins(module: nn.Module) -> dict[str, bool]:
     return parts
 
 
-def speed_up_loop(loop: BaseLoop) -> None:
-    if isinstance(loop.dataloader, DataLoader):
-        _collate_compactly(loop.dataloader)
-    if isinstance(evaluator := getattr(loop, 'evaluator', None), Evaluator):
-        _score_quickly(evaluator)
+def speed_up_metrics(loop: BaseLoop) -> None:
+    for metric in getattr(getattr(loop, 'evaluator', None), 'metrics', ()):
+        is_stock = is_exactly(metric, *loaded_classes('mmdet.evaluation.CocoMetric'))
+        # With use_mp_eval, mmdet takes mAP at another cap on detections.
+        is_wanted = is_stock and not metric.use_mp_eval and _has_hotcoco()
+        if is_wanted and COCO_METRIC.are_known() and COCO_EVALUATOR.are_known():
+            import_module('mmext.evaluation.coco.fast_coco_metric').FastCocoMetric.adopt(metric)
+            loop.runner.logger.info(f'fast_step scores with {type(metric).__name__}.')
 
 
-def _collate_compactly(loader: DataLoader) -> None:
-    collate = loader.collate_fn
-    is_stock = isinstance(collate, partial) and collate.func is pseudo_collate
-    if loader.num_workers and (is_stock or collate is pseudo_collate):
-        loader.collate_fn = compact_collate
-
-
+@cache
 def _has_hotcoco() -> bool:
     return any(digit_version(one.version)[:2] >= (1, 3) for one in distributions(name='hotcoco'))
-
-
-def _score_quickly(evaluator: Evaluator) -> None:
-    for metric in evaluator.metrics:
-        is_stock = is_exactly(metric, *loaded_classes('mmdet.evaluation.CocoMetric'))
-        if is_stock and _has_hotcoco() and COCO_METRIC.are_known():
-            import_module('mmext.evaluation.coco.fast_coco_metric').FastCocoMetric.adopt(metric)

@@ -9,7 +9,7 @@ from torch import nn
 
 from mmext.compat.classes import is_exactly, loaded_classes, mix_in
 from mmext.compat.sources import Sources
-from mmext.compat.torch_internals import TensorList
+from mmext.compat.torch_internals import TensorList, fit_a_list
 
 _UPDATE = 'mmengine.model.BaseAveragedModel.update_parameters'
 AVERAGES = {
@@ -67,8 +67,10 @@ class BatchedEMA(BaseAveragedModel):
 
 
 def adopt_average(average: nn.Module) -> bool:
-    for path, sources in AVERAGES.items():
-        if is_exactly(average, *loaded_classes(path)) and sources.are_known():
-            mix_in(average, BatchedEMA)
-            return True
-    return False
+    is_stock = fit_a_list([*average.parameters(), *average.buffers()]) and any(
+        is_exactly(average, *loaded_classes(path)) and sources.are_known()
+        for path, sources in AVERAGES.items()
+    )
+    if is_stock:
+        mix_in(average, BatchedEMA)
+    return is_stock

@@ -20,11 +20,14 @@ from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
-from mmext.compat.classes import is_exactly
+from mmext.compat.classes import has_replaced_method, is_exactly
+from mmext.compat.torch_internals import has_hooks
 
 from .transfer import to_device
 
 _TERMS = 'loss_cls', 'loss_bbox', 'loss_iou'
+# Of queries and boxes, whose costs are worked out at once. That takes about 40 MiB.
+_MOST_PAIRS = 2**19
 
 
 class QueryTargets(NamedTuple):
@@ -48,9 +51,10 @@ class DETRLosses(DETRHead):
     """Goes behind the head's class, whose ``loss_by_feat`` adds the encoder's terms to DETR's."""
 
     def _is_stock(self) -> bool:
-        """It must not depend on the batch: mmdet's way calls more collectives."""
+        """Asked in each step, since a hook may replace a part."""
         return (
-            is_exactly(self.assigner, HungarianAssigner)
+            not (has_replaced_method(self) or has_hooks(self.loss_bbox) or has_hooks(self.loss_iou))
+            and is_exactly(self.assigner, HungarianAssigner)
             and is_exactly(self.loss_bbox, L1Loss)
             and is_exactly(self.loss_iou, GIoULoss)
             and self.loss_bbox.reduction == self.loss_iou.reduction == 'mean'
@@ -116,13 +120,15 @@ class DETRLosses(DETRHead):
     def _match(
         self, scores: Tensor, boxes: Tensor, truths: list[InstanceData], metas: list[dict]
     ) -> np.ndarray:
-        """Each query's box, numbered through all images, or -1. It waits once for each image."""
+        """Each query's box, numbered through all images, or -1."""
         owners, start = np.full(scores.shape[:3], -1), 0
         in_pixels = bbox_cxcywh_to_xyxy(boxes) * _image_sizes(metas, boxes)
         for image, (truth, meta) in enumerate(zip(truths, metas, strict=True)):
-            if len(truth):
-                costs = self._costs(scores[:, image], in_pixels[:, image], truth, meta).cpu()
-                for own, cost in zip(owners[:, image], costs, strict=True):
+            at_once = max(1, _MOST_PAIRS // max(1, scores.shape[2] * len(truth)))
+            for first in range(0, len(scores), at_once) if len(truth) else ():
+                part = slice(first, first + at_once), image
+                costs = self._costs(scores[part], in_pixels[part], truth, meta).cpu()
+                for own, cost in zip(owners[part], costs, strict=True):
                     queries, matches = linear_sum_assignment(cost)
                     own[queries] = start + matches
             start += len(truth)
@@ -143,16 +149,20 @@ class DETRLosses(DETRHead):
     def _losses(self, scores: Tensor, boxes: Tensor, targets: QueryTargets, sizes: Tensor) -> tuple:
         """Each of the three terms, for each layer."""
         weighted = targets.positives * 1.0 + targets.negatives * self.bg_cls_weight
-        if self.sync_cls_avg_factor:
-            weighted = reduce_mean(scores.new_tensor([weighted]))
-        weighted = max(weighted, 1)
+        to_average = [scores.new_tensor([weighted])] if self.sync_cls_avg_factor else []
+        weighted = max(reduce_mean(to_average[0]) if to_average else weighted, 1)
         of_classes = [
             self.loss_cls(own.flatten(0, 1), labels, weights, avg_factor=weighted)
             if len(labels)
             else scores.new_zeros(1)
             for own, labels, weights in zip(scores, *targets[:2], strict=True)
         ]
-        positives = reduce_mean(of_classes[0].new_tensor([targets.positives])).clamp(min=1).item()
+        to_average.append(of_classes[0].new_tensor([targets.positives]))
+        positives = reduce_mean(to_average[-1]).clamp(min=1).item()
+        # mmdet averages the same counts for each layer, and a rank that a hook has sent its way
+        # would wait for ever for the others.
+        for count in to_average * (len(scores) - 1):
+            reduce_mean(count)
 
         shares, true_shares = boxes.flatten(1, 2), targets.boxes
         factors = sizes.expand(-1, boxes.shape[2], -1).flatten(0, 1)
@@ -176,12 +186,13 @@ class DINOLosses(DINOHead):
 
     def loss_dn(
         self,
-        scores: Tensor,
-        boxes: Tensor,
+        all_layers_denoising_cls_scores: Tensor,
+        all_layers_denoising_bbox_preds: Tensor,
         batch_gt_instances: list[InstanceData],
         batch_img_metas: list[dict],
         dn_meta: dict[str, int],
     ) -> tuple:
+        scores, boxes = all_layers_denoising_cls_scores, all_layers_denoising_bbox_preds
         truth = batch_gt_instances, batch_img_metas, dn_meta
         if not self._is_stock():
             return super().loss_dn(scores, boxes, *truth)

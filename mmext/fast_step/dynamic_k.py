@@ -23,7 +23,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 from torch.nn import functional
 
-from mmext.compat.classes import is_exactly
+from mmext.compat.classes import has_replaced_method, is_exactly
+from mmext.compat.patches import Patches
 
 from .transfer import to_device
 
@@ -68,7 +69,7 @@ def _ranking(cost: Tensor, ious: Tensor, most: int) -> tuple[torch.Size, list[Te
     """For each box: its k, and its cheapest priors' costs, numbers, and cheapest boxes."""
     values, rows = cost.topk(min(most + 1, len(cost)), dim=0, largest=False)
     if lacking := most + 1 - len(rows):
-        values = functional.pad(values, (0, 0, 0, lacking), value=np.inf)
+        values = functional.pad(values, (0, 0, 0, lacking), value=torch.finfo(values.dtype).max)
         rows = functional.pad(rows, (0, 0, 0, lacking))
     ks = ious.topk(min(most, len(ious)), dim=0).values.sum(0)
     # All four travel in one tensor, whose type must hold a prior's number.
@@ -101,9 +102,10 @@ class DynamicK(BaseAssigner):
 
 
 def _is_stock(head: RTMDetHead | YOLOXHead, assigner: type, truths: Sequence[InstanceData]) -> bool:
-    """Asked in each step, since a hook may put in another assigner."""
+    """Asked in each step, since a hook may replace a method or put in another assigner."""
     return (
-        is_exactly(head.assigner, assigner)
+        not has_replaced_method(head)
+        and is_exactly(head.assigner, assigner)
         and is_exactly(head.sampler, PseudoSampler)
         and is_exactly(overlaps := head.assigner.iou_calculator, BboxOverlaps2D)
         and overlaps.dtype is None
@@ -120,8 +122,18 @@ def _lie_within(points: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 class RTMDetTargets(RTMDetHead):
+    _is_in_loss = False  # Any other caller of get_targets, such as a distiller, gets mmdet's.
+
+    def loss_by_feat(self, *args: object, **kwargs: object) -> dict:
+        with Patches() as patches:
+            patches.set(self, '_is_in_loss', True)
+            return super().loss_by_feat(*args, **kwargs)
+
     def get_anchors(
-        self, featmap_sizes: list[tuple], batch_img_metas: list[dict], device: torch.device | str
+        self,
+        featmap_sizes: list[tuple],
+        batch_img_metas: list[dict],
+        device: torch.device | str = 'cuda',
     ) -> tuple[list, list]:
         """Once for each size of image."""
         shapes = [tuple(meta['pad_shape']) for meta in batch_img_metas]
@@ -130,21 +142,21 @@ class RTMDetTargets(RTMDetHead):
         by_shape = dict(zip(distinct, flags, strict=True))
         return [anchors[0]] * len(shapes), [by_shape[shape] for shape in shapes]
 
-    def get_targets(
+    def get_targets(self, *args: object, **kwargs: object) -> tuple:
+        if self._is_in_loss and _is_stock(self, DynamicSoftLabelAssigner, args[4]):  # type: ignore[arg-type]
+            return self._batch_targets(*args)  # type: ignore[arg-type]
+        return super().get_targets(*args, **kwargs)
+
+    def _batch_targets(
         self,
         cls_scores: Tensor,
         bbox_preds: Tensor,
         anchor_list: list[list[Tensor]],
         valid_flag_list: list[list[Tensor]],
-        batch_gt_instances: list[InstanceData],
+        truths: list[InstanceData],
         batch_img_metas: list[dict],
-        **options: object,
     ) -> tuple:
         """It lists no results of the sampler, which this head's loss does not read."""
-        truths = batch_gt_instances
-        if not _is_stock(self, DynamicSoftLabelAssigner, truths):
-            given = cls_scores, bbox_preds, anchor_list, valid_flag_list, truths, batch_img_metas
-            return super().get_targets(*given, **options)
         priors, border = torch.cat(anchor_list[0]), self.train_cfg['allowed_border']
         flags = torch.cat([level for image in valid_flag_list for level in image])
         inside = torch.stack(
@@ -185,12 +197,12 @@ class RTMDetTargets(RTMDetHead):
         nothing, starts = classes.new_empty(2, 0), np.cumsum([0, *counts])
         if not len(boxes):
             return nothing
-        # An image with fewer boxes than the fullest has its last one again, or one that is NaN.
+        # An image with fewer boxes than the fullest has its last one again, or one without an area.
         slots = np.minimum(starts[:-1, None] + np.arange(max(counts)), starts[1:, None] - 1)
         slots[np.equal(counts, 0)] = -1
-        padded = functional.pad(boxes, (0, 0, 0, 1), value=np.nan)[to_device(slots, boxes.device)]
-        is_near = _lie_within(priors[:, None, :2], padded[:, None, :, :2], padded[:, None, :, 2:])
-        candidates = (is_near.any(-1) & inside).flatten().nonzero()[:, 0]
+        padded = functional.pad(boxes, (0, 0, 0, 1))[to_device(slots, boxes.device)]
+        in_a_box = _lie_within(priors[:, None, :2], *padded[:, None].chunk(2, dim=-1)).any(-1)
+        candidates = (in_a_box & inside).flatten().nonzero()[:, 0]
         if not len(places := candidates.cpu().numpy()):
             return nothing
         sizes = np.bincount(places // len(priors), minlength=len(counts)).tolist()
@@ -238,9 +250,18 @@ class YOLOXTargets(YOLOXHead):
         decoded_bboxes: Tensor,
         objectness: Tensor,
         gt_instances: InstanceData,
-        *rest: object,
+        img_meta: dict,
+        gt_instances_ignore: InstanceData | None = None,
     ) -> tuple:
-        given = priors, cls_preds, decoded_bboxes, objectness, gt_instances, *rest
+        given = (
+            priors,
+            cls_preds,
+            decoded_bboxes,
+            objectness,
+            gt_instances,
+            img_meta,
+            gt_instances_ignore,
+        )
         if not (len(gt_instances) and _is_stock(self, SimOTAAssigner, [gt_instances])):
             return super()._get_targets_single(*given)
         boxes, assigner = gt_instances.bboxes, self.assigner

@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from mmext.compat.classes import mix_in, overrides, plain_class
+from mmext.compat.torch_internals import fit_a_list
 
 # These update each number by itself, so it does not matter which tensors share a group.
 _ELEMENTWISE = torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop
@@ -53,8 +54,10 @@ class MergedGroups(Optimizer):
 
 
 def adopt_optimizer(optimizer: Optimizer) -> bool:
-    is_stock = plain_class(optimizer) in _ELEMENTWISE and not overrides(
-        optimizer, 'step', *_ELEMENTWISE
+    is_stock = (
+        plain_class(optimizer) in _ELEMENTWISE
+        and not overrides(optimizer, 'step', *_ELEMENTWISE)
+        and all(fit_a_list(group['params']) for group in optimizer.param_groups)
     )
     if is_stock:
         mix_in(optimizer, MergedGroups)

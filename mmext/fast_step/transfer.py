@@ -1,4 +1,4 @@
-"""Sends a batch to the device in a few copies, for none of which the host waits."""
+"""Sends a batch to the device in a few copies, none of which waits for the GPU's earlier work."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +18,8 @@ from mmext.core.protocols import DataBatch
 
 # Bytes. To pack a larger tensor would take the host longer than a copy of its own takes to launch.
 _MOST_PACKED = 2**16
+# CUDA copies no list of some others, such as uint16.
+_PACKED_TYPES = torch.bool, torch.uint8, torch.int32, torch.int64, torch.float32, torch.float64
 _DETECTION = 'mmdet.models.DetDataPreprocessor'
 STACKING = Sources(
     (
@@ -37,7 +39,8 @@ def to_device(values: np.ndarray | torch.Tensor, device: torch.device) -> torch.
 def _tensors_in(data: object, box_types: tuple[type, ...]) -> Iterator[torch.Tensor]:
     for part in flatten(data):
         if isinstance(part, BaseDataElement):
-            yield from _tensors_in(part.values(), box_types)
+            # It leaves a list or a dict where it is.
+            yield from _tensors_in([one for one in part.values() if hasattr(one, 'to')], box_types)
         elif isinstance(part, box_types):
             yield part.tensor  # type: ignore[attr-defined]
         elif type(part) is torch.Tensor:
@@ -49,7 +52,8 @@ def _send(tensors: Iterable[torch.Tensor], device: torch.device) -> dict[int, to
     sent, small = {}, defaultdict(list)
     for tensor in tensors:
         if tensor.is_cpu and not (tensor.requires_grad or tensor.is_sparse):
-            if 0 < tensor.nbytes <= _MOST_PACKED and tensor.is_contiguous():
+            is_small = 0 < tensor.nbytes <= _MOST_PACKED
+            if is_small and tensor.dtype in _PACKED_TYPES and tensor.is_contiguous():
                 small[tensor.dtype].append(tensor)
             else:
                 sent[id(tensor)] = to_device(tensor, device)

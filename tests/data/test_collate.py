@@ -141,3 +141,10 @@ def test_a_tensors_axes_keep_their_order_in_memory_and_a_large_one_is_shared():
     spans = [range(*(int(end, 16) for end in one.addr.split('-'))) for one in maps]
     is_shared = {k: any(part.data_ptr() in span for span in spans) for k, (part,) in batch.items()}
     assert is_shared == dict(inputs=True, classes=True, small=False)
+
+
+def test_a_row_of_a_large_tensor_travels_alone_and_an_array_arrives_writable():
+    table, fixed = torch.ones(1000, 8, dtype=torch.bfloat16), np.frombuffer(b'abcd', np.uint8)
+    samples = [dict(row=table[3], fixed=fixed)]
+    (batch,) = DataLoader(samples, num_workers=1, collate_fn=mmext.compact_collate)
+    assert batch['row'][0].untyped_storage().nbytes() == 16 and batch['fixed'][0].flags.writeable

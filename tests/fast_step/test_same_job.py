@@ -1,12 +1,14 @@
 """A job ends as it would without ``fast_step``, and its hooks see what they would see."""
 
 import copy
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from mmdet.evaluation import CocoMetric
 from mmengine.registry import MODELS, init_default_scope
+from pycocotools.cocoeval import COCOeval
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -126,15 +128,45 @@ def test_an_average_of_shared_weights_and_of_buffers_is_the_same(path, update_bu
 @pytest.mark.stack
 def test_the_fast_metric_and_collate_come_unasked_for_the_same_figures(tmp_path):
     pytest.importorskip('hotcoco')
-    config, found = zoo_job('RetinaNet', tmp_path), {}
+    config, found, seen = zoo_job('RetinaNet', tmp_path), {}, []
+    note = On(before_val_iter=lambda *_, **__: seen.append(Path('/proc/self/maps').read_text()))
     config['val_dataloader']['num_workers'] = 1
     for fast_step in (True, False):
         options = dict(resilience=dict(fast_step=fast_step))
-        runner = build(tmp_path / str(fast_step), copy.deepcopy(config) | options)
+        runner = build(tmp_path / str(fast_step), copy.deepcopy(config) | options, [note])
         (metric,) = runner.val_evaluator.metrics
         # As a script may. An untrained model finds something only at such overlaps.
         metric.iou_thrs, metric.img_ids = np.array([0.01, 0.02]), [0, 1, 3]
         found[fast_step] = runner.val()['coco/bbox_mAP']
         assert type(metric) is (mmext.FastCocoMetric if fast_step else CocoMetric)
-        assert (runner.val_dataloader.collate_fn is mmext.compact_collate) is fast_step
+        assert ('mmext-batch' in seen.pop()) is fast_step
     assert found[True] == found[False] > 0
+
+
+@pytest.mark.parametrize('change', ['use_mp_eval', 'summarize'])
+def test_a_metric_that_caps_detections_otherwise_is_left_alone(tmp_path, monkeypatch, change):
+    config = zoo_job('RetinaNet', tmp_path)
+    config['val_evaluator']['use_mp_eval'] = change == 'use_mp_eval'
+    if change == 'summarize':
+        monkeypatch.setattr(COCOeval, 'summarize', lambda self: None)
+    assert type(build(tmp_path, config).val_evaluator.metrics[0]) is CocoMetric
+
+
+def test_a_hook_can_wrap_the_loaders_collate(tmp_path):
+    def wrap(runner):
+        stock = runner.train_dataloader.collate_fn
+        runner.train_dataloader.collate_fn = lambda samples: {**stock(samples), 'extra': 1}
+
+    seen, config = [], _grouped()
+    config['train_dataloader']['num_workers'] = 1
+    note = On(before_train_iter=lambda _, data_batch, **__: seen.append(data_batch['extra']))
+    build(tmp_path, config, [On(before_train=wrap), note]).train()
+    assert seen == [1] * 4
+
+
+@pytest.mark.parametrize(
+    'buffer', [torch.eye(2).to_sparse(), torch.empty(0)], ids=['sparse', 'empty']
+)
+def test_an_average_of_tensors_that_fit_no_list_is_left_alone(buffer):
+    (model := nn.Linear(2, 2)).register_buffer('odd', buffer)
+    assert not adopt_average(MODELS.build(dict(type='ExponentialMovingAverage', model=model)))

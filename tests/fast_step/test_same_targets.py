@@ -5,11 +5,17 @@ import copy
 import pytest
 import torch
 from mmdet.models.task_modules import DynamicSoftLabelAssigner
+from mmdet.models.task_modules.assigners import iou2d_calculator
+from mmdet.structures.bbox import bbox_overlaps
 from mmengine.registry import init_default_scope
 from mmengine.structures import InstanceData
 
+from mmext.engine.recovery.defusing import WithoutNaN
+from mmext.fast_step import detr
+from mmext.fast_step.adoption import adopt_twins
 from mmext.fast_step.dynamic_k import match
-from tests.support.heads import HEADS, assert_same_losses, sped_up, stock_head
+from tests.support.heads import HEADS, assert_same_losses, losses_and_gradients, sped_up, stock_head
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.stack(every_case=True)
 
@@ -76,3 +82,56 @@ def test_a_copy_of_a_head_is_mmdets_again():
     stock = stock_head('DINO')
     head = sped_up(copy.deepcopy(stock))
     assert type(head) is not type(stock) and type(copy.deepcopy(head)) is type(stock)
+
+
+@pytest.mark.parametrize('name', ['RTMDet', 'DETR'])
+def test_a_method_that_is_replaced_on_a_head_later_is_the_one_that_runs(name):
+    calls, head = [], sped_up(stock_head(name))
+    stock = head._get_targets_single
+    head._get_targets_single = lambda *args, **kwargs: calls.append(1) or stock(*args, **kwargs)
+    losses_and_gradients(name, head, 0)
+    assert calls
+
+
+def test_a_hook_on_a_loss_is_called():
+    calls, head = [], sped_up(stock_head('DETR'))
+    head.loss_iou.register_forward_hook(lambda *_: calls.append(1))
+    losses_and_gradients('DETR', head, 0)
+    assert len(calls) == 3
+
+
+def test_another_overlap_function_in_mmdets_place_is_the_one_that_runs(monkeypatch):
+    monkeypatch.setattr(iou2d_calculator, 'bbox_overlaps', lambda *args: bbox_overlaps(*args) / 2)
+    assert not adopt_twins(stock_head('RTMDet'))['RTMDetSepBNHead']
+
+
+def test_another_caller_of_rtmdets_targets_gets_the_samplers_results():
+    head, metas = sped_up(stock_head('RTMDet')), [dict(img_shape=(32, 32), pad_shape=(32, 32))]
+    anchors = head.get_anchors([(4, 4), (2, 2), (1, 1)], metas, 'cpu')
+    truth = InstanceData(bboxes=torch.tensor([[4.0, 4, 28, 28]]), labels=torch.tensor([1]))
+    found = torch.zeros(1, 21, 2), truth.bboxes.expand(1, 21, 4)
+    (sampled,) = head.get_targets(*found, *anchors, [truth], metas, None)[-1]
+    assert sampled.num_pos > 1
+
+
+def test_a_healthy_batch_gives_no_number_that_is_not_finite():
+    head = sped_up(stock_head('RTMDet'))
+    with WithoutNaN(tames_layers=False) as defuser:
+        losses_and_gradients('RTMDet', head, 0)
+    assert defuser.replacements == 0
+
+
+def test_a_crowded_image_is_matched_layer_by_layer_for_the_same_losses(monkeypatch):
+    monkeypatch.setattr(detr, '_MOST_PAIRS', 130)
+    assert_same_losses('DINO', seeds=range(4))
+
+
+def _loss_beside_a_rank_that_goes_mmdets_way(rank):
+    head = stock_head('DINO')
+    return losses_and_gradients('DINO', sped_up(head) if rank else head, 0)[0]
+
+
+@pytest.mark.slow
+def test_detrs_twin_calls_mmdets_collectives():
+    first, second = run_ranks(_loss_beside_a_rank_that_goes_mmdets_way, 2)
+    assert first == second

@@ -37,6 +37,8 @@ def test_transfer(side):
         preprocessor = DetDataPreprocessor([1, 2, 3], [4, 5, 6], 48, bgr_to_rgb=True).cuda()
         assert not is_packed or adopt_preprocessor(preprocessor)
         batch = pseudo_collate([Packed(16, side, [3, 0, 7])[index] for index in range(16)])
+        for sample in batch['data_samples']:
+            sample.on_the_host = [torch.zeros(2**15)]
         with Launches() as launches:
             batch = preprocessor(batch, True)
         truths = [sample.gt_instances for sample in batch['data_samples']]

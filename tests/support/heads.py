@@ -58,7 +58,7 @@ def _arguments(name, head, seed, truths, draw):
     return *outputs, *given, *[meta] * (name == 'DINO')
 
 
-def _losses_and_gradients(name, head, seed, device, dtype):
+def losses_and_gradients(name, head, seed, device='cpu', dtype=torch.float32):
     leaves = []
 
     def draw(*shape):
@@ -85,7 +85,7 @@ def assert_same_losses(name, seeds, device='cpu', dtype=torch.float32, as_subcla
     assert changed[as_subclass or name == 'ATSS'] and not (as_subclass and changed[0])
     for seed in seeds:
         stock.use_l1 = twin.use_l1 = seed % 2  # YOLOX's, in its last epochs.
-        found, wanted = (_losses_and_gradients(name, h, seed, device, dtype) for h in (twin, stock))
+        found, wanted = (losses_and_gradients(name, h, seed, device, dtype) for h in (twin, stock))
         assert [name for name, _ in found[0]] == [name for name, _ in wanted[0]]
         found, wanted = ((dict(terms), gradients) for terms, gradients in (found, wanted))
         torch.testing.assert_close(found, wanted, **dict(rtol=0, atol=0) | close)
