@@ -35,8 +35,7 @@ def onto_grid(geometries: np.ndarray, source: str | None, grid: Grid) -> np.ndar
 
 
 def passes_antimeridian(grid: Grid) -> bool:
-    west, _, east, _ = grid.bounds
-    return bool(grid.crs and is_in_degrees(grid.crs)) and max(-west, east) > 180.001
+    return bool(grid.crs and is_in_degrees(grid.crs)) and max(map(abs, grid.bounds[::2])) > 180.001
 
 
 def to_lon_lat(geometries: np.ndarray, source: str | None) -> np.ndarray:

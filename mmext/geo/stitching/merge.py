@@ -5,6 +5,7 @@ in their density. So the surest links come first, since they lie close by and ar
 Each later round looks only at the detections that still have no partner in the other tile.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -103,8 +104,11 @@ def leaders(
     boxes: np.ndarray, labels: np.ndarray, cut: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
 ) -> np.ndarray:
     """Each detection's object, as its first detection. ``tile_of`` rises and indexes ``frames``."""
-    objects = _Objects(tile_of)
     candidates = _candidates(boxes, labels, tile_of, frames)
+    # Most detections are far from other tiles. The rounds number only the others.
+    near, candidates.detection = np.unique(candidates.detection, return_inverse=True)
+    leader, cut, tile_of = np.arange(len(boxes)), cut[near], tile_of[near]
+    objects = _Objects(tile_of)
     for least_iou in (*_ROUNDS, None):
         if least_iou is None:
             links = _covering(candidates, cut[candidates.detection])
@@ -115,10 +119,12 @@ def leaders(
         first, second = np.sort(candidates.detection[[one, other]], axis=0)
         order = np.lexsort((second, first, -similarity))
         objects.join(first[order], second[order])
-        leader = np.array(objects.leader, int) * len(frames)
-        partnered = np.isin(leader[candidates.detection] + candidates.other_tile, leader + tile_of)
-        candidates = candidates.where(~partnered)
-    return np.array(objects.leader, int)
+        keys = objects.leader * len(frames)
+        seen, wanted = np.sort(keys + tile_of), keys[candidates.detection] + candidates.other_tile
+        # np.isin takes five times as long.
+        candidates = candidates.where(seen.take(seen.searchsorted(wanted), mode='clip') != wanted)
+    leader[near] = near[objects.leader]
+    return leader
 
 
 def _candidates(
@@ -179,19 +185,30 @@ class _Objects:
     """Groups of detections, none of which has two from one tile."""
 
     def __init__(self, tile_of: np.ndarray) -> None:
-        self.leader, self._tile_of = list(range(len(tile_of))), tile_of.tolist()
-        self._members: dict[int, tuple[int, ...]] = {}
+        self.leader, self._tile_of = np.arange(len(tile_of)), tile_of.tolist()
 
     def join(self, firsts: np.ndarray, seconds: np.ndarray) -> None:
-        leader, members, tile = self.leader, self._members, self._tile_of.__getitem__
-        for first, second in zip(firsts.tolist(), seconds.tolist(), strict=True):
+        """Each link, in order, joins its two groups if they have no tile in common."""
+        count, ends = len(self.leader), self.leader[[firsts, seconds]]
+        # Most links are the only one of two single detections, and so depend on no other.
+        uses = np.bincount(ends.ravel(), minlength=count) + np.bincount(self.leader, None, count)
+        is_simple = (uses[ends] == 2).all(axis=0)
+        self.leader[seconds[is_simple]] = firsts[is_simple]
+
+        ends = ends[:, ~is_simple]
+        is_linked = np.zeros(count, bool)
+        is_linked[ends] = True
+        involved = np.flatnonzero(is_linked[self.leader])
+        leader = dict(zip(involved.tolist(), self.leader[involved].tolist(), strict=True))
+        groups = defaultdict[int, dict[int, int]](dict)  # Each has its detections by tile.
+        for member, first in leader.items():
+            groups[first][self._tile_of[member]] = member
+        for first, second in ends.T.tolist():
             a, b = sorted((leader[first], leader[second]))
-            ours, theirs = members.get(a, (a,)), members.get(b, (b,))
-            if set(map(tile, ours)).isdisjoint(map(tile, theirs)):
-                members[a] = ours + theirs
-                members.pop(b, None)
-                for member in theirs:
-                    leader[member] = a
+            if groups[a].keys().isdisjoint(groups[b]):
+                leader.update(dict.fromkeys(groups[b].values(), a))
+                groups[a] |= groups.pop(b)
+        self.leader[involved] = list(leader.values())
 
 
 def as_detections(instances: Mapping) -> Detections:

@@ -91,7 +91,9 @@ def _settle(
     cut[owners[shaping[rows['cut'][shaping]]]] = True
     # The threshold applies after merging, as in the metric: weak parts still join their object.
     kept = np.flatnonzero(~is_open & (cut | (found.scores >= np.float32(score_thr))))
-    outlines = np.array([_outline(results.outlines, parts[row]) for row in kept], object)
+    outlines = np.full(len(kept), None)
+    if any(results.outlines):
+        outlines[:] = [_outline(results.outlines, parts[row]) for row in kept]
     return SceneObjects(found.take(kept), cut[kept], outlines), results.where(is_open[owners])
 
 
