@@ -156,7 +156,7 @@ def _join_found(scenes: list[WholeScene], seams: _Seams, score_thr: float) -> li
             kept[number][rows] = False
             rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
             at_seams = SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))
-            object_store.add(number, [at_seams])
+            object_store.add(number, at_seams)
             given += [(number, row) for row in rows.tolist()]
         objects = [[given[part.id] for part in parts] for parts in object_store.objects()]
     for group in objects:

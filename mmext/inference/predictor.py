@@ -2,9 +2,9 @@
 
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
-from itertools import compress
+from pathlib import Path
 
 from mmext.compat.datasets import leaf_configs
 from mmext.compat.runners import MODES
@@ -16,13 +16,15 @@ from mmext.geo.io.scene_names import is_url
 from mmext.geo.labels.label_paths import expanded, label_patterns
 from mmext.geo.stitching.features import Features, features
 from mmext.geo.stitching.mosaics import mosaics
-from mmext.geo.stitching.object_store import ObjectStore
+from mmext.geo.stitching.object_store import ObjectStore, Part, SceneObjects
 from mmext.geo.stitching.seams import Borders
 from mmext.geo.stitching.tile_results import TileResults, merge_in_bands
-from mmext.geo.writers.output import Output, check_writable, naming_a_full_disk, spare
+from mmext.geo.writers.output import Draft, Output, check_writable, naming_a_full_disk, spare
 
+from .backlog import END_OF_SCENE, Backlog
 from .detector import Detector
 from .map_picture import draw_map
+from .merger import Merger
 from .replicas import Replicas
 from .request import OnProgress, PredictOutcome, PredictRequest
 from .survey import Skipped, aoi_of, survey
@@ -101,58 +103,63 @@ class Predictor:
         listing = output.with_name(f'{output.name}.skipped.txt')
         journal, is_complete = Journal(output), False
         try:
-            objects = connect(journal.scratch / 'objects.sqlite')
-            with naming_a_full_disk(output), closing(objects):
+            with naming_a_full_disk(output):
                 journal.begin(self._detector.settings, self._request.resume)
-                tiles = self._detect(journal, leader, sharers)
-                count = self._write(self._merge(journal, objects, tiles), journal)
+                draft = self._draft(journal, leader, sharers)
+                self._output.put_in_place(draft)
+                if picture := self._request.picture:
+                    self._draw(picture, journal.scratch)
             self._skipped.write(listing)
             is_complete = not self._skipped.reasons
         finally:
             journal.close(is_needed=not is_complete)
-        return PredictOutcome(count, len(self._skipped.reasons), listing)
+        return PredictOutcome(draft.detections, len(self._skipped.reasons), listing)
 
     def _tasks(self, *scenes: PlannedScene) -> Iterator[Task]:
         tiles, run = self._detector.tiles, digest(self._detector.settings)
         for planned in scenes:
             yield from tasks_of(planned, tiles.tiling(planned.scene), tiles.batch_size, run)
 
-    def _detect(self, journal: Journal, leader: Leader | None, sharers: int) -> int:
-        """Puts the result of every task in the journal, and returns the number of tiles."""
-        total, kept, to_do = 0, 0, bytearray()
-        for task in self._tasks(*self._planned):
-            is_kept = journal.has(task.key)
-            total, kept = total + len(task.tiles), kept + is_kept * len(task.tiles)
-            to_do.append(not (is_kept and self._request.resume))
-        self._log_earlier_work(kept, total, journal)
-        done = kept if self._request.resume else 0
-        if done:
-            self._progress('Tiles', done, total)
+    def _draft(self, journal: Journal, leader: Leader | None, sharers: int) -> Draft:
+        backlog = Backlog(journal, self._tasks, self._planned, self._request.resume)
+        self._log_earlier_work(backlog.kept, backlog.total, journal)
+        merge = partial(self._merge_and_write, journal.scratch)
+        with closing(Merger(merge, backlog.in_order(self._skipped))) as merger:
+            self._detect(backlog, merger, leader, sharers)
+            for _ in merger.drain():
+                self._progress('Merging', backlog.passed_on, backlog.total)
+            self._progress('Writing', 0, None)
+            return merger.draft()
 
+    def _detect(
+        self, backlog: Backlog, merger: Merger, leader: Leader | None, sharers: int
+    ) -> None:
+        """Puts the result of every task in the journal."""
+        if backlog.done:
+            self._progress('Tiles', backlog.done, backlog.total)
+        journal = backlog.journal
         detector, cache_size = self._detector, self._detector.tiles.cache_size(self._scenes)
         detector.tiles.open_cache(cache_size)
         channels = self._scenes[0].channels
         if leader:
             leader.publish(JobSettings(detector.settings, self._scene_count, cache_size, channels))
-        tasks = compress(self._tasks(*self._planned), to_do)
         scenes = {planned.number: planned.scene for planned in self._planned}
         is_remote = any(is_url(scene.path) for scene in self._scenes)
         with closing(Replicas(detector, sharers, channels, is_remote)) as replicas:
             try:
-                for ended in lead(tasks, scenes, replicas, leader):
+                for ended in lead(backlog.to_do(), scenes, replicas, leader):
                     for task, result in ended:
-                        journal.put(task.key, result)
+                        backlog.put(task, result)
                         if result.faults:
                             self._skipped.add(task.number, OSError(result.faults[0]))
-                        done += len(task.tiles)
-                        self._progress('Tiles', done, total)
+                        self._progress('Tiles', backlog.done, backlog.total)
                     journal.commit()
+                    merger.feed()
             except BaseException:
                 with suppress(sqlite3.Error):
                     journal.commit(at_once=True)
                 raise
             journal.commit(at_once=True)
-        return total
 
     def _log_earlier_work(self, kept: int, total: int, journal: Journal) -> None:
         logger = get_logger()
@@ -170,38 +177,31 @@ class Predictor:
         numbers = None if self._request.merge_dates else mosaics(self._scenes)
         return Borders([scene.grid for scene in self._scenes], numbers)
 
-    def _merge(self, journal: Journal, file: sqlite3.Connection, total: int) -> ObjectStore:
-        score_thr, done, read = self._detector.score_thr, 0, 0
-        object_store = ObjectStore(file, self._borders(), score_thr)
+    def _merge_and_write(self, scratch: Path, results: Iterator[bytes]) -> Draft:
+        """The merger's work. The writer draws each result through the merge as it needs it."""
+        arriving = self._bands(results)
+        with self._object_store(scratch, self._borders()) as store:
+            return self._output.write(lambda: self._features(store.objects(arriving)), scratch)
 
-        def results_of(planned: PlannedScene) -> Iterator[TileResults]:
-            nonlocal done, read
-            tiles, unread, fault = 0, 0, ''
-            for task in self._tasks(planned):
-                detections, faults = journal.get(task.key)
-                yield TileResults.from_bytes(detections)
-                tiles, unread = tiles + len(task.tiles), unread + len(faults)
-                fault = fault or ''.join(faults[:1])
-                self._progress('Merging', done + tiles, total)
-            done, read = done + tiles, read + tiles - unread
-            if unread:
-                text = f'{unread:,} of its {tiles:,} tiles are left out. {fault}'
-                self._skipped.add(planned.number, OSError(text))
+    def _bands(self, results: Iterator[bytes]) -> Iterator[tuple[int, SceneObjects]]:
+        for number, scene in enumerate(self._scenes):
+            own = map(TileResults.from_bytes, iter(results.__next__, END_OF_SCENE))
+            tiling = self._detector.tiles.tiling(scene)
+            for band in merge_in_bands(own, tiling, self._detector.score_thr):
+                yield number, band
 
-        for number, planned in enumerate(self._planned):
-            tiling = self._detector.tiles.tiling(planned.scene)
-            object_store.add(number, merge_in_bands(results_of(planned), tiling, score_thr))
-        if self._skipped.reasons and not read:
-            raise self._skipped.all_of_them()
-        return object_store
+    @contextmanager
+    def _object_store(self, scratch: Path, borders: Borders | None) -> Iterator[ObjectStore]:
+        with closing(connect(scratch / 'objects.sqlite')) as file:
+            yield ObjectStore(file, borders, self._detector.score_thr)
+            if self._request.picture:
+                file.commit()
 
-    def _write(self, object_store: ObjectStore, journal: Journal) -> int:
-        def all_features() -> Iterator[Features]:
-            return features(object_store.objects(), self._scenes, [p.area for p in self._planned])
+    def _features(self, objects: Iterator[list[Part]]) -> Iterator[Features]:
+        return features(objects, self._scenes, [planned.area for planned in self._planned])
 
-        self._progress('Writing', 0, None)
-        count = self._output.write(all_features, object_store.has_outlines, journal.scratch)
-        if picture := self._request.picture:
-            self._progress('Drawing', 0, None)
-            draw_map(all_features, self._scenes, self._detector.classes, picture)
-        return count
+    def _draw(self, picture: Path, scratch: Path) -> None:
+        self._progress('Drawing', 0, None)
+        scenes, classes = self._scenes, self._detector.classes
+        with self._object_store(scratch, None) as store:
+            draw_map(lambda: self._features(store.objects()), scenes, classes, picture)

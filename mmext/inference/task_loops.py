@@ -33,28 +33,24 @@ def lead(
 
     while True:
         while len(running) < replicas.max_tasks and (task := next_local()):
-            unfinished.add(_id(task))
+            unfinished.add(task.id)
             running[replicas.submit(task, scenes[task.number])] = task
         if not unfinished:
             return
         for task in leader.lend(tasks) if leader else ():
-            unfinished.add(_id(task))
-            lent[_id(task)] = task
+            unfinished.add(task.id)
+            lent[task.id] = task
 
         done = wait(running, POLL_SECONDS if leader else 0.5, FIRST_COMPLETED).done
-        ended = {_id(running[future]): (running.pop(future), future.result()) for future in done}
+        ended = {running[future].id: (running.pop(future), future.result()) for future in done}
         for task, detections in leader.collect() if leader else ():
-            is_still_theirs = lent.pop(_id(task), None)
+            is_still_theirs = lent.pop(task.id, None)
             if detections is not None:
-                ended[_id(task)] = task, Result(detections)
+                ended[task.id] = task, Result(detections)
             elif is_still_theirs:
                 handed_back.append(task)
         yield [outcome for key, outcome in ended.items() if key in unfinished]
         unfinished -= ended.keys()
-
-
-def _id(task: Task) -> tuple[int, str]:
-    return task.number, task.key  # Two copies of a scene have the same keys.
 
 
 def help_out(

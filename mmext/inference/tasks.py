@@ -55,6 +55,10 @@ class Task(NamedTuple):
     tiles: list[int]
     key: str  # Changes with anything that could change the result.
 
+    @property
+    def id(self) -> tuple[int, str]:
+        return self.number, self.key  # Two copies of a scene have the same keys.
+
     @classmethod
     def from_json(cls, text: bytes) -> 'Task':
         task = cls(*json.loads(text))

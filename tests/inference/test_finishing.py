@@ -7,6 +7,7 @@ import sqlite3
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from multiprocessing.connection import Client
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from mmext.cli import main, progress_bar
 from mmext.dist.env import free_port
 from mmext.geo.stitching.object_store import ObjectStore
 from mmext.geo.writers.output import Output
+from mmext.geo.writers.table import Table
 from mmext.inference import store_server, task_queue, tasks
 from mmext.inference.replicas import Replicas
 from tests.support.forked import forked_output
@@ -72,16 +74,24 @@ def die(*_, **__):
 
 def killed_at(rank, root, moment):
     note_tiles(root, 'done', lambda count: die() if count == moment else None)
+    leader = os.getpid()
+
+    def kill_leader(*_):
+        os.kill(leader, signal.SIGKILL)
+        die()
+
     if moment == 'merging':
-        ObjectStore.add = die
+        ObjectStore.add = kill_leader
     elif moment == 'writing':
-        write = Output.write
-        Output.write = lambda own, features, *more: write(own, lambda: map(die, features()), *more)
+        Table._rows = kill_leader
+    elif moment == 'renaming':
+        Output.put_in_place = die
     return main(predict_words(root, 'in', 'out.csv', '--resume'))
 
 
 def test_killed_at_seeded_moments_and_resumed(tmp_path, county):
     moments = [*np.random.default_rng(0).integers(5, 13, 3).tolist(), 'merging', 'writing']
+    moments.append('renaming')
     for moment in moments:
         with started(killed_at, 1, tmp_path, moment) as job:
             assert job.outcomes(60) == [None] and not (tmp_path / 'out.csv').exists()
@@ -114,6 +124,13 @@ def test_forgetting_resume_loses_nothing_and_other_settings_are_refused(tmp_path
     with pytest.raises(ValueError, match=r'out\.csv\.resume is of a run with another --score-thr'):
         first_step(tmp_path, resume=True, score_thr=0.6)
     assert first_step(tmp_path, resume=True) >= 80 and (tmp_path / 'out.csv').read_bytes() == county
+
+
+def test_without_resume_no_earlier_result_is_merged(tmp_path, county):
+    interrupted(tmp_path, TILES)
+    with closing(sqlite3.connect(tmp_path / 'out.csv.resume/tiles.sqlite')) as file, file:
+        assert file.execute('UPDATE tasks SET seen = zeroblob(4)').rowcount == TILES / A_TASK
+    assert first_step(tmp_path) == A_TASK and (tmp_path / 'out.csv').read_bytes() == county
 
 
 def test_a_scene_that_has_changed_is_done_again(tmp_path, county):

@@ -44,9 +44,10 @@ def features(
                 if len(parts) > 1:
                     shapes[row] = _joined(parts, scenes)
             kept = _in_areas(shapes, group, scenes, areas)
-            labels, scores = np.array([(part.label, part.score) for part in best])[kept].T
+            labels = np.array([part.label for part in best])[kept]
+            scores = np.array([part.score for part in best])[kept]
             are_outlines = any(part.outline for part in best)
-            yield Features(scenes[number], shapes[kept], labels.astype(int), scores, are_outlines)
+            yield Features(scenes[number], shapes[kept], labels, scores, are_outlines)
 
 
 def _shapes(parts: list[Part]) -> np.ndarray:

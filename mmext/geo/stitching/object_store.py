@@ -3,10 +3,12 @@
 An object is the best sighting that is not cut, or else all its parts. Other sightings are dropped.
 """
 
+import math
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import groupby
+from collections.abc import Generator, Iterable, Iterator
+from itertools import chain, compress, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -20,14 +22,15 @@ from .seams import GAP, Borders, Sightings, groups, similarity_of
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
-CREATE TABLE parts (
+CREATE TABLE IF NOT EXISTS parts (
     id INTEGER PRIMARY KEY, object, scene, x0, y0, x1, y1, label, score, cut, outline,
     place,  -- Null if no other scene is near it.
     joined  -- The last scene that has added to its object.
 );
-CREATE INDEX of_object ON parts (object);
-CREATE INDEX in_place ON parts (place, y0) WHERE place IS NOT NULL;
+CREATE INDEX IF NOT EXISTS of_object ON parts (object);
+CREATE INDEX IF NOT EXISTS in_place ON parts (place, y0) WHERE place IS NOT NULL;
 """
+_SCORE, _BOX = attrgetter('score'), attrgetter('x0', 'y0', 'x1', 'y1')
 _IS_WHOLE = -1  # A mark beside the scenes' numbers.
 
 
@@ -51,14 +54,14 @@ class Part(NamedTuple):
     y1: float
     label: int
     score: float
-    cut: bool
+    cut: int
     outline: bytes | None
     place: int | None
     joined: int
 
 
 def part_boxes(parts: list[Part]) -> np.ndarray:
-    return np.reshape([(part.x0, part.y0, part.x1, part.y1) for part in parts], (-1, 4))
+    return np.fromiter(chain.from_iterable(map(_BOX, parts)), float).reshape(-1, 4)
 
 
 def _sightings(parts: list[Part], boxes: np.ndarray) -> Sightings:
@@ -72,43 +75,62 @@ class ObjectStore:
     def __init__(self, file: sqlite3.Connection, borders: Borders | None, score_thr: float) -> None:
         self._file, self._borders, self._least = file, borders, float(np.float32(score_thr))
         self._tallest: dict[int, float] = {}  # The height of the tallest part in each place.
-        self._count, self.has_outlines = 0, False
+        self._last_near: dict[int | None, int] = {}  # The last scene that reaches each place.
+        self._count = 0
         file.executescript(_SCHEMA)
 
-    def add(self, scene: int, bands: Iterable[SceneObjects]) -> None:
-        place = self._borders.place_of[scene] if self._borders else 0
-        shared = self._borders.shared(place) if self._borders else shapely.Polygon()
-        for found, cut, outlines in bands:
-            is_near = shapely.intersects(shared, shapely.box(*found.boxes.T))
-            kept = is_near | (found.scores >= self._least)
-            places = np.where(is_near, place, np.array(None))
-            columns = (*found.boxes.T, found.labels, found.scores, cut, outlines, places)
-            values = zip(*(column[kept].tolist() for column in columns), strict=True)
-            parts = [
-                Part._make((number, number, scene, *row, scene))
-                for number, row in enumerate(values, self._count)
-            ]
-            self._count += len(parts)
-            self.has_outlines |= any(outlines[kept])
-            self._file.executemany(f'INSERT INTO parts VALUES ({",".join("?" * 13)})', parts)
-            if self._borders and (new := [part for part in parts if part.place is not None]):
-                self._link(new, place, self._borders)
-                tallest = max(part.y1 - part.y0 for part in new)
-                self._tallest[place] = max(tallest, self._tallest.get(place, 0))
+    def add(self, scene: int, band: SceneObjects) -> None:
+        """The scenes come in their order."""
+        borders, (found, cut, outlines) = self._borders, band
+        place, is_near = borders.place_of[scene] if borders else 0, np.zeros(len(cut), bool)
+        if borders and borders.near[place]:
+            is_near = shapely.intersects(borders.shared(place), shapely.box(*found.boxes.T))
+        kept = is_near | (found.scores >= self._least)
+        numbers, scenes = self._count + np.cumsum(kept) - 1, np.full(len(kept), scene)
+        places = np.where(is_near, place, np.array(None))
+        columns = (numbers, numbers, scenes, *found.boxes.T, found.labels, found.scores)
+        # SQLite's module binds a bool far more slowly than an int.
+        columns += (cut.astype(int), outlines, places, scenes)
+        rows = list(zip(*(column[kept].tolist() for column in columns), strict=True))
+        self._count += len(rows)
+        self._file.executemany(f'INSERT INTO parts VALUES ({",".join("?" * 13)})', rows)
+        if borders and (new := list(map(Part._make, compress(rows, is_near[kept])))):
+            self._link(new, place, borders)
+            tallest = max(part.y1 - part.y0 for part in new)
+            self._tallest[place] = max(tallest, self._tallest.get(place, 0))
+            self._last_near[place] = max(borders.scenes_in[p][-1] for p in borders.reaching(place))
 
-    def objects(self) -> Iterator[list[Part]]:
-        """The parts of each object that reaches the threshold, the best first."""
-        rows = map(Part._make, self._file.execute('SELECT * FROM parts ORDER BY object, id'))
-        for _, group in groupby(rows, lambda part: part.object):
-            parts = sorted(group, key=lambda part: -part.score)
+    def objects(self, arriving: Iterable[tuple[int, SceneObjects]] = ()) -> Iterator[list[Part]]:
+        """The parts of each object that reaches the threshold, the best first.
+
+        It adds what is ``arriving`` on the way, and gives an object as soon as no scene to come can
+        change it or an earlier one. So their order is the same as if all were added first.
+        """
+        start = 0
+        for scene, band in arriving:
+            self.add(scene, band)
+            start = yield from self._settled(start, scene)
+        yield from self._settled(start, math.inf)
+
+    def _settled(self, start: int, scene: float) -> Generator[list[Part], None, int]:
+        """The objects from ``start`` to the first that ``scene`` or a later one may change."""
+        query = 'SELECT * FROM parts WHERE object >= ? ORDER BY object, id'
+        rows, last_near = map(Part._make, self._file.execute(query, [start])), self._last_near.get
+        for number, (*parts,) in groupby(rows, attrgetter('object')):
+            for part in parts:
+                if last_near(part.place, -1) >= scene:
+                    return number
+            parts.sort(key=_SCORE, reverse=True)
             if parts[0].score >= self._least:
                 yield parts
+        return self._count
 
     def _link(self, new: list[Part], place: int, borders: Borders) -> None:
         scene, new_boxes = new[0].scene, part_boxes(new)
         around = shapely.box(*new_boxes[:, :2].min(0) - GAP, *new_boxes[:, 2:].max(0) + GAP)
         old, old_boxes = list[Part](), []
-        for other in (other for other in borders.near[place] if other in self._tallest):
+        earlier = (other for other in borders.near[place] if other in self._tallest)
+        for other in (other for other in earlier if place in borders.reaching(other)):
             ours, theirs = borders.grids[place], borders.grids[other]
             parts = self._parts_in(other, moved(around, ours, theirs), scene)
             old += parts

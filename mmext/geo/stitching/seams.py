@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -44,18 +45,24 @@ class Borders:
         for place, scenes in enumerate(self.scenes_in):
             if len(scenes) > 1 and not self.grids[place].is_plain:
                 self.near[place].append(place)
-        self._shared: dict[int, shapely.Geometry] = {}
+        self._shared: dict[int, tuple[shapely.Geometry, list[int]]] = {}
 
     def shared(self, place: int) -> shapely.Geometry:
         """The area, in the place's pixels, where another scene may show the same objects."""
-        if place in self._shared:
-            return self._shared[place]
-        home, others = self.grids[place], (self.grids[other] for other in self.near[place])
-        grown = ((whole(grid).buffer(GAP, join_style='mitre'), grid) for grid in others)
-        area = shapely.union_all([moved(frame, grid, home) for frame, grid in grown])
-        shapely.prepare(area)
-        self._shared[place] = area
-        return area
+        return self._overlaps(place)[0]
+
+    def reaching(self, place: int) -> list[int]:
+        """The places that make up ``shared``. ``near`` also has some that lie further off."""
+        return self._overlaps(place)[1]
+
+    def _overlaps(self, place: int) -> tuple[shapely.Geometry, list[int]]:
+        if place not in self._shared:
+            home, others = self.grids[place], (self.grids[other] for other in self.near[place])
+            grown = ((whole(grid).buffer(GAP, join_style='mitre'), grid) for grid in others)
+            parts = [moved(frame, grid, home) for frame, grid in grown]
+            shapely.prepare(area := shapely.union_all(parts))
+            self._shared[place] = area, list(compress(self.near[place], ~shapely.is_empty(parts)))
+        return self._shared[place]
 
 
 class Sightings(NamedTuple):

@@ -5,9 +5,10 @@ import os
 import sqlite3
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from mmext.core.atomic_write import NO_ROOM, put_in_place
 from mmext.core.errors import naming_missing_packages
@@ -20,7 +21,7 @@ from mmext.geo.stitching.features import Features
 
 from .coco_results import CocoIds, write_coco
 from .gdal_formats import other_layers, write_flatgeobuf, write_geopackage
-from .table import Table, write_csv, write_geojson
+from .table import HasMultiPolygon, Table, write_csv, write_geojson
 
 Writer = Callable[[Path, Table], None]
 _WRITERS: dict[str, Writer] = dict(
@@ -29,6 +30,13 @@ _WRITERS: dict[str, Writer] = dict(
 _BY_SUFFIX = {f'.{name}': name for name in (*_WRITERS, 'parquet')}
 _BY_SUFFIX |= {'.geoparquet': 'parquet', '.json': 'geojson'}
 _HAVE_A_CRS = ('gpkg', 'fgb', 'parquet')
+
+
+class Draft(NamedTuple):
+    """A whole map, which does not have the output's name yet."""
+
+    path: Path
+    detections: int
 
 
 class Output:
@@ -88,18 +96,28 @@ class Output:
             self._writer = partial(write_coco, ids=CocoIds.find(scenes, classes, ann_file))
         check_writable(self._path)
 
-    def write(
-        self, features: Callable[[], Iterator[Features]], has_outlines: bool, scratch: Path
-    ) -> int:
-        """Returns the number of detections. ``scratch`` is a folder on the output's disk."""
-        shapes = self._points, has_outlines, self._format in _HAVE_A_CRS
-        table = Table(features, self._classes, self._crs, self._to_degrees, *shapes)
-        self._writer(draft := scratch / f'map.{self._format}', table)
-        put_in_place(draft, self._path)
+    def write(self, features: Callable[[], Iterator[Features]], scratch: Path) -> Draft:
+        """``scratch`` is a folder on the output's disk."""
+
+        def write_as(kind: str) -> Draft:
+            shapes = kind, self._format in _HAVE_A_CRS
+            table = Table(features, self._classes, self._crs, self._to_degrees, *shapes)
+            self._writer(path := scratch / f'{kind}.{self._format}', table)
+            return Draft(path, table.count)
+
+        # A file states its type before its features, which are still being found. So it may have
+        # to begin again. Most mask models give an outline in several parts early on.
+        with suppress(HasMultiPolygon):
+            return write_as('Point' if self._points else 'Polygon')
+        for begun in scratch.glob('Polygon.*'):
+            begun.unlink()
+        return write_as('MultiPolygon')
+
+    def put_in_place(self, draft: Draft) -> None:
+        put_in_place(draft.path, self._path)
         # SQLite would apply the journal of the older file, which a GIS may have left, to this one.
         for ending in ('-wal', '-shm', '-journal') if self._format == 'gpkg' else ():
             Path(f'{self._path}{ending}').unlink(missing_ok=True)
-        return table.count
 
 
 def check_writable(path: Path) -> None:

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
@@ -33,7 +32,7 @@ _FORMULA_START = re.compile(r'(^|[;\t\r\n])(?=\s*[=+\-@])')
 
 class Rows(NamedTuple):
     shapes: np.ndarray
-    centres: np.ndarray  # As points.
+    centres: np.ndarray  # As points, or None where the format has no use for them.
     classes: np.ndarray
     scores: np.ndarray
     scenes: np.ndarray
@@ -43,19 +42,25 @@ class Rows(NamedTuple):
         return [self.classes, self.scores, self.scenes]
 
 
+class HasMultiPolygon(Exception):
+    """A feature does not fit the type that the file has stated."""
+
+
 @dataclass
 class Table:
     features: Callable[[], Iterator[Features]]
     classes: Sequence[str]
     crs: str | None
     to_degrees: bool  # Otherwise ``crs`` is that of all scenes.
-    points: bool
-    has_outlines: bool
-    is_for_gis: bool = False
-    count: int = 0  # The number of features in the latest pass.
+    geometry_type: str  # Point, Polygon or MultiPolygon.
+    is_for_gis: bool  # The format states its CRS and its geometry type.
+    count: int = 0  # The features so far.
+
+    @property
+    def points(self) -> bool:
+        return self.geometry_type == 'Point'
 
     def counted(self) -> Iterator[Features]:
-        self.count = 0
         for batch in self.features():
             self.count += len(batch.shapes)
             yield batch
@@ -70,16 +75,6 @@ class Table:
         if held:
             yield Rows(*map(np.concatenate, zip(*held, strict=True)))
 
-    @cached_property
-    def geometry_type(self) -> str:
-        if self.points:
-            return 'Point'
-        if not (self.has_outlines or self.to_degrees):  # The antimeridian may cut a box in two.
-            return 'Polygon'
-        kinds = (shapely.get_type_id(rows.shapes) for rows in self.batches())
-        is_multi = any((types == shapely.GeometryType.MULTIPOLYGON).any() for types in kinds)
-        return 'MultiPolygon' if is_multi else 'Polygon'
-
     def _rows(self, batch: Features) -> Rows:
         def placed(shapes: np.ndarray) -> np.ndarray:
             shapes = apply_affine(shapes, batch.scene.grid.transform)
@@ -87,9 +82,15 @@ class Table:
                 return apply_affine(shapes, AS_A_GIS_SHOWS)
             return to_lon_lat(shapes, batch.scene.grid.crs) if self.to_degrees else shapes
 
-        points = placed(shapely.points(centres(shapely.bounds(batch.shapes))))
+        points = np.full(len(batch.shapes), None)
+        if self.points or not self.is_for_gis:
+            points = placed(shapely.points(centres(shapely.bounds(batch.shapes))))
+        shapes = points if self.points else placed(batch.shapes)
+        is_multi = shapely.get_type_id(shapes) == shapely.GeometryType.MULTIPOLYGON
+        if self.is_for_gis and self.geometry_type == 'Polygon' and is_multi.any():
+            raise HasMultiPolygon
         return Rows(
-            points if self.points else placed(batch.shapes),
+            shapes,
             points,
             np.array(self.classes, object)[batch.labels],
             batch.scores.round(4),
