@@ -1,6 +1,6 @@
 """`mmext predict` beside SAHI, and at scale. Usage: python -m benchmarks.predict [PART...]
 
-MMEXT_TEST_DATA must name a folder with urban-trees/. The first run trains a model on those.
+MMEXT_TEST_DATA must name a folder with urban-trees/. All parts but `stages` first train a model.
 """
 
 import os
@@ -8,22 +8,29 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
 import pyogrio
 import rasterio
 import shapely
+from mmengine.config import Config
+from mmengine.model import BaseModel
+from mmengine.structures import InstanceData
 from rasterio import Affine
 
 import mmext
-from benchmarks.common import FOLDER, alternate, main, peak_rss, ratio, spread, table
+from benchmarks.common import FOLDER, alternate, isolated, main, peak_rss, ratio, spread, table
 from mmext.core.sizes import MIB
 from mmext.evaluation.average_precision import GroundTruth
 from mmext.evaluation.scene_f1_metric import Counts, outcomes_of, pairs_by_distance
 from mmext.geo.stitching.merge import Detections
+from tests.support.scenes import PIPELINE
+from tests.support.spots import config_for, no_weights
 
 HERE = FOLDER / 'predict'
 CONFIG, CHECKPOINT = HERE / 'trees.py', HERE / 'trees.pth'
@@ -60,16 +67,23 @@ def _town() -> tuple[np.ndarray, np.ndarray]:
 
 
 def _scenes(name: str, side: int, corners: list[tuple[int, int]]) -> Path:
-    """A folder with these squares of the town."""
-    _train()
-    (folder := HERE / name).mkdir(exist_ok=True)
+    """A folder with these squares of the town, which repeats beyond its edges."""
+    (folder := HERE / name).mkdir(parents=True, exist_ok=True)
     for col, row in corners:
+        if (path := folder / f'{row:05}_{col:05}.tif').exists():
+            continue
         place = dict(crs='EPSG:32611', transform=TRANSFORM * Affine.translation(col, row))
         layout = dict(dtype='uint8', tiled=True, compress='deflate', photometric='RGB')
-        path = folder / f'{row:04}_{col:04}.tif'
-        with rasterio.open(path, 'w', 'GTiff', side, side, 3, **place, **layout) as scene:
-            scene.write(_town()[0][:, row : row + side, col : col + side])
+        rows, cols = np.arange(row, row + side), np.arange(col, col + side)
+        part = HERE / 'part.tif'
+        with rasterio.open(part, 'w', 'GTiff', side, side, 3, **place, **layout) as scene:
+            scene.write(_town()[0].take(rows, 1, mode='wrap').take(cols, 2, mode='wrap'))
+        part.rename(path)
     return folder
+
+
+def _corner_of(scene: Path) -> list[int]:
+    return list(map(int, scene.stem.split('_')[::-1]))
 
 
 def _f1(centres: np.ndarray, scores: np.ndarray, side: int) -> float:
@@ -98,6 +112,7 @@ def _command(words: list, cores: int) -> dict:
 
 
 def _mmext(scenes: Path, side: int, cores: int, *flags: object) -> dict:
+    _train()
     output = HERE / 'map.gpkg'
     figures = _command([*MMEXT, 'predict', CONFIG, CHECKPOINT, scenes, '-o', output, *flags], cores)
     _, _, shapes, (_, scores, _) = pyogrio.raw.read(output)
@@ -107,6 +122,7 @@ def _mmext(scenes: Path, side: int, cores: int, *flags: object) -> dict:
 
 
 def _sahi(scenes: Path, side: int, cores: int) -> dict:
+    _train()
     output, (scene,) = HERE / 'sahi.npy', scenes.glob('*.tif')
     words = [
         sys.executable,
@@ -174,21 +190,69 @@ def scale() -> None:
     table('Adjoining scenes', ['scenes', 'detections', 'time, s', '', 'peak, MiB', ''], rows)
 
 
+class _KnownTrees(BaseModel):
+    """A model that costs nothing. In each tile it finds the labelled trees, and as many weak ones.
+
+    Two tiles see a tree a little differently, as they do for a real model.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._by_crop = defaultdict(list)
+        for point in _town()[1]:
+            self._by_crop[tuple(point // CROP)].append(point)
+        self._by_crop = {crop: np.array(own) % CROP for crop, own in self._by_crop.items()}
+
+    def test_step(self, data: dict) -> list:
+        return self.forward(data['data_samples'])
+
+    def forward(self, samples: list) -> list:
+        for sample in samples:
+            corner = np.add(sample.window[:2], _corner_of(Path(sample.img_path)))
+            crops = corner // CROP + np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
+            own = (self._by_crop.get(tuple(at % CROPS_A_SIDE), np.empty((0, 2))) for at in crops)
+            trees = np.vstack([points + at * CROP for points, at in zip(own, crops, strict=True)])
+            trees = trees[(abs(trees - corner - CROP / 2) < CROP / 2 + 3).all(axis=1)] - corner
+            rng = np.random.default_rng(corner)
+            centres = np.vstack([trees, rng.uniform(0, CROP, trees.shape)])
+            boxes = np.hstack([centres - 7, centres + 7]) + rng.normal(0, 0.5, (len(centres), 4))
+            scores = rng.uniform([[0.4], [0.05]], [[0.9], [0.25]], (2, len(trees))).ravel()
+            sample.pred_instances = InstanceData(
+                bboxes=boxes.clip(0, CROP), scores=scores, labels=np.zeros(len(scores), int)
+            )
+        return samples
+
+
+def _with_a_free_model(scenes: Path) -> dict:
+    config = config_for(HERE, tile_size=CROP, overlap=32, pipeline=[PIPELINE[0], PIPELINE[-1]])
+    config, times = Config(config | dict(model=dict(type=_KnownTrees))), []
+    arguments = config, no_weights(HERE), scenes, HERE / 'map.gpkg'
+    start = time.perf_counter()
+    count = mmext.predict_scenes(*arguments, progress=lambda *_: times.append(time.perf_counter()))
+    before, after = times[-1] - start, time.perf_counter() - times[-1]
+    return dict(count=count, before=before, after=after, share=100 * after / (before + after))
+
+
 def stages() -> None:
-    """What more processes cannot share."""
-    folder, times = _scenes('one', 2400, [(0, 0)]), []
-
-    def note(done: int, total: int) -> None:
-        times.append(time.perf_counter())
-
-    def run() -> dict:
-        count = mmext.predict_scenes(CONFIG, CHECKPOINT, folder, HERE / 'map.gpkg', progress=note)
-        after = time.perf_counter() - times[-1]
-        return dict(after=1000 * after / 11**2, each=1e6 * after / count)
-
-    own = alternate(dict(run=run))['run']
-    rows = [[spread(own['after'], 1), spread(own['each'])]]
-    table('Merging and writing a GeoPackage', ['ms a tile', 'microseconds a detection'], rows)
+    """What more processes cannot share. The time is that of the call, without the imports."""
+    side, ways = 2 * CROP * CROPS_A_SIDE, {}
+    for size in (side, 1024):
+        starts = range(0, side, size)
+        name = f'{len(starts) ** 2} of {size:,} px'
+        folder = _scenes(name, size, [(col, row) for row in starts for col in starts])
+        ways[name] = partial(isolated, _with_a_free_model, folder)
+    import_module('mmext.inference.api')
+    rows = [
+        [
+            name,
+            f'{own["count"][0]:,}',
+            *(spread(own[key], 2) for key in ('before', 'after')),
+            spread(own['share'], 1, '%'),
+        ]
+        for name, own in alternate(ways).items()
+    ]
+    header = ['scenes', 'detections', 'until the last tile, s', 'after it, s', 'share']
+    table('A GeoPackage, from a model that costs nothing', header, rows)
 
 
 def seams() -> None:
