@@ -195,6 +195,12 @@ def test_masks_are_encoded_byte_for_byte():
             assert list(encode_masks(given)) == encode_mask_results(given)
 
 
+def test_long_runs_are_encoded_byte_for_byte():
+    masks = np.zeros((5, 1201, 1003), bool)
+    masks[1] = masks[2, -1, -1] = masks[3, 5:700, 990:] = masks[4, 0, 0] = masks[4, 9:, 2] = True
+    assert list(encode_masks(torch.from_numpy(masks))) == encode_mask_results(masks)
+
+
 def test_without_hotcoco_one_line_says_what_to_install():
     code = "import sys; sys.modules['hotcoco'] = None; import mmext; mmext.FastCocoMetric"
     assert 'FastCocoMetric needs hotcoco: pip install hotcoco' in python(code, status=1)

@@ -7,7 +7,9 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+from mmdet.structures.mask import encode_mask_results
 
+from mmext.evaluation.coco import mask_encoding
 from tests.support.operators import CASES, IS_COMPILED, forward_and_backward, supplied
 from tests.support.ranks import output_of
 from tests.support.runs import log_text
@@ -44,3 +46,12 @@ def test_predict(tmp_path):
         )
     assert os.path.getsize(tmp_path / 'all.csv') > 1000
     assert (tmp_path / 'all.csv').read_bytes() == (tmp_path / 'cpu.csv').read_bytes()
+
+
+@pytest.mark.gpu('Masks are encoded on the GPU as pycocotools encodes them')
+def test_mask_encoding(monkeypatch):
+    monkeypatch.setattr(mask_encoding, '_GPU_PIXELS_AT_A_TIME', 1000)
+    noise = torch.rand(4, 37, 53, generator=torch.Generator().manual_seed(0))
+    masks = noise < torch.tensor([0.5, 0, 1, 0.02])[:, None, None]
+    for given in (masks, masks.float(), masks.transpose(1, 2), masks[:0], masks[:1, :1]):
+        assert list(mask_encoding.encode_masks(given.cuda())) == encode_mask_results(given)
