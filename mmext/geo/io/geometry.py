@@ -55,8 +55,12 @@ def to_lon_lat(geometries: np.ndarray, source: str | None) -> np.ndarray:
 
 
 def apply_affine(geometries: np.ndarray, transform: Sequence[float]) -> np.ndarray:
-    matrix = np.reshape(transform[:6], (2, 3))
-    return shapely.transform(geometries, lambda xy: xy @ matrix[:, :2].T + matrix[:, 2])
+    return shapely.transform(geometries, lambda xy: _affine(xy, transform))
+
+
+def _affine(xy: np.ndarray, transform: Sequence[float]) -> np.ndarray:
+    matrix = np.array(transform[:6]).reshape(2, 3)
+    return xy @ matrix[:, :2].T + matrix[:, 2]
 
 
 def footprint(grid: Grid, margin: float = 0) -> np.ndarray:
@@ -191,6 +195,12 @@ def between_grids(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     """From source pixels to target pixels, rounded so that aligned edges meet exactly."""
     if source == target:
         return shapes
+
+    def in_target(xy: np.ndarray) -> np.ndarray:
+        with np.errstate(invalid='ignore'):  # Beyond where the target's CRS is defined.
+            return _affine(xy, ~target.transform).round(4)
+
+    if source.crs == target.crs and not passes_antimeridian(target):  # A mosaic's many seams.
+        return shapely.transform(shapes, lambda xy: in_target(_affine(xy, source.transform)))
     on_map = onto_grid(apply_affine(shapes, source.transform), source.crs, target)
-    with np.errstate(invalid='ignore'):  # Beyond where the target's CRS is defined.
-        return shapely.transform(apply_affine(on_map, ~target.transform), lambda xy: xy.round(4))
+    return shapely.transform(on_map, in_target)

@@ -117,10 +117,10 @@ class ObjectStore:
         query = 'SELECT * FROM parts WHERE object >= ? ORDER BY object, id'
         rows, last_near = map(Part._make, self._file.execute(query, [start])), self._last_near.get
         for number, (*parts,) in groupby(rows, attrgetter('object')):
-            for part in parts:
-                if last_near(part.place, -1) >= scene:
+            if len(parts) > 1 or parts[0].place is not None:
+                if any(last_near(part.place, -1) >= scene for part in parts):
                     return number
-            parts.sort(key=_SCORE, reverse=True)
+                parts.sort(key=_SCORE, reverse=True)
             if parts[0].score >= self._least:
                 yield parts
         return self._count

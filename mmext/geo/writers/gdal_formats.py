@@ -17,6 +17,8 @@ from pyogrio.errors import DataLayerError, DataSourceError
 from .table import FIELDS, Rows, Table
 
 _LAYER = 'detections'
+# A draft that fails is thrown away, and a whole one is flushed once, as it gets its name.
+_AS_A_DRAFT = dict(OGR_SQLITE_JOURNAL='OFF', OGR_SQLITE_SYNCHRONOUS='OFF')
 _NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, object)))
 
 
@@ -86,11 +88,14 @@ def _read_back(name: str, count: int) -> None:
 def _for_gdal(path: Path) -> Iterator[str]:
     """pyogrio reads a ! or ? in a folder's name as syntax, so use the folder's descriptor."""
     folder = os.open(path.parent, os.O_RDONLY)
+    settings = {name: pyogrio.get_gdal_config_option(name) for name in _AS_A_DRAFT}
     try:
+        pyogrio.set_gdal_config_options(_AS_A_DRAFT)
         with warnings.catch_warnings():
             warnings.filterwarnings('ignore', "'crs' was not provided")
             yield f'/proc/self/fd/{folder}/{path.name}'
     except (DataLayerError, DataSourceError, IndexError) as error:
         raise OSError(errno.ENOSPC, f'the disk may be full (GDAL: {error})') from error
     finally:
+        pyogrio.set_gdal_config_options(settings)
         os.close(folder)
