@@ -50,7 +50,8 @@ def encode_masks(masks: np.ndarray | torch.Tensor) -> EncodedMasks:
     places = np.concatenate([[0], within, np.flatnonzero(turns) * height, ends], dtype=kind)
     places.sort()
     texts = _compressed(np.diff(places), np.append(0, places.searchsorted(ends)))
-    return EncodedMasks([dict(size=[height, width], counts=text) for text in texts])
+    size = [height, width]  # One list for all, since each would be work for the garbage collector.
+    return EncodedMasks([{'size': size, 'counts': text} for text in texts])
 
 
 def _changes(masks: np.ndarray) -> np.ndarray:
