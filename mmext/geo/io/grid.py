@@ -40,7 +40,8 @@ class Grid:
     @property
     def bounds(self) -> tuple[float, float, float, float]:
         corners = [(0, 0), (self.width, 0), (0, self.height), (self.width, self.height)]
-        xs, ys = zip(*(self.transform * corner for corner in corners), strict=True)
+        a, b, c, d, e, f = self.transform[:6]  # Affine's own product takes several times as long.
+        xs, ys = [x * a + y * b + c for x, y in corners], [x * d + y * e + f for x, y in corners]
         return min(xs), min(ys), max(xs), max(ys)
 
     @property

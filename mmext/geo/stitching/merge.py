@@ -135,7 +135,9 @@ def _candidates(
     beyond = finite[((frames[tile_of[finite]] - boxes[finite]) * (1, 1, -1, -1) > 0).any(axis=1)]
     np.minimum.at(extents[:, :2], tile_of[beyond], boxes[beyond, :2])
     np.maximum.at(extents[:, 2:], tile_of[beyond], boxes[beyond, 2:])
-    near, other = touching(boxes[finite], extents + _OUTWARD * EDGE)
+    extents += _OUTWARD * EDGE
+    finite = finite[~_is_alone(boxes[finite], tile_of[finite], extents)]
+    near, other = touching(boxes[finite], extents)
     detection = finite[near]
     detection, other = (column[tile_of[detection] != other] for column in (detection, other))
     tile, box = tile_of[detection], boxes[detection]
@@ -154,6 +156,17 @@ def _candidates(
     key = pair * (labels.max(initial=0) + 1) + labels[detection]
     group = np.unique(key, return_inverse=True)[1]
     return _Candidates(detection, other, group, tile < other, box, clipped)
+
+
+def _is_alone(boxes: np.ndarray, tile_of: np.ndarray, extents: np.ndarray) -> np.ndarray:
+    """A quick test for most of the boxes that no other tile's extent touches."""
+    tile, other = (pairs := touching(extents, extents))[:, pairs[0] != pairs[1]]
+    # Each other tile moves in the one side of this tile's core that costs the least room.
+    edges = extents[other][:, [2, 3, 0, 1]]
+    side = ((extents[tile] - edges) * _OUTWARD).argmin(axis=1)
+    cores = extents * _OUTWARD
+    np.minimum.at(cores, (tile, side), (edges * _OUTWARD)[np.arange(len(side)), side])
+    return (boxes * _OUTWARD < cores[tile_of]).all(axis=1) & (area(boxes) > 0)
 
 
 def _agreeing(candidates: _Candidates, least_iou: float) -> Iterator[tuple[np.ndarray, ...]]:
