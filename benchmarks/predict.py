@@ -8,10 +8,10 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +22,7 @@ from mmengine.config import Config
 from mmengine.model import BaseModel
 from mmengine.structures import InstanceData
 from rasterio import Affine
+from scipy.spatial import KDTree
 
 import mmext
 from benchmarks.common import FOLDER, alternate, isolated, main, peak_rss, ratio, spread, table
@@ -29,12 +30,13 @@ from mmext.core.sizes import MIB
 from mmext.evaluation.average_precision import GroundTruth
 from mmext.evaluation.scene_f1_metric import Counts, outcomes_of, pairs_by_distance
 from mmext.geo.stitching.merge import Detections
+from mmext.geo.tiling.windows import tile_starts
 from tests.support.scenes import PIPELINE
 from tests.support.spots import config_for, no_weights
 
 HERE = FOLDER / 'predict'
 CONFIG, CHECKPOINT = HERE / 'trees.py', HERE / 'trees.pth'
-CROP, METRES, CROPS_A_SIDE = 256, 0.6, 28
+CROP, OVERLAP, METRES, CROPS_A_SIDE = 256, 32, 0.6, 28
 TRANSFORM = Affine(METRES, 0, 400_000, 0, -METRES, 3_750_000)
 MMEXT = sys.executable, '-m', 'mmext'
 
@@ -80,10 +82,6 @@ def _scenes(name: str, side: int, corners: list[tuple[int, int]]) -> Path:
             scene.write(_town()[0].take(rows, 1, mode='wrap').take(cols, 2, mode='wrap'))
         part.rename(path)
     return folder
-
-
-def _corner_of(scene: Path) -> list[int]:
-    return list(map(int, scene.stem.split('_')[::-1]))
 
 
 def _f1(centres: np.ndarray, scores: np.ndarray, side: int) -> float:
@@ -190,42 +188,47 @@ def scale() -> None:
     table('Adjoining scenes', ['scenes', 'detections', 'time, s', '', 'peak, MiB', ''], rows)
 
 
-class _KnownTrees(BaseModel):
-    """A model that costs nothing. In each tile it finds the labelled trees, and as many weak ones.
+@cache
+def _seen_in(scenes: Path) -> dict[tuple[str, int, int], InstanceData]:
+    """By scene and tile: the labelled trees, each a little off its place, and as many weak ones."""
+    side, rng, seen = CROP * CROPS_A_SIDE, np.random.default_rng(0), {}
+    trees = np.vstack([_town()[1] + shift for shift in product((0, side), repeat=2)])
+    index = KDTree(trees)
+    for path in sorted(scenes.glob('*.tif')):
+        with rasterio.open(path) as scene:
+            origin = ~TRANSFORM * (scene.transform * (0, 0))
+            starts = tile_starts(scene.width, CROP, OVERLAP).tolist()
+        for start in product(starts, repeat=2):
+            corner = np.add(origin, start)
+            own = trees[index.query_ball_point(corner + CROP / 2, CROP / 2 + 3, np.inf)] - corner
+            centres = np.vstack([own, rng.uniform(0, CROP, own.shape)])
+            boxes = np.hstack([centres - 7, centres + 7]) + rng.normal(0, 0.5, (len(centres), 4))
+            scores = rng.uniform([[0.4], [0.05]], [[0.9], [0.25]], (2, len(own))).ravel()
+            seen[(str(path), *start)] = InstanceData(
+                bboxes=boxes.clip(0, CROP), scores=scores, labels=np.zeros(len(scores), int)
+            )
+    return seen
 
-    Two tiles see a tree a little differently, as they do for a real model.
-    """
 
-    def __init__(self) -> None:
+class _LookUp(BaseModel):
+    """A model that costs nothing."""
+
+    def __init__(self, scenes: str) -> None:
         super().__init__()
-        self._by_crop = defaultdict(list)
-        for point in _town()[1]:
-            self._by_crop[tuple(point // CROP)].append(point)
-        self._by_crop = {crop: np.array(own) % CROP for crop, own in self._by_crop.items()}
+        self._scenes = Path(scenes)
 
     def test_step(self, data: dict) -> list:
         return self.forward(data['data_samples'])
 
     def forward(self, samples: list) -> list:
         for sample in samples:
-            corner = np.add(sample.window[:2], _corner_of(Path(sample.img_path)))
-            crops = corner // CROP + np.array([(0, 0), (0, 1), (1, 0), (1, 1)])
-            own = (self._by_crop.get(tuple(at % CROPS_A_SIDE), np.empty((0, 2))) for at in crops)
-            trees = np.vstack([points + at * CROP for points, at in zip(own, crops, strict=True)])
-            trees = trees[(abs(trees - corner - CROP / 2) < CROP / 2 + 3).all(axis=1)] - corner
-            rng = np.random.default_rng(corner)
-            centres = np.vstack([trees, rng.uniform(0, CROP, trees.shape)])
-            boxes = np.hstack([centres - 7, centres + 7]) + rng.normal(0, 0.5, (len(centres), 4))
-            scores = rng.uniform([[0.4], [0.05]], [[0.9], [0.25]], (2, len(trees))).ravel()
-            sample.pred_instances = InstanceData(
-                bboxes=boxes.clip(0, CROP), scores=scores, labels=np.zeros(len(scores), int)
-            )
+            sample.pred_instances = _seen_in(self._scenes)[(sample.img_path, *sample.window[:2])]
         return samples
 
 
 def _with_a_free_model(scenes: Path) -> dict:
-    config = config_for(HERE, tile_size=CROP, overlap=32, pipeline=[PIPELINE[0], PIPELINE[-1]])
-    config, times = Config(config | dict(model=dict(type=_KnownTrees))), []
+    config = config_for(HERE, tile_size=CROP, overlap=OVERLAP, pipeline=PIPELINE[::2])
+    config, times = Config(config | dict(model=dict(type=_LookUp, scenes=str(scenes)))), []
     arguments = config, no_weights(HERE), scenes, HERE / 'map.gpkg'
     start = time.perf_counter()
     count = mmext.predict_scenes(*arguments, progress=lambda *_: times.append(time.perf_counter()))
@@ -240,6 +243,7 @@ def stages() -> None:
         starts = range(0, side, size)
         name = f'{len(starts) ** 2} of {size:,} px'
         folder = _scenes(name, size, [(col, row) for row in starts for col in starts])
+        _seen_in(folder)
         ways[name] = partial(isolated, _with_a_free_model, folder)
     import_module('mmext.inference.api')
     rows = [
