@@ -54,7 +54,7 @@ class FastCocoMetric(CocoMetric):
         for sample in data_samples:
             found = sample['pred_instances']
             if isinstance(masks := found.get('masks'), torch.Tensor):
-                encoded = encode_masks(masks.detach().cpu().numpy())
+                encoded = encode_masks(masks.detach())
                 sample = {**sample, 'pred_instances': {**found, 'masks': encoded}}
             super().process(data_batch, [sample])
 
