@@ -18,6 +18,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'AspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
     'MultiDataAspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
     'MultiDataSampler': ('data.samplers.samplers', None),
+    'SizeBucketBatchSampler': ('data.samplers.size_buckets', 'DATA_SAMPLERS'),
     'TileSampler': ('data.samplers.samplers', 'DATA_SAMPLERS'),
     'ResilientRunner': ('engine.runner', 'RUNNERS'),
     'ResumableEpochBasedTrainLoop': ('engine.loops', 'LOOPS'),

@@ -46,8 +46,20 @@ def with_mixin(own: type, mixin: type, behind: bool = False) -> type:
 def mix_in(thing: object, mixin: type[Mixin], behind: bool = False) -> Mixin:
     """Changes the object's class in place and for good, so that references to it stay valid."""
     if not isinstance(thing, mixin):
-        thing.__class__ = with_mixin(cast(type, type(thing)), cast(type, mixin), behind)
+        own = cast(type, type(thing))
+        mixed = with_mixin(own, cast(type, mixin), behind)
+        try:
+            thing.__class__ = mixed
+        except TypeError:
+            thing.__class__ = _laid_out_as(own, mixed)
     return cast(Mixin, thing)
+
+
+@cache
+def _laid_out_as(own: type, mixed: type) -> type:
+    """Python takes an object's layout from the first base. A Generic's differs from a mixin's."""
+    first = type(own.__name__, (own,), {})
+    return type(own.__name__, (first, mixed), dict(__module__=own.__module__))
 
 
 def plain_class(thing: object) -> type:

@@ -33,7 +33,7 @@ def _inner(dataset: Samples) -> tuple[Samples, np.ndarray] | None:
     return None
 
 
-def _parts(dataset: Samples) -> list[Samples]:
+def parts_of(dataset: Samples) -> list[Samples]:
     """The datasets that a wrapper holds. A leaf has none."""
     if isinstance(dataset, ConcatDataset):
         return dataset.datasets
@@ -42,7 +42,7 @@ def _parts(dataset: Samples) -> list[Samples]:
 
 def leaves(dataset: Samples) -> Iterator[Samples]:
     """The datasets that hold the samples, in order."""
-    if not (parts := _parts(dataset)):
+    if not (parts := parts_of(dataset)):
         yield dataset
     for part in parts:
         yield from leaves(part)
@@ -50,7 +50,7 @@ def leaves(dataset: Samples) -> Iterator[Samples]:
 
 def wrappers_and_leaves(dataset: Samples) -> Iterator[Samples]:
     yield dataset
-    for part in _parts(dataset):
+    for part in parts_of(dataset):
         yield from wrappers_and_leaves(part)
 
 

@@ -5,6 +5,7 @@ Every rank computes the same plan and takes its own column of it, so none has to
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,6 +37,13 @@ class Batching:
         return sum(self.divide(group, self.world_size) for group in groups)
 
 
+class Buckets(NamedTuple):
+    """For each sample, numbers that rise with its aspect ratio. Equal ones are kept together."""
+
+    of_batches: np.ndarray  # These are compared within a source...
+    of_steps: np.ndarray  # ...and these across sources.
+
+
 @dataclass(frozen=True)
 class BatchPlan:
     """Rank ``r`` trains step ``s`` on ``lengths[s, r]`` of ``indices``, from ``starts[s, r]``."""
@@ -56,17 +64,25 @@ def plan_epoch(
     batching: Batching,
     steps: int,
     rng: np.random.Generator,
+    buckets: Buckets | None = None,
 ) -> BatchPlan:
     """Deal ``draws`` into exactly ``steps`` steps, keeping their order as far as batches allow.
 
-    ``sources`` and ``portrait`` describe the dataset's samples, which ``draws`` index.
+    ``sources``, ``portrait`` and ``buckets`` describe the dataset's samples, which ``draws`` index.
     """
-    indices, groups = _cut_batches(draws, sources[draws], portrait[draws], batching, rng)
+    of_batches = buckets.of_batches[draws] if buckets else None
+    indices, groups = _cut_batches(
+        draws, sources[draws], portrait[draws], of_batches, batching, rng
+    )
     if not len(indices):
         # A tiny epoch of a varying mix may fill no batch. Other ranks expect steps: use short ones.
-        return plan_epoch(draws, sources, portrait, replace(batching, drop_last=False), steps, rng)
+        batching = replace(batching, drop_last=False)
+        return plan_epoch(draws, sources, portrait, batching, steps, rng, buckets)
+    of_steps = buckets.of_steps[indices] if buckets else None
     if batching.even_mix:
-        grid = _deal_evenly(groups, steps, batching, rng)
+        grid = _deal_evenly(groups, of_steps, steps, batching, rng)
+        if buckets:  # The steps are in order of shape.
+            grid = grid[np.argsort(grid[:, 0, _POSITION], kind='stable')]
         return BatchPlan(indices, grid[..., _START], grid[..., _LENGTH])
     world_size = batching.world_size
     if batching.sync_sources:
@@ -78,7 +94,7 @@ def plan_epoch(
     grids = []
     for count in wanted:
         batches = _resize(groups.pop(0), count * world_size, batching, rng)
-        grids.append(_deal(batches, world_size, batching.machines))
+        grids.append(_deal(batches, of_steps, world_size, batching.machines))
     grid = grids[0] if len(grids) == 1 else np.concatenate(grids)
     del grids, batches
     by_time = np.argsort(grid[:, 0, _POSITION], kind='stable')
@@ -101,6 +117,7 @@ def _cut_batches(
     draws: np.ndarray,
     sources: np.ndarray,
     portrait: np.ndarray,
+    buckets: np.ndarray | None,
     batching: Batching,
     rng: np.random.Generator,
 ) -> tuple[np.ndarray, list[np.ndarray]]:
@@ -117,6 +134,8 @@ def _cut_batches(
             line = np.delete(line, rng.choice(len(line), len(line) % size, replace=False))
         if batching.machines > 1:
             line = line[np.argsort(line % batching.machines, kind='stable')]
+        if buckets is not None:
+            line = line[np.argsort(buckets[line], kind='stable')]
         is_portrait = portrait[line]
         line = np.concatenate([line[is_portrait], line[~is_portrait]])
         turn = np.count_nonzero(is_portrait)
@@ -148,26 +167,39 @@ def _resize(
     return np.concatenate([batches, repeats])
 
 
-def _deal(batches: np.ndarray, world_size: int, machines: int) -> np.ndarray:
-    """Arrange batches as steps x ranks, in order of drawing and each on its own machine."""
-    positions = batches[:, _POSITION]
+def _turns(batches: np.ndarray, buckets: np.ndarray | None) -> np.ndarray:
+    """The key by which batches are dealt: their bucket, if any, and then the order of drawing."""
+    if buckets is None:
+        return batches[:, _POSITION]
+    return buckets[batches[:, _START]].astype(np.int64) * 2**48 + batches[:, _POSITION]
+
+
+def _deal(
+    batches: np.ndarray, buckets: np.ndarray | None, world_size: int, machines: int
+) -> np.ndarray:
+    """Arrange batches as steps x ranks, in their turn and each on its own machine."""
+    turns = _turns(batches, buckets)
     steps = len(batches) // world_size
-    shares = np.argsort(positions % machines, kind='stable').reshape(machines, -1)
-    shares = np.take_along_axis(shares, np.argsort(positions[shares], kind='stable'), axis=1)
+    shares = np.argsort(batches[:, _POSITION] % machines, kind='stable').reshape(machines, -1)
+    shares = np.take_along_axis(shares, np.argsort(turns[shares], kind='stable'), axis=1)
     by_step = shares.reshape(machines, steps, world_size // machines).transpose(1, 0, 2)
     return batches[by_step.reshape(steps, world_size)]
 
 
 def _deal_evenly(
-    groups: list[np.ndarray], steps: int, batching: Batching, rng: np.random.Generator
+    groups: list[np.ndarray],
+    buckets: np.ndarray | None,
+    steps: int,
+    batching: Batching,
+    rng: np.random.Generator,
 ) -> np.ndarray:
     """Arrange batches as steps x ranks, so that steps differ by at most one batch of a source."""
     shares = apportion(steps * batching.world_size, [len(group) for group in groups])
     pairs = zip(groups, shares.tolist(), strict=True)
     batches = np.concatenate([_resize(group, share, batching, rng) for group, share in pairs])
-    # A queue holds one source's batches for one machine, in order of drawing.
+    # A queue holds one source's batches for one machine, in their turn.
     queues = batches[:, _SOURCE] * batching.machines + batches[:, _POSITION] % batching.machines
-    order = np.lexsort((batches[:, _POSITION], queues))
+    order = np.lexsort((_turns(batches, buckets), queues))
     batches, queues = batches[order], queues[order]
     # Give the batches to the steps in turn, so that each queue is spread evenly over the steps.
     step_of = np.resize(rng.permutation(steps), len(batches))

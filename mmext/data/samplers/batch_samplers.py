@@ -15,7 +15,7 @@ from mmext.core.log import get_logger
 from mmext.core.options import true_or_false, whole_number
 from mmext.core.protocols import Batch, BatchSize, HasEpoch, Samples, Seeded
 
-from .batch_plan import Batching, BatchPlan, plan_epoch
+from .batch_plan import Batching, BatchPlan, Buckets, plan_epoch
 from .orders import order_of, usual_counts
 from .reshard import cut
 from .samplers import announce_replacement, check_sources, machines_of
@@ -66,6 +66,8 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         even_mix: Give every step each source's share of the batches, to within one.
     """
 
+    _buckets: Buckets | None = None
+
     def __init__(
         self,
         sampler: Sampler,
@@ -98,12 +100,15 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
         counts = usual_counts(sampler, self._order, self._sources, self.num_datasets)
         self._steps = self._batching.steps(counts)
         self._check_enough(counts)
-        self._portrait = _portrait(sampler.dataset)
+        self._read_sizes(sampler.dataset)
         self.mean_batch_size = float(np.average(sizes, weights=self._batching.batches(counts)))
         if np.ndim(batch_size):
             let_runner_scale_lr_by_mean_batch()
         announce_replacement()
         serve_stock_loops()
+
+    def _read_sizes(self, dataset: Samples) -> None:
+        self._portrait = _portrait(dataset)
 
     def _check_enough(self, counts: list[int]) -> None:
         batching = self._batching
@@ -127,16 +132,22 @@ class MultiDataAspectRatioBatchSampler(BatchSampler):
     def plan(self) -> BatchPlan:
         """The current epoch's batches for all ranks."""
         sampler = self.sampler
-        seed = sampler.seed % 2**64 if isinstance(sampler, Seeded) else 0
-        epoch = sampler.epoch if isinstance(sampler, HasEpoch) else 0
         return plan_epoch(
             self._order(sampler),
             self._sources,
             self._portrait,
             replace(self._batching, machines=machines_of(sampler)),  # A resume can change them.
             self._steps,
-            np.random.default_rng([seed, epoch, 2]),  # The base sampler uses [seed, epoch].
+            self._generator(2),
+            self._buckets,
         )
+
+    def _generator(self, purpose: int) -> np.random.Generator:
+        """One for the current epoch. The base sampler's has no ``purpose``."""
+        sampler = self.sampler
+        seed = sampler.seed % 2**64 if isinstance(sampler, Seeded) else 0
+        epoch = sampler.epoch if isinstance(sampler, HasEpoch) else 0
+        return np.random.default_rng([seed, epoch, purpose])
 
     def __iter__(self) -> Iterator[Batch]:
         # As a generator, it plans nothing for the iterator that DataLoader makes and throws away.

@@ -45,6 +45,12 @@ def has_fixed_epochs(sampler: Iterable) -> bool:
     return stock or iterates_like(sampler, GlobalOrderSampler)
 
 
+def is_known(sampler: Iterable) -> bool:
+    """Whether ``order_of`` can tell its draws for all ranks."""
+    is_stock = kind_of(sampler) not in (SamplerKind.ENDLESS, SamplerKind.UNKNOWN)
+    return is_stock or isinstance(sampler, HasGlobalOrder)
+
+
 def order_of(sampler: Sampler) -> Order:
     """The function that gives this sampler's draws for all ranks in its current epoch."""
     if isinstance(sampler, HasGlobalOrder):

@@ -22,6 +22,7 @@ from mmext.core.random_state import seed_generators
 from mmext.data.position import Position, Segment, Sharding
 from mmext.data.samplers.epochs import Epochs
 from mmext.data.samplers.reshard import in_step_order, reshard, skip_steps
+from mmext.data.samplers.shaped_draws import without_seeds
 
 from .sampler_recipe import SamplerRecipe
 
@@ -108,7 +109,7 @@ def _of_a_step(batches: tuple[Batch | None, ...]) -> Batch | None:
 
 
 def first_batch(step: Batch) -> Batch:
-    return step[0] if isinstance(step, MicroBatches) else step
+    return without_seeds(step[0] if isinstance(step, MicroBatches) else step)
 
 
 def rescaled(position: Position, sharding: Sharding) -> Position:
