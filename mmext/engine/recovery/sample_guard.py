@@ -1,5 +1,6 @@
 """Runs where samples are loaded: waits for storage, and names and replaces a sample that fails."""
 
+import math
 import random
 import time
 import traceback
@@ -19,6 +20,7 @@ from mmext.core.random_state import RngState
 from mmext.core.storage import Outage, StorageRetry, StorageTimeout, is_passing
 from mmext.core.tokens import without_tokens
 from mmext.data.bad_images import refusing_bad_images
+from mmext.data.samplers.shaped_draws import ShapedDraw
 
 from .policy import Rung, rung_for
 
@@ -124,14 +126,18 @@ class _GuardedSamples:
         places = random.Random(f'{seed} {index}').sample(
             range(len(peers)), min(_STAND_INS, len(peers))
         )
-        portrait = self._is_portrait(index)
-        yield from sorted(
-            peers[places].tolist(), key=lambda peer: self._is_portrait(peer) != portrait
-        )
+        chosen, slope = peers[places].tolist(), self._slope(index)
+        if isinstance(index, ShapedDraw) and chosen:
+            chosen.sort(key=lambda peer: abs(self._slope(peer) - slope))
+            # Only the first, since the step's shape may be what fails.
+            yield ShapedDraw(chosen.pop(0), index.shape_seed)
+        yield from sorted(chosen, key=lambda peer: (self._slope(peer) > 0) != (slope > 0))
 
-    def _is_portrait(self, index: int) -> bool:
+    def _slope(self, index: int) -> float:
+        """The angle by which an image's diagonal is steeper than a square's. A portrait's is above 0."""
         record = _record(self.dataset, index)
-        return (record.get('width') or 0) < (record.get('height') or 0)
+        width, height = record.get('width') or 0, record.get('height') or 0
+        return math.atan2(height - width, height + width)
 
 
 def load_or_raise(dataset: Samples, index: int, storage: StorageRetry | None = None) -> dict:
