@@ -29,6 +29,8 @@ _STAND_INS = 50
 # If this many others load while a sample's storage error goes on, the fault lies with that file.
 _WITNESSES = 8
 T = TypeVar('T')
+# Puts the random generators back to where a sample began. It saves copying their state for each.
+Rewind = Callable[[], None] | None
 
 
 class Replaceable(NamedTuple):
@@ -86,21 +88,24 @@ class _GuardedSamples:
         earlier = len(self._storage.outages)  # A fork has copies of its rank's.
         samples: list[dict] = []
         failures: list[SampleFailure] = []
-        for index in indices:
+        seed_sample = getattr(indices, 'seed_sample', None)
+        for place, index in enumerate(indices):
+            rewind = partial(seed_sample, place) if seed_sample else None
             for candidate in self._itself_then_stand_ins(index, request.seed):
-                if not isinstance(sample := self._try(candidate, request), SampleFailure):
+                if not isinstance(sample := self._try(candidate, request, rewind), SampleFailure):
                     samples.append(sample)
                     break
                 failures.append(sample)
+                rewind = None  # A stand-in goes on from where the failure left the generators.
             else:
                 return RepairedBatch(None, failures, [])
         outages, self._storage.outages[earlier:] = self._storage.outages[earlier:], []
         return RepairedBatch(samples, failures, outages) if failures or outages else samples
 
-    def _try(self, index: int, request: Replaceable) -> dict | SampleFailure:
+    def _try(self, index: int, request: Replaceable, rewind: Rewind) -> dict | SampleFailure:
         """A failure is the sample's own. Raises if the storage fails for other samples too."""
         for storage in [None] * (index in request.known_bad) + [self._storage]:
-            sample = try_to_load(self.dataset, index, storage)
+            sample = try_to_load(self.dataset, index, storage, rewind)
             is_storage = isinstance(sample, SampleFailure) and sample.is_storage
             if not is_storage or self._others_load(index, request.seed):
                 return sample
@@ -155,11 +160,11 @@ def load_or_raise(dataset: Samples, index: int, storage: StorageRetry | None = N
 
 
 def try_to_load(
-    dataset: Samples, index: int, storage: StorageRetry | None = None
+    dataset: Samples, index: int, storage: StorageRetry | None = None, rewind: Rewind = None
 ) -> dict | SampleFailure:
     began = time.perf_counter()
     try:
-        return _load(dataset, index, storage)
+        return _load(dataset, index, storage, rewind)
     except Exception as error:
         is_storage = is_passing(error)
         if not is_storage and rung_for(error, may_leave_out=True) is Rung.TRY_AGAIN:
@@ -171,19 +176,28 @@ def try_to_load(
         return SampleFailure(int(index), file, name, error_line(error), lines, seconds, is_storage)
 
 
-def _load(dataset: Samples, index: int, storage: StorageRetry | None) -> dict:
-    return _patiently(lambda: dataset[index], storage, lambda e: _culprit(dataset, index, e)[0])
+def _load(
+    dataset: Samples, index: int, storage: StorageRetry | None, rewind: Rewind = None
+) -> dict:
+    return _patiently(
+        lambda: dataset[index], storage, lambda e: _culprit(dataset, index, e)[0], rewind
+    )
 
 
 def _patiently(
-    load: Callable[[], T], storage: StorageRetry | None, file_of: Callable[[Exception], str]
+    load: Callable[[], T],
+    storage: StorageRetry | None,
+    file_of: Callable[[Exception], str],
+    rewind: Rewind = None,
 ) -> T:
     """Each try draws the same random numbers, so that a wait changes nothing."""
-    before, tries = storage and RngState(), count()
+    if storage and not rewind:
+        rewind = RngState().restore
+    tries = count()
 
     def attempt() -> T:
-        if next(tries) and before:
-            before.restore()
+        if next(tries) and rewind:
+            rewind()
         try:
             with refusing_bad_images():
                 return load()

@@ -53,8 +53,11 @@ class SeededBatch:
 
     def __iter__(self) -> Iterator[int]:
         for place, index in enumerate(self.indices):
-            seed_generators('sample', self.seed, self.step, self.rank, place)
+            self.seed_sample(place)
             yield index
+
+    def seed_sample(self, place: int) -> None:
+        seed_generators('sample', self.seed, self.step, self.rank, place)
 
 
 class DrawnBatch(NamedTuple):
