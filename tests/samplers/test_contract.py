@@ -25,7 +25,8 @@ class Source:
         return len(self.portrait)
 
     def image_sizes(self):
-        return np.where(self.portrait[:, None], (1, 2), (2, 1))
+        sides = np.stack([np.full(len(self), 10), 11 + np.arange(len(self)) % 7], axis=1)
+        return np.where(self.portrait[:, None], sides, sides[:, ::-1])
 
 
 class Mix(ConcatDataset):
@@ -53,6 +54,9 @@ VARYING = dict(
     class_aware=lambda d, r, w: ClassAwareSampler(d, seed=3),
 )
 BASES = STEADY | VARYING
+both_kinds = pytest.mark.parametrize(
+    'kind', ['MultiDataAspectRatioBatchSampler', 'SizeBucketBatchSampler']
+)
 
 source = st.tuples(st.integers(1, 150), st.integers(1, 7), st.sampled_from([0, 0.02, 0.5, 1]))
 cases = dict(
@@ -94,7 +98,7 @@ def job_draws(name, dataset, world, epoch):
     return Counter(int(index) for base in bases for index in base)
 
 
-def check_contract(name, sources, world, epoch, drop_last, sync, even=False):
+def check_contract(kind, name, sources, world, epoch, drop_last, sync, even=False):
     dataset, sizes = make_dataset(sources), [size for _, size, _ in sources]
     source_of = np.repeat(np.arange(len(sources)), [size for size, _, _ in sources])
     portrait = np.concatenate([part.portrait for part in dataset.datasets])
@@ -102,7 +106,7 @@ def check_contract(name, sources, world, epoch, drop_last, sync, even=False):
 
     def build(rank):
         base = BASES[name](dataset, rank, world)
-        return mmext.MultiDataAspectRatioBatchSampler(base, sizes, None, drop_last, sync, even)
+        return getattr(mmext, kind)(base, sizes, None, drop_last, sync, even)
 
     try:
         samplers = on_all_ranks(world, build)
@@ -146,21 +150,29 @@ def check_contract(name, sources, world, epoch, drop_last, sync, even=False):
     assert (max(odd_batches) if sync else sum(odd_batches)) < world
 
 
+@both_kinds
 @pytest.mark.parametrize('name', BASES)
 @quick
 @given(**cases)
-def test_batch_sampler_keeps_the_contract(name, sources, world, epoch, drop_last, sync):
-    check_contract(name, sources, world, epoch, drop_last, sync)
+def test_batch_sampler_keeps_the_contract(kind, name, sources, world, epoch, drop_last, sync):
+    check_contract(kind, name, sources, world, epoch, drop_last, sync)
 
 
+@both_kinds
 @pytest.mark.parametrize('name', BASES)
 @quick
 @given(**{name: cases[name] for name in cases if name != 'sync'})
-def test_even_mix_keeps_the_contract(name, sources, world, epoch, drop_last):
-    check_contract(name, sources, world, epoch, drop_last, sync=False, even=True)
+def test_even_mix_keeps_the_contract(kind, name, sources, world, epoch, drop_last):
+    check_contract(kind, name, sources, world, epoch, drop_last, sync=False, even=True)
 
 
-@pytest.mark.parametrize('world', [64, 257, 1024])
+@pytest.mark.parametrize(
+    ('kind', 'world'),
+    [
+        *(('MultiDataAspectRatioBatchSampler', world) for world in (64, 257, 1024)),
+        ('SizeBucketBatchSampler', 64),
+    ],
+)
 @settings(quick, max_examples=2)
 @example(name='multi', drop_last=True, sync=False, epoch=1)
 @given(
@@ -170,8 +182,8 @@ def test_even_mix_keeps_the_contract(name, sources, world, epoch, drop_last):
     epoch=cases['epoch'],
 )
 @pytest.mark.slow
-def test_contract_holds_on_many_ranks(world, name, drop_last, sync, epoch):
-    check_contract(name, [(3001, 2, 0.3), (4999, 3, 0.02)], world, epoch, drop_last, sync)
+def test_contract_holds_on_many_ranks(kind, world, name, drop_last, sync, epoch):
+    check_contract(kind, name, [(3001, 2, 0.3), (4999, 3, 0.02)], world, epoch, drop_last, sync)
 
 
 @pytest.mark.parametrize('name', ['multi', 'replacement', 'tile'])
