@@ -113,6 +113,14 @@ def image_sizes(dataset: Samples) -> np.ndarray:
     return sizes
 
 
+def gives_sizes(dataset: Samples) -> bool:
+    """Whether ``image_sizes`` will work for a leaf, to judge by its first sample."""
+    if isinstance(dataset, HasImageSizes):
+        return True
+    record = dataset.get_data_info(0) if isinstance(dataset, HasRecords) and len(dataset) else {}
+    return None not in (record.get('width'), record.get('height'))
+
+
 def watch_coco_records(
     patches: Patches, look: Callable[[str, float, float, list[list[float]]], None]
 ) -> None:

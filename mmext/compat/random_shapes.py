@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 
+from torch import nn
+
 from mmext.core.protocols import Samples
 from mmext.core.random_state import RngState, seed_generators
 
@@ -31,10 +33,8 @@ _CHOICES = {
     'mmcv.transforms.RandomApply': 'random_apply',
 }
 # Other packages' transforms, such as RandomShortestSize, are known by their names.
-_DRAWS_ONLY_A_SIZE = re.compile(
-    r'Random(Choice|Short(est)?|Long(est)?)?(Edge)?(Resize|Size|(Res|S)cale)'
-)
-_CHANGES_THE_SHAPE = re.compile('Resize|Size|Scale|Crop')
+_DRAWS_ONLY_A_SIZE = re.compile('Random(Choice|Shortest|Longest)?(Resize|Size)')
+_CHANGES_THE_SHAPE = re.compile('Resize|Size|Crop')
 
 # While a sample loads: its step's seed, and how many decisions of each kind it has taken.
 _sharing: ContextVar[tuple[int, Counter[str]] | None] = ContextVar('sharing', default=None)
@@ -59,7 +59,7 @@ def share_shapes(dataset: Samples) -> None:
 @cache
 def _sharing_mixin(method: str) -> type:
     def decide(self: object, *args: object, **kwargs: object) -> object:
-        own = getattr(super(mixin, self), method)  # type: ignore[arg-type]
+        own = getattr(super(mixin, self), method)
         if (sharing := _sharing.get()) is None:
             return own(*args, **kwargs)
         seed, taken = sharing
@@ -90,12 +90,14 @@ def shape_decisions(dataset: Samples) -> Iterator[tuple[Callable, str]]:
 
 
 def _deciding_method(transform: Callable) -> str | None:
-    for path, method in (_SIZES | _CHOICES).items():
-        if isinstance(transform, loaded_classes(path)):
-            if path in _CHOICES:
-                return method if _changes_the_shape(transform) else None
-            return None if _is_fixed_crop(transform) else method
-    return '__call__' if _DRAWS_ONLY_A_SIZE.fullmatch(type(transform).__name__) else None
+    kind = type(transform)
+    for path, method in _SIZES.items():
+        if issubclass(kind, loaded_classes(path)) and not _is_fixed_crop(transform):
+            return method
+    for path, method in _CHOICES.items():
+        if issubclass(kind, loaded_classes(path)) and _changes_the_shape(transform):
+            return method
+    return '__call__' if _DRAWS_ONLY_A_SIZE.fullmatch(kind.__name__) else None
 
 
 def _is_fixed_crop(transform: Callable) -> bool:
@@ -124,3 +126,14 @@ def _ends_sharing(transform: Callable) -> bool:
     if isinstance(transform, loaded_classes('mmcv.transforms.Pad')):
         return vars(transform)['size'] is not None
     return hasattr(transform, 'results_cache')
+
+
+def resizes_batches(model: nn.Module) -> bool:
+    """Whether the model's preprocessor gives a batch a size that its images have no say in."""
+    names = 'BatchFixedSizePad', 'BatchResize', 'BatchSyncRandomResize'
+    augments = loaded_classes(*(f'mmdet.models.{name}' for name in names))
+    pads = loaded_classes('mmseg.models.SegDataPreProcessor')
+    return any(
+        isinstance(part, augments) or (isinstance(part, pads) and vars(part)['size'])
+        for part in model.modules()
+    )

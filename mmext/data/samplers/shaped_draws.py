@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import SupportsIndex, cast
 
 import numpy as np
 
@@ -74,9 +75,9 @@ class TakesShapedDraws:
         with sharing_shapes(index.shape_seed):
             return load(int(index))
 
-    def __reduce_ex__(self, protocol: object) -> tuple:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple:
         """A spawned worker needs the mixin too, but pickle cannot name the class that has it."""
-        build, arguments, *rest = super().__reduce_ex__(protocol)  # type: ignore[arg-type]
+        build, arguments, *rest = cast(tuple, super().__reduce_ex__(protocol))
         call = (plain_class(self) if part is type(self) else part for part in (build, *arguments))
         return _with_shaped_draws, tuple(call), *rest
 

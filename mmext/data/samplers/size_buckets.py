@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from itertools import count
 
 import numpy as np
-from torch.utils.data import Sampler
+from torch.utils.data import BatchSampler, DataLoader, Sampler
 
 from mmext.compat.classes import mix_in
-from mmext.compat.datasets import gather, image_sizes, leaves
-from mmext.core.protocols import Samples
+from mmext.compat.datasets import gather, gives_sizes, image_sizes, leaves
+from mmext.compat.stock_samplers import iterates_like, overstates_length
+from mmext.core.protocols import Samples, base_sampler
 
 from .batch_plan import Buckets
-from .batch_samplers import MultiDataAspectRatioBatchSampler
+from .batch_samplers import AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler
 from .orders import is_known
 from .shaped_draws import ShapedPlan, TakesShapedDraws
 
@@ -61,6 +62,19 @@ class SizeBucketBatchSampler(MultiDataAspectRatioBatchSampler):
         return ShapedPlan(
             **vars(plan), shape_seeds=self._generator(3).integers(2**63, size=len(self))
         )
+
+
+def could_use_buckets(loader: DataLoader) -> bool:
+    """Whether ``SizeBucketBatchSampler`` could take the place of its batch sampler, and has not."""
+    batches = getattr(loader, 'batch_sampler', None)
+    ours = AspectRatioBatchSampler, MultiDataAspectRatioBatchSampler
+    return (
+        batches is not None
+        and (iterates_like(batches, BatchSampler, *ours) or overstates_length(batches))
+        and not isinstance(batches, SizeBucketBatchSampler)
+        and is_known(base_sampler(batches))
+        and all(map(gives_sizes, leaves(loader.dataset)))
+    )
 
 
 def _first_copies(dataset: Samples) -> np.ndarray:
