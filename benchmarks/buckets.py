@@ -37,7 +37,7 @@ from .common import FOLDER, RUNS, main, spread, table
 
 SAMPLERS = {"the config's": {}, 'SizeBucketBatchSampler': THE_LINE}
 PHOTOS, SHARE_STEPS = 20_000, 150
-TIMED_STEPS, WARM_UP = 50, 2
+TIMED_STEPS, WARM_UP = 100, 2
 EPOCHS, TREE_SIZE = 20, 16
 
 
@@ -110,20 +110,22 @@ def speed() -> None:
                 ranks = run_ranks(_timed_rank, 2, folder, loader, seed, timeout=900)
             seconds[name].append(ranks[0][0])
             steps[name] += zip(*(shapes for _, shapes in ranks), strict=True)
-    rows, stock = [], np.array(next(iter(seconds.values())))
+    rows, stock = [], next(iter(SAMPLERS))
+    pixels = {name: np.prod(steps[name], axis=-1) for name in SAMPLERS}
     for name in SAMPLERS:
-        pixels, total = np.prod(steps[name], axis=-1), sum(seconds[name])
+        ratio = sum(seconds[stock]) / sum(seconds[name])
         rows.append(
             [
                 name,
                 f'{useful_share(steps[name]):.3f}',
-                f'{pixels.mean() / 1e6:.3f}',
-                f'{pixels.size / total:.2f}',
-                f'{stock.sum() / total:.2f}x',
-                spread(stock / seconds[name], 2, 'x'),
+                f'{pixels[name].size / sum(seconds[name]):.2f}',
+                f'{ratio:.2f}x',
+                spread(np.divide(seconds[stock], seconds[name]), 2, 'x'),
+                # One side may have drawn smaller sizes by chance. This figure is free of that.
+                f'{ratio * pixels[name].sum() / pixels[stock].sum():.2f}x',
             ]
         )
-    header = ['batch sampler', 'useful share', 'megapixels an image', 'images/s', 'ratio', 'by run']
+    header = ['batch sampler', 'useful share', 'images/s', 'ratio', 'by run', 'ratio of pixels/s']
     table(f"DINO's pipeline on 2 CPU ranks of 2, {RUNS} runs of {TIMED_STEPS} steps", header, rows)
 
 
