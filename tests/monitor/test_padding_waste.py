@@ -9,7 +9,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from torch import nn
 
-from mmext.monitor.findings.padding import wasted_shares
+from mmext.monitor.findings.padding import padding_waste, wasted_shares
 from mmext.monitor.hooks.padding_check import STEPS, PaddingCheck
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text
@@ -67,6 +67,11 @@ def advice(work_dir):
 def test_it_tells_padding_from_waiting():
     wide, tall, small = (1, 2, 2), (2, 1, 0.5), (1, 1, 1)
     assert wasted_shares([[[[wide, tall]], [[small], [small]]]]) == (4 / 16, 6 / 16)
+
+
+def test_waiting_for_a_larger_batch_is_not_its_matter():
+    steps = [[[[(8, 8, 1)]], [[(8, 8, 1)] * 4]]]
+    assert wasted_shares(steps) == (0, 3 / 8) and padding_waste(steps, True, '') is None
 
 
 def test_it_gives_the_measured_share_of_all_ranks(tmp_path, photos):

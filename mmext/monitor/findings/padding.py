@@ -1,7 +1,7 @@
 """The finding for pixels that are computed in vain, because a step's images differ in shape."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -27,7 +27,9 @@ def wasted_shares(steps: Sequence[Step]) -> tuple[float, float]:
 def padding_waste(steps: Sequence[Step], has_random_sizes: bool, line: str) -> Finding | None:
     """``has_random_sizes`` says whether the pipeline has any that a step could share."""
     padding, waiting = wasted_shares(steps)
-    left = 0 if has_random_sizes else sum(wasted_shares(_by_aspect_ratio(steps)))
+    # What would stay, such as the waiting for a source that has larger batches.
+    by_ratio = iter(sorted(_images(steps), key=lambda image: image[2]))
+    left = sum(wasted_shares(_refilled(steps, repeat((1, 1, 1)) if has_random_sizes else by_ratio)))
     if padding + waiting - left < _LEAST_GAIN:
         return None
     parts = f'{padding:.0%} padding, and {waiting:.0%} waiting for a rank with larger images'
@@ -48,7 +50,5 @@ def _images(steps: Sequence[Step]) -> Iterator[Image]:
     return (image for step in steps for batches in step for batch in batches for image in batch)
 
 
-def _by_aspect_ratio(steps: Sequence[Step]) -> list[Step]:
-    """The same images, as the remedy would group them."""
-    images = iter(sorted(_images(steps), key=lambda image: image[2]))
+def _refilled(steps: Sequence[Step], images: Iterator[Image]) -> list[Step]:
     return [[[list(islice(images, len(b))) for b in batches] for batches in step] for step in steps]
