@@ -1,17 +1,19 @@
 """What SizeBucketBatchSampler gains and costs. Usage: python -m benchmarks.buckets [PART...]
 
-`accuracy` trains on the urban trees set under MMEXT_TEST_DATA, with a seed for each of RUNS.
+`buildings` and `trees` train on the sets under MMEXT_TEST_DATA, with a seed for each of RUNS.
 """
 
 import os
 import tempfile
 import time
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
 import cv2
 import numpy as np
 import rasterio
+import shapely
 import torch
 from mmengine.config import Config
 from mmengine.registry import init_default_scope
@@ -38,7 +40,8 @@ from .common import FOLDER, RUNS, main, spread, table
 SAMPLERS = {"the config's": {}, 'SizeBucketBatchSampler': THE_LINE}
 PHOTOS, SHARE_STEPS = 20_000, 150
 TIMED_STEPS, WARM_UP = 100, 2
-EPOCHS, TREE_SIZE = 20, 16
+TREE_SIZE = 16
+Labelled = tuple[np.ndarray, np.ndarray]  # An image, and its objects' outlines in pixels.
 
 
 def _photos() -> Path:
@@ -129,33 +132,58 @@ def speed() -> None:
     table(f"DINO's pipeline on 2 CPU ranks of 2, {RUNS} runs of {TIMED_STEPS} steps", header, rows)
 
 
-def _cut_photos(crops: Path, folder: Path, each: int) -> None:
-    """The crops are square, so ``each`` windows of COCO's aspect ratios are cut from every one."""
-    rng, images = np.random.default_rng(0), []
-    folder.mkdir()
-    for path in sorted(crops.glob('*.tif')):
+def _pixels(scene: rasterio.DatasetReader) -> np.ndarray:
+    return scene.read((3, 2, 1)).transpose(1, 2, 0)
+
+
+def _trees(data: Path, part: str) -> Iterator[Labelled]:
+    """The labels are points. So a box's size follows from nothing but the image's random size."""
+    for path in sorted((data / 'urban-trees' / part).glob('*.tif')):
+        points = np.loadtxt(path.with_suffix('.csv'), delimiter=',', skiprows=1, ndmin=2)
+        centres = shapely.points(points.reshape(-1, 2) + 0.5)
         with rasterio.open(path) as scene:
-            pixels = scene.read((3, 2, 1)).transpose(1, 2, 0)
-        trees = np.loadtxt(path.with_suffix('.csv'), delimiter=',', skiprows=1, ndmin=2)
+            yield _pixels(scene), shapely.buffer(centres, TREE_SIZE / 2, cap_style='square')
+
+
+def _buildings(data: Path, part: str) -> Iterator[Labelled]:
+    """Every fourth chip is for validation."""
+    outlines = shapely.get_parts(
+        shapely.from_geojson((data / 'banepa/buildings.geojson').read_text())
+    )
+    for number, path in enumerate(sorted((data / 'banepa/imagery').glob('*.tif'))):
+        if (number % 4 == 0) == (part == 'val'):
+            with rasterio.open(path) as scene:
+                matrix = np.reshape(~scene.transform, (3, 3))[:2]
+                yield (
+                    _pixels(scene),
+                    shapely.transform(outlines, lambda xy, m=matrix: xy @ m[:, :2].T + m[:, 2]),
+                )
+
+
+def _cut_photos(images: Iterator[Labelled], folder: Path, each: int) -> None:
+    """The images are square, so ``each`` windows of COCO's aspect ratios are cut from every one."""
+    rng, photos = np.random.default_rng(0), []
+    folder.mkdir()
+    for pixels, outlines in images:
         for sides in sizes_like_coco(each, rng):
             width, height = sides = sides * len(pixels) // sides.max()
             left, top = corner = rng.integers(0, len(pixels) - sides + 1)
-            name = f'{len(images)}.png'
+            name = f'{len(photos)}.png'
             cv2.imwrite(str(folder / name), pixels[top : top + height, left : left + width])
-            centres = trees.reshape(-1, 2) - corner + 0.5
-            centres = centres[((centres > 0) & (centres < sides)).all(axis=1)]
-            low, high = ((centres + side * TREE_SIZE / 2).clip(0, sides) for side in (-1, 1))
-            images.append((name, int(width), int(height), np.hstack([low, high - low]).tolist()))
-    write_labels(folder / 'labels.json', images)
+            parts = shapely.clip_by_rect(outlines, *corner, *(corner + sides))
+            low, high = np.hsplit(shapely.bounds(parts[~shapely.is_empty(parts)]), 2)
+            boxes = np.hstack([low - corner, high - low])[(high - low > TREE_SIZE / 2).all(axis=1)]
+            photos.append((name, int(width), int(height), boxes.tolist()))
+    write_labels(folder / 'labels.json', photos)
 
 
-def _scores(rank: int, folder: Path, line: dict, seed: int) -> list[float]:
+def _scores(rank: int, folder: Path, line: dict, seed: int, epochs: int) -> list[float]:
     """One rank takes the whole step, so that BatchNorm too sees nothing but one shape."""
     torch.set_num_threads(1)
     loader = stock_loader(DINO, folder / 'train', shrink=4) | dict(batch_size=8) | line
     config = _small_detector(loader, seed)
-    config.train_cfg.update(max_epochs=EPOCHS, val_interval=EPOCHS)
-    config.param_scheduler[0].T_max = EPOCHS
+    config.train_cfg.update(max_epochs=epochs, val_interval=epochs)
+    config.param_scheduler[0].T_max = epochs
     resize = dict(type='Resize', scale=(1333 // 4, 800 // 4), keep_ratio=True)
     pipeline = [dict(type='LoadImageFromFile'), resize, dict(type='PackDetInputs')]
     dataset = dict(loader['dataset'], data_root=str(folder / 'val'), pipeline=pipeline)
@@ -172,19 +200,21 @@ def _scores(rank: int, folder: Path, line: dict, seed: int) -> list[float]:
     return [runner.message_hub.get_scalar(name).current() for name in names]
 
 
-def accuracy() -> None:
-    data = Path(os.environ['MMEXT_TEST_DATA']).absolute() / 'urban-trees'
+def _accuracy(read: Callable[[Path, str], Iterator[Labelled]], windows: int, epochs: int) -> None:
+    data = Path(os.environ['MMEXT_TEST_DATA']).absolute()
     scores: dict[str, list] = {name: [] for name in SAMPLERS}
     with tempfile.TemporaryDirectory() as folder:
         for part in ('train', 'val'):
-            _cut_photos(data / part, Path(folder, part), each=4)
+            _cut_photos(read(data, part), Path(folder, part), windows)
         for seed in range(RUNS):
             for name, line in SAMPLERS.items():
-                scores[name] += run_ranks(_scores, 1, Path(folder), line, seed, timeout=1800)
+                scores[name] += run_ranks(
+                    _scores, 1, Path(folder), line, seed, epochs, timeout=1800
+                )
                 print(name, f'seed {seed}', scores[name][-1], flush=True)
     for metric, rows in zip(('AP50', 'mAP'), np.moveaxis([*scores.values()], -1, 0), strict=True):
         table(
-            f"{metric} on urban trees after {EPOCHS} epochs of DINO's pipeline, at a quarter of its sizes",
+            f"{metric} after {epochs} epochs of DINO's pipeline, at a quarter of its sizes",
             ['batch sampler', *(f'seed {seed}' for seed in range(RUNS)), 'mean', 'ratio'],
             [
                 [name, *(f'{x:.3f}' for x in (*row, row.mean(), row.mean() / rows[0].mean()))]
@@ -193,5 +223,13 @@ def accuracy() -> None:
         )
 
 
+def buildings() -> None:
+    _accuracy(_buildings, windows=7, epochs=14)
+
+
+def trees() -> None:
+    _accuracy(_trees, windows=4, epochs=20)
+
+
 if __name__ == '__main__':
-    main(share, speed, accuracy)
+    main(share, speed, buildings, trees)
