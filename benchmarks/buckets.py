@@ -84,7 +84,8 @@ def _small_detector(loader: dict, seed: int) -> Config:
     return config
 
 
-def _timed_rank(rank: int, folder: str, loader: dict, seed: int) -> tuple[float, list]:
+def _timed_rank(rank: int, folder: str, loader: dict, seed: int) -> tuple[np.ndarray, list]:
+    """Each step's seconds, on the clock and of CPU time, and its images' shapes."""
     torch.set_num_threads(1)
     config = _small_detector(loader, seed)
     # At half the width, a core takes less than a second for a step at DINO's sizes.
@@ -96,22 +97,24 @@ def _timed_rank(rank: int, folder: str, loader: dict, seed: int) -> tuple[float,
     times, shapes = [], []
 
     def note(runner: Runner, data_batch: dict, **_: object) -> None:
-        times.append(time.perf_counter())
+        times.append((time.perf_counter(), time.thread_time()))
         shapes.append(_shapes(data_batch))
 
     build(folder, config.to_dict(), [On(after_train_iter=note)]).train()
-    return times[-1] - times[WARM_UP - 1], shapes[WARM_UP:]
+    return np.diff(times[WARM_UP - 1 :], axis=0), shapes[WARM_UP:]
 
 
 def speed() -> None:
     """Both sides have the stock Runner. Each run has its own seed, and so its own random sizes."""
-    seconds, steps = ({name: [] for name in SAMPLERS} for _ in range(2))
+    seconds, busy, steps = ({name: [] for name in SAMPLERS} for _ in range(3))
     for seed in range(RUNS):
         for name, line in SAMPLERS.items():
             with tempfile.TemporaryDirectory() as folder:
                 loader = stock_loader(DINO, _photos()) | line
                 ranks = run_ranks(_timed_rank, 2, folder, loader, seed, timeout=900)
-            seconds[name].append(ranks[0][0])
+            clock, cpu = np.moveaxis([times for times, _ in ranks], -1, 0)
+            seconds[name].append(clock[0].sum())
+            busy[name].append(cpu.max(axis=0).sum())
             steps[name] += zip(*(shapes for _, shapes in ranks), strict=True)
     rows, stock = [], next(iter(SAMPLERS))
     pixels = {name: np.prod(steps[name], axis=-1) for name in SAMPLERS}
@@ -126,9 +129,19 @@ def speed() -> None:
                 spread(np.divide(seconds[stock], seconds[name]), 2, 'x'),
                 # One side may have drawn smaller sizes by chance. This figure is free of that.
                 f'{ratio * pixels[name].sum() / pixels[stock].sum():.2f}x',
+                # Of the slower rank in each step. Other work on the machine hardly changes it.
+                f'{sum(busy[stock]) / sum(busy[name]):.2f}x',
             ]
         )
-    header = ['batch sampler', 'useful share', 'images/s', 'ratio', 'by run', 'ratio of pixels/s']
+    header = [
+        'batch sampler',
+        'useful share',
+        'images/s',
+        'ratio',
+        'by run',
+        'in pixels/s',
+        'in CPU time',
+    ]
     table(f"DINO's pipeline on 2 CPU ranks of 2, {RUNS} runs of {TIMED_STEPS} steps", header, rows)
 
 
