@@ -10,7 +10,7 @@ from mmengine.registry import MODELS
 from torch import nn
 
 from mmext.monitor.findings.padding import padding_waste, wasted_shares
-from mmext.monitor.hooks.padding_check import STEPS, PaddingCheck
+from mmext.monitor.hooks.padding_check import STEPS
 from tests.support.ranks import run_ranks
 from tests.support.runs import On, build, findings, log_text
 from tests.support.shapes import (
@@ -48,6 +48,7 @@ def train(rank, work_dir, loader, model=None, **overrides):
         train_cfg=dict(by_epoch=False, max_iters=STEPS + 20),
         optim_wrapper=dict(optimizer=dict(type='SGD', lr=0.01)),
         default_hooks=dict(checkpoint=None),
+        custom_hooks=[dict(type='PhaseTimerHook')],
         randomness=dict(seed=0),
     )
     shapes = []
@@ -55,7 +56,7 @@ def train(rank, work_dir, loader, model=None, **overrides):
     def note(runner, data_batch, **_):
         shapes.append([image.shape[1:] for image in data_batch['inputs']])
 
-    build(work_dir, config | overrides, [PaddingCheck(), On(before_train_iter=note)]).train()
+    build(work_dir, config | overrides, [On(before_train_iter=note)]).train()
     return shapes[:STEPS]
 
 

@@ -38,7 +38,8 @@ def padding_waste(steps: Sequence[Step], has_random_sizes: bool, line: str) -> F
         0,
         f'{padding + waiting:.0%} of the computed pixels in {len(steps)} steps were wasted '
         f'({parts if len(steps[0]) > 1 else "as padding"}). To give all images of a step one shape, '
-        f'which changes the images that meet (docs/samplers.md), add to the config: {line}',
+        f'which changes the images that meet and can change the score (docs/samplers.md), add to '
+        f'the config: {line}',
     )
 
 

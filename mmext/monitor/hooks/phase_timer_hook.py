@@ -13,6 +13,7 @@ from mmext.monitor.probes.timeline import PHASES
 
 from .launch_checks import LaunchChecks
 from .monitor_hook import TimelineHook
+from .padding_check import PaddingCheck
 
 # An iteration loop that never validates still gets a table this often.
 _STEPS_WITHOUT_VALIDATION = 1000
@@ -25,7 +26,8 @@ class PhaseTimerHook(TimelineHook):
 
     def join(self) -> None:
         super().join()
-        add_hook(self.runner, LaunchChecks()).before_run(self.runner)
+        for check in (LaunchChecks(), PaddingCheck()):
+            add_hook(self.runner, check).before_run(self.runner)
 
     def begin(self) -> None:
         dataset = self.runner.train_dataloader.dataset if self.run.training else None
