@@ -135,7 +135,7 @@ def count_step(folder, config):
 
 
 def time_steps(folder, config, warm_up=3):
-    """The seconds of each step, with its hooks. Loading is left out, since workers would do it."""
+    """The seconds of each step, with its hooks. ``Packed`` samples are made beforehand."""
     marks = []
 
     def mark(runner, **_):
@@ -144,8 +144,8 @@ def time_steps(folder, config, warm_up=3):
         marks.append(time.perf_counter())
 
     runner = build(folder, config, [On('LOWEST', after_train_iter=mark)])
-    loader = runner.train_dataloader
-    samples = [loader.dataset[index] for index in range(len(loader.dataset))]
-    loader.dataset.__class__ = type('Loaded', (Packed,), dict(__getitem__=samples.__getitem__))
+    if isinstance(dataset := runner.train_dataloader.dataset, Packed):
+        samples = [dataset[index] for index in range(len(dataset))]
+        dataset.__class__ = type('Loaded', (Packed,), dict(__getitem__=samples.__getitem__))
     runner.train()
     return torch.tensor(marks, dtype=torch.float64).diff()[warm_up:].numpy()
