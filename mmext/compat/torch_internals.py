@@ -1,14 +1,19 @@
 """Functions of torch that have no public name."""
 
 import ctypes
+import gc
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from types import CellType
 
 import cv2  # noqa: F401  (Its import is what must be undone.)
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_dispatch_modes
 from torch.utils._pytree import tree_flatten
+
+from mmext.core.nested import flatten
 
 __all__ = ['TorchDispatchMode', 'tree_flatten', 'without_dispatch_modes']  # Beside the functions.
 
@@ -65,6 +70,19 @@ def in_backward_pass() -> bool:
 def versions(tensors: list[torch.Tensor]) -> list[int]:
     """How often each has been changed in place."""
     return [tensor._version for tensor in tensors]
+
+
+def release_frames(error: BaseException) -> None:
+    """Let go of the tensors, and so of the graph, that the error's traceback keeps alive.
+
+    From Python 3.11 on, a cleared frame still has its function's closure, as of a comprehension.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    for cell in [part for part in gc.get_referents(*frames) if isinstance(part, CellType)]:
+        held = flatten(gc.get_referents(cell))
+        if any(isinstance(one, torch.Tensor) and one.grad_fn for one in held):
+            cell.cell_contents = None
+    traceback.clear_frames(error.__traceback__)
 
 
 def drop_failed_backward_pass() -> None:

@@ -3,6 +3,7 @@
 import copy
 import pickle
 import resource
+import weakref
 from types import SimpleNamespace
 
 import psutil
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from mmext.compat.patches import Patches
-from mmext.compat.torch_internals import without_dispatch_modes
+from mmext.compat.torch_internals import release_frames, without_dispatch_modes
 from mmext.core.sizes import MIB
 from mmext.engine import ddp
 from mmext.engine.oom import collective_record
@@ -201,3 +202,17 @@ def test_real_lack_of_memory_on_the_cpu(tmp_path):
     assert run_ranks(short_of_real_memory, 1, tmp_path) == [True]
     (finding,) = findings(tmp_path / str(700 * MIB))
     assert (finding['kind'], finding['step']) == ('oom_recovered', 2)
+
+
+def test_an_error_within_a_comprehension_keeps_no_graph_alive():
+    def forward():
+        features = [torch.ones(2, requires_grad=True) * 2]
+        alive.append(weakref.ref(features[0]))
+        return [features[level] for level in range(2)]
+
+    alive = []
+    with pytest.raises(IndexError) as caught:
+        forward()
+    assert alive[0]() is not None
+    release_frames(caught.value)
+    assert alive[0]() is None and 'in forward' in str(caught.getrepr(style='native'))

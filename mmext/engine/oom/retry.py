@@ -2,7 +2,6 @@
 
 import gc
 import time
-import traceback
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ from mmengine.structures import BaseDataElement
 
 from mmext.compat.patches import Patches
 from mmext.compat.runners import Mode, built_loops
+from mmext.compat.torch_internals import release_frames
 from mmext.core.errors import CannotRepeat, causes, error_line, is_lost_contact
 from mmext.core.nested import columns, map_columns
 from mmext.core.protocols import DataBatch
@@ -172,8 +172,8 @@ class Retry(ABC):
         return obstacle is not None
 
     def _free_memory(self, failure: BaseException, before: Snapshot) -> None:
-        for cause in causes(failure):  # A traceback keeps the variables of its frames.
-            traceback.clear_frames(cause.__traceback__)
+        for cause in causes(failure):
+            release_frames(cause)
         self.undo(before)
         gc.collect()
         torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use what the allocator has cached.
