@@ -96,10 +96,11 @@ class DETRLosses(DETRHead):
         self, scores: Tensor, boxes: Tensor, truths: list[InstanceData], metas: list[dict]
     ) -> tuple:
         """Scores and boxes go by layer, image and query."""
-        owners = self._match(scores.detach(), boxes.detach(), truths, metas)
+        sizes = _image_sizes(metas, boxes)
+        in_pixels = bbox_cxcywh_to_xyxy(boxes.detach()) * sizes
+        owners = self._match(scores.detach(), in_pixels, truths, metas)
         positives = int((owners[0] >= 0).sum())
         owners = to_device(owners, boxes.device).flatten(1)
-        sizes = _image_sizes(metas, boxes)
         shares = torch.cat([truth.bboxes / size for truth, size in zip(truths, sizes, strict=True)])
         # A last row for the background, which the owner -1 finds.
         true_boxes = functional.pad(bbox_xyxy_to_cxcywh(shares), (0, 0, 0, 1))[owners]
@@ -118,11 +119,10 @@ class DETRLosses(DETRHead):
         return self._losses(scores, boxes, targets, sizes)
 
     def _match(
-        self, scores: Tensor, boxes: Tensor, truths: list[InstanceData], metas: list[dict]
+        self, scores: Tensor, in_pixels: Tensor, truths: list[InstanceData], metas: list[dict]
     ) -> np.ndarray:
         """Each query's box, numbered through all images, or -1."""
         owners, start = np.full(scores.shape[:3], -1), 0
-        in_pixels = bbox_cxcywh_to_xyxy(boxes) * _image_sizes(metas, boxes)
         for image, (truth, meta) in enumerate(zip(truths, metas, strict=True)):
             at_once = max(1, _MOST_PAIRS // max(1, scores.shape[2] * len(truth)))
             for first in range(0, len(scores), at_once) if len(truth) else ():

@@ -90,9 +90,10 @@ class PackedTransfer(BaseDataPreprocessor):
     def cast_data(self, data: DataBatch) -> DataBatch:
         if not (isinstance(data, dict) and 'inputs' in data):  # MMEngine's recurses into a batch.
             return super().cast_data(data)
-        box_types, sending = loaded_classes('mmdet.structures.bbox.BaseBoxes'), nullcontext()
+        sending = nullcontext()
         if self.device.type == 'cuda':
-            sending = _AlreadySent(_send(_tensors_in(data, box_types), self.device), self.device)
+            tensors = _tensors_in(data, loaded_classes('mmdet.structures.bbox.BaseBoxes'))
+            sending = _AlreadySent(_send(tensors, self.device), self.device)
         with sending:
             batch = super().cast_data(data)
         if self.stacks_images and _are_alike(batch['inputs']):

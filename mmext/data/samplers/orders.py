@@ -53,6 +53,13 @@ def is_known(sampler: Iterable) -> bool:
 
 def order_of(sampler: Sampler) -> Order:
     """The function that gives this sampler's draws for all ranks in its current epoch."""
+    if not is_known(sampler):
+        raise TypeError(
+            f'MultiDataAspectRatioBatchSampler cannot give all ranks equal batches on top of '
+            f'{type(sampler).__name__}, because it cannot tell what other ranks draw. Use '
+            'MultiDataSampler, TileSampler, DefaultSampler, InfiniteSampler, ClassAwareSampler or '
+            'DistributedSampler, or give your sampler a global_order() method'
+        )
     if isinstance(sampler, HasGlobalOrder):
         return _offered
     drawing = kind_of(sampler)
@@ -60,13 +67,6 @@ def order_of(sampler: Sampler) -> Order:
         return _shared_list
     if drawing is SamplerKind.ENDLESS_PERMUTATIONS:
         give_epochs(sampler)  # Or every pass would be the same.
-    elif drawing is not SamplerKind.PERMUTATION:
-        raise TypeError(
-            f'MultiDataAspectRatioBatchSampler cannot give all ranks equal batches on top of '
-            f'{type(sampler).__name__}, because it cannot tell what other ranks draw. Use '
-            'MultiDataSampler, TileSampler, DefaultSampler, InfiniteSampler, ClassAwareSampler or '
-            'DistributedSampler, or give your sampler a global_order() method'
-        )
     return permutation
 
 

@@ -42,9 +42,7 @@ class FastCocoMetric(CocoMetric):
                 'as in (100, 300, 1000)'
             )
         self._truth: CocoTruth | None = None
-        self._left_out: set = (
-            set()
-        )  # Images that are not among the `img_ids` that a script has set.
+        self._left_out: set = set()  # Images that a script has taken out of `img_ids`.
 
     @property
     def _thresholds(self) -> list[float]:
