@@ -16,8 +16,8 @@ from tests.support.scenes import write_labels, write_scene
 LAYERS = [
     'cli',
     'autoconfig check inference demo',
-    'engine det',
-    'monitor fast_step',
+    'engine det seg',
+    'adapter monitor fast_step',
     'data evaluation',
     'geo',
     'dist',
@@ -60,7 +60,7 @@ def test_imports_point_one_way():
     ('module', 'line'),
     [
         ('mmext.core.sizes', 'from ..dist import store'),
-        ('mmext.geo.tile_dataset', 'import mmext.det.dataset'),
+        ('mmext.geo.base_dataset', 'import mmext.det.dataset'),
         ('mmext.engine.runner', 'from mmext import det'),
     ],
 )
@@ -122,8 +122,8 @@ from importlib import import_module
 for module in {[m for m in SOURCES if '.geo.' in m and not m.endswith(('__', 'parquet'))]}:
     import_module(module)
 from torch.utils.data import DataLoader
-from mmext.geo.tile_dataset import TileDataset
-tiles = TileDataset('*.tif', 'a.json', {str(tmp_path)!r}, classes=['tree'], tile_size=64)
+from mmext.geo.base_dataset import BaseTileDataset
+tiles = BaseTileDataset('*.tif', 'a.json', {str(tmp_path)!r}, classes=['tree'], tile_size=64)
 _, tile = DataLoader(tiles, None, num_workers=1)
 print(int(tile['image'].sum()), [round(x) for x in tile['instances'][0]['bbox']])
 """

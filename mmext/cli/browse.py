@@ -22,8 +22,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
+    from mmext.adapter.pictures import keep_out_of_scenes
     from mmext.compat.datasets import explaining_empty_datasets
-    from mmext.det.visualization.pictures import draw_samples, keep_out_of_scenes
+    from mmext.det.visualization.samples import draw_samples
 
     init_default_scope(config.get('default_scope') or 'mmdet')
     with explaining_empty_datasets():

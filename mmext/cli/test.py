@@ -71,7 +71,7 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
         yield
         return
 
-    from mmext.det.visualization.pictures import check_picture, keep_out_of_scenes
+    from mmext.adapter.pictures import check_picture, keep_out_of_scenes
     from mmext.det.visualization.worst_tiles import draw_worst_tiles
     from mmext.evaluation.scene_f1_metric import SceneF1Metric
     from mmext.evaluation.scene_metric import SceneMetric

@@ -56,7 +56,7 @@ class HasTiles(Protocol):
 
 @runtime_checkable
 class UsesCache(Protocol):
-    """``TileDataset``, for the samplers and hooks that must work without the raster extra."""
+    """``BaseTileDataset``, for the samplers and hooks that must work without the raster extra."""
 
     @property
     def cache_budget(self) -> int:

@@ -1,162 +1,31 @@
 """An mmdet dataset whose samples are tiles of large scenes."""
 
-import copy
-from collections.abc import Mapping, Sequence
-from inspect import signature
-
-import numpy as np
 from mmdet.datasets import BaseDetDataset
-from mmdet.datasets.transforms import PackDetInputs
-from mmengine.config import Config
-from mmengine.dataset import BaseDataset, Compose, force_full_init
-from mmengine.structures import BaseDataElement
+from mmengine.dataset import force_full_init
 
-from mmext.compat.pipelines import all_transforms, refuse_to_drop_bands_in_any_model
-from mmext.compat.stock_runner import at_every_run, needs_patches
-from mmext.core.log import get_logger
-from mmext.core.nested import flatten
-from mmext.geo.io.scene import Scene
-from mmext.geo.tile_dataset import Tile, TileDataset
-from mmext.geo.tile_options import OptionTypes, check_types
+from mmext.adapter.raster_dataset import RasterDataset
+from mmext.compat.stock_runner import at_every_run
 
-from .hooks.prepare_run import prepare_run
-from .transforms import LoadRasterTile, RescaleBands, check_pipeline, stretch_of, whole_scene_error
-
-_MMDET_OPTIONS: OptionTypes = dict(
-    metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
-    pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
-    indices=((int, list, tuple, range, np.ndarray), 'a number or a list of numbers'),
-    test_mode=((int,), 'True or False'),
-    lazy_init=((int,), 'True or False'),
-    max_refetch=((int,), 'a whole number'),
-)
+from .hooks.prepare_detection import prepare_detection
 
 
-class CachedRasterDataset(TileDataset, BaseDetDataset):
+class CachedRasterDataset(RasterDataset, BaseDetDataset):
     """Tiles read straight from rasters, through a cache that a whole machine shares.
 
     docs/reference.md has the options. Others are those of mmdet's ``BaseDetDataset``.
     """
 
-    _fully_initialized = False
-    __getitem__ = BaseDetDataset.__getitem__
-
     def _set_up(self, **options: object) -> None:  # type: ignore[override]
-        _check_names(options)
-        check_types(_MMDET_OPTIONS, options)
-        prefix = dict(img=self._prefix)
-        BaseDetDataset.__init__(self, data_root=self._root, data_prefix=prefix, **options)
-        at_every_run('before_run', prepare_run)
-        if needs_patches():
-            refuse_to_drop_bands_in_any_model()
-
-    @property
-    def pipeline(self) -> Compose:
-        return self.__dict__['pipeline']
-
-    @pipeline.setter
-    def pipeline(self, pipeline: Compose) -> None:
-        """``PipelineSwitchHook`` sets another pipeline during training."""
-        if self._fully_initialized:  # mmdet's inference API builds a lazy dataset for its classes.
-            check_pipeline(pipeline)
-        for transform in all_transforms(pipeline):
-            if isinstance(transform, LoadRasterTile):
-                transform.serve(self.view)
-        self.__dict__['pipeline'] = pipeline
-
-    def _join_prefix(self) -> None:
-        # mmengine would look for a storage backend for a URL, where GDAL needs none.
-        self.ann_file = self._labels[0].path if self._labels else ''
-
-    def full_init(self) -> None:
-        if self._fully_initialized:
-            return
-        check_pipeline(self.pipeline)
-        self._classes = self._metainfo.get('classes', ())
-        super().full_init()
-        self._fully_initialized = True
-        if self._indices is not None:
-            self.get_subset_(self._indices)
-        if not isinstance(self.scenes, Scene):  # `mmext predict` builds a dataset for each scene.
-            self._log()
-
-    def _needs_one_encoding(self) -> bool:
-        """A stretch by each scene's own percentiles makes up for any scale and offset."""
-        stretch = stretch_of(self)
-        return super()._needs_one_encoding() and not (stretch and stretch.percentiles)
-
-    def _log(self) -> None:
-        line, warnings = self.summary()
-        kinds = set(map(type, all_transforms(self.pipeline)))
-        wide = {dtype for _, dtype in self._survey.kinds} & {'uint16', 'uint32', 'uint64'}
-        if wide and PackDetInputs in kinds and RescaleBands not in kinds:
-            warnings.append(f'torch may refuse {min(wide)} tiles: add RescaleBands to the pipeline')
-        get_logger().info(line)
-        for warning in warnings:
-            get_logger().warning(warning)
+        super()._set_up(**options)
+        at_every_run('before_run', prepare_detection)
 
     def get_data_info(self, idx: int) -> dict:
-        tile = self.tile(idx)
-        in_scene = tile.number - int(self._index.tile_ends[tile.scene])
-        record = dict(
-            # From the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
-            img_id=self.scene_id(tile.reader) + in_scene,
-            img_path=tile.reader.scene.name,
-            width=tile.window[2],
-            height=tile.window[3],
-            window=tile.window,
-            instances=tile.instances,
-            reader=tile.reader,
-            sample_idx=idx % len(self._tiles),
-        )
+        record = super().get_data_info(idx)
         if self.return_classes:
             record.update(text=self._metainfo['classes'], custom_entities=True)
         return record
-
-    def prepare_data(self, idx: int) -> dict | None:
-        """Adds to the packed sample what metrics need, whatever ``meta_keys`` has left out."""
-        record = self.get_data_info(idx)  # A subclass may change it.
-        tile = Tile(*self.numbers_of(idx), record['reader'], record['window'], record['instances'])
-        tile, record['blanks'] = self.draw(idx, tile)
-        record['window'], record['instances'] = tile.window, tile.instances
-        packed = self.pipeline(record)
-        if isinstance(packed, dict) and 'data_samples' in packed:
-            grid, facts = tile.reader.scene.grid, self.scene_facts(tile)
-            is_part = tile.window[2:] != (grid.width, grid.height)
-            samples = flatten(packed['data_samples'])  # MultiBranch has None for other branches.
-            for sample in (one for one in samples if isinstance(one, BaseDataElement)):
-                if is_part and sample.get('ori_shape') == (grid.height, grid.width):
-                    raise whole_scene_error("The pipeline's first step")
-                for key, value in facts.items():  # set_metainfo would deep-copy them.
-                    sample.set_field(value, key, field_type='metainfo')
-        return packed
 
     @force_full_init
     def get_cat_ids(self, idx: int) -> list[int]:
         run, objects = self._index.objects_of(*self.numbers_of(idx))
         return self._index.object_labels[objects[~self._index.ignored[run]]].tolist()
-
-    @force_full_init
-    def get_subset_(self, indices: int | Sequence[int]) -> None:
-        if not isinstance(indices, int):
-            if beyond := [i for i in indices if not -len(self._tiles) <= i < len(self._tiles)]:
-                raise IndexError(f'indices has {beyond[0]}, but there are {len(self._tiles)} tiles')
-            self._use_tiles(self._tiles[list(indices)])
-        else:
-            self._use_tiles(self._tiles[:indices] if indices >= 0 else self._tiles[indices:])
-
-    @force_full_init
-    def get_subset(self, indices: int | Sequence[int]) -> 'CachedRasterDataset':
-        subset = copy.copy(self)
-        subset.get_subset_(indices)
-        return subset
-
-
-def _check_names(options: Mapping) -> None:
-    """Refuse a misspelt option here: MMEngine's base class would blame itself for it."""
-    owners = CachedRasterDataset, BaseDetDataset, BaseDataset
-    known = {name for owner in owners for name in signature(owner).parameters} - {'args', 'kwargs'}
-    if unknown := sorted(set(options) - known):
-        raise ValueError(
-            f'CachedRasterDataset has no option {unknown}: choose from {sorted(known)}'
-        )

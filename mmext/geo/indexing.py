@@ -88,11 +88,7 @@ class Indexer:
                 will_open(path)
             for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
                 depends_on(str(file))
-        surveyed, aoi_warnings = None, list[str]()
-        if self.aoi:
-            for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in scenes):
-                will_open(path)
-            surveyed, aoi_warnings = surveyed_areas(self.aoi, scenes, self.label_crs)
+        surveyed, aoi_warnings = self._surveyed(scenes, will_open)
         layout = Layout(scenes, surveyed, self.split)
         arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
         if self.point_size is None:  # Without points, the boxes give the centres.
@@ -113,6 +109,16 @@ class Indexer:
         state = dict(survey=survey, division=layout.division, encodings=encodings)
         return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
 
+    def _surveyed(
+        self, files: list[Scene], will_open: DependsOn
+    ) -> tuple[list[shapely.Geometry] | None, list[str]]:
+        """The ground that has labels, in each file's pixels, or None for all. And warnings."""
+        if not self.aoi:
+            return None, []
+        for path in dict.fromkeys(self.aoi.for_scene(scene.path) for scene in files):
+            will_open(path)
+        return surveyed_areas(self.aoi, files, self.label_crs)
+
     def _cut(
         self, number: int, scene: Scene, source: LabelSource | None, layout: Layout
     ) -> dict[str, np.ndarray]:
@@ -121,7 +127,7 @@ class Indexer:
             label_file = ', '.join(map(public_name, source.paths[scene.path][:3]))
             check_limits(scene, objects, label_file, self.tile_size, self.overlap)
         cutting = self.tile_size, self.overlap, self.min_visible
-        if not (self.aoi or self.split or self.reach):
+        if not (layout.is_limited or self.reach):
             return index_scene(scene.grid, objects, *cutting)
         placed = layout.plot(number, objects, *cutting, cut=not self.test_mode)
         arrays = index_scene(scene.grid, placed.objects, *cutting, placed.windows)

@@ -16,9 +16,9 @@ from mmengine.registry import init_default_scope
 from mmengine.runner import load_checkpoint
 from torch import nn
 
+from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.compat.heads import check_num_classes
 from mmext.compat.pipelines import refuse_to_drop_bands
-from mmext.det.trained_imagery import TrainedImagery
 from mmext.engine.checkpoint.weights import check_class_names, load_fitting
 from mmext.engine.models import build_model, model_options
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold

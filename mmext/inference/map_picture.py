@@ -15,8 +15,7 @@ from rasterio import Affine
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from mmext.det.hooks.tile_drawing import as_picture
-from mmext.det.visualization.pictures import class_key, colour, save, show
+from mmext.adapter.pictures import as_picture, class_key, colour, save, show
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.geometry import between_grids, moved, whole
 from mmext.geo.io.grid import Grid

@@ -6,10 +6,10 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from mmext.adapter.pictures import check_picture, keep_out_of
 from mmext.compat.datasets import leaf_configs
 from mmext.compat.runners import MODES
 from mmext.core.log import get_logger
-from mmext.det.visualization.pictures import check_picture, keep_out_of
 from mmext.evaluation.threshold import LEAST_LEARNED
 from mmext.geo.io.find_scenes import find_scenes
 from mmext.geo.io.scene_names import is_url

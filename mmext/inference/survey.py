@@ -11,10 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import shapely
 
-from mmext.core.atomic_write import atomic_write
-from mmext.core.log import get_logger
-from mmext.core.tokens import without_tokens
-from mmext.det.input_check import (
+from mmext.adapter.input_check import (
     InputMismatch,
     InputWarning,
     check_values,
@@ -24,7 +21,10 @@ from mmext.det.input_check import (
     needs_8_bits,
     values_mismatch,
 )
-from mmext.det.trained_imagery import TrainedImagery, levels_of
+from mmext.adapter.trained_imagery import TrainedImagery, levels_of
+from mmext.core.atomic_write import atomic_write
+from mmext.core.log import get_logger
+from mmext.core.tokens import without_tokens
 from mmext.geo.indexing import MAX_TILES, count_tiles
 from mmext.geo.io.network import AT_ONCE
 from mmext.geo.io.scene import Scene

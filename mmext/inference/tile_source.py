@@ -7,12 +7,12 @@ import numpy as np
 from mmdet.registry import DATASETS
 from mmengine.config import Config
 
+from mmext.adapter.trained_imagery import TrainedImagery
+from mmext.adapter.transforms import stretch_of
 from mmext.compat.datasets import leaf_configs
 from mmext.core.options import whole_number
 from mmext.core.sizes import MIB
 from mmext.det.dataset import CachedRasterDataset
-from mmext.det.trained_imagery import TrainedImagery
-from mmext.det.transforms import stretch_of
 from mmext.geo.cache.blocks import BlockCache
 from mmext.geo.cache.cache_config import CacheConfig
 from mmext.geo.io.band_stack import describe_scene

@@ -13,7 +13,8 @@ from matplotlib.colors import to_rgb
 from pyproj import CRS as ProjCRS
 from shapely import Point, box
 
-from mmext.det.visualization import pictures
+from mmext.adapter import pictures
+from mmext.det.visualization.samples import draw_samples
 from mmext.geo.io.geometry import reproject
 from mmext.geo.labels import matching
 from tests.support.families import family_job
@@ -271,7 +272,7 @@ def test_each_branch_of_a_tile_is_a_sample_and_can_be_browsed(tmp_path):
     dataset = tiles(tmp_path, ann_file='a.json', pipeline=pipeline)
     samples = dataset[0]['data_samples']
     assert samples['labelled'] is None and samples['weak'].window == samples['strong'].window
-    assert pictures.draw_samples(dataset, tmp_path / 'out.png', 2) == 2
+    assert draw_samples(dataset, tmp_path / 'out.png', 2) == 2
 
 
 def test_every_class_has_its_own_colour_and_its_place_in_the_key():

@@ -13,7 +13,7 @@ from rasterio.transform import from_origin
 from rasterio.warp import transform as convert
 from shapely import box
 
-from mmext.det.hooks.ground_hook import TrainedGround
+from mmext.adapter.ground_hook import TrainedGround
 from mmext.geo.io.geometry import reproject
 from tests.support.runs import build, log_text
 from tests.support.scenes import (

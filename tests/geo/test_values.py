@@ -17,7 +17,7 @@ from rasterio.rpc import RPC
 from rasterio.warp import transform as convert
 
 import mmext
-from mmext.det.trained_imagery import TrainedImagery
+from mmext.adapter.trained_imagery import TrainedImagery
 from tests.support.ranks import python
 from tests.support.runs import On, build
 from tests.support.scenes import PIPELINE, TRANSFORM, scene_boxes, tiles, write_scene

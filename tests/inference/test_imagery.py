@@ -10,7 +10,7 @@ from rasterio import Affine
 from rasterio.enums import ColorInterp
 
 import mmext
-from mmext.det.trained_imagery import TrainedImagery
+from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.geo.io.geometry import reproject
 from tests.support.runs import build, log_text
 from tests.support.scenes import CRS, PIPELINE, TRANSFORM, tiles, write_labels, write_scene

@@ -11,8 +11,8 @@ import torch
 from mmengine.config import Config
 
 import mmext
+from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.cli import main
-from mmext.det.trained_imagery import TrainedImagery
 from mmext.evaluation.threshold import Threshold
 from tests.engine.jobs import edited
 from tests.support.ranks import run_ranks

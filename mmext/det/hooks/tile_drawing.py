@@ -6,19 +6,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import cv2
-import numpy as np
 from mmdet.structures import DetDataSample
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmext.adapter.pictures import as_picture
 from mmext.compat.classes import loaded_classes, mix_in
-from mmext.det.transforms import RescaleBands
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.scene_names import scene_stem
-from mmext.geo.tile_dataset import TileDataset
 
 
-def draw_tiles(hook: Hook, datasets: Sequence[TileDataset]) -> None:
+def draw_tiles(hook: Hook, datasets: Sequence[BaseTileDataset]) -> None:
     drawers = loaded_classes('mmdet.engine.hooks.DetVisualizationHook')
     if isinstance(hook, drawers) and vars(hook)['draw']:
         drawer = mix_in(hook, _DrawsTiles)
@@ -54,10 +53,3 @@ class _DrawsTiles(Hook):
                 cv2.imwrite(path, as_picture(reader.read(sample.window), reader))
                 sample.set_metainfo(dict(img_path=path))
             yield shown
-
-
-def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:
-    """The first three channels as B, G, R, or the first as grey."""
-    if pixels.dtype != np.uint8:
-        pixels = RescaleBands()(dict(img=pixels, reader=reader))['img']
-    return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])

@@ -9,18 +9,18 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
+from mmext.adapter.pictures import as_picture, save, show
 from mmext.compat.datasets import leaves
 from mmext.core.protocols import Samples
-from mmext.det.hooks.tile_drawing import as_picture
 from mmext.evaluation.average_precision import FALSE, TRUE
 from mmext.evaluation.scene_f1_metric import SceneF1Metric, outcomes_and_misses
 from mmext.evaluation.whole_scenes import WholeScene
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.grid import Window
 from mmext.geo.io.scene_names import file_name
 from mmext.geo.targets.boxes import centres, touching
-from mmext.geo.tile_dataset import TileDataset
 
-from .pictures import outline, save, show
+from .samples import outline
 
 _MOST_TILES = 6
 # Most colour-blind people can tell these apart.
@@ -47,7 +47,7 @@ def draw_worst_tiles(
         if len(chosen) < _MOST_TILES and not any(_show_the_same(tile, one) for one in chosen):
             chosen.append(tile)
 
-    datasets = [part for part in leaves(dataset) if isinstance(part, TileDataset)]
+    datasets = [part for part in leaves(dataset) if isinstance(part, BaseTileDataset)]
     readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
     columns = min(3, len(chosen))
     rows = math.ceil(len(chosen) / columns)

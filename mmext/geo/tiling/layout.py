@@ -29,6 +29,7 @@ class Layout:
         ground: Ground | None = None,
     ) -> None:
         self._grids, self._surveyed = [scene.grid for scene in scenes], surveyed
+        self.is_limited = surveyed is not None or split is not None
         self._barred: list[shapely.Geometry] | None = None
         self.division = 0  # The same for the two parts of one division of the same ground.
         self.warnings: list[str] = []

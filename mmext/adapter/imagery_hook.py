@@ -6,28 +6,28 @@ from contextlib import suppress
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmext.det.input_check import InputMismatch, check_values, matching_bands, matching_size
-from mmext.det.trained_imagery import TrainedImagery, levels_of, sampled
-from mmext.det.transforms import stretch_of
+from mmext.adapter.input_check import InputMismatch, check_values, matching_bands, matching_size
+from mmext.adapter.trained_imagery import TrainedImagery, levels_of, sampled
+from mmext.adapter.transforms import stretch_of
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.encoding import UNSTATED, refuse_mixed
 from mmext.geo.io.geometry import pixel_metres
 from mmext.geo.io.resample import with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.view import View
-from mmext.geo.tile_dataset import TileDataset
 
 
 class ImageryHook(Hook):
     """Is added to every run that trains or tests on tiles."""
 
     def __init__(self) -> None:
-        self.datasets: dict[str, Sequence[TileDataset]] = {}  # By mode.
+        self.datasets: dict[str, Sequence[BaseTileDataset]] = {}  # By mode.
         self._imagery: TrainedImagery | None = None
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
 
-    def _restore(self, mode: str) -> Sequence[TileDataset]:
+    def _restore(self, mode: str) -> Sequence[BaseTileDataset]:
         """Returns the mode's datasets, set to stretch their scenes as in training."""
         datasets = self.datasets.get(mode, ())
         if self._imagery:
@@ -84,7 +84,7 @@ def _refuse_unconverted(scene: Scene, view: View, trained: TrainedImagery) -> No
             )
 
 
-def _differences(scene: Scene, dataset: TileDataset, trained: TrainedImagery) -> Iterator[str]:
+def _differences(scene: Scene, dataset: BaseTileDataset, trained: TrainedImagery) -> Iterator[str]:
     try:
         matching_bands(scene, trained, bool(dataset.view.bands))
         if warning := matching_size(scene, trained)[1]:

@@ -7,8 +7,6 @@ from typing import Literal
 
 import numpy as np
 from mmcv.transforms import BaseTransform, LoadAnnotations
-from mmdet.structures.bbox import HorizontalBoxes, autocast_box_type
-from mmdet.structures.mask import BitmapMasks, PolygonMasks
 
 from mmext.compat.classes import loaded_classes
 from mmext.compat.datasets import leaf_configs
@@ -20,11 +18,11 @@ from mmext.compat.pipelines import (
 )
 from mmext.core.log import get_logger, warn_from_any_rank
 from mmext.core.options import share
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.view import Band, View
 from mmext.geo.stretch import scene_range
-from mmext.geo.tile_dataset import TileDataset
 
 from .channels import fit_to_any_channels
 
@@ -174,7 +172,7 @@ class RescaleBands(BaseTransform):
         return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'
 
 
-def stretch_of(dataset: TileDataset) -> RescaleBands | None:
+def stretch_of(dataset: BaseTileDataset) -> RescaleBands | None:
     transforms = all_transforms(vars(dataset).get('pipeline'))
     return next((one for one in transforms if isinstance(one, RescaleBands)), None)
 
@@ -197,7 +195,6 @@ class RandomTranspose(BaseTransform):
     def __init__(self, prob: float = 0.5) -> None:
         self.prob = share(prob, 'prob')
 
-    @autocast_box_type()
     def transform(self, results: dict) -> dict:
         if np.random.random() >= self.prob:
             return results
@@ -205,15 +202,19 @@ class RandomTranspose(BaseTransform):
             results[key] = np.ascontiguousarray(results[key].swapaxes(0, 1))
         results['img_shape'] = results['img'].shape[:2]
         if (boxes := results.get('gt_bboxes')) is not None:
-            if not isinstance(boxes, HorizontalBoxes):
+            if isinstance(boxes, np.ndarray):
+                results['gt_bboxes'] = boxes[:, [1, 0, 3, 2]]
+            elif issubclass(type(boxes), loaded_classes('mmdet.structures.bbox.HorizontalBoxes')):
+                results['gt_bboxes'] = type(boxes)(boxes.tensor[:, [1, 0, 3, 2]])
+            else:
                 raise TypeError(f'RandomTranspose takes upright boxes, not {type(boxes).__name__}')
-            results['gt_bboxes'] = HorizontalBoxes(boxes.tensor[:, [1, 0, 3, 2]])
-        if isinstance(masks := results.get('gt_masks'), BitmapMasks):
-            swapped = np.ascontiguousarray(masks.masks.swapaxes(1, 2))
-            results['gt_masks'] = BitmapMasks(swapped, masks.width, masks.height)
-        elif masks is not None:
-            rings = [[ring.reshape(-1, 2)[:, ::-1].ravel() for ring in own] for own in masks.masks]
-            results['gt_masks'] = PolygonMasks(rings, masks.width, masks.height)
+        if (masks := results.get('gt_masks')) is not None:
+            swapped: np.ndarray | list
+            if isinstance(masks.masks, np.ndarray):
+                swapped = np.ascontiguousarray(masks.masks.swapaxes(1, 2))
+            else:
+                swapped = [[r.reshape(-1, 2)[:, ::-1].ravel() for r in own] for own in masks.masks]
+            results['gt_masks'] = type(masks)(swapped, masks.width, masks.height)
         return results
 
     def __repr__(self) -> str:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from mmext.core.errors import check_format
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.encoding import UNSTATED, Encoding
 from mmext.geo.io.geometry import pixel_sides
 from mmext.geo.io.scene import Scene
 from mmext.geo.stretch import glance
-from mmext.geo.tile_dataset import TileDataset
 
 from .transforms import RescaleBands, stretch_of
 
@@ -39,7 +39,7 @@ def channel_colours(scene: Scene) -> list[str]:
     return [scene.colours[band - 1] for band in scene.bands] if is_plain else []
 
 
-def sampled(dataset: TileDataset) -> Iterator[Scene]:
+def sampled(dataset: BaseTileDataset) -> Iterator[Scene]:
     numbers = np.unique(np.linspace(0, len(dataset.readers) - 1, _SAMPLED_SCENES).round())
     return (dataset.readers[int(number)].scene for number in numbers)
 
@@ -59,7 +59,7 @@ class TrainedImagery(NamedTuple):
     heeds_all_masks: bool = False  # As in format 1.
 
     @classmethod
-    def measure(cls, datasets: Sequence[TileDataset]) -> 'TrainedImagery | None':
+    def measure(cls, datasets: Sequence[BaseTileDataset]) -> 'TrainedImagery | None':
         """None if no scene shows anything, or if they differ in their number of channels."""
         scenes, inputs, stretches = [], [], [stretch_of(part) for part in datasets]
         for dataset, stretch in zip(datasets, stretches, strict=True):

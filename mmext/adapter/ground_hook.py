@@ -9,8 +9,9 @@ import shapely
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.core.errors import check_format
-from mmext.det.trained_imagery import TrainedImagery
+from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.geometry import (
     apply_affine,
     footprint,
@@ -21,7 +22,6 @@ from mmext.geo.io.geometry import (
 )
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import scene_stem
-from mmext.geo.tile_dataset import TileDataset
 from mmext.geo.tiling.copies import source_name
 from mmext.geo.tiling.layout import SceneArea
 
@@ -29,7 +29,7 @@ _KEY, _VERSION = 'mmext_ground', 1
 _LEAST_SHARE = 0.001  # Scenes that adjoin may overlap by a hair.
 
 
-def _covered(datasets: Sequence[TileDataset]) -> Iterator[SceneArea]:
+def _covered(datasets: Sequence[BaseTileDataset]) -> Iterator[SceneArea]:
     return (pair for dataset in datasets for pair in dataset.covered())
 
 
@@ -52,7 +52,7 @@ class TrainedGround:
         areas = {key: sorted(wkbs) for key, wkbs in self.areas.items()}
         meta[_KEY] = dict(version=_VERSION, areas=areas, is_whole=self.is_whole)
 
-    def add(self, datasets: Sequence[TileDataset]) -> None:
+    def add(self, datasets: Sequence[BaseTileDataset]) -> None:
         for scene, area in _covered(datasets):
             if not scene.grid.is_plain:
                 (placed,) = apply_affine(np.array([area]), scene.grid.transform)
@@ -61,7 +61,7 @@ class TrainedGround:
             self.areas[_file_key(scene)].add(area.wkb)
             self.areas[f'{"copy" if _is_copy(scene) else "name"}:{source_name(scene.path)}'] = set()
 
-    def share_of(self, datasets: Sequence[TileDataset]) -> tuple[float, str]:
+    def share_of(self, datasets: Sequence[BaseTileDataset]) -> tuple[float, str]:
         """The share of their pixels that show this ground, and the scene that has most of it."""
         trees = {
             key[4:] or None: shapely.STRtree(shapely.from_wkb(sorted(wkbs)))
@@ -109,7 +109,7 @@ class GroundHook(Hook):
     priority = 'HIGHEST'  # The figures are logged by later hooks.
 
     def __init__(self) -> None:
-        self.datasets: dict[str, Sequence[TileDataset]] = {}  # By mode.
+        self.datasets: dict[str, Sequence[BaseTileDataset]] = {}  # By mode.
         self._ground = TrainedGround()
         self._in_validation: tuple[float, str] | None = None
 

@@ -52,7 +52,7 @@ class Tile(NamedTuple):
     instances: list[dict]  # See ``TileIndex.instances``.
 
 
-class TileDataset:
+class BaseTileDataset:
     """A sample is a dict of ``image`` (H x W x C), ``instances``, ``window`` and ``path``.
 
     Its options are in docs/reference.md, under its mmdet adapter ``CachedRasterDataset``.

@@ -1,4 +1,4 @@
-"""Pictures of tiles and detections, to check by eye."""
+"""What all pictures of tiles and maps share."""
 
 import math
 import os
@@ -10,13 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Rectangle
-from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import BaseDataset
 
 from mmext.compat.datasets import leaves
-from mmext.det.dataset import CachedRasterDataset
-from mmext.geo.io.scene_names import absolute, file_name
+from mmext.geo.base_dataset import BaseTileDataset
+from mmext.geo.cache.reader import SceneReader
+from mmext.geo.io.scene_names import absolute
+
+from .transforms import RescaleBands
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
 _SUFFIXES = ('.png', '.jpg', '.jpeg', '.pdf', '.svg')
@@ -30,6 +31,13 @@ def colour(label: int) -> str:
     return to_hex(hsv_to_rgb((label * 0.618034 % 1, saturation, brightness)))
 
 
+def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:
+    """The first three channels as B, G, R, or the first as grey."""
+    if pixels.dtype != np.uint8:
+        pixels = RescaleBands()(dict(img=pixels, reader=reader))['img']
+    return np.ascontiguousarray(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+
+
 def show(axes: Axes, image: np.ndarray, title: str) -> None:
     """The first three channels as B, G, R, which is how mmdet takes them, or the first as grey."""
     shown = image[..., [2, 1, 0] if image.shape[-1] >= 3 else [0, 0, 0]]
@@ -40,12 +48,6 @@ def show(axes: Axes, image: np.ndarray, title: str) -> None:
     axes.imshow(shown, extent=(0, image.shape[1], image.shape[0], 0))
     axes.set_title(title, fontsize=9, parse_math=False)
     axes.set_axis_off()
-
-
-def outline(axes: Axes, boxes: np.ndarray, colours: Iterable[str], style: str = '-') -> None:
-    for (x0, y0, x1, y1), edge in zip(boxes, colours, strict=True):
-        look = dict(fill=False, edgecolor=edge, linestyle=style, linewidth=0.9)
-        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
 
 
 def class_key(classes: Sequence[str], shown: Iterable[int]) -> dict[str, str]:
@@ -77,7 +79,7 @@ def save(
 
 
 def keep_out_of_scenes(dataset: BaseDataset, output: str | os.PathLike) -> None:
-    for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, CachedRasterDataset)):
+    for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, BaseTileDataset)):
         keep_out_of(part.scene_paths, Path(output))
 
 
@@ -95,41 +97,3 @@ def keep_out_of(find_scenes: Callable[[], list[str]], path: Path) -> None:
     finally:
         if is_new:
             path.unlink()
-
-
-def draw_samples(
-    dataset: BaseDataset, output: str | os.PathLike, count: int = 12, seed: int = 0
-) -> int:
-    """Draw samples as the pipeline hands them to the model, preferring those with labels."""
-    rng = np.random.default_rng(seed)
-    candidates = rng.choice(len(dataset), min(len(dataset), 50 * count), False).tolist()
-    candidates.sort(key=lambda index: not dataset.get_data_info(index).get('instances'))
-    chosen = candidates[:count]
-    columns = math.ceil(math.sqrt(len(chosen)))
-    rows = math.ceil(len(chosen) / columns)
-    figure = Figure((3.4 * columns, 3.5 * rows + 0.4))
-    shown: list[int] = []
-    for number, index in enumerate(chosen, 1):
-        packed, axes = dataset[index], figure.add_subplot(rows, columns, number)
-        if 'inputs' not in packed:
-            raise ValueError("the dataset's pipeline must end in PackDetInputs")
-        image, sample = packed['inputs'], packed['data_samples']
-        if isinstance(image, dict):  # MultiBranch gives a view for each branch that it has.
-            branch = next(name for name, view in image.items() if view is not None)
-            image, sample = image[branch], sample[branch]
-        place = f' at {sample.window[:2]}' if 'window' in sample else ''
-        name = file_name(sample.get('img_path', '')).name
-        show(axes, image.permute(1, 2, 0).numpy(), name + place)
-        for instances, style in ((sample.gt_instances, '-'), (sample.ignored_instances, ':')):
-            if len(instances):
-                shown += instances.labels.tolist()
-                boxes = get_box_tensor(instances.bboxes).numpy()
-                outline(axes, boxes, map(colour, instances.labels.tolist()), style)
-                masks = instances.masks.to_ndarray() if 'masks' in instances else ()
-                for mask, label in zip(masks, instances.labels.tolist(), strict=False):
-                    if mask.any():
-                        axes.contour(mask, [0.5], colors=colour(label), linewidths=0.6)
-    metainfo = dataset.metainfo  # A list, where the parts of a concat differ.
-    classes = (metainfo[0] if isinstance(metainfo, list) else metainfo).get('classes', ())
-    save(figure, class_key(classes, shown), output)
-    return len(chosen)

@@ -1,0 +1,1 @@
+"""The adapter from tiles to mmseg."""
