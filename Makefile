@@ -38,7 +38,7 @@ simulator:
 	$(MAKE) env STACK=modern
 	$(MAKE) env STACK=lite
 	@rm -rf .envs/lite/pure && mkdir .envs/lite/pure
-	@ln -rst .envs/lite/pure .envs/lite/lib/python3.*/site-packages/mm[cd]* .envs/lite/lib/python3.*/site-packages/mmengine*
+	@ln -rst .envs/lite/pure .envs/lite/lib/python3.*/site-packages/mm[cds]* .envs/lite/lib/python3.*/site-packages/mmengine*
 
 gpu-check: ## Run what the docs claim of a GPU, and time three detectors (PYTHON= picks the environment)
 	@bash -c '. tools/python.sh && MMEXT_TEST_GPU=1 "$$PYTHON" -m pytest tests/gpu "$$@"' - $(ARGS)
@@ -81,7 +81,8 @@ bench-faults: simulator .envs/toolboxes/.ready ## Take 15 real configs through e
 .envs/lite/.ready: envs/lite.txt setup.cfg
 	rm -rf .envs/lite
 	$(PYTHON) -m venv .envs/lite
-	.envs/lite/bin/pip install --quiet --editable '.[lite,raster]' -r envs/lite.txt
+	.envs/lite/bin/pip install --quiet --editable '.[lite,raster,seg]' -r envs/lite.txt
+	rm -rf .envs/lite/lib/python3.*/site-packages/tests  # mmseg ships a package of that name.
 	touch $@
 
 $(BOOTSTRAP)/.ready:
@@ -95,6 +96,7 @@ ifeq ($(STACK),modern)
 	$(ENV)/bin/python -m pip install --quiet --no-deps -r envs/modern-pip.txt
 endif
 	$(ENV)/bin/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	rm -rf $(ENV)/lib/python3.??/site-packages/tests  # mmseg ships a package of that name.
 	@# Halves the import time of every rank. Some packages ship files that are not meant to compile.
 	@$(ENV)/bin/python -m compileall -qq -j0 $(ENV)/lib/python3.??/site-packages 2>/dev/null || true
 	touch $@

@@ -33,5 +33,10 @@ dependencies:
   - minio-server=2025.01.20.14.49.07
   - pip:
       - hotcoco==1.3.0
+      - mmsegmentation==1.2.2
+      - ftfy==6.3.1
+      - prettytable==3.18.0
+      - regex==2026.5.9
+      - wcwidth==0.9.7
       - pyarrow==21.0.0
       - safetensors==0.7.0

@@ -24,6 +24,11 @@ _INSTALL_COMMANDS = {
     'mmcv': 'pip install "mmcv-lite<2.2" torchvision (in the "lite" extra of mmext)',
     'mmdet': 'pip install mmdet "setuptools<81" (in the "lite" extra of mmext)',
     **dict.fromkeys(
+        ('mmseg', 'ftfy', 'regex'),
+        'pip install mmsegmentation ftfy regex (the "seg" extra of mmext), or with mmcv 2.2 '
+        'onedl-mmsegmentation',
+    ),
+    **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely'),
         'pip install rasterio pyogrio pyproj shapely (the "raster" extra of mmext)',
     ),
