@@ -30,6 +30,7 @@ from .tiling.tile_index import TileIndex, index_scene, joined
 from .tiling.windows import Tiling, tile_count
 
 MAX_TILES = 20_000_000
+_MOST_LISTED = 2 * MAX_TILES
 MAX_TILES_AN_OBJECT = 100_000
 MAX_VERTICES_TIMES_TILES = 500_000_000  # Clipping goes through all vertices for each tile.
 MAX_INSTANCES_A_SCENE = 20_000_000
@@ -39,7 +40,12 @@ def count_tiles(scene: Scene, size: int, overlap: int) -> int:
     """The number of a scene's tiles. Raises if a tile would be too large."""
     width, height = scene.grid.width, scene.grid.height
     check_tile_bytes(scene, min(width, size), min(height, size))
-    return tile_count(width, size, overlap) * tile_count(height, size, overlap)
+    if not scene.pieces:
+        return tile_count(width, size, overlap) * tile_count(height, size, overlap)
+    tiling = Tiling.of(scene.grid, size, overlap)
+    *_, across, down = tiling.reach(scene.pieces.frames)
+    most = int(across @ down)  # A tile counts for each piece in it.
+    return most if most > _MOST_LISTED else len(tiling.on(scene))
 
 
 class Survey(NamedTuple):
@@ -128,7 +134,9 @@ class Indexer:
             check_limits(scene, objects, label_file, self.tile_size, self.overlap)
         cutting = self.tile_size, self.overlap, self.min_visible
         if not (layout.is_limited or self.reach):
-            return index_scene(scene.grid, objects, *cutting)
+            tiling = Tiling.of(scene.grid, self.tile_size, self.overlap)
+            windows = tiling.windows(tiling.on(scene)) if scene.pieces else None
+            return index_scene(scene.grid, objects, *cutting, windows)
         placed = layout.plot(number, objects, *cutting, cut=not self.test_mode)
         arrays = index_scene(scene.grid, placed.objects, *cutting, placed.windows)
         return arrays | jitter_arrays(placed, self.reach)

@@ -188,4 +188,5 @@ class ReadAhead:
 
 
 def _jobs(reader: SceneReader, window: Window) -> list[Job]:
-    return [partial(reader.fetch, key) for key in reader.absent_blocks(window)]
+    parts = reader.file_parts(window)
+    return [partial(p.reader.fetch, key) for p in parts for key in p.reader.absent_blocks(p.window)]

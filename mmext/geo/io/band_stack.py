@@ -9,10 +9,12 @@ from mmext.core.options import option
 
 from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
 from .geometry import moved, pixel_metres, pixel_sides, whole
+from .grid import Grid, warped_grid
 from .resample import resampled, with_size
 from .scene import Scene, describe, fingerprint
 from .scene_names import BAND, public_name
 from .source_files import SourceFiles
+from .surface import regridded
 from .view import View, band_file
 
 _LEAST_OVERLAP = 0.9  # Of the finest band's area. Coarse pixels may end a little short of it.
@@ -23,7 +25,32 @@ _MOST_ENLARGING = 64
 def describe_scene(path: str, view: View) -> Scene:
     scene = _describe_bands(path, view)
     scene = _at_gsd(scene, view.gsd) if view.gsd else scene
-    return _encoded(scene, view.scale_offset) if view.scale_offset else scene
+    scene = _encoded(scene, view.scale_offset) if view.scale_offset else scene
+    return replace(scene, view=view)
+
+
+def in_view(surface: Scene, view: View) -> Scene:
+    """Gives a surface the grid that it would have as one file. Its pieces have this view."""
+    grid = surface.grid
+    if view.crs or view.resolution:
+        grid = warped_grid(grid, view.crs, view.resolution)[0]
+    if view.gsd and not np.allclose(factors := pixel_sides(grid) / view.gsd, 1, 0, _SAME_SIZE):
+        grid = _scaled(grid, factors)
+    return regridded(surface, grid, _on_part)
+
+
+def _on_part(scene: Scene, grid: Grid) -> Scene:
+    return replace(
+        scene,
+        grid=grid,
+        layers=tuple(_on_part(layer, grid) for layer in scene.layers),
+        version=fingerprint(scene.version, grid),
+    )
+
+
+def _scaled(grid: Grid, factors: np.ndarray) -> Grid:
+    size = np.round(factors * (grid.width, grid.height)).clip(1)
+    return with_size(grid, *size.astype(int).tolist())
 
 
 def _at_gsd(scene: Scene, gsd: float) -> Scene:
@@ -33,14 +60,14 @@ def _at_gsd(scene: Scene, gsd: float) -> Scene:
     factors = pixel_sides(scene.grid) / gsd
     if np.allclose(factors, 1, 0, _SAME_SIZE):
         return scene
-    width, height = np.round(factors * (scene.grid.width, scene.grid.height)).astype(int).tolist()
-    if min(width, height) < 2 or factors.max() > _MOST_ENLARGING:
+    grid = _scaled(scene.grid, factors)
+    if min(grid.width, grid.height) < 2 or factors.max() > _MOST_ENLARGING:
         raise ValueError(
             f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
             f'gsd={gsd:g}: check its georeference, or leave it out'
         )
     # The scene fills the new grid, so it needs no extra nodata value for the outside.
-    return replace(resampled(scene, with_size(scene.grid, width, height)), nodata=scene.nodata)
+    return replace(resampled(scene, grid), nodata=scene.nodata)
 
 
 def _encoded(scene: Scene, target: Encoding) -> Scene:

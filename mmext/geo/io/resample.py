@@ -9,6 +9,7 @@ from .geometry import pixel_sides
 from .grid import Grid
 from .handles import with_raster
 from .scene import Scene, fingerprint, on_grid
+from .surface import regridded
 
 _MOST_READ = 2048  # A block is made from at most this many of the file's pixels a side.
 
@@ -20,6 +21,8 @@ def with_size(grid: Grid, width: int, height: int) -> Grid:
 
 
 def resampled(scene: Scene, grid: Grid) -> Scene:
+    if scene.pieces:
+        return replace(regridded(scene, grid, resampled), view=None)
     coarseness = float((pixel_sides(grid) / pixel_sides(scene.native)).min())
     if scene.layers:
         layers = tuple(resampled(layer, grid) for layer in scene.layers)
@@ -35,6 +38,5 @@ def resampled(scene: Scene, grid: Grid) -> Scene:
         width, height = np.clip(int(_MOST_READ / read), 1, shown.block).tolist()
         shown = replace(shown, block=(width, height), blends_no_nodata=True)
     place = grid.width, grid.height, grid.transform[:6]
-    return replace(
-        shown, id=fingerprint(scene.id, place), version=fingerprint(scene.version, place, grid.crs)
-    )
+    version = fingerprint(scene.version, place, grid.crs)
+    return replace(shown, id=fingerprint(scene.id, place), version=version, view=None)

@@ -17,6 +17,7 @@ from .grid import Grid, stored_grid, warped_grid
 from .handles import RasterSource, with_raster
 from .network import unchanged_from_now
 from .orientation import Orientation
+from .pieces import NO_PIECES, Pieces
 from .scene_names import absolute, file_name, is_url, public_name
 from .source_files import SourceFiles
 from .view import View
@@ -55,10 +56,13 @@ class Scene:
     encoding: Encoding = UNSTATED  # The scale and offset of the values that a read returns.
     conversion: np.ndarray | None = None  # Converts the values of ``layers`` to ``encoding``.
     sample: bytes = b''  # A digest of some of the file's bytes, the same for every copy.
+    pieces: Pieces = field(default=NO_PIECES, repr=False)  # Of a surface: see surface.py.
+    view: View | None = None  # The options that have made ``grid`` of ``native``.
 
     @property
     def name(self) -> str:
-        return public_name(self.path)
+        name = public_name(self.path)
+        return f'the mosaic of {name} and {len(self.pieces) - 1} more' if self.pieces else name
 
     @property
     def source(self) -> RasterSource:
@@ -93,7 +97,7 @@ class Scene:
 
     @property
     def decoded_bytes(self) -> int:
-        return self.grid.width * self.grid.height * self.pixel_bytes
+        return self.pieces.decoded_bytes or self.grid.width * self.grid.height * self.pixel_bytes
 
     def is_surely_valid(self, pixels: np.ndarray) -> bool:
         """A quick test of the first channel, which is enough for most tiles."""

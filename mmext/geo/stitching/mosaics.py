@@ -1,4 +1,7 @@
-"""Groups scenes into mosaics, and keeps apart those that show the same ground at other dates."""
+"""Groups scenes into mosaics, and keeps apart those that show the same ground at other dates.
+
+The scenes of a mosaic that lie on one pixel grid are joined into a surface, which is read as one.
+"""
 
 import re
 from collections import defaultdict
@@ -6,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise, product
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -18,6 +22,7 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
 from mmext.geo.targets.boxes import area, centres, intersection
 
+from .adjoining import clusters, grown, joined_scene
 from .seams import Borders
 
 _MOSTLY = 0.7  # Two scenes that share this much of the smaller one's valid pixels are dates.
@@ -25,6 +30,47 @@ _SAMPLES = 12  # Along each side, to find those pixels.
 _READ_WHOLE = 64 * MIB
 _SAME_FRAME = 0.97  # An IoU.
 _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
+_COMPARED = 16
+
+
+class Surface(NamedTuple):
+    scene: Scene
+    members: list[int]  # The number of each of its pieces among the scenes that were given.
+
+
+def surfaces(scenes: Sequence[Scene]) -> list[Scene]:
+    """Joins the scenes of one date and grid that meet. Any other scene is returned as it is.
+
+    A surface stands where the first of its pieces did.
+    """
+    return [surface.scene for surface in find_surfaces(scenes)]
+
+
+def find_surfaces(scenes: Sequence[Scene], join: bool = True) -> list[Surface]:
+    found = {number: Surface(scene, [number]) for number, scene in enumerate(scenes)}
+    for cluster in clusters(scenes) if join else ():
+        files = [scenes[number] for number in cluster.members]
+        # Only scenes that overlap can be told to be of two dates.
+        dates = np.array(mosaics(files) if cluster.are_stacked.any() else [0] * len(files))
+        same_date = np.equal(*dates[cluster.pairs.T])
+        rivals = _rivals(files, cluster.pairs[same_date & cluster.are_stacked].tolist())
+        for places in grown(files, cluster.pairs[same_date].tolist(), rivals):
+            with suppress(ValueError):  # The CRS of a warp may suit each piece, but not the whole.
+                scene, members = joined_scene(files, places), cluster.members[list(places)].tolist()
+                for number in members:
+                    del found[number]
+                found[min(members)] = Surface(scene, members)
+    return [found[number] for number in sorted(found)]
+
+
+def _rivals(files: Sequence[Scene], stacked: list[list[int]]) -> list[list[int]]:
+    """The pairs that overlap widely and show other pictures. A surface would hide half of that."""
+
+    def differ(pair: list[int]) -> bool:
+        return not _are_one_picture(files[pair[0]], files[pair[1]])
+
+    sample = stacked[:: len(stacked) // _COMPARED + 1]
+    return list(filter(differ, stacked)) if any(map(differ, sample)) else []
 
 
 def mosaics(scenes: Sequence[Scene]) -> list[int]:
@@ -109,6 +155,8 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
             for chip, at in ((scene, start), (other, start - corner))
         )
         errors, spread = ours - theirs, ours.std(axis=(0, 1)).mean()
+        if not spread and scene.pieces and other.pieces:  # Two dates may have the same gap.
+            return False
         is_noise = abs(errors.mean()) <= abs(errors).mean() / 4 and abs(errors).max() <= spread
         return bool(is_noise and abs(errors).mean() <= _JPEG_NOISE * spread)
     return False
@@ -116,6 +164,8 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
 
 def _valid_area(scene: Scene) -> shapely.Geometry:
     """Two swaths of one pass share a frame, and each has nodata where the other has pixels."""
+    if scene.pieces:
+        return scene.pieces.outline()
     reader, grid = SceneReader(scene), scene.grid
     xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
     cells = np.array([(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)])

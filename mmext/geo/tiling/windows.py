@@ -9,6 +9,7 @@ import numpy as np
 import shapely
 
 from mmext.geo.io.grid import Grid
+from mmext.geo.io.scene import Scene
 
 _TOUCH = 0.02  # In pixels. A tile that reaches this far into an area only touches it.
 _LEAST_GAIN = 0.05  # A moved tile must add this share of its area to what other tiles cover.
@@ -46,6 +47,12 @@ class Tiling(NamedTuple):
         windows[:, 0], windows[:, 1] = cols[tiles % len(cols)], rows[tiles // len(cols)]
         windows[:, 2:] = width, height
         return windows
+
+    def on(self, scene: Scene) -> np.ndarray:
+        """The numbers of the tiles that a dataset has of a scene: none lies wholly in a gap."""
+        if not scene.pieces:
+            return np.arange(len(self.rows) * len(self.cols), dtype=np.int32)
+        return np.unique(self.meeting(scene.pieces.frames)[0])
 
     def sole_part(self, tile: int) -> tuple[int, int, int, int]:
         """The left, top, right and bottom of what no other tile shows. That may be nothing."""
