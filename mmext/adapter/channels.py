@@ -1,4 +1,4 @@
-"""Fits mmdet's transforms, which expect three channels, to a tile with any number.
+"""Fits mmdet's and mmseg's transforms, which expect three channels, to a tile with any number.
 
 A transform is given three channels at a time, each time with the same random numbers.
 """
@@ -14,9 +14,14 @@ from mmext.compat.classes import loaded_classes, mix_in, plain_class
 from mmext.compat.pipelines import all_transforms, running_pipelines
 from mmext.core.random_state import RngState
 
-_STOCK = 'mmdet.datasets.transforms.'
+_STOCK, _SEG = 'mmdet.datasets.transforms.', 'mmseg.datasets.transforms.'
 _HSV = f'{_STOCK}YOLOXHSVRandomAug'
-_COLOURING = (f'{_STOCK}PhotoMetricDistortion', f'{_STOCK}ColorTransform', _HSV)
+_COLOURING = (
+    f'{_STOCK}PhotoMetricDistortion',
+    f'{_STOCK}ColorTransform',
+    _HSV,
+    f'{_SEG}PhotoMetricDistortion',
+)
 # They paint on a canvas of three channels, or fill with a colour. Their subclasses count too.
 _PAINTING = tuple(
     _STOCK + name
@@ -32,7 +37,7 @@ _PAINTING = tuple(
         'RandomErasing',
         'RandomCenterCropPad',
     )
-)
+) + tuple(_SEG + name for name in ('RandomMosaic', 'RandomCutOut', 'RandomRotate'))
 
 
 class _AnyChannels(BaseTransform):
@@ -49,7 +54,9 @@ class _AnyChannels(BaseTransform):
             outcome['img'] = outcome['img'][..., None]  # OpenCV drops the axis of a single channel.
         # A user's own transform may mean to drop bands, and a wrapper may hold such a transform.
         module = type(self).__module__
-        is_stock = module.startswith(('mmdet.', 'mmcv.')) and not module.endswith('.wrappers')
+        is_stock = module.startswith(('mmdet.', 'mmseg.', 'mmcv.')) and not module.endswith(
+            '.wrappers'
+        )
         if is_stock and before > 3 and 0 < (after := _channels(outcome)) < before:
             raise ValueError(
                 f'{type(self).__name__} keeps only {after} of the {before} channels of '

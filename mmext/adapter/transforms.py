@@ -30,7 +30,10 @@ _WHOLE_FILE_LOADERS = (
     'mmcv.transforms.LoadImageFromFile',
     'mmdet.datasets.transforms.LoadMultiChannelImageFromFiles',
     'mmdet.datasets.transforms.InferencerLoader',
+    'mmseg.datasets.transforms.LoadSingleRSImageFromFile',
+    'mmseg.datasets.transforms.loading.InferencerLoader',
 )
+MASK_LOADER = 'mmseg.datasets.transforms.LoadAnnotations'
 
 
 class LoadRasterTile(BaseTransform):
@@ -225,6 +228,8 @@ def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> Non
     for transform in all_transforms(pipeline):
         if type(transform) in loaded_classes(*_WHOLE_FILE_LOADERS):
             raise whole_scene_error(type(transform).__name__, name)
+        if isinstance(transform, loaded_classes(MASK_LOADER)):
+            continue
         if isinstance(transform, LoadAnnotations) and transform.with_seg:
             raise ValueError(
                 f'{type(transform).__name__} in {name} has with_seg=True, but tiles have no '
@@ -234,6 +239,6 @@ def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> Non
 
 def whole_scene_error(transform: str, name: str = 'the pipeline') -> ValueError:
     return ValueError(
-        f"{transform} would load the whole scene for one tile's boxes: put "
+        f"{transform} would load the whole scene for one tile's labels: put "
         f"dict(type='LoadRasterTile') in its place in {name}"
     )

@@ -1,4 +1,4 @@
-"""Compares the classes of an mmdet model's heads with those of its datasets."""
+"""Compares the classes of a model's heads with those of its datasets."""
 
 from collections.abc import Iterable, Sequence
 
@@ -22,7 +22,11 @@ def class_counts(model: nn.Module) -> dict[str, int]:
         'mmdet.models.dense_heads.GARPNHead',
         'mmdet.models.dense_heads.CascadeRPNHead',
     )
-    for kind in ('bbox_head', 'mask_head'):  # SOLO has only the latter.
+    for kind in (
+        'bbox_head',
+        'mask_head',
+        'decode_head',
+    ):  # SOLO's is the second, mmseg's the last.
         heads = {
             name.removeprefix('module.'): vars(part)['num_classes']
             for name, part in parts.items()

@@ -84,8 +84,9 @@ def _check_channels(preprocessor: ImgDataPreprocessor, arguments: tuple) -> None
     images: Sequence = arguments[0]['inputs'] if arguments else []
     first = images[0] if len(images) else None
     if isinstance(first, Tensor) and first.ndim == 3 and len(first) > 3:
+        kind = 'Seg' * type(preprocessor).__module__.startswith('mmseg.') + 'BandPreprocessor'
         raise ValueError(
             f"the data_preprocessor's bgr_to_rgb keeps only 3 of the tiles' {len(first)} channels: "
-            f"give it type='BandPreprocessor' and channels={len(first)}, or choose three bands, as "
-            'in bands=[3, 2, 1]'
+            f'give it type={kind!r} and channels={len(first)}, or choose three bands, as in '
+            'bands=[3, 2, 1]'
         )
