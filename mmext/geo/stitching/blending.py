@@ -17,7 +17,8 @@ from mmext.geo.io.grid import Window
 
 NO_CLASS = 255  # In a map or a mask. It is also mmseg's ignore_index.
 _HEADER = struct.Struct('<5q')  # The window, and the number of classes.
-_FULL_SAY = 256  # Pixels from the edge. With this, 256 tiles can overlap before a sum overflows.
+_POINTS = 32  # For a sure class. Finer steps would mostly store noise, which does not compress.
+_FULL_SAY = 256  # Pixels from the edge. With this, 2,000 tiles can overlap before a sum overflows.
 
 Slices = tuple[slice, slice]
 
@@ -27,7 +28,7 @@ class Votes(NamedTuple):
 
     window: Window
     classes: np.ndarray  # Those that get any vote, rising.
-    shares: np.ndarray  # An H x W plane for each, from 0 to 255. All are 0 where there is no image.
+    shares: np.ndarray  # An H x W plane for each, in points. All are 0 where there is no image.
 
     @classmethod
     def of(
@@ -51,9 +52,9 @@ class Votes(NamedTuple):
             )
         # The best class gets the last point, so that it still wins after rounding.
         is_best = probabilities == top
-        shares = ((probabilities * 254).round_().to(torch.uint8) + is_best).cpu().numpy()
+        shares = ((probabilities * (_POINTS - 1)).round_().to(torch.uint8) + is_best).cpu().numpy()
         if alone is not None:
-            np.copyto(shares, is_best.cpu().numpy().view(np.uint8) * np.uint8(255), where=alone)
+            np.copyto(shares, is_best.cpu().numpy().view(np.uint8) * np.uint8(_POINTS), where=alone)
         if valid is not None:
             shares *= valid
         classes = np.flatnonzero(shares.any(axis=(1, 2)))
@@ -69,6 +70,17 @@ class Votes(NamedTuple):
         classes = np.frombuffer(stored, np.uint8, count, _HEADER.size)
         shares = np.frombuffer(zlib.decompress(stored[_HEADER.size + count :]), np.uint8)
         return cls((col, row, width, height), classes, shares.reshape(count, height, width))
+
+
+def class_probabilities(logits: torch.Tensor, predicted: torch.Tensor) -> torch.Tensor:
+    """C x H x W, from the data of a sample's ``seg_logits`` and ``pred_sem_seg``.
+
+    The predicted class is always the likeliest: a threshold or test-time augmentation may have
+    chosen another than the logits.
+    """
+    # A single channel has been through a sigmoid.
+    shares = logits.float().softmax(dim=0) if len(logits) > 1 else torch.cat([1 - logits, logits])
+    return shares.scatter_(0, predicted.long(), shares.amax(dim=0, keepdim=True) + 1e-3)
 
 
 def common_part(one: Window, other: Window) -> tuple[Slices, Slices]:
