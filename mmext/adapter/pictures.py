@@ -3,19 +3,22 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import hsv_to_rgb, to_hex
+from matplotlib.colors import hsv_to_rgb, to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from mmengine.dataset import BaseDataset
+from mmengine.structures import BaseDataElement
 
 from mmext.compat.datasets import leaves
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
-from mmext.geo.io.scene_names import absolute
+from mmext.geo.io.grid import Window
+from mmext.geo.io.scene_names import absolute, file_name
 
 from .transforms import RescaleBands
 
@@ -29,6 +32,13 @@ def colour(label: int) -> str:
     # Steps of the golden ratio never come back to a hue, and keep neighbours far apart.
     saturation, brightness = ((0.5, 1), (1, 0.7), (0.3, 0.8))[label % 3]
     return to_hex(hsv_to_rgb((label * 0.618034 % 1, saturation, brightness)))
+
+
+def default_palette(classes: Sequence) -> list[tuple[int, ...]]:
+    """Red, green and blue from 0 to 255 for each class. The background is a light grey."""
+    labels = count()
+    names = ('whitesmoke' if name == 'background' else colour(next(labels)) for name in classes)
+    return [tuple(round(255 * share) for share in to_rgb(name)) for name in names]
 
 
 def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:
@@ -48,6 +58,48 @@ def show(axes: Axes, image: np.ndarray, title: str) -> None:
     axes.imshow(shown, extent=(0, image.shape[1], image.shape[0], 0))
     axes.set_title(title, fontsize=9, parse_math=False)
     axes.set_axis_off()
+
+
+def sample_panels(
+    dataset: BaseDataset, most: int, seed: int
+) -> tuple[Figure, list[tuple[Axes, BaseDataElement]]]:
+    """Shows the images of some packed samples, preferring those with objects."""
+    rng = np.random.default_rng(seed)
+    candidates = rng.choice(len(dataset), min(len(dataset), 50 * most), False).tolist()
+    candidates.sort(key=lambda index: not dataset.get_data_info(index).get('instances'))
+    chosen = candidates[:most]
+    columns = math.ceil(math.sqrt(len(chosen)))
+    rows = math.ceil(len(chosen) / columns)
+    figure, panels = Figure((3.4 * columns, 3.5 * rows + 0.4)), []
+    for number, index in enumerate(chosen, 1):
+        packed, axes = dataset[index], figure.add_subplot(rows, columns, number)
+        if 'inputs' not in packed:
+            raise ValueError("the dataset's pipeline must end in PackDetInputs or PackSegInputs")
+        image, sample = packed['inputs'], packed['data_samples']
+        if isinstance(image, dict):  # MultiBranch gives a view for each branch that it has.
+            branch = next(name for name, view in image.items() if view is not None)
+            image, sample = image[branch], sample[branch]
+        place = f' at {sample.window[:2]}' if 'window' in sample else ''
+        name = file_name(sample.get('img_path', '')).name
+        show(axes, image.permute(1, 2, 0).numpy(), name + place)
+        panels.append((axes, sample))
+    return figure, panels
+
+
+def metainfo_of(dataset: BaseDataset) -> dict:
+    metainfo = dataset.metainfo  # A list, where the parts of a concat differ.
+    return metainfo[0] if isinstance(metainfo, list) else metainfo
+
+
+def readers_of(dataset: BaseDataset) -> dict[int, SceneReader]:
+    """By the id that a sample gives its scene."""
+    parts = [part for part in leaves(dataset) if isinstance(part, BaseTileDataset)]
+    return {part.scene_id(reader): reader for part in parts for reader in part.readers}
+
+
+def mostly_overlap(one: Window, other: Window) -> bool:
+    """As when the last tile of a row is moved back to the edge."""
+    return bool((2 * abs(np.subtract(one[:2], other[:2])) < one[2:]).all())
 
 
 def class_key(classes: Sequence[str], shown: Iterable[int]) -> dict[str, str]:

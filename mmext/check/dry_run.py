@@ -81,12 +81,13 @@ class DryRun:
             return count_step(self.model, self._optimizers, step)
 
     def forecast(self, worst: WorstBatch, training: bool) -> Forecast:
+        names = [name for name, _ in self.model.named_modules()]
         fit = partial(
             Forecast,
             lambda load: self.measure(worst.dummy_batch(load), training),
             worst.load,
             attention=any(isinstance(m, torch.nn.MultiheadAttention) for m in self.model.modules()),
-            pastes_masks=not training and any('mask' in n for n, _ in self.model.named_modules()),
+            pastes_masks=not training and any('mask' in n or 'decode_head' in n for n in names),
         )
         least_batch, fixed_size = worst.least_batch, False
         while True:

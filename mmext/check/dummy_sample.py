@@ -17,7 +17,9 @@ def views(packed: dict) -> Iterator[tuple[torch.Tensor, BaseDataElement]]:
         pairs = [(image, samples[branch]) for branch, image in images.items() if image is not None]
     for image, sample in pairs:
         if not (isinstance(image, torch.Tensor) and isinstance(sample, BaseDataElement)):
-            raise ValueError("mmext check needs the dataset's pipeline to end in PackDetInputs")
+            raise ValueError(
+                "mmext check needs the dataset's pipeline to end in PackDetInputs or PackSegInputs"
+            )
         yield image, sample
 
 
@@ -45,7 +47,8 @@ def resized(packed: dict, load: Load) -> dict:
         if name in sample:
             _resize_instances(sample.get(name), factors, load.shape)
     if 'gt_sem_seg' in sample:
-        sample.gt_sem_seg = PixelData(sem_seg=_resample(sample.gt_sem_seg.sem_seg, load.shape))
+        maps = sample.gt_sem_seg.items()  # mmdet and mmseg each have their name for it.
+        sample.gt_sem_seg = PixelData(**{key: _resample(value, load.shape) for key, value in maps})
     return dict(inputs=_resample(images, load.shape), data_samples=sample)
 
 

@@ -65,6 +65,8 @@ class WorstBatch:
                 instances = sample.get('gt_instances', {})
                 has_bitmaps = isinstance(instances.get('masks'), bitmap_masks)
                 per_pixel += len(image) * image.element_size() + has_bitmaps * len(instances)
+                maps = sample.gt_sem_seg.values() if 'gt_sem_seg' in sample else ()
+                per_pixel += sum(classes.element_size() for classes in maps)
         return math.prod(self.load.shape) * per_pixel
 
     def dummy_batch(self, load: Load) -> dict:

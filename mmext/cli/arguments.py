@@ -35,7 +35,7 @@ def _device_list(text: str) -> Devices:
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument('config', help='an mmdet config file')
+    parser.add_argument('config', help='an mmdet or mmseg config file')
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -57,6 +57,10 @@ def existing_checkpoint(path: str) -> str:
     if os.path.basename(path) == 'last_checkpoint':
         raise ValueError(f'{path} only names a checkpoint: give the .pth file that it names')
     return path
+
+
+def is_segmentation(config: 'Config') -> bool:
+    return config.get('default_scope') == 'mmseg'
 
 
 def load_config(args: argparse.Namespace) -> 'Config':
@@ -88,6 +92,8 @@ def load_config(args: argparse.Namespace) -> 'Config':
             sys.path.append(os.getcwd())
         with importing(args):
             import_modules_from_strings(**config.custom_imports)
+    if is_segmentation(config):  # MMEngine would go on without it, and then miss some class.
+        import mmseg  # noqa: F401
     return config
 
 

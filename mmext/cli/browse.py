@@ -2,7 +2,7 @@
 
 import argparse
 
-from .arguments import add_config_arguments, load_config, positive_int
+from .arguments import add_config_arguments, is_segmentation, load_config, positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,12 +24,18 @@ def run(args: argparse.Namespace) -> int:
 
     from mmext.adapter.pictures import keep_out_of_scenes
     from mmext.compat.datasets import explaining_empty_datasets
-    from mmext.det.visualization.samples import draw_samples
 
     init_default_scope(config.get('default_scope') or 'mmdet')
     with explaining_empty_datasets():
         dataset = DATASETS.build(loader['dataset'])
     keep_out_of_scenes(dataset, args.output)
-    count = draw_samples(dataset, args.output, args.count, args.seed)
-    print(f'Drew {count} tiles into {args.output}. Dotted boxes are ignored in training.')
+    if is_segmentation(config):
+        from mmext.seg.mask_pictures import draw_masks
+
+        count, ignored = draw_masks(dataset, args.output, args.count, args.seed), 'Striped pixels'
+    else:
+        from mmext.det.visualization.samples import draw_samples
+
+        count, ignored = draw_samples(dataset, args.output, args.count, args.seed), 'Dotted boxes'
+    print(f'Drew {count} tiles into {args.output}. {ignored} are ignored in training.')
     return 0

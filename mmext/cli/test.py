@@ -7,14 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .arguments import existing_checkpoint
+from .arguments import existing_checkpoint, is_segmentation
 from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
     from mmengine.config import Config
     from mmengine.runner import Runner
 
-_SCENE_METRIC = 'mmext.evaluation.scene_metric.SceneMetric'
+# In the order in which they are asked for the worst tiles.
+_SCENE_METRICS = (
+    'mmext.evaluation.scene_iou_metric.SceneIoUMetric',
+    'mmext.evaluation.scene_f1_metric.SceneF1Metric',
+    'mmext.evaluation.scene_metric.SceneMetric',
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +55,11 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
         _augment(config)
 
     runner = build_runner(config, args)
-    if args.out:
+    if args.out and is_segmentation(config):
+        from mmengine.evaluator import DumpResults
+
+        runner.test_evaluator.metrics.append(DumpResults(out_file_path=args.out))
+    elif args.out:
         from mmdet.evaluation import DumpDetResults
 
         runner.test_evaluator.metrics.append(DumpDetResults(out_file_path=args.out))
@@ -65,27 +74,35 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
     from mmext.compat.runners import metrics_of
 
     metrics = metrics_of(runner, 'test') if runner.test_loop else []
-    if not any(isinstance(m, loaded_classes(_SCENE_METRIC)) for m in metrics):
+    found = (m for kind in _SCENE_METRICS for m in metrics if isinstance(m, loaded_classes(kind)))
+    if (keeper := next(found, None)) is None:
         if picture:
-            raise ValueError('--picture needs a SceneF1Metric or SceneCocoMetric in test_evaluator')
+            raise ValueError(
+                '--picture needs a SceneF1Metric, SceneCocoMetric or SceneIoUMetric in test_evaluator'
+            )
         yield
         return
 
     from mmext.adapter.pictures import check_picture, keep_out_of_scenes
-    from mmext.det.visualization.worst_tiles import draw_worst_tiles
-    from mmext.evaluation.scene_f1_metric import SceneF1Metric
-    from mmext.evaluation.scene_metric import SceneMetric
 
+    dataset = runner.test_dataloader.dataset
     check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
     if picture:
-        keep_out_of_scenes(runner.test_dataloader.dataset, path)
-    f1_metrics = [metric for metric in metrics if isinstance(metric, SceneF1Metric)]
-    keeper = next(metric for metric in (*f1_metrics, *metrics) if isinstance(metric, SceneMetric))
-    keeper.kept_scenes = []
+        keep_out_of_scenes(dataset, path)
+    scenes: list = []
+    vars(keeper)['kept_scenes'] = scenes
     yield
-    if keeper.kept_scenes:
-        f1_metric = f1_metrics[0] if f1_metrics else SceneF1Metric()
-        draw_worst_tiles(keeper.kept_scenes, f1_metric, runner.test_dataloader.dataset, path)
+    if scenes and isinstance(keeper, loaded_classes(_SCENE_METRICS[0])):
+        from mmext.seg.mask_pictures import draw_worst_masks
+
+        draw_worst_masks(scenes, dataset, path)
+        print(f'Labels and predictions in the worst tiles: {path}')
+    elif scenes:
+        from mmext.det.visualization.worst_tiles import draw_worst_tiles
+        from mmext.evaluation.scene_f1_metric import SceneF1Metric
+
+        f1_metric = keeper if isinstance(keeper, SceneF1Metric) else SceneF1Metric()
+        draw_worst_tiles(scenes, f1_metric, dataset, path)
         print(f'Hits, misses and false alarms in the worst tiles: {path}')
 
 
@@ -106,18 +123,21 @@ def _augment(config: 'Config') -> None:
     from mmext.compat.datasets import leaf_configs
 
     flips = [dict(type='RandomFlip', prob=prob) for prob in (1.0, 0.0)]
-    pack = dict(type='PackDetInputs')
+    is_seg = is_segmentation(config)
+    pack = dict(type='PackSegInputs' if is_seg else 'PackDetInputs')
     datasets = leaf_configs(config.test_dataloader.dataset)
     for dataset in datasets:
-        dataset['pipeline'] = config.get('tta_pipeline') or [
-            *dataset['pipeline'][:-1],
-            dict(type='TestTimeAug', transforms=[flips, [pack]]),
-        ]
+        first = dataset['pipeline'][:-1]
+        # mmseg flips a prediction back, so the mask must be loaded after the flip.
+        late = [step for step in first if is_seg and 'LoadAnnotations' in str(step.get('type'))]
+        views = dict(type='TestTimeAug', transforms=[flips, *([step] for step in (*late, pack))])
+        usual = [*(step for step in first if step not in late), views]
+        dataset['pipeline'] = config.get('tta_pipeline') or usual
     merging: dict = dict(nms=dict(type='nms', iou_threshold=0.5), max_per_img=100)
     if any('scenes' in dataset for dataset in datasets):
         # A tile may have thousands of objects, as close together as the model's own NMS allows.
         test_cfg = config.model.get('test_cfg') or {}
         nms = test_cfg.get('rcnn', test_cfg).get('nms', merging['nms'])
         merging = dict(nms=nms, max_per_img=1_000_000)
-    wrapper = config.get('tta_model') or dict(type='DetTTAModel', tta_cfg=merging)
-    config.model = dict(wrapper, module=config.model)
+    wrapper = dict(type='SegTTAModel') if is_seg else dict(type='DetTTAModel', tta_cfg=merging)
+    config.model = dict(config.get('tta_model') or wrapper, module=config.model)
