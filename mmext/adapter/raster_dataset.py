@@ -14,6 +14,7 @@ from mmext.compat.pipelines import all_transforms, refuse_to_drop_bands_in_any_m
 from mmext.compat.stock_runner import at_every_run, needs_patches
 from mmext.core.log import get_logger
 from mmext.core.nested import flatten
+from mmext.data.kept_tiles import keep_tiles_of_every_run
 from mmext.geo.base_dataset import BaseTileDataset, Tile
 from mmext.geo.io.scene import Scene
 from mmext.geo.tile_options import OptionTypes, check_types
@@ -44,6 +45,7 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         prefix = dict(img=self._prefix)
         super(BaseTileDataset, self).__init__(data_root=self._root, data_prefix=prefix, **options)
         at_every_run('before_run', prepare_run)
+        keep_tiles_of_every_run()
         if needs_patches():
             refuse_to_drop_bands_in_any_model()
 
@@ -109,7 +111,7 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         return dict(
             # From the scene's id, since CocoMetric needs ids that differ across a ConcatDataset.
             img_id=self.scene_id(tile.reader) + in_scene,
-            img_path=tile.reader.scene.name,
+            img_path=tile.path,
             width=tile.window[2],
             height=tile.window[3],
             window=tile.window,
@@ -124,6 +126,8 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         tile = Tile(*self.numbers_of(idx), record['reader'], record['window'], record['instances'])
         tile, record['blanks'] = self.draw(idx, tile)
         record['window'], record['instances'] = tile.window, tile.instances
+        if tile.reader.scene.pieces:
+            record['img_path'] = tile.path  # The tile may have moved.
         packed = self.pipeline(self._with_targets(record, tile))
         if isinstance(packed, dict) and 'data_samples' in packed:
             grid, facts = tile.reader.scene.grid, self.scene_facts(tile)

@@ -15,7 +15,7 @@ from mmext.geo.stretch import glance
 
 from .transforms import RescaleBands, stretch_of
 
-_KEY, _VERSION = 'mmext_imagery', 2
+_KEY, _VERSION = 'mmext_imagery', 3
 _SAMPLED_SCENES = 32  # Of each dataset.
 
 
@@ -40,8 +40,9 @@ def channel_colours(scene: Scene) -> list[str]:
 
 
 def sampled(dataset: BaseTileDataset) -> Iterator[Scene]:
-    numbers = np.unique(np.linspace(0, len(dataset.readers) - 1, _SAMPLED_SCENES).round())
-    return (dataset.readers[int(number)].scene for number in numbers)
+    """Files, and not surfaces: ``predict`` checks its imagery file by file."""
+    numbers = np.unique(np.linspace(0, dataset.readers.files - 1, _SAMPLED_SCENES).round())
+    return (dataset.readers.file(int(number)) for number in numbers)
 
 
 class TrainedImagery(NamedTuple):
@@ -57,6 +58,7 @@ class TrainedImagery(NamedTuple):
     dimmest: list[float]
     encoding: Encoding = UNSTATED
     heeds_all_masks: bool = False  # As in format 1.
+    by_file: bool = True  # As in formats 1 and 2.
 
     @classmethod
     def measure(cls, datasets: Sequence[BaseTileDataset]) -> 'TrainedImagery | None':
@@ -88,6 +90,8 @@ class TrainedImagery(NamedTuple):
             highs.min(axis=0).tolist(),
             max(encodings, key=UNSTATED.__ne__, default=UNSTATED),
             all(stretch.heeds_all_masks for stretch in stretches if stretch),
+            any(stretch.by_file for stretch in stretches if stretch)
+            or not any(part.mosaic for part in datasets),
         )
 
     @classmethod
@@ -100,7 +104,7 @@ class TrainedImagery(NamedTuple):
     def restore(self, stretch: RescaleBands | None) -> None:
         """Makes ``stretch`` measure a scene's percentiles as it did in training."""
         if stretch and self.stretched:
-            stretch.heeds_all_masks = self.heeds_all_masks
+            stretch.heeds_all_masks, stretch.by_file = self.heeds_all_masks, self.by_file
 
     def put_into(self, meta: dict) -> None:
         meta[_KEY] = dict(self._asdict(), version=_VERSION)

@@ -22,7 +22,7 @@ from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.view import Band, View
-from mmext.geo.stretch import scene_range
+from mmext.geo.stretch import file_ranges, scene_range
 
 from .channels import fit_to_any_channels
 
@@ -124,9 +124,11 @@ class RescaleBands(BaseTransform):
     Args:
         in_range: ``(low, high)``, or one such pair for each channel. They become 0 and 255.
         percentiles: Instead take the range from each scene's valid pixels; ``(2, 98)`` by default.
+            Files that are joined into a surface have one range.
     """
 
     heeds_all_masks = True  # A checkpoint's record of its imagery may turn it off.
+    by_file = False  # The record turns it on for a model that was not trained on surfaces.
 
     def __init__(
         self, in_range: Sequence | None = None, percentiles: Sequence[float] | None = None
@@ -154,11 +156,10 @@ class RescaleBands(BaseTransform):
         if self.percentiles is None:
             low, high = np.array(self.in_range, float, ndmin=2).T
         elif 'reader' in results:
-            shares = tuple(map(float, self.percentiles))
-            low, high = scene_range(results['reader'], shares, self.heeds_all_masks)
+            low, high = self._ranges(results, tuple(map(float, self.percentiles)))
         else:
             raise ValueError('RescaleBands with percentiles must follow LoadRasterTile')
-        if len(low) not in (1, image.shape[-1]):
+        if low.shape[-1] not in (1, image.shape[-1]):
             raise ValueError(
                 f'in_range has {len(low)} pairs, but {results.get("img_path")} loads '
                 f'{image.shape[-1]} channels: give one pair, or one for each'
@@ -170,6 +171,19 @@ class RescaleBands(BaseTransform):
         scaled *= (255 / np.where(high > low, high - low, np.inf)).astype(exact)
         results['img'] = np.nan_to_num(np.rint(scaled, out=scaled), copy=False).astype(np.uint8)
         return results
+
+    def _ranges(self, results: dict, shares: tuple[float, ...]) -> np.ndarray:
+        reader, window = results['reader'], results.get('window')
+        if not (self.by_file and reader.scene.pieces and window):
+            return scene_range(reader, shares, self.heeds_all_masks)
+        has_moved = results.get('flip') or 'homography_matrix' in results
+        if has_moved or results['img'].shape[:2] != window[:1:-1]:
+            raise ValueError(
+                'this model was trained with a stretch for each file, and the pipeline has moved '
+                f'the pixels of {reader.scene.name}: put RescaleBands right after LoadRasterTile, '
+                'or give the dataset mosaic=False'
+            )
+        return file_ranges(reader, window, shares, self.heeds_all_masks)
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(in_range={self.in_range}, percentiles={self.percentiles})'

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
 
@@ -14,8 +14,9 @@ from mmext.geo.io.geometry import whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.labels.label_source import Objects
 from mmext.geo.stitching.merge import on_ground
-from mmext.geo.stitching.mosaics import mosaics
+from mmext.geo.stitching.mosaics import find_surfaces, mosaics
 from mmext.geo.stitching.seams import Borders, Sightings
+from mmext.geo.surface_labels import surface_objects
 from mmext.geo.targets.boxes import centres, iou, touching
 from mmext.geo.tiling.jitter import SceneLayout
 from mmext.geo.tiling.layout import Layout
@@ -132,6 +133,9 @@ class TrainingPlan:
         least_tile: int,
         earlier: GroundSplit | None = None,
     ) -> 'TrainingPlan':
+        surfaces = find_surfaces(scenes)
+        joined = [surface_objects(s, [targets.objects[n] for n in s.members], 0) for s in surfaces]
+        targets, tiled = replace(targets, objects=joined), [surface.scene for surface in surfaces]
         small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
         wanted = max(least_tile, _OBJECTS_A_SIDE * large)
         train_tile = next((size for size in _TILE_SIZES if size >= wanted), _TILE_SIZES[-1])
@@ -140,12 +144,12 @@ class TrainingPlan:
         ground = Ground(scenes, surveyed)
 
         def layouts(split: GroundSplit | None, objects: list[Objects]) -> list[SceneLayout]:
-            tiling = Layout(scenes, surveyed, split, ground)
+            tiling = Layout(scenes, surveyed, split, ground, surfaces)
             size = train_tile if split and split.part == 'train' else tile_size
             return [tiling.plot(n, part, size, 0, 0, False) for n, part in enumerate(objects)]
 
-        once = _each_once(scenes, targets.objects)
-        sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in scenes], train_tile)
+        once = _each_once(tiled, targets.objects)
+        sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in tiled], train_tile)
         division = best_division(
             lambda split: layouts(split, once), splits(ground, scenes, earlier), classes
         )

@@ -11,7 +11,7 @@ from mmengine.hooks import Hook
 from mmengine.model import is_model_wrapper
 from mmengine.optim import OptimWrapper, OptimWrapperDict
 from mmengine.runner import BaseLoop, EpochBasedTrainLoop, IterBasedTrainLoop, LogProcessor, Runner
-from mmengine.runner.loops import _update_losses
+from mmengine.runner.loops import _InfiniteDataloaderIterator, _update_losses
 from mmengine.visualization import BaseVisBackend, Visualizer
 from torch.nn import Module
 from torch.utils.data import DataLoader
@@ -40,6 +40,23 @@ def metrics_of(runner: Runner, mode: Mode) -> list[BaseMetric]:
 def build_train_loader(runner: Runner, loader: DataLoader | dict) -> DataLoader:
     """The dataloader as a stock loop's constructor would build it."""
     return runner.build_dataloader(loader, runner.seed, seed_for_samplers(runner) is None)
+
+
+def loader_config(runner: Runner, mode: Mode) -> dict:
+    """A script may have given a DataLoader instead."""
+    return getattr(runner, f'_{mode}_dataloader')
+
+
+def rebuild_loader(runner: Runner, mode: Mode, config: dict) -> None:
+    """Gives a loop's loader a new dataset and sampler. Hooks and the loop keep the same loader."""
+    loop, new = built_loops(runner)[mode], build_train_loader(runner, config)
+    parts = dict(dataset=new.dataset, sampler=new.sampler, batch_sampler=new.batch_sampler)
+    vars(loop.dataloader).update(parts, _iterator=None)
+    if hasattr(loop, 'tracker'):
+        loop.tracker.follow_loader()
+    elif isinstance(loop, IterBasedTrainLoop):
+        loop.dataloader_iterator = _InfiniteDataloaderIterator(loop.dataloader)
+    recount_steps(loop)
 
 
 def seed_for_samplers(runner: Runner) -> int | None:

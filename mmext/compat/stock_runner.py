@@ -19,7 +19,7 @@ from .patches import Patches, process_patches
 from .runners import Mode, add_hook, built_loops, optim_wrappers
 from .stock_samplers import is_endless, most_batches
 
-Event = Literal['before_run', 'before_train']
+Event = Literal['before_run', 'after_load', 'before_train']
 _actions: dict[Event, dict[Callable[[Runner], None], None]] = defaultdict(dict)
 _unpatched_blocks: list[None] = []
 
@@ -82,7 +82,7 @@ def at_every_run(event: Event, action: Callable[[Runner], None]) -> None:
     """For a sampler or a dataset, which is given no Runner and cannot count on a hook of mmext's."""
     _actions[event][action] = None
     if needs_patches():
-        _patch_runtime_info(event)
+        _patch_loading() if event == 'after_load' else _patch_runtime_info(event)
 
 
 def run_actions(runner: Runner, event: Event) -> None:
@@ -100,6 +100,18 @@ def _patch_runtime_info(event: Event) -> None:
             run_actions(runner, event)
 
     process_patches.wrap(RuntimeInfoHook, event, call)
+
+
+@cache
+def _patch_loading() -> None:
+    """No hook runs between a resume and the loop's start."""
+
+    def load_or_resume(stock: Callable, runner: Runner) -> None:
+        stock(runner)
+        if not isinstance(runner, NeedsNoPatches):
+            run_actions(runner, 'after_load')
+
+    process_patches.wrap(Runner, 'load_or_resume', load_or_resume)
 
 
 @contextmanager

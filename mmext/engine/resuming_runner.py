@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from mmext.compat.runners import (
     sharded_optimizers,
 )
 from mmext.compat.safe_loading import trusting
+from mmext.compat.stock_runner import run_actions
 from mmext.core.errors import naming_unlisted_classes
+from mmext.data.kept_tiles import keep_tiles, stored_tiling
 from mmext.dist.env import job_env
 from mmext.monitor.job_log import JobLog
 from mmext.monitor.run_monitor import RunMonitor
@@ -95,14 +97,25 @@ class ResumingRunner(BaseRunner):
                 decide_start, self, request, self._edits.settings, job_env.restarts > 0
             )
             start = self._decided = done_on_rank_0(lambda: self.storage.call(decide, self.work_dir))
+        if start.tiling is not None:
+            self._keep_tiles(start.tiling)
         if self._batch_factor is None:
             self._batch_factor = keep_batch(self, start.nominal_ranks)
         done_on_rank_0(partial(self.job_log.go_on, start.logs, start.step))
         if self.monitor.status and self.rank == 0:
             self.monitor.status.note('logs', backends=self.job_log.states())
 
-    def _keep_batch_of(self, checkpoint: dict) -> None:
-        """For a script that resumes before it trains."""
+    def _keep_tiles(self, record: dict) -> bool:
+        with self._building_datasets():
+            return keep_tiles(self, record)
+
+    def _building_datasets(self) -> AbstractContextManager:
+        raise NotImplementedError
+
+    def _keep_data_of(self, checkpoint: dict) -> None:
+        """For a script that resumes before it trains, or a checkpoint that is not in a file."""
+        if self._keep_tiles(stored_tiling(checkpoint)) and self._is_training:
+            run_actions(self, 'before_run')
         if self._batch_factor is None:
             ranks = ranks_at_start(checkpoint, self._edits.settings, self.world_size)
             self._batch_factor = keep_batch(self, ranks)

@@ -128,7 +128,7 @@ class ResilientRunner(ResumingRunner, NeedsNoPatches):
         labels = LabelsHook(self.resilience, lambda: self._is_training and not self._resume)
         self._labels = add_hook(self, labels)
         self._edits = add_hook(self, EditsHook(settings_of(given | self.cfg.to_dict())))
-        self._edits.before_building = self._keep_batch_of
+        self._edits.before_building = self._keep_data_of
         self.job_log = add_hook(self, JobLog(self))
         self._portable = add_hook(self, PortableConfigHook())
         for hook_class in _HOOKS if self.resilience.hooks else ():
@@ -169,9 +169,14 @@ class ResilientRunner(ResumingRunner, NeedsNoPatches):
     def build_test_loop(self, loop: BaseLoop | dict) -> BaseLoop:
         return self._build_loop('test', super().build_test_loop, loop)
 
-    def _build_loop(self, mode: Mode, build: Callable, options: BaseLoop | dict) -> BaseLoop:
+    @contextmanager
+    def _building_datasets(self) -> Iterator[None]:
         shares = sharing_datasets() if self.resilience.share_datasets else nullcontext()
         with needing_no_patches(), explaining_empty_datasets(), checking_labels(), shares:
+            yield
+
+    def _build_loop(self, mode: Mode, build: Callable, options: BaseLoop | dict) -> BaseLoop:
+        with self._building_datasets():
             loop = build(options)
         if isinstance(loop.dataloader, GuardedLoader):
             loop.dataloader.collates_compactly = self.resilience.fast_step

@@ -79,7 +79,10 @@ class SceneMetric(BaseMetric):
                 true_masks = [Mask.of_rings(i['mask'], *window[:2]) for i in sample['instances']]
             found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
             scene_id, *size = sample['scene']
-            facts = sample.get('scene_tiles', 0), sample.get('img_path', '')
+            facts = (
+                sample.get('scene_tiles', 0),
+                sample.get('scene_path') or sample.get('img_path', ''),
+            )
             scene = _Scene(scene_id, tuple(size), *facts, sample.get('mosaic', scene_id))
             place = sample.get('georeference'), sample.get('scored_ground')
             objects = sample['scene_objects']

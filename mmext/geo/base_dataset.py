@@ -30,7 +30,8 @@ from .io.encoding import refuse_mixed
 from .io.find_scenes import SceneSpec, find_scenes
 from .io.grid import Window
 from .io.scene import Scene
-from .io.scene_names import FilePattern, join
+from .io.scene_names import FilePattern, join, public_name
+from .io.surface import file_showing
 from .io.view import Band, View
 from .labels.label_file import checked_label_crs
 from .labels.label_paths import label_patterns
@@ -50,6 +51,11 @@ class Tile(NamedTuple):
     reader: SceneReader
     window: Window
     instances: list[dict]  # See ``TileIndex.instances``.
+
+    @property
+    def path(self) -> str:
+        """The name of the file that shows most of it."""
+        return file_showing(self.reader.scene, self.window).name
 
 
 class BaseTileDataset:
@@ -87,6 +93,7 @@ class BaseTileDataset:
         random_windows: bool = False,
         gsd: float | None = None,
         scale_offset: Sequence | Literal[False] | None = None,
+        mosaic: bool | None = None,
         **kwargs: object,
     ) -> None:
         check_types(TILE_OPTIONS, dict(locals(), **kwargs))
@@ -112,6 +119,9 @@ class BaseTileDataset:
         self.aoi = cast(FilePattern | None, aoi or None)
         self.split = None if split is None else GroundSplit.checked(split)
         self.random_windows = true_or_false(random_windows, 'random_windows')
+        # Unless it is stated, a resumed job keeps what it had: see data/kept_tiles.py.
+        self.states_mosaic = mosaic is not None
+        self.mosaic = mosaic is None or true_or_false(mosaic, 'mosaic')
         self._set_up(**kwargs)  # type: ignore[arg-type]
 
     def _set_up(
@@ -169,13 +179,18 @@ class BaseTileDataset:
         """A line for the log, and warnings."""
         labels, warnings, kinds = self._survey
         cache = format_size(self._cache.size) if self._cache else 'off'
+        joined = f', joined into {len(self.readers)}' * self.has_surfaces()
         line = (
-            f'{len(self)} tiles from {len(self.readers)} scenes ({format_size(self.decoded_bytes)} '
-            f'decoded; cache {cache}): {labels}'
+            f'{len(self)} tiles from {self.readers.files} scenes{joined} '
+            f'({format_size(self.decoded_bytes)} decoded; cache {cache}): {labels}'
         )
         counts = {f'{channels} x {dtype}': n for (channels, dtype), n in kinds.items()}
         unlike = [f'Scenes differ in channels or type, {counts}: see `bands`'] * (len(kinds) > 1)
         return line, [*warnings, *unlike]
+
+    def has_surfaces(self) -> bool:
+        self.full_init()
+        return self.readers.files > len(self.readers)
 
     def __len__(self) -> int:
         self.full_init()
@@ -186,8 +201,7 @@ class BaseTileDataset:
         image = tile.reader.read(tile.window)
         for blank in blanks:
             image[blank] = 0
-        path = tile.reader.scene.name
-        return dict(image=image, instances=tile.instances, window=tile.window, path=path)
+        return dict(image=image, instances=tile.instances, window=tile.window, path=tile.path)
 
     def numbers_of(self, index: int) -> tuple[int, int]:
         """The ``number`` and the ``scene`` of a sample's ``Tile``."""
@@ -231,7 +245,10 @@ class BaseTileDataset:
         needs_object = is_filtered and not all(i['ignore_flag'] for i in tile.instances)
         place = tile.number, tile.scene, tile.reader.scene.grid, tile.window
         moved = self._jitter.moved(*place, self.min_visible, needs_object)
-        return tile._replace(window=moved[0], instances=moved[1]) if moved else tile
+        pieces = tile.reader.scene.pieces
+        if not moved or (pieces and not len(pieces.meeting(moved[0])[0])):
+            return tile
+        return tile._replace(window=moved[0], instances=moved[1])
 
     def scene_facts(self, tile: Tile) -> dict[str, object]:
         """What a metric needs to put the tile's scene together."""
@@ -253,6 +270,8 @@ class BaseTileDataset:
             mosaic=self._mosaics[scene],
             object_extents=self._index.object_extents[self._index.objects_of(number, scene)[1]],
         )
+        if reader.scene.pieces:
+            facts['scene_path'] = public_name(reader.scene.path)
         if (valid := reader.valid_pixels(window)) is not None:
             facts['valid_bits'] = np.packbits(valid, axis=1)
         if self.aoi or self.split:
@@ -278,13 +297,16 @@ class BaseTileDataset:
         return find_scenes(self.scenes, self._root, self._prefix, self.bands)
 
     def covered(self) -> Iterator[SceneArea]:
-        """Each scene that has tiles, and their surveyed area in its pixels."""
+        """Each file that has tiles, and their surveyed area in its pixels."""
         tiles = np.unique(self._tiles)
         by_scene = np.split(tiles, tiles.searchsorted(self._index.tile_ends[1:-1]))
         for number, kept in enumerate(by_scene):
             if len(kept):
-                area = self._jitter.covered(kept, self._index.windows[kept])
-                yield self.readers[number].scene, area
+                scene, windows = self.readers[number].scene, self._index.windows[kept]
+                if scene.pieces:
+                    yield from self._jitter.covered_pieces(kept, windows, scene.pieces)
+                else:
+                    yield scene, self._jitter.covered(kept, windows)
 
     def scene_id(self, reader: SceneReader) -> int:
         return reader.scene.id + self._id_offset

@@ -18,11 +18,14 @@ from .io.find_scenes import SceneSpec, WithSidecars, describe_all, find_scenes
 from .io.geometry import unit_metres
 from .io.scene import Scene, fingerprint
 from .io.scene_names import BAND, FilePattern, file_name, public_name
+from .io.surface import Surface
 from .io.view import View, band_file
 from .labels.aoi import surveyed_areas
 from .labels.label_file import LabelOptions
 from .labels.label_source import LabelSource, Objects
 from .labels.yolo import name_files
+from .stitching.mosaics import find_surfaces
+from .surface_labels import surface_objects
 from .tiling.jitter import jitter_arrays
 from .tiling.layout import Layout
 from .tiling.split import GroundSplit
@@ -79,6 +82,7 @@ class Indexer:
     aoi: FilePattern | None
     split: GroundSplit | None
     reach: int  # How far a tile may move.
+    mosaic: bool
 
     def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
         """The arrays of ``TileIndex``, ``Jitter`` and ``Readers``, plus the kept 'tiles'."""
@@ -95,8 +99,13 @@ class Indexer:
             for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
                 depends_on(str(file))
         surveyed, aoi_warnings = self._surveyed(scenes, will_open)
-        layout = Layout(scenes, surveyed, self.split)
-        arrays = joined([self._cut(n, scene, source, layout) for n, scene in enumerate(scenes)])
+        surfaces = find_surfaces(scenes) if self.mosaic else Surface.lone(scenes)
+        if len(surfaces) < len(scenes):
+            self._within_limit(surface.scene for surface in surfaces)
+        layout = Layout(scenes, surveyed, self.split, surfaces=surfaces)
+        objects = (self._objects(surface, scenes, source) for surface in surfaces)
+        cut = enumerate(zip(surfaces, objects, strict=True))
+        arrays = joined([self._cut(n, surface.scene, own, layout) for n, (surface, own) in cut])
         if self.point_size is None:  # Without points, the boxes give the centres.
             arrays['object_centres'] = np.empty((0, 2))
         index = TileIndex.among(arrays)
@@ -104,16 +113,16 @@ class Indexer:
         if self.aoi or self.split:
             labels += self._account_for_ground(index)
 
-        scenes = [self._identified(scene, number, index) for number, scene in enumerate(scenes)]
         for scene in scenes:  # A VRT has its pixels elsewhere.
             for path in scene.parts.paths if scene.parts else ():
                 depends_on(path)
-        tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in scenes])
+        tiled = [self._identified(surface, n, index) for n, surface in enumerate(surfaces)]
+        tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in tiled])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
         survey = Survey(labels, warnings + aoi_warnings + layout.warnings, kinds)
         encodings = {scene.encoding: scene.name for scene in reversed(scenes)}
         state = dict(survey=survey, division=layout.division, encodings=encodings)
-        return Index(dict(arrays, **scene_arrays(scenes), tiles=tiles), state)
+        return Index(dict(arrays, **scene_arrays(tiled), tiles=tiles), state)
 
     def _surveyed(
         self, files: list[Scene], will_open: DependsOn
@@ -125,13 +134,23 @@ class Indexer:
             will_open(path)
         return surveyed_areas(self.aoi, files, self.label_crs)
 
+    def _objects(self, surface: Surface, files: list[Scene], source: LabelSource | None) -> Objects:
+        if source is None:
+            return Objects.none()
+        by_file = []
+        for file in (files[number] for number in surface.members):
+            by_file.append(source.objects(file))
+            label_file = ', '.join(map(public_name, source.paths[file.path][:3]))
+            check_limits(file, by_file[-1], label_file, self.tile_size, self.overlap)
+        objects = surface_objects(surface, by_file, self.min_visible)
+        if len(by_file) > 1:
+            label_file = public_name(self.labels[0].path)
+            check_limits(surface.scene, objects, label_file, self.tile_size, self.overlap)
+        return objects
+
     def _cut(
-        self, number: int, scene: Scene, source: LabelSource | None, layout: Layout
+        self, number: int, scene: Scene, objects: Objects, layout: Layout
     ) -> dict[str, np.ndarray]:
-        objects = source.objects(scene) if source else Objects.none()
-        if source:
-            label_file = ', '.join(map(public_name, source.paths[scene.path][:3]))
-            check_limits(scene, objects, label_file, self.tile_size, self.overlap)
         cutting = self.tile_size, self.overlap, self.min_visible
         if not (layout.is_limited or self.reach):
             tiling = Tiling.of(scene.grid, self.tile_size, self.overlap)
@@ -160,7 +179,7 @@ class Indexer:
             )
         return f'; {count} objects are in {ground}' if self.labels else ''
 
-    def _identified(self, scene: Scene, number: int, index: TileIndex) -> Scene:
+    def _identified(self, surface: Surface, number: int, index: TileIndex) -> Scene:
         """Gives the scene a new id: two datasets of a concat may tile or label a file differently.
 
         Nothing here may differ between machines, as a folder or a computed coordinate could.
@@ -171,7 +190,8 @@ class Indexer:
         cutting: tuple = self.tile_size, self.overlap, self.min_visible
         if self.aoi or self.split:
             cutting += (self.aoi and file_name(self.aoi.path).name, self.split)
-        return replace(scene, id=fingerprint(scene.id, number, labelling, cutting))
+        scene, first = surface.scene, min(surface.members)
+        return replace(scene, id=fingerprint(scene.id, first, labelling, cutting))
 
     def _described(self, will_open: DependsOn) -> Iterable[Scene]:
         if isinstance(self.scenes, Scene):
@@ -184,8 +204,14 @@ class Indexer:
         return describe_all(paths, lambda path: describe_scene(path, self.view))
 
     def _describe_scenes(self, will_open: DependsOn) -> list[Scene]:
+        scenes = self._within_limit(self._described(will_open))
+        if self.view.resolution:
+            _refuse_mixed_units(scenes, self.view.resolution)
+        return scenes
+
+    def _within_limit(self, described: Iterable[Scene]) -> list[Scene]:
         scenes, tiles = [], 0
-        for scene in self._described(will_open):
+        for scene in described:
             scenes.append(scene)
             tiles += count_tiles(scene, self.tile_size, self.overlap)
             if tiles > MAX_TILES:
@@ -196,8 +222,6 @@ class Indexer:
                     f'overlap={self.overlap} and resolution={self.view.resolution} (in the unit of '
                     'the CRS), or split the scenes over a ConcatDataset'
                 )
-        if self.view.resolution:
-            _refuse_mixed_units(scenes, self.view.resolution)
         return scenes
 
     def _kept(self, index: TileIndex, readers: list[SceneReader]) -> np.ndarray:
@@ -250,7 +274,7 @@ def check_limits(scene: Scene, objects: Objects, label_file: str, size: int, ove
             'tiles times vertices: remove it if it outlines an area and not an object, '
             'simplify it, or check point_size and tile_size'
         )
-    if tiles.sum() > MAX_INSTANCES_A_SCENE:
+    if tiles.sum() > MAX_INSTANCES_A_SCENE * max(1, len(scene.pieces)):
         raise ValueError(
             f'the labels of {label_file} meet the tiles of {scene.name} {tiles.sum():,} times, '
             f'past the limit of {MAX_INSTANCES_A_SCENE:,}: check tile_size={size}, '

@@ -1,5 +1,6 @@
 """Measures the range of each of a scene's channels, in bounded memory."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -13,7 +14,7 @@ from .cache.blocks import Piece
 from .cache.reader import SceneReader
 from .io.grid import Window
 from .io.scene import Scene, fingerprint
-from .io.scene_names import is_url
+from .io.surface import is_remote
 
 # Percentiles come from a grid of this many patches a side, each this many pixels a side.
 _PATCHES, _PATCH_SIDE = 6, 256
@@ -30,17 +31,29 @@ def scene_range(
     Args:
         heeds_all_masks: If False, alpha bands and the masks of warped scenes are ignored.
     """
-    if (key := (percentiles, heeds_all_masks)) not in reader.ranges:
+    # The readers of a surface's pieces share its dict.
+    if (key := (reader.scene.version, percentiles, heeds_all_masks)) not in reader.ranges:
         limits = np.empty((2, reader.scene.channels))
         scene = reader.scene if heeds_all_masks else _with_fewer_masks(reader.scene)
         sampled = replace(reader, scene=scene)
         if reader.cache is None:
             limits = _measure(sampled, percentiles)
         else:  # Through the cache, so that one worker measures for all.
-            piece = Piece((fingerprint(reader.scene.version, key), 0), limits.shape, ..., limits)
+            piece = Piece((fingerprint(key), 0), limits.shape, ..., limits)
             reader.cache.fill([piece], lambda _: _measure(sampled, percentiles))
         reader.ranges[key] = limits
     return reader.ranges[key]
+
+
+def file_ranges(
+    reader: SceneReader, window: Window, percentiles: tuple[float, ...], heeds_all_masks: bool
+) -> np.ndarray:
+    """For each pixel of a surface's window, the ``scene_range`` of the file that shows it."""
+    limits = np.zeros((2, window[3], window[2], reader.scene.channels))
+    for part, wins in reader.composed(window)[1]:
+        own = scene_range(part.reader, percentiles, heeds_all_masks)
+        np.copyto(limits[(slice(None), *part.place)], own[:, None, None], where=wins[..., None])
+    return limits
 
 
 def _with_fewer_masks(scene: Scene) -> Scene:
@@ -50,6 +63,8 @@ def _with_fewer_masks(scene: Scene) -> Scene:
 
 def glance(scene: Scene, percentiles: Sequence[float]) -> np.ndarray:
     """Like ``scene_range``, from far fewer pixels. NaN for a channel with no valid sample."""
+    if _is_sparse(scene):
+        return _percentiles(SceneReader(scene), _on_pieces(scene, _PATCHES), percentiles)
     # A file in strips decodes its whole width anyway.
     across = _PATCHES if scene.block[0] < scene.grid.width else scene.grid.width
     few = _patches(scene, _spans(scene.grid.height, 3, 64), _spans(scene.grid.width, across))
@@ -66,7 +81,23 @@ def _spans(length: int, count: int = _PATCHES, side: int = _PATCH_SIDE) -> list[
 
 
 def _usual_patches(scene: Scene) -> Iterator[Window]:
+    if _is_sparse(scene):
+        return _on_pieces(scene, _PATCHES**2)
     return _patches(scene, _spans(scene.grid.height), _spans(scene.grid.width))
+
+
+def _is_sparse(scene: Scene) -> bool:
+    """A grid of patches could miss the pieces of a surface that is mostly gaps."""
+    return 2 * scene.decoded_bytes < scene.grid.width * scene.grid.height * scene.pixel_bytes
+
+
+def _on_pieces(scene: Scene, count: int) -> Iterator[Window]:
+    frames = scene.pieces.frames[:: -(-len(scene.pieces) // count)].tolist()
+    each = math.isqrt(count // len(frames))
+    for left, top, right, bottom in frames:
+        down = [(top + row, height) for row, height in _spans(bottom - top, each)]
+        across = [(left + col, width) for col, width in _spans(right - left, each)]
+        yield from _patches(scene, down, across)
 
 
 def _patches(
@@ -81,7 +112,7 @@ def _patches(
 def _measure(reader: SceneReader, percentiles: tuple[float, ...]) -> np.ndarray:
     scene = reader.scene
     # Local patches would only push the blocks that are in use out of the cache.
-    direct = reader if is_url(scene.path) else SceneReader(scene, None, reader.max_open_files)
+    direct = reader if is_remote(scene) else SceneReader(scene, None, reader.max_open_files)
     limits = _percentiles(direct, _usual_patches(scene), percentiles)
     if empty := (np.flatnonzero(np.isnan(limits[0])) + 1).tolist():
         get_logger().warning(

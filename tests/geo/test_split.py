@@ -15,6 +15,7 @@ from shapely import box
 
 from mmext.adapter.ground_hook import TrainedGround
 from mmext.geo.io.geometry import reproject
+from mmext.geo.io.surface import pieces_of
 from tests.support.runs import build, log_text
 from tests.support.scenes import (
     CRS,
@@ -35,8 +36,9 @@ def ground_of(dataset):
     shown = []
     for index in range(len(dataset)):
         info = dataset.get_data_info(index)
-        (col, row, width, height), grid = info['window'], info['reader'].scene.grid
-        area = on_map(box(col, row, col + width, row + height), grid.transform)
+        (col, row, width, height), scene = info['window'], info['reader'].scene
+        grid, files = scene.grid, pieces_of(scene).outline()
+        area = on_map(box(col, row, col + width, row + height) & files, grid.transform)
         shown += list(reproject(np.array([area]), grid.crs, dataset.readers[0].scene.grid.crs))
     return shapely.union_all(shown)
 
@@ -280,5 +282,5 @@ def test_scenes_that_are_too_small_to_be_cut_go_whole(tmp_path, cell, log):
         blank_scene(
             tmp_path / f'{n}.tif', 24, 24, transform=TRANSFORM * Affine.translation(24 * n, 0)
         )
-    train, val = (len(part(tmp_path, name, cell=cell)) for name in ('train', 'val'))
+    train, val = (ground_of(part(tmp_path, p, cell=cell)).area / 12**2 for p in ('train', 'val'))
     assert train + val == 20 and 1 < val < 8 and 'split' not in log().replace('of the split', '')

@@ -15,6 +15,7 @@ from mmext.compat.classes import loaded_classes, mix_in
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.scene_names import scene_stem
+from mmext.geo.io.surface import file_showing
 
 
 def draw_tiles(hook: Hook, datasets: Sequence[BaseTileDataset]) -> None:
@@ -49,7 +50,8 @@ class _DrawsTiles(Hook):
             shown = [sample.new() for sample in outputs]
             for sample in (sample for sample in shown if 'scene' in sample):
                 reader, (col, row, *_) = self.scene_readers[sample.scene[0]], sample.window
-                path = os.path.join(folder, f'{scene_stem(reader.scene.path)}_{col}_{row}.png')
+                stem = scene_stem(file_showing(reader.scene, sample.window).path)
+                path = os.path.join(folder, f'{stem}_{col}_{row}.png')
                 cv2.imwrite(path, as_picture(reader.read(sample.window), reader))
                 sample.set_metainfo(dict(img_path=path))
             yield shown

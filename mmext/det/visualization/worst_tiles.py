@@ -18,6 +18,7 @@ from mmext.evaluation.whole_scenes import WholeScene
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.grid import Window
 from mmext.geo.io.scene_names import file_name
+from mmext.geo.io.surface import pieces_of
 from mmext.geo.targets.boxes import centres, touching
 
 from .samples import outline
@@ -54,8 +55,10 @@ def draw_worst_tiles(
     figure = Figure((max(7, 5 * columns), 5.5 * rows + 0.9))
     for place, (scene, window, boxes, (hits, misses, false_alarms)) in enumerate(chosen, 1):
         reader = readers[scene.id]
+        pieces = pieces_of(reader.scene)
+        file, col, row = pieces[pieces.showing(window)]
         title = (
-            f'{file_name(scene.path).name} at {window[0]}, {window[1]}\n'
+            f'{file_name(file.path).name} at {window[0] - col}, {window[1] - row}\n'
             f'hits: {hits}, misses: {misses}, false alarms: {false_alarms}'
         )
         axes = figure.add_subplot(rows, columns, place)

@@ -11,6 +11,7 @@ from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmext.compat.object_stores import is_on_store
 from mmext.compat.safe_loading import read_checkpoint
 from mmext.core.tokens import without_tokens
+from mmext.data.kept_tiles import stored_tiling
 from mmext.dist.env import job_env
 from mmext.engine.checkpoint.checkpoint_hook import checkpoint_hooks
 from mmext.engine.checkpoint.choosing import CheckpointNames, Choice, damage
@@ -36,6 +37,7 @@ class Start:
     # What must be known before the checkpoint is loaded:
     step: int = 0
     nominal_ranks: float | None = None
+    tiling: dict | None = None  # None if the checkpoint could not be looked into.
     logs: dict = field(default_factory=dict)  # Empty unless the run goes on with the folder's job.
 
 
@@ -68,7 +70,8 @@ def decide_start(
             meta = checkpoint.get('meta', {})
             logs = stored_log(meta) if runner.checkpoints.folder_with(start.path) else {}
             ranks = ranks_at_start(checkpoint, settings, runner.world_size)
-            return replace(start, step=meta.get('iter', 0), nominal_ranks=ranks, logs=logs)
+            step, tiling = meta.get('iter', 0), stored_tiling(checkpoint)
+            return replace(start, step=step, nominal_ranks=ranks, tiling=tiling, logs=logs)
     return start
 
 

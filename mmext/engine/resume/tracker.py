@@ -153,6 +153,11 @@ class Tracker:
     def can_keep_batch(self) -> bool:
         return self._recipe.can_build
 
+    def follow_loader(self) -> None:
+        """The loader has got another dataset, before training starts."""
+        self.rebuild_sampler()  # For this job's seed and batch.
+        self.progress.epoch_steps = len(self._loader)
+
     def rebuild_sampler(self) -> None:
         """For going back within a run. Some samplers can only go on from where they are."""
         if self._recipe.can_build:

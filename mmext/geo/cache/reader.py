@@ -12,7 +12,7 @@ from mmext.geo.io.decode import decode, unmasked
 from mmext.geo.io.grid import Window
 from mmext.geo.io.pieces import NO_PIECES, Pieces
 from mmext.geo.io.scene import Scene
-from mmext.geo.io.surface import is_remote
+from mmext.geo.io.surface import is_remote, pieces_of
 
 from .blocks import BlockCache, Key, Piece
 
@@ -264,6 +264,12 @@ class Readers:
     @property
     def files(self) -> int:
         return int(np.diff(self._piece_ends).clip(1).sum())
+
+    def file(self, number: int) -> Scene:
+        """The files are numbered scene by scene."""
+        starts = np.cumsum([0, *np.diff(self._piece_ends).clip(1)])
+        place = int(starts.searchsorted(number, 'right')) - 1
+        return pieces_of(self[place].scene).scenes[number - starts[place]]
 
     def __iter__(self) -> Iterator[SceneReader]:
         return (self[number] for number in range(len(self)))

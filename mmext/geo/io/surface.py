@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import shapely
 from rasterio import Affine
 
-from .geometry import between_grids, whole
+from .geometry import apply_affine, between_grids, polygonal, whole
 from .grid import Grid, Window
 from .pieces import MosaicPiece, Pieces
 from .scene import Scene, fingerprint
@@ -17,6 +18,40 @@ from .source_files import SourceFiles
 # In pixels. Without it, rounding could give a pixel whose centre is on a seam to neither piece.
 _NUDGE = Affine.translation(-1e-4, -1e-4)
 _STEPS = 8  # A piece's side is cut into this many segments before it is reprojected.
+_HAIRLINE = 0.5  # In pixels.
+
+
+class Surface(NamedTuple):
+    """A scene, and the files that it was made of. A lone scene has one."""
+
+    scene: Scene
+    members: list[int]  # Each piece's number among the files.
+    shifts: list[Affine]  # From each of those files' pixels to the scene's.
+
+    @classmethod
+    def of(cls, scene: Scene, members: list[int], files: Sequence[Scene]) -> 'Surface':
+        shifts = []
+        for (piece, col, row), file in zip(scene.pieces, (files[n] for n in members), strict=True):
+            shifts.append(Affine.translation(col, row))
+            if piece is not file:
+                shifts[-1] *= ~piece.grid.transform * file.grid.transform
+        return cls(scene, members, shifts)
+
+    @classmethod
+    def lone(cls, files: Sequence[Scene]) -> list['Surface']:
+        return [cls(file, [number], [Affine.identity()]) for number, file in enumerate(files)]
+
+    def united(self, areas: Sequence[shapely.Geometry]) -> shapely.Geometry:
+        """``areas`` has an area for each of all files, in that file's pixels."""
+        if len(self.members) == 1:
+            return areas[self.members[0]]
+        pairs = zip(self.members, self.shifts, strict=True)
+        parts = np.array([apply_affine(areas[number], shift) for number, shift in pairs])
+        if not self.scene.warped:
+            return shapely.union_all(parts).simplify(0)
+        # Warped files meet only to within rounding.
+        grown = shapely.union_all(shapely.buffer(parts, _HAIRLINE / 2, join_style='mitre'))
+        return polygonal(grown.buffer(-_HAIRLINE / 2, join_style='mitre'))
 
 
 def pieces_of(scene: Scene) -> Pieces:

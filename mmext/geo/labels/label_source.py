@@ -34,6 +34,7 @@ class Objects:
     crowd: np.ndarray
     areas: np.ndarray | None = None  # The areas that the label file states, and otherwise NaN.
     clipped: np.ndarray | None = None  # At the scene's edge, where its label file may have cut it.
+    ids: np.ndarray | None = None  # The same wherever one label of one label file is seen.
 
     @classmethod
     def none(cls) -> 'Objects':
@@ -85,9 +86,11 @@ class LabelSource:
         # Which of a file's labels have met no scene yet.
         self._unplaced: dict[str, np.ndarray] = {}
         self._centred: dict[str, np.ndarray] = {}  # Which have their centre in a scene.
+        self._numbers = {path: number for number, path in enumerate(sorted(self.files))}
         self._warnings: list[str] = []
         self._missing: list[str] = []
         self._counts: Counter = Counter()
+        self._visits: Counter = Counter()  # The scenes that each file has labelled so far.
         self._other_names: Counter = Counter()
         self._spellings: set[str] = set()  # The names that labels have.
         self._misplaced: dict[str, str] = {}
@@ -97,7 +100,8 @@ class LabelSource:
         files = list(filter(None, map(self._open, self.paths[scene.path])))
         self._counts['unlabelled'] += not files
         for file in files:
-            if self.files[file.path][-1] == scene.path:
+            self._visits[file.path] += 1
+            if self._visits[file.path] >= len(self.files[file.path]):
                 del self._open_files[file.path]
         return Objects.joined([self._objects_of(file, scene) for file in files])
 
@@ -142,7 +146,8 @@ class LabelSource:
         is_shared = isinstance(file, VectorFile) and len(self.files[file.path]) > 1
         at_edge = (abs(boxes - (0, 0, grid.width, grid.height)) <= _EDGE).any(axis=1)
         clipped = at_edge & ~points & (not is_shared)
-        return Objects(boxes, outlines, labels, near.crowd, areas, clipped).take(keep)
+        ids = near.rows + np.full(len(keep), self._numbers[file.path] << 32)
+        return Objects(boxes, outlines, labels, near.crowd, areas, clipped, ids).take(keep)
 
     def _refuse_blanks(self, file: LabelFile, boxes: np.ndarray, scene: Scene) -> None:
         if len(boxes):

@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise, product
-from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -20,6 +19,7 @@ from mmext.geo.io.geometry import between_grids, moved, whole
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
+from mmext.geo.io.surface import Surface
 from mmext.geo.targets.boxes import area, centres, intersection
 
 from .adjoining import clusters, grown, joined_scene
@@ -33,11 +33,6 @@ _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
 _COMPARED = 16
 
 
-class Surface(NamedTuple):
-    scene: Scene
-    members: list[int]  # The number of each of its pieces among the scenes that were given.
-
-
 def surfaces(scenes: Sequence[Scene]) -> list[Scene]:
     """Joins the scenes of one date and grid that meet. Any other scene is returned as it is.
 
@@ -46,9 +41,9 @@ def surfaces(scenes: Sequence[Scene]) -> list[Scene]:
     return [surface.scene for surface in find_surfaces(scenes)]
 
 
-def find_surfaces(scenes: Sequence[Scene], join: bool = True) -> list[Surface]:
-    found = {number: Surface(scene, [number]) for number, scene in enumerate(scenes)}
-    for cluster in clusters(scenes) if join else ():
+def find_surfaces(scenes: Sequence[Scene]) -> list[Surface]:
+    found = dict(enumerate(Surface.lone(scenes)))
+    for cluster in clusters(scenes):
         files = [scenes[number] for number in cluster.members]
         # Only scenes that overlap can be told to be of two dates.
         dates = np.array(mosaics(files) if cluster.are_stacked.any() else [0] * len(files))
@@ -59,7 +54,7 @@ def find_surfaces(scenes: Sequence[Scene], join: bool = True) -> list[Surface]:
                 scene, members = joined_scene(files, places), cluster.members[list(places)].tolist()
                 for number in members:
                     del found[number]
-                found[min(members)] = Surface(scene, members)
+                found[min(members)] = Surface.of(scene, members, scenes)
     return [found[number] for number in sorted(found)]
 
 

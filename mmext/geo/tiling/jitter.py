@@ -1,17 +1,20 @@
 """Moves tiles at random, and keeps the surveyed area and the objects around each tile."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import shapely
 from rasterio import Affine, features
 
-from mmext.geo.io.geometry import polygonal
+from mmext.geo.io.geometry import apply_affine, polygonal
 from mmext.geo.io.grid import Grid, Window
+from mmext.geo.io.pieces import Pieces
+from mmext.geo.io.scene import Scene
 from mmext.geo.labels.label_source import Objects
 
 from .tile_index import instances_in
-from .windows import as_boxes, meeting, pairs_meeting
+from .windows import as_boxes, by_region, meeting, pairs_meeting
 
 _TRIES = 8  # A tile that finds no new place in this many stays where it is.
 
@@ -47,10 +50,13 @@ def jitter_arrays(layout: SceneLayout, reach: int) -> dict[str, np.ndarray]:
 
 
 def _pieces(area: shapely.Geometry, windows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    pieces = np.full(len(windows), None)
-    for tile in np.flatnonzero(wanted):
-        col, row, width, height = windows[tile].tolist()
-        pieces[tile] = polygonal(shapely.clip_by_rect(area, col, row, col + width, row + height))
+    pieces, tiles = np.full(len(windows), None), np.flatnonzero(wanted)
+    for rows, near in by_region(windows[tiles], area):
+        for tile in tiles[rows]:
+            col, row, width, height = windows[tile].tolist()
+            pieces[tile] = polygonal(
+                shapely.clip_by_rect(near, col, row, col + width, row + height)
+            )
     return pieces
 
 
@@ -101,6 +107,18 @@ class Jitter:
             right = np.maximum.reduceat(col + width, starts)
             shapes += list(shapely.box(col[starts], row[starts], right, (row + height)[starts]))
         return shapely.union_all(shapes).simplify(0)
+
+    def covered_pieces(
+        self, tiles: np.ndarray, windows: np.ndarray, pieces: Pieces
+    ) -> Iterator[tuple[Scene, shapely.Geometry]]:
+        """Like ``covered``, in each file's own pixels: a surface may misplace those a little."""
+        tree = shapely.STRtree(as_boxes(windows))
+        for number, frame in enumerate(shapely.box(*pieces.frames.T)):
+            if len(rows := np.sort(tree.query(frame))):
+                scene, col, row = pieces[number]
+                area: shapely.Geometry = polygonal(self.covered(tiles[rows], windows[rows]) & frame)
+                if not area.is_empty:
+                    yield scene, apply_affine(area, (1, 0, -col, 0, 1, -row))
 
     def unsurveyed_pixels(self, tile: int, window: Window) -> np.ndarray | None:
         if (piece := self._shape('surveyed', tile)) is None:

@@ -8,12 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
+from mmext.geo.io.geometry import polygonal
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.scene import Scene
 
 _TOUCH = 0.02  # In pixels. A tile that reaches this far into an area only touches it.
 _LEAST_GAIN = 0.05  # A moved tile must add this share of its area to what other tiles cover.
 _LEAST_SIDE = 32
+_FEW_VERTICES, _REGION = 1000, 24  # The latter is in windows a side.
 
 
 def tile_count(length: int, size: int, overlap: int) -> int:
@@ -101,6 +103,23 @@ def as_boxes(windows: np.ndarray) -> np.ndarray:
 def meeting(windows: np.ndarray, area: shapely.Geometry) -> np.ndarray:
     shapely.prepare(area)
     return shapely.intersects(area, as_boxes(windows))
+
+
+def by_region(
+    windows: np.ndarray, area: shapely.Geometry
+) -> Iterator[tuple[np.ndarray, shapely.Geometry]]:
+    """Groups of rows, each with the part of ``area`` within a window's size of those windows.
+
+    An area over thousands of files has too many vertices to go through for each window.
+    """
+    if not len(windows) or shapely.get_num_coordinates(area) <= _FEW_VERTICES:
+        yield np.arange(len(windows)), area
+        return
+    side = int(windows[:, 2:].max())
+    regions = np.unique(windows[:, :2] // (side * _REGION), axis=0, return_inverse=True)[1].ravel()
+    for rows in np.split(np.argsort(regions, kind='stable'), np.bincount(regions).cumsum()[:-1]):
+        low, high = windows[rows, :2].min(axis=0) - side, windows[rows, :2].max(axis=0) + 2 * side
+        yield rows, polygonal(shapely.clip_by_rect(area, *low, *high))
 
 
 def clear_of(windows: np.ndarray, grid: Grid, barred: shapely.Geometry) -> np.ndarray:

@@ -1,0 +1,113 @@
+"""Moves the labels of a surface's files onto it, and makes one object of what several show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import shapely
+
+from .io.geometry import apply_affine, polygonal, whole
+from .io.scene import Scene
+from .io.surface import Surface
+from .labels.aoi import within
+from .labels.label_source import Objects
+from .stitching.seams import GAP, Sightings, groups, similarity_of
+from .targets.boxes import area, centres, touching
+
+_GROWN = np.array([-1, -1, 1, 1])
+_NEAR = 2  # Pixels by which a point may miss a file that shows it.
+
+
+def surface_objects(surface: Surface, by_file: Sequence[Objects], min_visible: float) -> Objects:
+    """``by_file`` has the objects of each of ``surface.members``, in that file's pixels."""
+    if len(by_file) == 1:
+        return by_file[0]
+    counts = [len(part.labels) for part in by_file]
+    pairs = zip(by_file, surface.shifts, strict=True)
+    objects = Objects.joined([_shifted(part, shift) for part, shift in pairs if len(part.labels)])
+    if objects.ids is None:
+        return objects
+    # A label file that several files share gives each of them the same label.
+    _, firsts, rows = np.unique(objects.ids, return_index=True, return_inverse=True)
+    seen_by = defaultdict[int, set[int]](set)
+    for row, piece in zip(rows, np.repeat(np.arange(len(counts)), counts), strict=True):
+        seen_by[row].add(piece)
+    objects, frames = objects.take(firsts), surface.scene.pieces.frames
+    kept = np.ones(len(firsts), bool)
+    for group in groups(_alike(objects, seen_by, frames), seen_by):
+        kept[group] = False
+        kept[_merge(objects, np.array(group))] = True
+    return _without_gaps(objects.take(kept), surface.scene, min_visible)
+
+
+def _shifted(objects: Objects, shift: Sequence[float]) -> Objects:
+    scale, offset = np.tile((shift[0], shift[4]), 2), np.tile((shift[2], shift[5]), 2)
+    outlines = shapely.transform(apply_affine(objects.outlines, shift), lambda xy: xy.round(4))
+    return replace(objects, boxes=(objects.boxes * scale + offset).round(4), outlines=outlines)
+
+
+def _alike(objects: Objects, seen_by: dict[int, set[int]], frames: np.ndarray) -> np.ndarray:
+    """The pairs of labels that may be one object, the most alike first."""
+    pieces_near = np.bincount(touching(objects.boxes + _GROWN * GAP, frames)[0])
+    rows = np.flatnonzero(pieces_near > 1)
+    assert objects.clipped is not None
+    at_seams = Sightings(objects.boxes[rows], objects.labels[rows], objects.clipped[rows])
+    one, other, similarity = similarity_of(at_seams, at_seams)
+    order = np.lexsort((other, one, -similarity))
+    pairs = rows[np.column_stack([one, other])[order[one[order] < other[order]]]]
+    middles = centres(objects.boxes)
+
+    def is_in_sight(row: int, of: int) -> bool:
+        """A point's box is made up. Two points on either side of a seam are two objects."""
+        near = frames[list(seen_by[of])] + _GROWN * _NEAR
+        is_inside = ((near[:, :2] <= middles[row]) & (middles[row] <= near[:, 2:])).all(axis=1)
+        return objects.outlines[row] is not None or bool(is_inside.any())
+
+    are_apart = shapely.distance(*objects.outlines[pairs.T]) > GAP
+    fits = [is_in_sight(a, b) and is_in_sight(b, a) for a, b in pairs.tolist()]
+    return pairs[np.array(fits, bool) & ~are_apart]
+
+
+def _merge(objects: Objects, group: np.ndarray) -> int:
+    """Returns the row of the group that now has the whole object."""
+    boxes, outlines, clipped = objects.boxes[group], objects.outlines[group], objects.clipped
+    assert clipped is not None and objects.areas is not None
+    best = int(group[np.lexsort((-area(boxes), clipped[group], objects.crowd[group]))[0]])
+    if not clipped[best]:
+        return best
+    around = np.r_[boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)]
+    outlines = polygonal(outlines[shapely.is_geometry(outlines)])
+    if np.allclose(shapely.area(outlines), area(shapely.bounds(outlines))):  # They are boxes.
+        outline = shapely.box(*around)
+    elif (outline := shapely.union_all(outlines)).geom_type != 'Polygon':
+        # Each part was drawn up to its own side of the seam.
+        closed = outline.buffer(GAP / 2, join_style='mitre').buffer(-GAP / 2, join_style='mitre')
+        outline = polygonal((outline | closed) & shapely.box(*around))
+    objects.areas[best] *= outline.area / max(objects.outlines[best].area, 1e-9)
+    objects.boxes[best], objects.outlines[best] = around, outline
+    return best
+
+
+def _without_gaps(objects: Objects, scene: Scene, min_visible: float) -> Objects:
+    """Cuts objects at the gaps. At the outer edge, the tiles do so."""
+    ground = scene.pieces.outline()
+    shapely.prepare(ground)
+    at_edge = ~shapely.covers(ground, shapely.box(*(objects.boxes + _GROWN * GAP / 2).T))
+    gaps = whole(scene.grid) - ground
+    shapely.prepare(gaps)
+    shapes = shapely.box(*objects.boxes.T)
+    is_cut = shapely.intersects(gaps, shapes) & ~shapely.touches(gaps, shapes)
+    is_point = ~shapely.is_geometry(objects.outlines)
+    # Only at an edge may another scene have more of an object.
+    objects = replace(objects, clipped=objects.clipped & at_edge | is_cut & ~is_point)
+    cut = within(objects.take(is_cut), ground, min_visible, cut=True)
+    assert objects.ids is not None and cut.ids is not None
+    rows = objects.ids.searchsorted(cut.ids)
+    objects.crowd[rows], is_cut[rows] = cut.crowd, False
+    areas = ~is_point[rows]  # A point keeps its box, whose centre is its place.
+    objects.boxes[rows[areas]], objects.outlines[rows[areas]] = (
+        cut.boxes[areas],
+        cut.outlines[areas],
+    )
+    return objects.take(~is_cut)
