@@ -34,11 +34,11 @@ def colour(label: int) -> str:
     return to_hex(hsv_to_rgb((label * 0.618034 % 1, saturation, brightness)))
 
 
-def default_palette(classes: Sequence) -> list[tuple[int, ...]]:
+def default_palette(classes: Sequence) -> list[tuple[int, int, int]]:
     """Red, green and blue from 0 to 255 for each class. The background is a light grey."""
     labels = count()
     names = ('whitesmoke' if name == 'background' else colour(next(labels)) for name in classes)
-    return [tuple(round(255 * share) for share in to_rgb(name)) for name in names]
+    return [(round(255 * r), round(255 * g), round(255 * b)) for r, g, b in map(to_rgb, names)]
 
 
 def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:

@@ -80,6 +80,30 @@ class Imagery:
         placed = all(scene.grid.crs for scene in self.scenes)
         return [pixel_metres(scene.grid) for scene in self.scenes] if placed else []
 
+    @property
+    def facts(self) -> dict[str, str]:
+        """For the user."""
+        sizes = Counter((scene.grid.width, scene.grid.height) for scene in self.scenes)
+        (width, height), *_ = sizes.most_common(1)[0]
+        types = ' and '.join(sorted({str(scene.dtype) for scene in self.scenes}))
+        metres = sorted(set(self.metres))
+        span = ' to '.join(f'{side:g}' for side in dict.fromkeys(metres[:1] + metres[-1:]))
+        often, order = (
+            'most often ' * (len(sizes) > 1),
+            ' (blue, green, red first)' * self.is_colour,
+        )
+        ranges = (self.stretch or {}).get('in_range', ())
+        each = ', and stretched scene by scene' * bool(self.stretch)
+        return {
+            'Scenes': f'{len(self.scenes):,}, {often}of {width:,} x {height:,} px',
+            'Bands': f'{", ".join(map(str, self.bands))}{order}; {types}',
+            'Range': ', '.join(f'{low:g} to {high:g}' for low, high in ranges)
+            or 'as stored' + each,
+            'Resolution': f'{span} m a pixel'
+            if metres
+            else 'unknown, as not all scenes have a CRS',
+        }
+
 
 def _common_tags(paths: list[str], colours: list[tuple], bands: list[Band]) -> tuple:
     """The colour tags of these bands, in the scenes that tag them. Those scenes must agree."""

@@ -26,7 +26,7 @@ from mmext.geo.tiling.windows import pairs_meeting
 from .label_stats import Targets
 
 VAL = 0.2
-_SEEDS, _TRIALS = 20, 15
+_SEEDS, TRIALS = 20, 15
 _TOLERANCE = math.log(1.5)
 EMPTY_RATIO = 0.2
 _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
@@ -77,6 +77,11 @@ def splits(
     yield _pinned(ground.settled(GroundSplit('train', VAL)))
 
 
+def epochs_for(pixels: float) -> int:
+    """``pixels`` are those of an epoch."""
+    return int(np.clip(round(_PIXELS / pixels), *_EPOCHS))
+
+
 def _pinned(split: GroundSplit) -> GroundSplit:
     return split._replace(cell=split.cell or BY_SCENE)
 
@@ -88,7 +93,7 @@ def best_division(
 ) -> Division:
     """Tries several splits: objects cluster, so some seeds starve a part or a class."""
     trials = []
-    for split in islice(candidates, _TRIALS):
+    for split in islice(candidates, TRIALS):
         train, val = (layouts(split._replace(part=part)) for part in ('train', 'val'))
         trial = Division(split, by_class(train, classes), by_class(val, classes), per_tile(train))
         trials.append(trial)
@@ -206,7 +211,7 @@ class TrainingPlan:
 
     @property
     def epochs(self) -> int:
-        return int(np.clip(round(_PIXELS / (self._tiles * self.tile_pixels)), *_EPOCHS))
+        return epochs_for(self._tiles * self.tile_pixels)
 
     @property
     def max_per_img(self) -> int:

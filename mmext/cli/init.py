@@ -27,11 +27,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         '--labels',
         required=True,
         action='append',
-        help="a file, a glob, or a pattern such as '{dir}/{stem}.json'; may be given several times",
+        help="a raster or vector file, a glob, or a pattern such as '{dir}/{stem}.json'; may be "
+        'given several times',
     )
     add('-o', '--output', required=True, metavar='CONFIG', help='the .py file to write')
     add(
-        '--model', help='a config to start from, as in mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py'
+        '--task',
+        choices=('boxes', 'segment'),
+        help='a box for each object, or a class for each pixel; by default from the labels',
+    )
+    add(
+        '--unlabelled',
+        choices=('background', 'ignore'),
+        help='for --task segment: the ground between polygons; ignored if they cover nearly all',
+    )
+    add(
+        '--model',
+        help='an mmdet or mmseg config to start from, as in '
+        'mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
     )
     add('--label-field', help="the labels' attribute that has their class")
     add('--label-crs', help="the labels' CRS, if their file does not state it, or 'pixels'")
@@ -63,9 +76,10 @@ def run(args: argparse.Namespace) -> int:
         size = int(size) if positive_number(size, '--point-size').is_integer() else size
     if args.resolution is not None:
         positive_number(args.resolution, '--resolution')
+    from mmext.autoconfig.base_model import try_out
     from mmext.autoconfig.config_text import config_text
-    from mmext.autoconfig.project import InitOptions, Project, try_out
-    from mmext.autoconfig.summary import advice, findings
+    from mmext.autoconfig.project import Project
+    from mmext.autoconfig.recipe import InitOptions
     from mmext.geo.labels.label_file import checked_label_crs
 
     checked_label_crs(args.label_crs, '--label-crs')
@@ -73,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
         args.scenes,
         args.labels,
         **{name: vars(args)[name] for name in ('model', *_LABEL_OPTIONS, 'aoi', 'resolution')},
+        task=args.task,
+        unlabelled=args.unlabelled,
         point_size=size,
         bands=args.bands and [band for part in args.bands for band in part],
         pretrained=not args.no_pretrained,
@@ -87,13 +103,14 @@ def run(args: argparse.Namespace) -> int:
     with atomic_write(output, 'Make room, and try again.') as partial:
         partial.write_text(text, encoding='utf-8')
 
-    for name, fact in findings(project).items():
+    for name, fact in project.recipe.facts.items():
         print(textwrap.fill(fact, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
-    for note in advice(project):
+    for note in project.recipe.notes:
         print(f'\n{textwrap.fill(note, 100)}')
-    checkpoint = Path('work_dirs', output.stem, f'epoch_{project.plan.epochs}.pth')
+    checkpoint = Path('work_dirs', output.stem, f'epoch_{project.recipe.tiles.epochs}.pth')
     print(f'\nWrote {output}. Next:\n  mmext train {shlex.quote(str(output))}')
-    print(f'  mmext predict {shlex.join(map(str, (output, checkpoint)))} SCENES... -o map.gpkg')
+    model = shlex.join(map(str, (output, checkpoint)))
+    print(f'  mmext predict {model} SCENES... -o {project.recipe.output}')
     if args.aoi:
         print('To map beyond the aoi, add --everywhere.')
     return 0

@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import shapely
@@ -18,7 +18,8 @@ from mmext.geo.tiling.windows import as_boxes
 _BLOCK = 2048  # A scene is put together this many pixels a side at a time.
 
 
-class ClassTile(NamedTuple):
+@dataclass(frozen=True)
+class ClassTile:
     """Its pixels are compressed, since the first rank holds all tiles of a validation."""
 
     scene_id: int
@@ -51,7 +52,8 @@ class ClassMaps:
     """One scene. Both of its maps have ``NO_CLASS`` wherever it is not scored."""
 
     def __init__(self, tiles: Sequence[ClassTile]) -> None:
-        self.tiles, (self.id, _, self.grid, self.mosaic, *_) = tiles, tiles[0]
+        self.tiles, first = tiles, tiles[0]
+        self.id, self.grid, self.mosaic = first.scene_id, first.grid, first.mosaic
         self._windows = np.array([tile.window for tile in tiles])
         self._tree = shapely.STRtree(as_boxes(self._windows))
         self._scored_elsewhere: shapely.Geometry = NOWHERE

@@ -64,18 +64,3 @@ def _raise_caps(model: dict, plan: TrainingPlan) -> None:
     if queries := (model.get('rpn_head') or {}).get('num_proposals'):  # So does Sparse R-CNN.
         model['rpn_head']['num_proposals'] = queries = max(queries, plan.max_per_img)
         test_cfg['rcnn']['max_per_img'] = queries
-
-
-def changes(base: dict, wanted: dict) -> dict:
-    """What a config must say on top of ``base`` to have ``wanted``."""
-    found = {}
-    for key, value in wanted.items():
-        was = base.get(key)
-        if key in base and was == value:
-            continue
-        if isinstance(value, dict) and isinstance(was, dict):
-            is_replaced = set(was) - set(value) - {'_scope_'}
-            value = dict(_delete_=True, **value) if is_replaced else changes(was, value)
-        if value != {}:
-            found[key] = value
-    return found

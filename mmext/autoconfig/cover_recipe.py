@@ -1,0 +1,178 @@
+"""Decides on a segmentor, and on the classes and tiles for a label raster or for polygons."""
+
+import copy
+import math
+
+import numpy as np
+
+from mmext.adapter.pictures import default_palette
+from mmext.core.nested import dicts_in
+from mmext.geo.labels.class_values import BACKGROUND, background_of
+from mmext.geo.labels.label_paths import label_patterns
+from mmext.geo.labels.legend import Legend, read_legend
+from mmext.geo.mask_tiles import MaskTiles
+from mmext.geo.targets.mask_source import MaskOptions, MaskSource
+
+from .base_model import Base, changes, choose_weights
+from .cover_plan import CoverSample, unscored
+from .label_stats import ONE_CLASS, Targets
+from .plan import Division, epochs_for
+from .recipe import Brief, Recipe, Tiles
+from .source_text import Code, Noted
+
+_BATCH_SIZE = 4
+_EMPTY_RATIO = 0.5
+_ALL = 0.98  # Polygons that cover this share leave only slivers.
+_COLOURS = dict(
+    type='PhotoMetricDistortion',
+    brightness_delta=20,
+    contrast_range=(0.75, 1.25),
+    saturation_range=(0.7, 1.3),
+    hue_delta=10,
+)
+
+
+def for_raster(brief: Brief) -> Recipe:
+    request = brief.request
+    if request.unlabelled or request.label_field:
+        raise ValueError(
+            f'--unlabelled and --label-field are for polygons, and {request.labels[0]} is a raster: '
+            'leave them out. Its nodata is ignored, and its other values are the classes.'
+        )
+    patterns = label_patterns('', request.labels)
+    return _for_legend(brief, read_legend(patterns, brief.imagery.scenes, request.label_crs))
+
+
+def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
+    """``cover`` is the share of the ground that they cover, or 0 if they stand apart."""
+    request, classes, notes = brief.request, list(targets.classes), []
+    is_named = background_of(classes) is not None
+    if len(classes) == 1 and (cover > _ALL or request.unlabelled == 'ignore'):
+        raise ValueError(
+            f'the polygons of {request.labels[0]} are all of the class {classes[0]!r}, and leave no '
+            'background to tell it from: give the attribute that has their class as --label-field, '
+            'or give --task boxes'
+        )
+    if is_named and request.unlabelled == 'ignore':
+        raise ValueError(
+            f'{request.labels[0]} has the class {BACKGROUND!r}, which takes in the ground between '
+            'the polygons: rename it, or leave out --unlabelled'
+        )
+
+    ignores = request.unlabelled == 'ignore' if request.unlabelled else cover and len(classes) > 1
+    if ignores and not is_named:
+        notes.append('The ground between the polygons is ignored (see --unlabelled).')
+    else:
+        classes[:0] = [BACKGROUND] * (not is_named)
+        remedy = 'outline the ground that was surveyed, and give it as --aoi'
+        if len(classes) > 2:
+            remedy += (
+                '. If the polygons are only samples of their classes, give --unlabelled ignore'
+            )
+        notes.append(
+            f'The ground between the polygons is taught as {BACKGROUND}. If some of it was never '
+            f'labelled, {remedy}.'
+        )
+    if ONE_CLASS in classes and not request.label_field:
+        notes.append(
+            f'All polygons are one class, {ONE_CLASS!r}. Rename it in the config, or take classes '
+            'from a field with --label-field.'
+        )
+    return _for_legend(brief, Legend(tuple(classes), (), default_palette(classes), notes, {}))
+
+
+def _for_legend(brief: Brief, legend: Legend) -> Recipe:
+    request, imagery, surveyed, given = brief
+    naming = dict(classes=legend.classes, values=legend.values or None, class_map=legend.class_map)
+    reading = {name: vars(request)[name] for name in ('label_field', 'label_crs', 'label_layer')}
+    options = MaskOptions(label_patterns('', request.labels), **naming, **reading)  # type: ignore[arg-type]
+    source = MaskSource(options, imagery.scenes, surveyed)
+    sample = CoverSample.take(source, imagery.scenes, len(legend.classes))
+    division = sample.division(request.earlier_split)
+
+    size = sample.tile_size
+    filters = dict(empty_ratio=_EMPTY_RATIO) if background_of(legend.classes) is not None else None
+    split = dict(part='train', **division.split.options)
+    cutting = dict(
+        aoi=request.aoi, split=split, tile_size=size, filter_cfg=filters, cache=dict(size=0)
+    )
+    labelled = dict(**naming, **reading, **imagery.view._asdict(), **cutting)
+    count = len(MaskTiles(request.scenes, request.labels, **labelled))
+    # Heads that pool a whole tile cannot normalise a last batch of one.
+    batch_size, drop_last = min(_BATCH_SIZE, count), bool(given)
+    steps = count // batch_size if drop_last else math.ceil(count / batch_size)
+    epochs = epochs_for(count * size**2)
+
+    base = given or Base.builtin('segment')
+    model = _fitted(base.config['model'], imagery.channels, len(legend.classes))
+    weights = choose_weights(model['backbone'], request.pretrained, base.scales_pixels)
+    values = dict(values=Noted(legend.values, 'In the labels, and in the map.'))
+    return Recipe(
+        base,
+        changes(base.config['model'], model),
+        Tiles(division.split, size, 2 * size, size // 4, batch_size, steps, epochs, drop_last),
+        why_overlap='Tiles are blended there, so that the map has no seams.',
+        dataset=dict(
+            type='CachedRasterSegDataset',
+            metainfo=dict(
+                classes=legend.classes, **values if legend.values else {}, palette=legend.palette
+            ),
+            class_map=legend.class_map and Code(repr(legend.class_map)),
+        ),
+        train_dataset=dict(filter_cfg=Noted(filters, 'At most this share is all background.'))
+        if filters
+        else {},
+        val_batch_size=1,
+        load_labels=dict(type='LoadAnnotations'),
+        colours=_COLOURS,
+        pack=dict(type='PackSegInputs'),
+        metrics=[dict(type='SceneIoUMetric')],
+        facts={
+            'Labels': source.summary,
+            **_shares(legend, sample, division),
+            'Model': f'{model["decode_head"]["type"]} on {model["backbone"]["type"]}, for {epochs} '
+            f'epochs of {steps:,} steps',
+            'Weights': weights,
+        },
+        notes=[*source.warnings, *legend.notes, *_advice(legend, division)],
+        output='map.tif',
+    )
+
+
+def _fitted(base: dict, channels: int, classes: int) -> dict:
+    model, own = copy.deepcopy(base), Base.builtin('segment').config['model']
+    swaps = bool((model.get('data_preprocessor') or {}).get('bgr_to_rgb'))
+    model['data_preprocessor'] = dict(own['data_preprocessor'], channels=channels, bgr_to_rgb=swaps)
+    if checkpoint := model.get('pretrained'):  # The older way to name a backbone's weights.
+        model['backbone']['init_cfg'] = dict(type='Pretrained', checkpoint=checkpoint)
+        model['pretrained'] = None
+    for part in dicts_in(model):
+        if 'num_classes' in part:
+            part['num_classes'] = classes
+        if part.get('class_weight'):  # They are for other classes.
+            part['class_weight'] = None
+    if 'loss_decode' in model['decode_head']:
+        model['decode_head']['loss_decode'] = own['decode_head']['loss_decode']
+    return model
+
+
+def _shares(legend: Legend, sample: CoverSample, division: Division) -> dict[str, str]:
+    pairs = zip(legend.classes, sample.pixels / sample.pixels.sum(), strict=True)
+    val = division.val.sum() / (division.train.sum() + division.val.sum())
+    return {
+        'Classes': ', '.join(f'{name} ({100 * share:.3g}%)' for name, share in pairs),
+        'Split': f'{1 - val:.0%} of the labelled pixels to train on, {val:.0%} to validate on',
+    }
+
+
+def _advice(legend: Legend, division: Division) -> list[str]:
+    names, notes = np.array(legend.classes, object), []
+    if untrained := names[division.untrained].tolist():
+        notes.append(
+            f'All labels of {untrained} fall to validation, so they cannot be learned. Label more.'
+        )
+    if untested := names[unscored(division)].tolist():
+        notes.append(
+            f'No label of {untested} falls to validation, so they get no score. Label more.'
+        )
+    return notes

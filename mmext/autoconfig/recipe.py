@@ -1,0 +1,87 @@
+"""What ``mmext init`` is asked for, and what a task has decided for its config."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import shapely
+from mmengine.config import Config
+
+from mmext.geo.io.view import Band
+from mmext.geo.labels.label_file import LabelOptions
+from mmext.geo.tiling.split import GroundSplit
+
+from .base_model import Base
+from .imagery import Imagery
+
+
+@dataclass(frozen=True)
+class InitOptions:
+    """The arguments of ``mmext init``. Paths start from the working folder."""
+
+    scenes: list[str]
+    labels: list[str]
+    task: Literal['boxes', 'segment'] | None = None
+    unlabelled: Literal['background', 'ignore'] | None = None
+    model: str | None = None
+    label_field: str | None = None
+    label_crs: str | None = None
+    label_layer: str | None = None
+    point_size: float | None = None
+    bands: list[Band] | None = None
+    aoi: str | None = None
+    resolution: float | None = None
+    pretrained: bool = True
+    replaces: str | None = None  # The config whose split is to be kept.
+
+    @property
+    def label_options(self) -> LabelOptions:
+        return LabelOptions(self.label_field, False, self.label_crs, self.label_layer)
+
+    @property
+    def earlier_split(self) -> GroundSplit | None:
+        if self.replaces:
+            with suppress(Exception):  # It may be any Python file.
+                dataset = Config.fromfile(self.replaces).train_dataloader.dataset
+                return GroundSplit.checked(dataset.split)
+        return None
+
+
+class Brief(NamedTuple):
+    """What any task starts from."""
+
+    request: InitOptions
+    imagery: Imagery
+    surveyed: list[shapely.Geometry] | None  # The aoi in each scene.
+    given: Base | None  # The --model.
+
+
+class Tiles(NamedTuple):
+    split: GroundSplit  # With part='train'.
+    train_size: int
+    size: int  # For validation and predicting.
+    overlap: int
+    batch_size: int
+    steps: int  # Of an epoch.
+    epochs: int
+    drop_last: bool = False
+
+
+@dataclass
+class Recipe:
+    """Its dicts and lists are parts of a config, whose values may be ``Noted``."""
+
+    base: Base
+    model: dict  # What differs from the base's.
+    tiles: Tiles
+    why_overlap: str
+    dataset: dict  # The type, and the options for the labels.
+    train_dataset: dict  # Further options, for training alone.
+    val_batch_size: int
+    load_labels: dict
+    colours: dict
+    pack: dict
+    metrics: list
+    facts: dict[str, str]  # For the user, as are the notes.
+    notes: list[str]
+    output: str  # A name for the map.
