@@ -23,16 +23,19 @@ class ImageryHook(Hook):
     def __init__(self) -> None:
         self.datasets: dict[str, Sequence[BaseTileDataset]] = {}  # By mode.
         self._imagery: TrainedImagery | None = None
+        self._has_no_record = False  # Such weights are older than surfaces.
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
+        self._has_no_record = self._imagery is None
 
     def _restore(self, mode: str) -> Sequence[BaseTileDataset]:
         """Returns the mode's datasets, set to stretch their scenes as in training."""
         datasets = self.datasets.get(mode, ())
-        if self._imagery:
-            for dataset in datasets:
-                self._imagery.restore(stretch_of(dataset))
+        for stretch in filter(None, map(stretch_of, datasets)):
+            stretch.by_file = self._has_no_record
+            if self._imagery:
+                self._imagery.restore(stretch)
         return datasets
 
     def before_val(self, runner: Runner) -> None:
@@ -40,7 +43,7 @@ class ImageryHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         if not runner.iter:  # Drop the record that came with load_from: this run has other data.
-            self._imagery = None
+            self._imagery, self._has_no_record = None, False
         datasets = self._restore('train')
         # Now, since the first save may be the one that a pre-emption leaves only seconds for.
         if runner.rank == 0:
@@ -51,9 +54,9 @@ class ImageryHook(Hook):
             self._imagery.put_into(checkpoint['meta'])
 
     def before_test(self, runner: Runner) -> None:
+        datasets = self._restore('test')
         if not (trained := self._imagery):
             return
-        datasets = self._restore('test')
         for dataset in datasets if trained.encoding != UNSTATED else ():
             encodings = {trained.encoding: 'the training imagery', **dataset.encodings}
             refuse_mixed(encodings, wanted=trained.encoding)

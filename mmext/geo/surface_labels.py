@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import shapely
 
+from .cache.reader import SceneReader
 from .io.geometry import apply_affine, polygonal, whole
 from .io.scene import Scene
 from .io.surface import Surface
@@ -17,6 +19,7 @@ from .targets.boxes import area, centres, touching
 
 _GROWN = np.array([-1, -1, 1, 1])
 _NEAR = 2  # Pixels by which a point may miss a file that shows it.
+_NOISE = 0.25  # Of the pixels' spread. A mean difference above this is another picture.
 
 
 def surface_objects(surface: Surface, by_file: Sequence[Objects], min_visible: float) -> Objects:
@@ -36,8 +39,12 @@ def surface_objects(surface: Surface, by_file: Sequence[Objects], min_visible: f
     objects, frames = objects.take(firsts), surface.scene.pieces.frames
     kept = np.ones(len(firsts), bool)
     for group in groups(_alike(objects, seen_by, frames), seen_by):
-        kept[group] = False
-        kept[_merge(objects, np.array(group))] = True
+        kept[group], best = False, _merge(objects, np.array(group))
+        kept[best], seen_by[best] = True, set().union(*(seen_by[row] for row in group))
+    rows, pieces = touching(np.tile(centres(objects.boxes), 2), frames).tolist()
+    for row in {row for row, piece in zip(rows, pieces, strict=True) if piece not in seen_by[row]}:
+        if kept[row] and _is_hidden(objects.boxes[row], surface.scene, min(seen_by[row])):
+            objects.crowd[row] = True
     return _without_gaps(objects.take(kept), surface.scene, min_visible)
 
 
@@ -87,6 +94,19 @@ def _merge(objects: Objects, group: np.ndarray) -> int:
     objects.areas[best] *= outline.area / max(objects.outlines[best].area, 1e-9)
     objects.boxes[best], objects.outlines[best] = around, outline
     return best
+
+
+def _is_hidden(box: np.ndarray, surface: Scene, piece: int) -> bool:
+    """Whether another picture covers a piece's object, as when a car has left between flights."""
+    (file, col, row), frame = surface.pieces[piece], surface.pieces.frames[piece]
+    bounds = np.r_[np.floor(box[:2]), np.ceil(box[2:])].astype(int) + _GROWN * _NEAR
+    left, top, right, bottom = bounds.clip(np.tile(frame[:2], 2), np.tile(frame[2:], 2)).tolist()
+    with suppress(OSError):  # The damage is reported when a tile is read there.
+        size = right - left, bottom - top
+        own = np.nan_to_num(SceneReader(file).read((left - col, top - row, *size)).astype(float))
+        shown = np.nan_to_num(SceneReader(surface).read((left, top, *size)))
+        return bool(abs(own - shown).mean() > _NOISE * own.std(axis=(0, 1)).mean())
+    return False
 
 
 def _without_gaps(objects: Objects, scene: Scene, min_visible: float) -> Objects:

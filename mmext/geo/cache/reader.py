@@ -22,6 +22,7 @@ BLOCK_WIDTH, BLOCK_HEIGHT, PIXEL_BYTES, DECODED_BYTES, VERSION, REMOTE = range(6
 _KEPT = 4096
 # Where pieces overlap, these outrank any distance from a piece's edge.
 _IS_VALID, _HAS_CONTENT = 1 << 29, 1 << 28
+_DEEPEST = (1 << 14) - 1
 
 
 class FilePart(NamedTuple):
@@ -117,7 +118,7 @@ class SceneReader:
         xs = np.arange(col, col + width, dtype=np.int32)
         ys = np.arange(row, row + height, dtype=np.int32)
         across, down = np.minimum(xs + 1, grid.width - xs), np.minimum(ys + 1, grid.height - ys)
-        merit = np.minimum.outer(down, across)
+        merit = np.outer(down.clip(max=_DEEPEST), across.clip(max=_DEEPEST))
         planes = np.ascontiguousarray(pixels.transpose(2, 0, 1))  # Far faster to reduce.
         white = np.iinfo(pixels.dtype).max if pixels.dtype.kind == 'u' else 0
         merit += (planes.any(axis=0) & (planes != white).any(axis=0)) * np.int32(_HAS_CONTENT)

@@ -47,7 +47,7 @@ class Surface(NamedTuple):
             return areas[self.members[0]]
         pairs = zip(self.members, self.shifts, strict=True)
         parts = np.array([apply_affine(areas[number], shift) for number, shift in pairs])
-        if not self.scene.warped:
+        if not self.scene.pieces.scenes[0].warped:
             return shapely.union_all(parts).simplify(0)
         # Warped files meet only to within rounding.
         grown = shapely.union_all(shapely.buffer(parts, _HAIRLINE / 2, join_style='mitre'))

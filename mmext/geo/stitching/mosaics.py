@@ -74,6 +74,29 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
     Scenes that meet form a mosaic, unless it would then hold two dates of the same ground. A scene
     that meets several dates of its neighbour joins the date with the most similar path.
     """
+    if len(scenes) == 1:
+        return [0]
+    # File by file, since two surfaces are two dates if any of their pieces are.
+    owners = [n for n, scene in enumerate(scenes) for _ in range(len(scene.pieces) or 1)]
+    files = [file for scene in scenes for file in scene.pieces.scenes or [scene]]
+    dates, meetings = _relations(files, owners)
+    words = [set(re.findall(r'[^\W_]+', '/'.join(file_name(s.path).parts[-3:]))) for s in scenes]
+    meetings.sort(key=lambda pair: (-len(words[pair[0]] & words[pair[1]]), pair))
+    group_of = [{number} for number in range(len(scenes))]
+    for a, b in meetings:
+        small, large = sorted((group_of[a], group_of[b]), key=len)
+        if small is not large and all(dates[number].isdisjoint(large) for number in small):
+            large |= small
+            for number in small:
+                group_of[number] = large
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
+
+
+def _relations(
+    scenes: Sequence[Scene], owners: list[int]
+) -> tuple[dict[int, set[int]], list[tuple[int, int]]]:
+    """For each owner of files, those that are other dates. And the pairs of owners that meet."""
     borders = Borders([scene.grid for scene in scenes])
 
     @cache
@@ -89,25 +112,15 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
     for place, near in enumerate(borders.near):
         for other in near:
             pairs = product(borders.scenes_in[place], borders.scenes_in[other])
-            for a, b in ((a, b) for a, b in pairs if a < b):
+            for a, b in ((a, b) for a, b in pairs if owners[a] < owners[b]):
                 grids = scenes[a].grid, scenes[b].grid
                 coincide = frames_coincide(place, other) and _is_mostly(valid(a), valid(b), *grids)
                 if coincide and not _are_one_picture(scenes[a], scenes[b]):
-                    dates[a].add(b)
-                    dates[b].add(a)
+                    dates[owners[a]].add(owners[b])
+                    dates[owners[b]].add(owners[a])
                 else:
-                    meetings.append((a, b))
-    words = [set(re.findall(r'[^\W_]+', '/'.join(file_name(s.path).parts[-3:]))) for s in scenes]
-    meetings.sort(key=lambda pair: (-len(words[pair[0]] & words[pair[1]]), pair))
-    group_of = [{number} for number in range(len(scenes))]
-    for a, b in meetings:
-        small, large = sorted((group_of[a], group_of[b]), key=len)
-        if small is not large and all(dates[number].isdisjoint(large) for number in small):
-            large |= small
-            for number in small:
-                group_of[number] = large
-    firsts: dict[int, int] = {}
-    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
+                    meetings.append((owners[a], owners[b]))
+    return dates, meetings
 
 
 def mosaic_ids(scenes: Sequence[Scene]) -> list[int]:
@@ -150,8 +163,6 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
             for chip, at in ((scene, start), (other, start - corner))
         )
         errors, spread = ours - theirs, ours.std(axis=(0, 1)).mean()
-        if not spread and scene.pieces and other.pieces:  # Two dates may have the same gap.
-            return False
         is_noise = abs(errors.mean()) <= abs(errors).mean() / 4 and abs(errors).max() <= spread
         return bool(is_noise and abs(errors).mean() <= _JPEG_NOISE * spread)
     return False
@@ -159,8 +170,6 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
 
 def _valid_area(scene: Scene) -> shapely.Geometry:
     """Two swaths of one pass share a frame, and each has nodata where the other has pixels."""
-    if scene.pieces:
-        return scene.pieces.outline()
     reader, grid = SceneReader(scene), scene.grid
     xs, ys = (np.linspace(0, side, _SAMPLES + 1) for side in (grid.width, grid.height))
     cells = np.array([(x0, y0, x1, y1) for y0, y1 in pairwise(ys) for x0, x1 in pairwise(xs)])
