@@ -138,7 +138,7 @@ class PolygonSource(LabelSource):
         self._classes = Classes([*names, _IGNORED], targets)
         need_field = self._options.need_field or bool(class_map)
         self._options = self._options._replace(need_field=need_field, mapped=self._classes.mapped)
-        self._numbers, self._has_file = np.array([*numbers, NO_CLASS]), False
+        self._mask_numbers, self._has_file = np.array([*numbers, NO_CLASS]), False
 
     def polygons(self, scene: Scene) -> ClassPolygons | None:
         """None for a scene that no file labels: that does not make it background."""
@@ -146,7 +146,7 @@ class PolygonSource(LabelSource):
         objects = self.objects(scene)
         if not self._has_file:
             return None
-        numbers = np.where(objects.crowd, NO_CLASS, self._numbers[objects.labels])
+        numbers = np.where(objects.crowd, NO_CLASS, self._mask_numbers[objects.labels])
         uncovered = NO_CLASS if self._background is None else self._background
         return ClassPolygons.of(objects.outlines, numbers, uncovered, scene.grid)
 

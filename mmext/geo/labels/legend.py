@@ -45,8 +45,8 @@ def read_legend(
     rasters = rasters_of(patterns, scenes, crs)
     survey = RasterSurvey.of(scenes, rasters)
     files = list({raster.name: raster for own in rasters for raster in own}.values())
-    names: dict[int | str, str] = {}
-    colours: dict[int | str, Colour] = {}
+    names: dict = {}
+    colours: dict = {}
     for raster in files[:_MOST_FILES]:
         stated = _stated(raster.file.path)
         names, colours = stated[0] | names, stated[1] | colours
