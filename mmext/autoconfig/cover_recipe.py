@@ -130,7 +130,7 @@ def _for_legend(brief: Brief, legend: Legend) -> Recipe:
         facts={
             'Labels': source.summary,
             **_shares(legend, sample, division),
-            'Model': f'{model["decode_head"]["type"]} on {model["backbone"]["type"]}, for {epochs} '
+            'Model': f'{_last_head(model)["type"]} on {model["backbone"]["type"]}, for {epochs} '
             f'epochs of {steps:,} steps',
             'Weights': weights,
         },
@@ -146,14 +146,22 @@ def _fitted(base: dict, channels: int, classes: int) -> dict:
     if checkpoint := model.get('pretrained'):  # The older way to name a backbone's weights.
         model['backbone']['init_cfg'] = dict(type='Pretrained', checkpoint=checkpoint)
         model['pretrained'] = None
+    before = _last_head(model).get('num_classes')
     for part in dicts_in(model):
         if 'num_classes' in part:
             part['num_classes'] = classes
-        if part.get('class_weight'):  # They are for other classes.
-            part['class_weight'] = None
-    if 'loss_decode' in model['decode_head']:
-        model['decode_head']['loss_decode'] = own['decode_head']['loss_decode']
+        if weights := part.get('class_weight'):
+            # They are for other classes. Mask2Former has one more, for queries that find nothing.
+            has_spare = before and len(weights) == before + 1
+            part['class_weight'] = [1.0] * classes + [weights[-1]] if has_spare else None
+    # A list of losses belongs to a head that gives each its own inputs.
+    if isinstance(_last_head(model).get('loss_decode'), dict):
+        _last_head(model)['loss_decode'] = own['decode_head']['loss_decode']
     return model
+
+
+def _last_head(model: dict) -> dict:
+    return heads[-1] if isinstance(heads := model['decode_head'], list) else heads
 
 
 def _shares(legend: Legend, sample: CoverSample, division: Division) -> dict[str, str]:

@@ -26,16 +26,15 @@ class BalancedDiceLoss(nn.Module):
         ignore_index: int = NO_CLASS,
     ) -> torch.Tensor:
         """``logits`` is N x C x H x W. ``weight`` has a number for each pixel, as from OHEM."""
+        # In float32, since the sums would overflow under AMP.
+        logits, labels = logits.float().flatten(2), labels.flatten(1)[:, None]
         if logits.shape[1] == 1:  # Its softmax is then the sigmoid.
             logits = torch.cat([torch.zeros_like(logits), logits], dim=1)
-        counted = (labels != ignore_index) * (1.0 if weight is None else weight)
-        # In float32, since the sums would overflow under AMP.
-        shares = logits.float().softmax(dim=1) * counted[:, None]
-        classes = torch.arange(logits.shape[1], device=labels.device)[:, None, None]
-        is_true = labels[:, None] == classes
+        counted = (labels != ignore_index) * (1.0 if weight is None else weight.view_as(labels))
+        shares = logits.softmax(dim=1) * counted
+        is_true = labels == torch.arange(logits.shape[1], device=labels.device)[:, None]
         hits, predicted, true = (
-            pixels.sum(dim=(0, 2, 3))
-            for pixels in (shares * is_true, shares, counted[:, None] * is_true)
+            pixels.sum(dim=(0, 2)) for pixels in (shares * is_true, shares, counted * is_true)
         )
         losses = (1 - 2 * hits / (predicted + true).clamp(min=1)) * (true > 0)
         return self.loss_weight * losses.sum() / (true > 0).sum().clamp(min=1)

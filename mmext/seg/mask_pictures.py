@@ -38,7 +38,7 @@ class _Painter:
         self._colours = np.zeros((NO_CLASS + 1, 4))
         palette = metainfo.get('palette') or default_palette(self._names)
         for label, (name, rgb) in enumerate(zip(self._names, palette, strict=False)):
-            self._colours[label] = *np.divide(rgb, 255), 0 if name == 'background' else 0.55
+            self._colours[label] = *np.divide(rgb, 255), 0 if name == 'background' else 0.45
         self._shown: set[int] = set()
 
     def paint(self, axes: Axes, mask: np.ndarray) -> None:

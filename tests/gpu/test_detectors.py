@@ -8,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from mmdet.structures.mask import encode_mask_results
+from mmengine.config import Config
 
 from mmext.evaluation.coco import mask_encoding
 from tests.support.operators import CASES, IS_COMPILED, forward_and_backward, supplied
@@ -55,3 +56,25 @@ def test_mask_encoding(monkeypatch):
     masks = noise < torch.tensor([0.5, 0, 1, 0.02])[:, None, None]
     for given in (masks, masks.float(), masks.transpose(1, 2), masks[:0], masks[:1, :1]):
         assert list(mask_encoding.encode_masks(given.cuda())) == encode_mask_results(given)
+
+
+@pytest.mark.gpu("A segmentor trains with `--amp`, and its map is the CPU's")
+@pytest.mark.skipif(
+    not (find_spec('rasterio') and find_spec('mmseg')), reason='needs the seg extra'
+)
+def test_land_cover(tmp_path):
+    import rasterio
+
+    from tests.support.cover import seg_config, write_cover
+
+    write_cover(tmp_path, piece=64)
+    Config(seg_config(tmp_path) | dict(runner_type='ResilientRunner')).dump(tmp_path / 'c.py')
+    mmext, maps = (sys.executable, '-m', 'mmext'), []
+    output_of(*mmext, 'train', tmp_path / 'c.py', '--amp')
+    assert float(log_text(tmp_path / 'run').rpartition('mIoU: ')[2].split()[0]) > 85
+    for flags in ([], ['--devices', 'cpu']):
+        inputs = (tmp_path / name for name in ('c.py', 'run/epoch_3.pth', 'scenes'))
+        output_of(*mmext, 'predict', *inputs, '-o', tmp_path / 'map.tif', *flags)
+        with rasterio.open(tmp_path / 'map.tif') as result:
+            maps.append(result.read())
+    assert (maps[0] == maps[1]).mean() > 0.995
