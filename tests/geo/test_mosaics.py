@@ -18,6 +18,7 @@ from mmext.adapter.ground_hook import TrainedGround
 from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.autoconfig.label_stats import Targets
 from mmext.autoconfig.plan import TrainingPlan
+from mmext.engine.recovery.sample_guard import try_to_load
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.resample import resampled, with_size
@@ -250,8 +251,10 @@ def test_a_damaged_piece_is_named_and_spoils_only_its_tiles(tmp_path, pixels):
     dataset = tiles(tmp_path, 'pieces/*', tile_size=64)
     (tmp_path / 'pieces/190_77.tif').write_bytes(b'II*\0')
     assert dataset[0]['img'].all()
-    with pytest.raises(OSError, match=r'^\S*190_77\.tif'):
-        dataset[-1]
+    index = windows_of(dataset).index((128, 128, 64, 64))  # Two of its columns are in that file.
+    failure = try_to_load(dataset, index)
+    assert dataset.get_data_info(index)['img_path'].endswith('101_77.tif')
+    assert failure.file.endswith('190_77.tif') and '190_77.tif: cannot read' in failure.traceback
 
 
 def test_remote_pieces_are_read_ahead(tmp_path, pixels, server):
@@ -367,6 +370,32 @@ def test_pieces_score_as_their_scene(tmp_path):
 
     whole = score('a.tif')
     assert score('pieces/*') == whole and any(0.1 < figure < 0.9 for figure in whole.values())
+
+
+@pytest.mark.parametrize('labels', ['all.json', '{stem}.json'])
+@pytest.mark.parametrize('joined', ['none', 'some'])
+def test_scenes_that_stay_apart_still_count_each_object_once(tmp_path, labels, joined):
+    trees = {(50, 10, 75, 30): 200, (110, 40, 135, 75): 220, (20, 50, 40, 70): 180}
+    pixels, shapes = painted(trees, 180, 120), shapely.box(*np.transpose(list(trees)))
+    frames = cut_up(tmp_path, pixels, (0, 60, 120, 180), (0, 60, 120))
+    write_part(tmp_path / '120_0.tif', pixels.astype(np.int16), 120, 0, 60, 60)
+    write_labels(tmp_path / 'all.json', shapes)
+    for stem, frame in frames.items():
+        write_labels(tmp_path / f'{stem}.json', [own for t in shapes if (own := t & frame).area])
+    options = dict(scenes='*.tif', ann_file=labels, overlap=24, mosaic=joined == 'some')
+    config = config_for(tmp_path, **options) | dict(test_evaluator=dict(type='SceneF1Metric'))
+    runner = build(tmp_path / 'run', config)
+    figures = runner.test()
+    assert len(runner.test_dataloader.dataset.readers) == (2 if joined == 'some' else 6)
+    assert [figures[f'f1/{name}'] for name in ('hits', 'false_alarms', 'misses')] == [3, 0, 0]
+
+
+def test_a_sweep_decodes_few_pieces_twice(tmp_path):
+    cut_up(tmp_path, painted({}, 1536, 1536), range(0, 1537, 128), range(0, 1537, 128))
+    dataset = tiles(tmp_path, tile_size=100, cache=dict(size='1MiB'))  # Under half of it.
+    for index in mmext.TileSampler(dataset, seed=0):
+        dataset[index]
+    assert 144 <= dataset.cache_counters()['misses'] < 1.4 * 144
 
 
 def test_a_model_gets_the_stretch_that_it_was_trained_with(tmp_path):

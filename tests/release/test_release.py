@@ -106,7 +106,7 @@ def test_threshold_and_imagery_are_read_whole():
     assert dict(Threshold.of(checkpoint)._asdict(), version=1) == dict(
         was['mmext_score_thr'], f1=None
     )
-    imagery = dict(was['mmext_imagery'], encoding=((1, 0),), heeds_all_masks=False)
+    imagery = dict(was['mmext_imagery'], encoding=((1, 0),), heeds_all_masks=False, by_file=True)
     assert dict(TrainedImagery.of(checkpoint['meta'])._asdict(), version=1) == imagery
 
 

@@ -235,7 +235,8 @@ def _culprit(dataset: Samples, index: int, error: BaseException) -> tuple[str, s
     )
     held = [value for value in values if isinstance(value, dict) and value.get('img_path')]
     record = held[-1] if held else _record(dataset, index)
-    file = without_tokens(str(record.get('img_path') or f'sample {index}'))
+    path = getattr(error, 'scene_name', None) or record.get('img_path')
+    file = without_tokens(str(path or f'sample {index}'))
     return file, f'{file} {record.get("sample_idx", "")}'
 
 

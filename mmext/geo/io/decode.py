@@ -33,6 +33,10 @@ class _NoBlockOffset(Exception):
     """
 
 
+class UnreadableScene(OSError):
+    scene_name = ''  # On a surface, it need not be the file that the tile is named after.
+
+
 def decode(scene: Scene, window: Window, max_open: int) -> np.ndarray:
     if scene.layers:
         layers = [decode(layer, window, max_open) for layer in scene.layers]
@@ -90,9 +94,11 @@ def _naming_faults(scene: Scene, window: Window) -> Iterator[None]:
             'looks right in other programs, convert it with gdal_translate.'
         )
     if fault:
-        raise OSError(
+        failure = UnreadableScene(
             f'{scene.name}: cannot read the window (col, row, width, height) = {window}; {fault}'
         )
+        failure.scene_name = scene.name
+        raise failure
 
 
 def _lane(scene: Scene, window: Window) -> int:
