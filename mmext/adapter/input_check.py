@@ -140,7 +140,7 @@ def check_values(
     if outside.any():
         fact += f'. Channel {outside.argmax() + 1} is mostly outside its range'
     if outside.any() or dimmer > _ODD:
-        return InputWarning('values', f'{fact}. Check its detections by eye')
+        return InputWarning('values', f'{fact}. Check its map by eye')
     return None
 
 

@@ -1,8 +1,9 @@
-"""Detect objects in whole scenes, and write them as a map."""
+"""Map the objects or the land cover of whole scenes."""
 
 import argparse
 import signal
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mmext.core.options import share
@@ -32,7 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add('checkpoint', help='the trained weights')
     add('scenes', nargs='+', help='files, folders, globs, URLs or .txt lists')
-    add('-o', '--output', required=True, help='a .gpkg, .geojson, .fgb, .parquet or .csv file')
+    add(
+        '-o',
+        '--output',
+        required=True,
+        help='a .gpkg, .geojson, .fgb, .parquet or .csv file; for segmentation also map.tif, '
+        'or {stem}.tif for a map of each scene',
+    )
     add('--format', choices=_FORMATS, help="by default that of the output's name")
     add(
         '--score-thr',
@@ -42,12 +49,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add('--boxes', action='store_true', help='write boxes, also for a mask model')
     add('--points', action='store_true', help="write the objects' centres")
-    add('--picture', metavar='FILE', help='also draw the detections on the scenes, as .png or .jpg')
+    add('--picture', metavar='FILE', help='also draw the map with its imagery, as .png or .jpg')
     area = parser.add_mutually_exclusive_group()
     area.add_argument('--aoi', help="map only this area, instead of the config's aoi")
     area.add_argument('--everywhere', action='store_true', help="pass over the config's aoi")
-    add('--separate', action='store_true', help='give an object once for each scene that shows it')
-    add('--merge-dates', action='store_true', help='give it once, even if several dates show it')
+    add(
+        '--separate',
+        action='store_true',
+        help='map each file by itself, with no tile across its edge',
+    )
+    add('--merge-dates', action='store_true', help='map ground once, even if several dates show it')
     add('--as-is', action='store_true', help='do not compare the scenes with the training imagery')
     add('--resume', action='store_true', help='go on from where a run with this output has ended')
     add(
@@ -82,9 +93,9 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print('mmext predict: stopped. The same command with --resume goes on.', file=sys.stderr)
         return 128 + signal.SIGINT
-    print(f'Wrote {outcome.detections} detections to {args.output}')
     if args.picture:
-        print(f'A picture of them: {args.picture}')
+        print(f'A picture of the map: {args.picture}')
+    print(outcome.summary)
     if outcome.skipped:
         print(
             f'mmext predict: {outcome.skipped} of the scenes are left out, in whole or in part: '
@@ -110,7 +121,9 @@ def _lead(args: argparse.Namespace, config: 'Config', process: PredictProcess) -
         leader = Leader(store) if store else None
         try:
             with importing(args):
-                from mmext.inference.predictor import Predictor
+                from mmext.inference.predictor import Predictor, parts_for
+
+                parts_for(config)
 
             return Predictor(_request(args, config), progress).complete(leader, process.sharers)
         finally:
@@ -124,8 +137,11 @@ def _lead(args: argparse.Namespace, config: 'Config', process: PredictProcess) -
 
 def _help(args: argparse.Namespace, config: 'Config', process: PredictProcess) -> None:
     with importing(args):
-        from mmext.inference.predictor import assist
+        from mmext.inference.predictor import assist, parts_for
         from mmext.inference.task_queue import Helper
+
+        with suppress(ImportError, ValueError):  # The first process reports that.
+            parts_for(config)
 
     try:
         with process.store() as store:

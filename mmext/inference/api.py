@@ -1,4 +1,4 @@
-"""Whole scenes in, georeferenced detections out."""
+"""Whole scenes in, a map out."""
 
 import copy
 import os
@@ -34,7 +34,7 @@ def predict_scenes(
     as_is: bool = False,
     merge_dates: bool = False,
 ) -> int:
-    """Detect objects in ``scenes``, write them to ``output``, and return how many there are.
+    """Map ``scenes`` to ``output``. Returns the number of features, or of pixels with a class.
 
     It runs ``mmext predict`` in this process, and the options are that command's flags.
     ``progress`` is called with the number of tiles done and the total.
@@ -53,4 +53,4 @@ def predict_scenes(
     share(score_thr, 'score_thr')
     config = copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
     request = PredictRequest.of(dict(arguments, config=config))
-    return Predictor(request, report_tiles).complete().detections
+    return Predictor(request, report_tiles).complete().size

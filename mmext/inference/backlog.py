@@ -1,5 +1,6 @@
 """Which tasks of a run are done. They end in any order, and are merged in their own."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress, count
 
@@ -41,23 +42,26 @@ class Backlog:
         self.done += len(task.tiles)
 
     def in_order(self, skipped: Skipped) -> Iterator[bytes | None]:
-        """Each scene's detections and ``END_OF_SCENE``. None while the next task is not done."""
+        """Each scene's results and ``END_OF_SCENE``. None while the next task is not done."""
         places, read = count(), 0
         for planned in self._planned:
-            tiles, unread, fault = 0, 0, ''
+            tiles, unread, errors = Counter[int](), Counter[int](), dict[int, str]()  # By piece.
             for task, place in zip(self._tasks_in(planned), places, strict=False):
                 # The journal cannot tell: it may have the result of a run that is not resumed.
                 while self._is_due[place]:
                     yield None
-                detections, faults = self.journal.get(task.key)
-                tiles, unread = tiles + len(task.tiles), unread + len(faults)
-                fault = fault or ''.join(faults[:1])
+                stored, faults = self.journal.get(task.key)
+                tiles.update(task.pieces)
+                for piece, error in faults:
+                    unread[piece] += 1
+                    errors.setdefault(piece, error)
                 self.passed_on += len(task.tiles)
-                yield detections
-            read += tiles - unread
-            if unread:
-                text = f'{unread:,} of its {tiles:,} tiles are left out. {fault}'
-                skipped.add(planned.number, OSError(text))
+                yield stored
+            read += tiles.total() - unread.total()
+            for piece, error in errors.items():
+                text = f'{unread[piece]:,} of its {tiles[piece]:,} tiles are left out. {error}'
+                skipped.add(planned.recipe.kept[piece], OSError(text))
+            # Not after the last END_OF_SCENE, when the map may be complete.
+            if planned is self._planned[-1] and skipped.reasons and not read:
+                raise skipped.all_of_them()
             yield END_OF_SCENE
-        if skipped.reasons and not read:
-            raise skipped.all_of_them()

@@ -1,132 +1,69 @@
-"""The trained model, with the settings that decide what it finds in a tile."""
+"""A model of mmdet, whose result for a tile is its detections."""
 
-import hashlib
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable
 from functools import partial
-from pprint import pformat
 
 import mmdet.models  # noqa: F401  (A helper imports it while it waits for the leader.)
-import torch
+import numpy as np
+import shapely
 from mmdet.structures import DetDataSample
-from mmengine.config import Config, ConfigDict
-from mmengine.device import get_device
 from mmengine.model import BaseModel
-from mmengine.registry import init_default_scope
-from mmengine.runner import load_checkpoint
-from torch import nn
 
-from mmext.adapter.trained_imagery import TrainedImagery
-from mmext.compat.heads import check_num_classes
-from mmext.compat.pipelines import refuse_to_drop_bands
-from mmext.engine.checkpoint.weights import check_class_names, load_fitting
-from mmext.engine.models import build_model, model_options
+from mmext.det.caps import Caps
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
+from mmext.geo.io.geometry import apply_affine, mask_outline
+from mmext.geo.stitching.merge import EDGE, as_detections, cut_by_scene, on_valid_pixels, reaching
+from mmext.geo.stitching.tile_results import ROW, TileResults
+from mmext.geo.tiling.windows import Tiling
 
-from .tasks import digest
-from .tile_source import TileSource
-
-_TRIAL_SIDE = 192
-_STRIDE = 61  # A trial compares only every 61st number of a layer's output.
-_TOLERANCE = 1e-3
-
-
-class Detector:
-    def __init__(self, config: Config, checkpoint: str, score_thr: float, boxes_only: bool) -> None:
-        init_default_scope(config.get('default_scope') or 'mmdet')
-        self.tiles, self.boxes_only = TileSource(config), boxes_only
-        classes = self.tiles.example.metainfo.get('classes')
-        self.model, self.classes, stored = _load_trained(config, checkpoint, classes)
-        self.imagery = TrainedImagery.of(stored.get('meta', {}))
-        if self.imagery:
-            self.tiles.follow(self.imagery)
-        self.validated = stored_thr = Threshold.of(stored)
-        self.kept_threshold = stored_thr if score_thr is DEFAULT_SCORE_THR else None
-        self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else score_thr)
-        self.on_cpu = get_device() == 'cpu'
-        self.settings = {
-            'checkpoint': self._weights_digest(),
-            'model': _digest_of(model_options(config)),
-            'test_dataloader': _digest_of(
-                dict(self.tiles.options, batch_size=self.tiles.batch_size)
-            ),
-            '--score-thr': str(self.score_thr),
-            '--boxes': str(boxes_only),
-        }
-
-    def _weights_digest(self) -> str:
-        weights = hashlib.blake2b(digest_size=16)
-        for tensor in self.model.state_dict().values():
-            if isinstance(tensor, torch.Tensor):
-                weights.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
-        return weights.hexdigest()
+from .request import PredictRequest
+from .trained_model import TestStep, TrainedModel
 
 
-def _digest_of(options: dict) -> str:
-    """Ignores the order of the keys, which differs in the config's copy in the work folder."""
-    return digest(pformat(ConfigDict(options).to_dict()))
+class Detector(TrainedModel):
+    scope, sample_type = 'mmdet', DetDataSample
+
+    def __init__(self, request: PredictRequest) -> None:
+        super().__init__(request)
+        given, self._boxes_only = request.score_thr, request.boxes_only
+        self.validated = Threshold.of(dict(meta=self.meta))
+        self.kept_threshold = self.validated if given is DEFAULT_SCORE_THR else None
+        self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else given)
+        self.settings |= {'--score-thr': str(self.score_thr), '--boxes': str(self._boxes_only)}
+
+    def step_of(self, replica: BaseModel) -> TestStep:
+        return partial(Caps(replica, self.score_thr, is_scored=False).run, replica.test_step)
+
+    def postprocess(self, samples: Iterable[tuple[int, DetDataSample]], tiling: Tiling) -> bytes:
+        rules = tiling, self.score_thr, not self._boxes_only
+        results = [_detections(sample, tile, *rules) for tile, sample in samples]
+        return TileResults.joined(results).to_bytes()
 
 
-def _load_trained(
-    config: Config, path: str, classes: Sequence | None
-) -> tuple[BaseModel, list, dict]:
-    """Returns the model in eval mode, the classes (given, or else stored), and the checkpoint."""
-    model = build_model(model_options(config))
-    stored = load_fitting(model, path, partial(load_checkpoint, model, path, map_location='cpu'))
-    if not (names := check_class_names(path, stored, classes)):
-        raise ValueError(
-            f'neither the config nor {path} names the classes: '
-            "give the dataset metainfo=dict(classes=('tree',))"
+def _detections(
+    sample: DetDataSample, tile: int, tiling: Tiling, score_thr: float, with_outlines: bool
+) -> TileResults:
+    """A weak detection is left out unless it could be part of a strong one."""
+    found, valid_bits = as_detections(sample.pred_instances), sample.get('valid_bits')
+    col, row, width, height = sample.window
+    boxes, is_strong = found.boxes, found.scores >= np.float32(score_thr)
+    placed = boxes + np.tile((col, row), 2)
+    cut = cut_by_scene(boxes, sample.window, sample.scene[1:], valid_bits)
+    matters = is_strong | cut | reaching(placed, tiling.sole_part(tile), 2 * EDGE)
+    kept = np.flatnonzero(
+        matters & np.isfinite(boxes).all(axis=1) & on_valid_pixels(found, valid_bits)
+    )
+
+    rows, outlines = np.empty(len(kept), ROW), np.full(len(kept), None)
+    for name, column in dict(box=boxes, score=found.scores, label=found.labels, cut=cut).items():
+        rows[name] = column[kept]
+    rows['tile'] = tile
+    if with_outlines and 'masks' in sample.pred_instances:
+        needed = (is_strong | cut | reaching(boxes, (0, 0, width, height), EDGE + 1))[kept]
+        masks = sample.pred_instances.masks[kept[needed].tolist()].cpu().numpy()
+        shapes = np.array([mask_outline(mask) for mask in masks], object)
+        shapes = apply_affine(shapes, (1, 0, col, 0, 1, row))
+        outlines[needed] = np.where(
+            shapely.is_empty(shapes), np.array(None), shapely.to_wkb(shapely.buffer(shapes, 0))
         )
-    check_num_classes(model, [names])
-    refuse_to_drop_bands(model)
-    return model.to(get_device()).eval(), list(map(str, names)), stored
-
-
-def try_channels_last(model: BaseModel, channels: int) -> bool:
-    """A CPU's convolutions are about 1.5 times as fast if a pixel's channels lie side by side.
-
-    But some code reads a tensor's memory as if they did not, with an error or with a wrong result.
-    So the model keeps that layout only if no layer's output changes on a trial tile.
-    """
-    if not (convolutions := [m for m in model.modules() if isinstance(m, nn.Conv2d)]):
-        return False
-    for module in model.modules():
-        if type(module).__module__.startswith('mmcv.ops'):
-            module.register_forward_pre_hook(_contiguous_inputs)
-    with suppress(Exception):  # A real tile will show whatever is wrong with the model itself.
-        usual = _trial(model, channels)
-        _set_layout(convolutions, torch.channels_last)
-        pairs = zip(usual, _trial(model, channels), strict=True)
-        if all((one - other).abs().max() <= _TOLERANCE * one.abs().max() for one, other in pairs):
-            return True
-    _set_layout(convolutions, torch.contiguous_format)
-    return False
-
-
-def _set_layout(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:
-    for convolution in convolutions:
-        convolution.weight.data = convolution.weight.data.clone(memory_format=layout)
-
-
-def _contiguous_inputs(module: nn.Module, inputs: tuple) -> tuple:
-    return tuple(arg.contiguous() if isinstance(arg, torch.Tensor) else arg for arg in inputs)
-
-
-def _trial(model: BaseModel, channels: int) -> list[torch.Tensor]:
-    """The layers' outputs for a tile of noise, which is the same in every process."""
-    outputs = []
-
-    def record(module: nn.Module, inputs: tuple, output: torch.Tensor) -> None:
-        if output.numel():
-            outputs.append(output.flatten()[::_STRIDE].clone())
-
-    noise = torch.Generator().manual_seed(0)
-    shape = _TRIAL_SIDE, _TRIAL_SIDE
-    image = torch.randint(256, (channels, *shape), generator=noise, dtype=torch.uint8)
-    sample = DetDataSample(metainfo=dict(img_shape=shape, ori_shape=shape, scale_factor=(1.0, 1.0)))
-    with ExitStack() as hooks, torch.no_grad():
-        for layer in (m for m in model.modules() if isinstance(m, nn.Conv2d | nn.Linear)):
-            hooks.enter_context(layer.register_forward_hook(record))
-        model.test_step(dict(inputs=[image], data_samples=[sample]))
-    return outputs
+    return TileResults(rows, outlines)

@@ -1,4 +1,4 @@
-"""A picture of the detections on their scenes. Scenes that meet make one panel."""
+"""A picture of a map, with its imagery. Scenes that meet make one panel."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import shapely
-from matplotlib.colors import to_rgb
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from rasterio import Affine
 from scipy.sparse import coo_array
@@ -22,59 +22,105 @@ from mmext.geo.io.grid import Grid
 from mmext.geo.io.resample import resampled
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name
+from mmext.geo.io.surface import pieces_of
+from mmext.geo.stitching.blending import NO_CLASS, Slices
 from mmext.geo.stitching.features import Features
+from mmext.geo.stitching.mosaics import mosaics
 from mmext.geo.stitching.seams import Borders
+from mmext.geo.stitching.sheets import layer_on
+from mmext.geo.writers.geotiff import MapKey
 
 _MOST_PANELS = 9
 _LEAST_SIDE, _MOST_SIDE = 900, 3000  # Of the whole picture, in pixels.
 _SHIFT = 3  # OpenCV takes coordinates with this many bits after the point.
 
 
-def draw_map(
+def draw_objects(
     features: Callable[[], Iterator[Features]],
     scenes: Sequence[Scene],
     classes: Sequence[str],
     path: Path,
 ) -> None:
-    groups = _adjoining(scenes)
-    group_of = {scene: number for number, group in enumerate(groups) for scene in group}
-    counts = Counter(dict.fromkeys(range(len(groups)), 0))
+    groups = adjoining(scenes)
+    group_of = {f: g for s, g in zip(scenes, groups, strict=True) for f in pieces_of(s).scenes}
+    counts = Counter(dict.fromkeys(groups, 0))
     for batch in features():
-        counts[group_of[batch.scene]] += len(batch.shapes)
-    chosen = [number for number, _ in counts.most_common(_MOST_PANELS)]
-    columns = math.ceil(math.sqrt(len(chosen)))
-    panels = {number: _Panel(groups[number], columns) for number in chosen}
+        counts[group_of[batch.files[0]]] += len(batch.shapes)
+    panels = _panels(scenes, groups, counts)
     shown: set[int] = set()
     for batch in features():
-        if panel := panels.get(group_of[batch.scene]):
+        if panel := panels.get(group_of[batch.files[0]]):
             shown.update(batch.labels.tolist())
             panel.draw(batch)
-
-    height, width = np.max([panel.pixels.shape[:2] for panel in panels.values()], axis=0)
-    rows = math.ceil(len(chosen) / columns)
-    figure = Figure((max(6, columns * (width + 30) / 100), rows * (height + 50) / 100 + 0.7))
-    for place, (number, panel) in enumerate(panels.items(), 1):
-        first, *others = groups[number]
-        name = file_name(first.path).name + f' and {len(others)} more' * bool(others)
-        axes = figure.add_subplot(rows, columns, place)
-        show(axes, panel.pixels, f'{counts[number]:,} detections in {name}')
-    title = f'The {len(chosen)} of {len(groups)} areas that have the most detections'
-    save(figure, class_key(classes, shown), path, title * (len(groups) > len(chosen)))
+    views = {
+        group: [(panel.pixels, f'{counts[group]:,} detections in {panel.name}')]
+        for group, panel in panels.items()
+    }
+    title = f'The {len(panels)} of {len(counts)} areas that have the most detections'
+    _save(
+        list(views.values()), class_key(classes, shown), path, title * (len(counts) > len(panels))
+    )
 
 
-def _adjoining(scenes: Sequence[Scene]) -> list[list[Scene]]:
-    borders = Borders([scene.grid for scene in scenes])
+def draw_cover(layers: Path, scenes: Sequence[Scene], key: MapKey, path: Path) -> None:
+    """``layers`` is the folder of the scenes' maps. Each date has a panel of its own."""
+    groups, sizes = adjoining(scenes, mosaics(scenes)), Counter[int]()
+    for scene, group in zip(scenes, groups, strict=True):
+        sizes[group] += scene.decoded_bytes
+    palette = np.full((NO_CLASS + 1, 3), 255, np.uint8)
+    palette[: len(key.colours)] = np.fliplr(key.colours)
+    views, shown = [], set[int]()
+    for group, panel in _panels(scenes, groups, sizes, views=2).items():
+        classes = np.full(panel.pixels.shape[:2], NO_CLASS, np.uint8)
+        for layer in (layer for layer, own in enumerate(groups) if own == group):
+            if part := panel.part_for(scenes[layer].grid):
+                (grid, place), home = part, scenes[layer].grid
+                own = layer_on(layers, layer, home, grid).read((0, 0, grid.width, grid.height))
+                np.copyto(classes[place], own[..., 0], where=classes[place] == NO_CLASS)
+        shown.update(np.unique(classes).tolist())
+        views.append([(panel.pixels, panel.name), (palette[classes], 'Its map')])
+    colours = {
+        key.names[n]: to_hex(np.divide(key.colours[n], 255)) for n in sorted(shown - {NO_CLASS})
+    }
+    title = f'The {len(views)} largest of {len(sizes)} areas'
+    _save(views, colours, path, title * (len(sizes) > len(views)))
+
+
+def adjoining(scenes: Sequence[Scene], dates: Sequence[int] | None = None) -> list[int]:
+    """A number for each scene, the same for those that meet and have the same ``dates``."""
+    borders = Borders([scene.grid for scene in scenes], dates)
     grids, pairs = borders.grids, []
     for number, place in enumerate(borders.place_of):
         frame = whole(grids[place]).buffer(8)
         near = (o for o in borders.near[place] if not moved(frame, grids[place], grids[o]).is_empty)
         pairs += [(number, number), *((number, borders.scenes_in[other][-1]) for other in near)]
     meetings = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))))
-    count, numbers = connected_components(meetings, directed=False)
-    groups: list[list[Scene]] = [[] for _ in range(count)]
-    for scene, number in zip(scenes, numbers, strict=True):
-        groups[number].append(scene)
-    return groups
+    return connected_components(meetings, directed=False)[1].tolist()
+
+
+def _panels(
+    scenes: Sequence[Scene], groups: list[int], weights: Counter[int], views: int = 1
+) -> dict[int, '_Panel']:
+    """Those of the heaviest groups. Each will be shown ``views`` times, side by side."""
+    chosen = [group for group, _ in weights.most_common(_MOST_PANELS // views)]
+    columns = views * math.ceil(math.sqrt(len(chosen)))
+    return {
+        group: _Panel([s for s, own in zip(scenes, groups, strict=True) if own == group], columns)
+        for group in chosen
+    }
+
+
+def _save(
+    panels: list[list[tuple[np.ndarray, str]]], key: dict[str, str], path: Path, title: str
+) -> None:
+    views = [view for panel in panels for view in panel]
+    height, width = np.max([pixels.shape[:2] for pixels, _ in views], axis=0)
+    columns = len(panels[0]) * math.ceil(math.sqrt(len(panels)))
+    rows = math.ceil(len(views) / columns)
+    figure = Figure((max(6, columns * (width + 30) / 100), rows * (height + 50) / 100 + 0.7))
+    for place, view in enumerate(views, 1):
+        show(figure.add_subplot(rows, columns, place), *view)
+    save(figure, key, path, title)
 
 
 class _Panel:
@@ -90,26 +136,34 @@ class _Panel:
         transform = home.transform * Affine.translation(left, top) * Affine.scale(scale)
         self._grid = Grid(width, height, transform, home.crs)
         self.pixels = np.full((height, width, 3), 255, np.uint8)
-        for scene in scenes:
-            with suppress(OSError):  # A scene that is damaged stays white.
-                self._paint(scene)
+        files = [file for scene in scenes for file in pieces_of(scene).scenes]
+        self.name = file_name(files[0].path).name + f' and {len(files) - 1} more' * (len(files) > 1)
+        for reader in map(SceneReader, scenes):
+            for file in pieces_of(reader.scene).scenes:
+                with suppress(OSError):  # A file that is damaged stays white.
+                    self._paint(file, reader)
 
-    def _paint(self, scene: Scene) -> None:
+    def part_for(self, other: Grid) -> tuple[Grid, Slices] | None:
+        """The pixels that ``other`` covers: their grid, and their rows and columns."""
         grid = self._grid
-        frame = between_grids(np.array([whole(scene.grid)]), scene.grid, grid)
+        frame = between_grids(np.array([whole(other)]), other, grid)
         bounds = shapely.bounds(frame)[0].round().clip(0, (grid.width, grid.height) * 2)
         left, top, right, bottom = bounds.astype(int).tolist()
-        if right > left and bottom > top:
-            width, height = right - left, bottom - top
-            origin = grid.transform * Affine.translation(left, top)
-            reader = SceneReader(resampled(scene, Grid(width, height, origin, grid.crs)))
-            pixels = reader.read((0, 0, width, height))
+        if right == left or bottom == top:
+            return None
+        origin = grid.transform * Affine.translation(left, top)
+        return Grid(right - left, bottom - top, origin, grid.crs), np.s_[top:bottom, left:right]
+
+    def _paint(self, file: Scene, stretched_by: SceneReader) -> None:
+        if part := self.part_for(file.grid):
+            grid, place = part
+            reader = SceneReader(resampled(file, grid))
+            pixels = reader.read((0, 0, grid.width, grid.height))
             valid = reader.scene.valid(pixels)[..., None]
-            shown = as_picture(pixels, SceneReader(scene))
-            np.copyto(self.pixels[top:bottom, left:right], shown, where=valid)
+            np.copyto(self.pixels[place], as_picture(pixels, stretched_by), where=valid)
 
     def draw(self, features: Features) -> None:
-        shapes = between_grids(features.shapes, features.scene.grid, self._grid)
+        shapes = between_grids(features.shapes, features.grid, self._grid)
         for label in np.unique(features.labels).tolist():
             rings = shapely.get_rings(shapely.get_parts(shapes[features.labels == label]))
             lines = [

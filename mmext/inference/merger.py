@@ -20,7 +20,8 @@ import torch
 
 from mmext.core.processes import die_with_parent
 from mmext.core.sizes import MIB
-from mmext.geo.writers.output import Draft
+
+from .map_maker import Draft
 
 # Takes the results in order, and writes the map under another name.
 Merge = Callable[[Iterator[bytes]], Draft]

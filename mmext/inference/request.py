@@ -44,6 +44,7 @@ class PredictRequest:
 
 
 class PredictOutcome(NamedTuple):
-    detections: int
+    size: int  # The map's features, or its pixels that have a class.
+    summary: str
     skipped: int  # Scenes, in whole or in part.
     listing: Path  # The file that lists the skipped scenes.

@@ -2,44 +2,42 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import shapely
 
-from mmext.adapter.input_check import (
-    InputMismatch,
-    InputWarning,
-    check_values,
-    gain_to_8_bits,
-    matching_bands,
-    matching_size,
-    needs_8_bits,
-    values_mismatch,
-)
-from mmext.adapter.trained_imagery import TrainedImagery, levels_of
+from mmext.adapter.input_check import InputMismatch
 from mmext.core.atomic_write import atomic_write
 from mmext.core.log import get_logger
 from mmext.core.tokens import without_tokens
+from mmext.geo.cache.reader import SceneReader
 from mmext.geo.indexing import MAX_TILES, count_tiles
+from mmext.geo.io.geometry import NOWHERE
 from mmext.geo.io.network import AT_ONCE
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, is_url, public_name
+from mmext.geo.io.surface import Surface
 from mmext.geo.labels.aoi import MissingAoi, OutsideAoi, surveyed_areas
+from mmext.geo.stitching.mosaics import find_surfaces
+from mmext.geo.tiling.windows import Tiling
 
-from .detector import Detector
+from .fitter import Fitter
 from .request import OnProgress, PredictRequest
-from .tasks import Fit, PlannedScene
-from .tile_source import TileSource
+from .tasks import Fit, PlannedScene, SurfaceRecipe
+from .tile_source import TileSource, assembled
+from .trained_model import TrainedModel
 
 Value = TypeVar('Value')
+Misfits = Callable[[Sequence[Scene]], dict[Scene, ValueError]]
 _EVERYWHERE = 'to map all of the scenes, give --everywhere (aoi=False)'
-_AT_A_TIME = 256
-_UNITS = {255: '0 to 1', 1: '0 to 255', 1 / 257: '0 to 65535'}  # By the gain to 8 bits.
+_AT_A_TIME, _READ_SIDE = 256, 2048
 
 
 class Skipped:
@@ -82,56 +80,138 @@ def aoi_of(request: PredictRequest, tiles: TileSource) -> FilePattern | None:
     return FilePattern.under('', request.aoi) if request.aoi else None
 
 
-def survey(
-    request: PredictRequest,
-    paths: Sequence[str],
-    detector: Detector,
-    skipped: Skipped,
-    progress: OnProgress,
-) -> list[PlannedScene]:
-    tiles = detector.tiles
-    threads = AT_ONCE if any(map(is_url, paths)) else min(8, len(os.sched_getaffinity(0)))
+class SceneSurvey:
+    """Checks each file by itself, and converts the files of a surface together."""
 
-    def for_each(numbers: list[int], action: Callable[[int], Value]) -> dict[int, Value]:
+    def __init__(
+        self,
+        request: PredictRequest,
+        paths: Sequence[str],
+        model: TrainedModel,
+        skipped: Skipped,
+        progress: OnProgress,
+    ) -> None:
+        self._tiles, self._skipped, self._progress = model.tiles, skipped, progress
+        cores = min(8, len(os.sched_getaffinity(0)))
+        self._threads = AT_ONCE if any(map(is_url, paths)) else cores
+        self._files = self._for_each(range(len(paths)), lambda n: model.tiles.describe(paths[n]))
+        self._areas = _areas(request, model.tiles, self._files)
+        self._bands = defaultdict[int, list[int]](list)  # Where they are not the config's.
+        self._fitter = None
+        if model.imagery and not request.as_is:
+            self._fitter = Fitter(model.imagery, model.tiles)
+        elif not request.as_is:
+            get_logger().warning(
+                'The checkpoint does not say what imagery it was trained on, so nothing checks that '
+                'these scenes are like that in resolution, type and bands'
+            )
+
+    def plan(self, joins: bool, misfits: Misfits) -> list[PlannedScene]:
+        """A file that is left out still counts for its surface's grid, so that no tile moves."""
+        surfaces = self._surfaces(joins)
+        needed = sorted(number for surface in surfaces for number in self._near_the_aoi(surface))
+        fits = dict.fromkeys(needed, Fit([], [], None))
+        if fitter := self._fitter:
+            inspected = self._for_each(needed, partial(fitter.inspect, self._files))
+            fits = self._for_each(list(inspected), fitter.fit)
+            fitter.warn(list(fits))
+        errors = misfits([self._files[number] for number in fits])
+        for number in [number for number in fits if self._files[number] in errors]:
+            self._skipped.add(number, errors[self._files[number]])
+            del fits[number]
+
+        planned = self._assemble(surfaces, fits)
+        if damaged := {number for one in planned for number in self._damaged(one)}:
+            planned = self._assemble(surfaces, {n: fits[n] for n in fits.keys() - damaged})
+        return planned
+
+    def _assemble(self, surfaces: list[Surface], fits: dict[int, Fit]) -> list[PlannedScene]:
+        groups: dict[int, tuple[Surface, list[int]]] = {}
+        for surface in surfaces:
+            by_gain = defaultdict(list)  # A tile is converted as a whole.
+            for number in (number for number in surface.members if number in fits):
+                by_gain[fits[number].gain].append(number)
+            for kept in by_gain.values():
+                if any(number in self._areas for number in kept):
+                    groups[kept[0]] = surface, kept
+        planned = self._for_each(list(groups), lambda n: self._planned(*groups[n], fits[n]))
+        return list(planned.values())
+
+    def _surfaces(self, joins: bool) -> list[Surface]:
+        numbers, files = list(self._files), []
+        for number, file in self._files.items():
+            if self._fitter:
+                with suppress(OSError, ValueError):  # It is reported if the file is needed.
+                    file, self._bands[number], _ = self._fitter.with_bands(file)
+            files.append(file)
+        found = find_surfaces(files) if joins else Surface.lone(files)
+        return [one._replace(members=[numbers[n] for n in one.members]) for one in found]
+
+    def _size(self, scene: Scene) -> list[int]:
+        with suppress(InputMismatch):  # Its files are refused one by one.
+            return self._fitter.size(scene)[0] if self._fitter else []
+        return []
+
+    def _near_the_aoi(self, surface: Surface) -> list[int]:
+        """The files that show the aoi, or that the tiles along its edge may reach."""
+        (scene, members, _), shown = surface, [n for n in surface.members if n in self._areas]
+        if len(shown) in (0, len(members)):
+            return shown
+        shrinking = scene.grid.width / (self._size(scene) or [scene.grid.width])[0]
+        frames, reach = shapely.box(*scene.pieces.frames.T), self._tiles.example.tile_size
+        near = shapely.dwithin(frames, self._area(surface, shown), 1.5 * reach * shrinking)
+        return list(compress(members, near))
+
+    def _area(self, surface: Surface, numbers: list[int]) -> shapely.Geometry | None:
+        """The aoi within some files of a surface, in its pixels."""
+        areas = {number: self._areas.get(number, NOWHERE) for number in numbers}
+        if any(area is None for area in areas.values()):
+            return None
+        by_piece = [areas.get(number, NOWHERE) for number in surface.members]
+        return surface._replace(members=list(range(len(by_piece)))).united(by_piece)
+
+    def _planned(self, surface: Surface, kept: list[int], fit: Fit) -> PlannedScene:
+        if surface.scene.pieces:
+            fit = fit._replace(size=self._size(surface.scene))
+        scene, area = assembled(surface, kept, fit.size), self._area(surface, kept)
+        _check_size(scene, self._tiles)
+        if area is not None and fit.size:
+            growth = np.divide(fit.size, (surface.scene.grid.width, surface.scene.grid.height))
+            area = shapely.transform(area, lambda xy: xy * growth)
+        recipe = SurfaceRecipe([(number, self._bands[number]) for number in surface.members], kept)
+        return PlannedScene(scene, recipe, fit, area)
+
+    def _damaged(self, planned: PlannedScene) -> list[int]:
+        """One file's damage could keep a surface from being stretched, and so fail every tile."""
+        with suppress(OSError):
+            if planned.scene.pieces and self._tiles.stretches_as_one:
+                self._tiles.measure(SceneReader(planned.scene))
+            return []
+        files, damaged = (
+            dict(zip(planned.recipe.kept, planned.scene.pieces.scenes, strict=True)),
+            [],
+        )
+        for number, error in _attempts(lambda n: _read_all(files[n]), list(files), self._threads):
+            if error:
+                self._skipped.add(number, error)
+                damaged.append(number)
+        return damaged
+
+    def _for_each(self, numbers: Sequence[int], action: Callable[[int], Value]) -> dict[int, Value]:
         values = {}
-        for done, (number, value) in enumerate(_attempts(action, numbers, threads), 1):
+        for done, (number, value) in enumerate(_attempts(action, numbers, self._threads), 1):
             if isinstance(value, OSError | ValueError):
-                skipped.add(number, value)
+                self._skipped.add(number, value)
             else:
                 values[number] = value
-            progress('Scenes', done, len(numbers))
+            self._progress('Scenes', done, len(numbers))
         if not values:
-            raise skipped.all_of_them()
+            raise self._skipped.all_of_them()
         return values
-
-    scenes = for_each(list(range(len(paths))), lambda number: tiles.describe(paths[number]))
-    areas = _areas(request, tiles, scenes)
-    fits = dict.fromkeys(areas, Fit([], [], None))
-    if detector.imagery and not request.as_is:
-        fitter = Fitter(detector.imagery, tiles)
-        inspected = for_each(list(areas), partial(fitter.inspect, scenes))
-        fits = for_each(list(inspected), fitter.fit)
-        fitter.warn(list(fits))
-    elif not request.as_is:
-        get_logger().warning(
-            'The checkpoint does not say what imagery it was trained on, so nothing checks that '
-            'these scenes are like that in resolution, type and bands'
-        )
-
-    def planned(number: int) -> PlannedScene:
-        fit, area, native = fits[number], areas[number], scenes[number]
-        scene = tiles.describe(native.path, fit) if fit.bands or fit.size else native
-        _check_size(scene, tiles)
-        if area is not None and fit.size:
-            growth = scene.grid.width / native.grid.width, scene.grid.height / native.grid.height
-            area = shapely.transform(area, lambda xy: xy * growth)
-        return PlannedScene(number, scene, fit, area)
-
-    return list(for_each(list(fits), planned).values())
 
 
 def _attempts(
-    action: Callable[[int], Value], numbers: list[int], threads: int
+    action: Callable[[int], Value], numbers: Sequence[int], threads: int
 ) -> Iterator[tuple[int, Value | OSError | ValueError]]:
     def attempt(number: int) -> Value | OSError | ValueError:
         try:
@@ -143,6 +223,12 @@ def _attempts(
         for start in range(0, len(numbers), _AT_A_TIME):
             some = numbers[start : start + _AT_A_TIME]
             yield from zip(some, pool.map(attempt, some), strict=True)
+
+
+def _read_all(file: Scene) -> None:
+    reader = SceneReader(file)
+    for window in Tiling.of(file.grid, _READ_SIDE, 0).windows().tolist():
+        reader.valid_pixels(tuple(window), reader.read(tuple(window)))
 
 
 def _areas(
@@ -170,74 +256,6 @@ def _check_size(scene: Scene, tiles: TileSource) -> None:
         raise ValueError(
             f'{scene.name} ({width:,} x {height:,} pixels) has {count:,} tiles, past the limit of '
             f'{MAX_TILES:,} for a scene: raise tile_size={size}, or give the scene in parts'
+            + ', or --separate'
+            * bool(scene.pieces)
         )
-
-
-class _Inspection(NamedTuple):
-    scene: Scene
-    fit: Fit
-    levels: np.ndarray
-    warnings: list[InputWarning | None]
-
-
-class Fitter:
-    """Call ``inspect`` for all scenes before ``fit``: a dark scene takes its gain from others."""
-
-    def __init__(self, trained: TrainedImagery, tiles: TileSource) -> None:
-        self._trained, self._tiles = trained, tiles
-        self._inspections: dict[int, _Inspection] = {}
-        self._gains: dict[np.dtype, set[float]] = defaultdict(set)
-
-    def inspect(self, scenes: Mapping[int, Scene], number: int) -> None:
-        scene, trained, options = scenes[number], self._trained, self._tiles.example
-        bands, band_warning = matching_bands(scene, trained, bool(options.bands))
-        if bands:
-            scene = self._tiles.describe(scene.path, Fit(bands, [], None))
-        size, size_warning = matching_size(scene, trained)
-        if size and (options.resolution or options.view.gsd):
-            size = []
-        elif size and size_warning:
-            size_warning = size_warning._replace(text=f'{size_warning.text}. It is resampled')
-        try:
-            levels = levels_of(scene)
-        except OSError:  # Other tiles may be readable. The damage is reported when it is met.
-            levels = np.full((3, scene.channels), np.nan)
-        gain = None
-        if needs_8_bits(scene, trained, self._tiles.stretch):
-            gain = gain_to_8_bits(scene.dtype, levels)
-            self._gains[scene.dtype].update([gain] if gain else [])
-        warnings = [band_warning, size_warning]
-        self._inspections[number] = _Inspection(scene, Fit(bands, size, gain), levels, warnings)
-
-    def fit(self, number: int) -> Fit:
-        scene, fit, levels, warnings = self._inspections[number]
-        if needs_8_bits(scene, self._trained, self._tiles.stretch):
-            gain = fit.gain or self._borrowed_gain(scene, levels)
-            fit, unit = fit._replace(gain=gain), _UNITS[gain]
-            text = f'is {scene.dtype}, and the model was trained on uint8: {unit} become that'
-            warnings.append(InputWarning(text, text))
-            levels = levels * gain
-        is_8_bits = bool(fit.gain)
-        warnings.append(check_values(scene, levels, self._trained, self._tiles.stretch, is_8_bits))
-        return fit
-
-    def _borrowed_gain(self, scene: Scene, levels: np.ndarray) -> float:
-        gains = self._gains[scene.dtype]
-        if not np.nan_to_num(levels).any():  # It is blank, or could not be read.
-            return min(gains, default=1)
-        if len(gains) == 1 and levels.min() >= 0 and levels.max() * min(gains) <= 255:
-            return min(gains)
-        raise values_mismatch(
-            scene,
-            f'has {scene.dtype} values of {levels.min():.5g} to {levels.max():.5g}, and the model '
-            'was trained on uint8',
-        )
-
-    def warn(self, numbers: list[int]) -> None:
-        texts = defaultdict(list)
-        for scene, *_, warnings in (self._inspections[number] for number in numbers):
-            for warning in filter(None, warnings):
-                texts[warning.kind].append(f'{scene.name} {warning.text}.')
-        for first, *others in texts.values():
-            more = f' Likewise {len(others)} more of the scenes.' if others else ''
-            get_logger().warning(first + more)

@@ -10,10 +10,11 @@ from mmext.core.log import get_logger
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import is_url
 
-from .detector import Detector
 from .replicas import Replicas
 from .task_queue import POLL_SECONDS, Helper, JobSettings, Leader
-from .tasks import Result, Task
+from .tasks import Result, SurfaceRecipe, Task
+from .tile_source import TileSource
+from .trained_model import TrainedModel
 
 
 def lead(
@@ -43,10 +44,10 @@ def lead(
 
         done = wait(running, POLL_SECONDS if leader else 0.5, FIRST_COMPLETED).done
         ended = {running[future].id: (running.pop(future), future.result()) for future in done}
-        for task, detections in leader.collect() if leader else ():
+        for task, stored in leader.collect() if leader else ():
             is_still_theirs = lent.pop(task.id, None)
-            if detections is not None:
-                ended[task.id] = task, Result(detections)
+            if stored is not None:
+                ended[task.id] = task, Result(stored)
             elif is_still_theirs:
                 handed_back.append(task)
         yield [outcome for key, outcome in ended.items() if key in unfinished]
@@ -54,22 +55,22 @@ def lead(
 
 
 def help_out(
-    helper: Helper, job: JobSettings, detector: Detector, paths: Sequence[str], sharers: int
+    helper: Helper, job: JobSettings, model: TrainedModel, paths: Sequence[str], sharers: int
 ) -> None:
-    differing = [name for name, value in detector.settings.items() if job.settings[name] != value]
+    differing = [name for name, value in model.settings.items() if job.settings.get(name) != value]
     if differing := differing + ['number of scenes'] * (len(paths) != job.scene_count):
         raise ValueError(
             f'this process has another {" and ".join(differing)} than the first: give all machines '
             'the same files and arguments'
         )
-    detector.tiles.open_cache(job.cache_size)
-    scenes, tickets = _Scenes(detector, paths), deque[int]()
+    model.tiles.open_cache(job.cache_size)
+    scenes, tickets = _Scenes(model.tiles, paths, job.recipes), deque[int]()
     running: dict[int, Future[Result]] = {}
-    with closing(Replicas(detector, sharers, job.channels, any(map(is_url, paths)))) as replicas:
+    with closing(Replicas(model, sharers, job.channels, any(map(is_url, paths)))) as replicas:
         while not helper.is_dismissed():
             for ticket in [ticket for ticket, future in running.items() if future.done()]:
-                detections, faults = running.pop(ticket).result()
-                helper.answer(ticket, None if faults else detections)
+                stored, faults = running.pop(ticket).result()
+                helper.answer(ticket, None if faults else stored)
             while len(tickets) + len(running) < replicas.max_tasks:
                 tickets.append(helper.draw_ticket())
             while tickets and (task := helper.task(tickets[0])):
@@ -83,8 +84,11 @@ def help_out(
 class _Scenes:
     """This machine's copies of the scenes. Tasks come scene by scene, so only the last is kept."""
 
-    def __init__(self, detector: Detector, paths: Sequence[str]) -> None:
-        self._tiles, self._paths = detector.tiles, paths
+    def __init__(
+        self, tiles: TileSource, paths: Sequence[str], recipes: list[SurfaceRecipe]
+    ) -> None:
+        self._tiles, self._paths = tiles, paths
+        self._recipes = {recipe.kept[0]: recipe for recipe in recipes}
         self._number, self._has_warned = -1, False
         self._scene: Scene | None = None
 
@@ -92,7 +96,7 @@ class _Scenes:
         if task.number != self._number:
             self._number, self._scene = task.number, None
             try:
-                scene = self._tiles.describe(self._paths[task.number], task.fit)
+                scene = self._tiles.rebuilt(self._recipes[task.number], self._paths, task.fit.size)
                 if scene.id != task.scene_id:
                     raise ValueError(f"{scene.name} is not the same as the first machine's")
                 self._scene = scene

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from mmext.dist.store import JobStore
 
-from .tasks import Task
+from .tasks import SurfaceRecipe, Task
 
 POLL_SECONDS = 0.02
 _PATIENCE = 60  # Seconds to wait, when all is done, for a helper that has yet to connect.
@@ -23,6 +23,7 @@ class JobSettings(NamedTuple):
     scene_count: int
     cache_size: int
     channels: int  # Of a tile.
+    recipes: list[SurfaceRecipe]
 
 
 class Leader:
@@ -50,10 +51,10 @@ class Leader:
         before, self._answers = self._answers, self._store.count('answers')
         for ticket in list(self._lent) if self._answers > before else ():
             if self._store.count(f'done/{ticket}'):
-                detections = self._store.get(f'seen/{ticket}')
+                stored = self._store.get(f'seen/{ticket}')
                 for kind in ('task', 'seen', 'done'):
                     self._store.delete(f'{kind}/{ticket}')
-                yield self._lent.pop(ticket), detections or None
+                yield self._lent.pop(ticket), stored or None
 
     def dismiss(self, ranks: int) -> bool:
         """Tells the helpers to end, and returns whether all ``ranks`` have heard of it.
@@ -75,7 +76,8 @@ class Helper:
         """Waits for the leader's settings. None if the leader ends without publishing them."""
         while not self.is_dismissed():
             if self._store.count('briefed'):
-                return JobSettings(*json.loads(self._store.get('briefing')))
+                job = JobSettings(*json.loads(self._store.get('briefing')))
+                return job._replace(recipes=list(map(SurfaceRecipe._make, job.recipes)))
             time.sleep(5 * POLL_SECONDS)
         return None
 
@@ -87,8 +89,8 @@ class Helper:
             return None
         return Task.from_json(self._store.get(f'task/{ticket}'))
 
-    def answer(self, ticket: int, detections: bytes | None) -> None:
-        self._store.set(f'seen/{ticket}', detections or b'')
+    def answer(self, ticket: int, stored: bytes | None) -> None:
+        self._store.set(f'seen/{ticket}', stored or b'')
         self._store.add(f'done/{ticket}')
         self._store.add('answers')
 

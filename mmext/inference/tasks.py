@@ -8,7 +8,7 @@ import json
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +22,13 @@ from mmext.geo.tiling.windows import Tiling, meeting
 
 _TASK_PIXELS = 2**20  # Takes some seconds on a CPU, and a tenth of a second on a GPU.
 _TASKS_AT_A_TIME = 256
-_VERSION = 1
+_VERSION = 2
 _COMMIT_SECONDS = 1
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE IF NOT EXISTS runs (settings TEXT PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS tasks (key TEXT PRIMARY KEY, faults TEXT, seen BLOB);
+ALTER TABLE tasks ADD COLUMN format INTEGER DEFAULT 1;
 PRAGMA user_version = {_VERSION};
 COMMIT;
 """
@@ -41,18 +42,30 @@ class Fit(NamedTuple):
     gain: float | None  # The factor that converts the values to uint8.
 
 
+class SurfaceRecipe(NamedTuple):
+    """How a helper makes a surface of its own copies. Files are indices in the list of paths."""
+
+    joined: list[tuple[int, list[int]]]  # The files that give it its grid, each with its bands.
+    kept: list[int]  # Each piece's file. The others are gaps.
+
+
 class PlannedScene(NamedTuple):
-    number: int  # The scene's index in the list of paths.
-    scene: Scene
+    scene: Scene  # A file, or a surface.
+    recipe: SurfaceRecipe
     fit: Fit
     area: shapely.Geometry | None  # The part of the aoi that the scene shows.
 
+    @property
+    def number(self) -> int:
+        return self.recipe.kept[0]
+
 
 class Task(NamedTuple):
-    number: int  # The scene's index in the list of paths.
+    number: int  # That of its planned scene.
     scene_id: int
     fit: Fit
     tiles: list[int]
+    pieces: list[int]  # Each once for each tile that shows it.
     key: str  # Changes with anything that could change the result.
 
     @property
@@ -66,28 +79,46 @@ class Task(NamedTuple):
 
 
 class Result(NamedTuple):
-    detections: bytes
-    faults: tuple[str, ...] = ()  # One for each tile that could not be read.
+    stored: bytes
+    faults: Sequence[tuple[int, str]] = ()  # A piece and its error, for each tile that lacks it.
 
 
 def digest(*facts: object) -> str:
     return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
 
-def tasks_of(planned: PlannedScene, tiling: Tiling, batch_size: int, run: str) -> Iterator[Task]:
-    """A scene's tasks, in the order of their tiles. ``run`` is a digest of model and settings."""
-    number, scene, fit, area = planned
-    stamps = [stamp[:2] for stamp in scene.parts.stamps] if scene.parts else []
-    identity = digest(run, scene.id, stamps, fit)
+def tasks_of(
+    planned: PlannedScene, tiling: Tiling, batch_size: int, run: str, is_stretched: bool
+) -> Iterator[Task]:
+    """A scene's tasks, in the order of their tiles.
+
+    Args:
+        run: A digest of the model and the settings.
+        is_stretched: Each tile's values depend on those of the whole scene.
+    """
+    scene, _, fit, area = planned
+    identity = digest(run, scene.id, _stamps(scene), fit)
+    if scene.pieces and not is_stretched:  # A file that is mended changes only its own tiles.
+        identity = digest(run, scene.grid.width, scene.grid.height, scene.nodata, fit.gain)
     size = batch_size * -(-_TASK_PIXELS // (tiling.width * tiling.height * batch_size))
-    count, step = len(tiling.cols) * len(tiling.rows), size * _TASKS_AT_A_TIME
-    for start in range(0, count, step):
-        numbers = np.arange(start, min(count, start + step))
+    shown, step = tiling.on(scene), size * _TASKS_AT_A_TIME
+    for numbers in np.split(shown, shown.searchsorted(np.arange(step, shown[-1] + 1, step))):
         if area is not None:
             numbers = numbers[meeting(tiling.windows(numbers), area)]
         for part in np.split(numbers, np.flatnonzero(np.diff(numbers // size)) + 1):
-            if tiles := part.tolist():
-                yield Task(number, scene.id, fit, tiles, digest(identity, tiles))
+            if not (tiles := part.tolist()):
+                continue
+            pieces, key = [0] * len(tiles), digest(identity, tiles)
+            if scene.pieces:
+                windows = map(tuple, tiling.windows(part).tolist())
+                pieces = [n for window in windows for n in scene.pieces.meeting(window)[0].tolist()]
+                files = (scene.pieces[number] for number in sorted(set(pieces)))
+                key = digest(key, [(file.id, _stamps(file), *at) for file, *at in files])
+            yield Task(planned.number, scene.id, fit, tiles, pieces, key)
+
+
+def _stamps(scene: Scene) -> list[tuple]:
+    return [stamp[:2] for stamp in scene.parts.stamps] if scene.parts else []
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -110,7 +141,7 @@ class Journal:
         shutil.rmtree(self.scratch, ignore_errors=True)
         self.scratch.mkdir()
         self._file, self._committed = connect(self.folder / 'tiles.sqlite'), time.monotonic()
-        self._is_empty = False
+        self._is_empty, self._format = False, _VERSION
 
     def begin(self, settings: dict[str, str], resume: bool) -> None:
         try:
@@ -118,10 +149,12 @@ class Journal:
         except sqlite3.DatabaseError as error:
             raise ValueError(f'{self.folder} is damaged ({error}): remove it') from None
         check_format(version, _VERSION, str(self.folder))
-        self._file.executescript(_SCHEMA)
+        if version < _VERSION:
+            self._file.executescript(_SCHEMA)
         self._is_empty = not self._file.execute('SELECT 1 FROM tasks LIMIT 1').fetchone()
         runs = [json.loads(text) for (text,) in self._file.execute('SELECT * FROM runs')]
-        if resume and not self._is_empty and settings not in runs:
+        self.can_resume = not self._is_empty and settings in runs
+        if resume and not (self._is_empty or self.can_resume):
             changed = [name for name, value in settings.items() if runs[-1].get(name) != value]
             raise ValueError(
                 f'{self.folder} is of a run with another {" and ".join(changed)}: give the same as '
@@ -129,6 +162,14 @@ class Journal:
             )
         with self._file:
             self._file.execute('REPLACE INTO runs VALUES (?)', [json.dumps(settings)])
+        query = 'SELECT format FROM tasks GROUP BY format ORDER BY count(*) DESC'
+        if resume and self.can_resume:
+            (self._format,) = self._file.execute(query).fetchone()
+
+    @property
+    def crosses_files(self) -> bool:
+        """In format 1 no tile did, and a run that resumes such work keeps its tiles."""
+        return self._format > 1
 
     def has(self, key: str) -> bool:
         """False for a task in which a tile could not be read, so that it is done again."""
@@ -137,12 +178,12 @@ class Journal:
 
     def get(self, key: str) -> Result:
         query = 'SELECT seen, faults FROM tasks WHERE key = ?'
-        detections, faults = self._file.execute(query, [key]).fetchone()
-        return Result(detections, tuple(json.loads(faults)))
+        stored, faults = self._file.execute(query, [key]).fetchone()
+        return Result(stored, json.loads(faults))
 
     def put(self, key: str, result: Result) -> None:
-        row = key, json.dumps(result.faults), result.detections
-        self._file.execute('REPLACE INTO tasks VALUES (?, ?, ?)', row)
+        row = key, json.dumps(result.faults), result.stored, self._format
+        self._file.execute('REPLACE INTO tasks VALUES (?, ?, ?, ?)', row)
         self._is_empty = False
 
     def commit(self, at_once: bool = False) -> None:

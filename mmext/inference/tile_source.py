@@ -1,29 +1,34 @@
 """Cuts scenes into tiles and prepares those, as the config's ``test_dataloader`` does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from mmdet.registry import DATASETS
 from mmengine.config import Config
+from mmengine.registry import DATASETS
 
+from mmext.adapter.raster_dataset import RasterDataset
 from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.adapter.transforms import stretch_of
 from mmext.compat.datasets import leaf_configs
 from mmext.core.options import whole_number
 from mmext.core.sizes import MIB
-from mmext.det.dataset import CachedRasterDataset
 from mmext.geo.cache.blocks import BlockCache
 from mmext.geo.cache.cache_config import CacheConfig
+from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.encoding import UNSTATED
+from mmext.geo.io.find_scenes import describe_all
 from mmext.geo.io.resample import resampled, with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
+from mmext.geo.io.surface import Surface, pieces_of, surface_of
 from mmext.geo.labels.label_paths import label_patterns
+from mmext.geo.stitching.mosaics import find_surfaces
+from mmext.geo.stretch import scene_range
 from mmext.geo.tiling.windows import Tiling
 
-from .tasks import Fit
+from .tasks import Fit, SurfaceRecipe
 
 # A dataset's options that choose its data. Predicting has other data, and takes all of it.
 _DATA_OPTIONS = ('scenes', 'data_root', 'data_prefix', 'ann_file', 'aoi')
@@ -45,17 +50,29 @@ class _Convert:
         return results
 
 
+def loader_options(config: Config) -> tuple[Mapping, Mapping]:
+    """The options of the dataloader, and of its first dataset."""
+    loader = config.get('test_dataloader') or config.get('val_dataloader') or {}
+    return loader, leaf_configs(loader.get('dataset', {}))[0]
+
+
+def with_pieces(surface: Scene, numbers: Sequence[int]) -> Scene:
+    """On the same grid, with gaps for the other pieces."""
+    if len(numbers) == len(pieces_of(surface)):
+        return surface
+    return surface_of([surface.pieces[n] for n in numbers], surface.grid, surface.native)
+
+
+def assembled(surface: Surface, kept: Sequence[int], size: Sequence[int]) -> Scene:
+    """The ``kept`` members of a surface, resampled as one to a ``size`` if there is one."""
+    places = {number: place for place, number in enumerate(surface.members)}
+    scene = with_pieces(surface.scene, [places[number] for number in kept])
+    return resampled(scene, with_size(scene.grid, *size)) if size else scene
+
+
 class TileSource:
     def __init__(self, config: Config) -> None:
-        loader = config.get('test_dataloader') or config.get('val_dataloader') or {}
-        options = leaf_configs(loader.get('dataset', {}))[0]
-        kind = options.get('type')
-        kind = DATASETS.get(kind) if isinstance(kind, str) else kind
-        if not (isinstance(kind, type) and issubclass(kind, CachedRasterDataset)):
-            raise ValueError(
-                f"the config's test_dataloader has the dataset {options.get('type')!r}: predicting "
-                'needs a CachedRasterDataset there, to say how scenes are cut into tiles'
-            )
+        loader, options = loader_options(config)
         self.batch_size = whole_number(loader.get('batch_size', 1), 'batch_size')
         self.workers: int = loader.get('num_workers', 0)
         root, aoi = options.get('data_root'), options.get('aoi')
@@ -74,16 +91,35 @@ class TileSource:
     def follow(self, imagery: TrainedImagery) -> None:
         """Give values the scale, the offset and the stretch that they had in training."""
         self._imagery = imagery
+        imagery.restore(self.stretch)
         if self._view.scale_offset is None and imagery.encoding != UNSTATED:
             self._view = self._view._replace(scale_offset=imagery.encoding)
 
-    def _build(self, **overrides: object) -> CachedRasterDataset:
+    @property
+    def stretches_as_one(self) -> bool:
+        """Whether the values of each tile depend on all files of its surface."""
+        return bool(self.stretch and self.stretch.percentiles and not self.stretch.by_file)
+
+    def measure(self, reader: SceneReader) -> None:
+        """Reads the sample by which the pipeline stretches a scene, if it has such a stretch."""
+        if (stretch := self.stretch) and stretch.percentiles:
+            scene_range(reader, tuple(map(float, stretch.percentiles)), stretch.heeds_all_masks)
+
+    def _build(self, **overrides: object) -> RasterDataset:
         return DATASETS.build({**self.options, 'test_mode': True, **overrides})
 
-    def describe(self, path: str, fit: Fit | None = None) -> Scene:
-        view = self._view._replace(bands=[*fit.bands]) if fit and fit.bands else self._view
-        scene = describe_scene(path, view)
-        return resampled(scene, with_size(scene.grid, *fit.size)) if fit and fit.size else scene
+    def describe(self, path: str, bands: Sequence[int] = ()) -> Scene:
+        return describe_scene(path, self._view._replace(bands=[*bands]) if bands else self._view)
+
+    def rebuilt(self, recipe: SurfaceRecipe, paths: Sequence[str], size: Sequence[int]) -> Scene:
+        bands = {paths[number]: own for number, own in recipe.joined}
+        listed = [paths[number] for number, _ in recipe.joined]
+        files = describe_all(listed, lambda path: self.describe(path, bands[path]))
+        surface, *others = find_surfaces(list(files))
+        if others:
+            raise ValueError(f'{others[0].scene.name} does not lie as on the first machine')
+        members = [recipe.joined[place][0] for place in surface.members]
+        return assembled(surface._replace(members=members), recipe.kept, size)
 
     def tiling(self, scene: Scene) -> Tiling:
         return Tiling.of(scene.grid, self.example.tile_size, self.example.overlap)
@@ -102,7 +138,7 @@ class TileSource:
         """A ``cache.size`` in the config overrides ``size``."""
         self._cache = CacheConfig.parse({'size': size, **self._cache_options}).attach()
 
-    def dataset(self, scene: Scene, fit: Fit) -> CachedRasterDataset:
+    def dataset(self, scene: Scene, fit: Fit) -> RasterDataset:
         most_open = self._cache_options.get('max_open_files')
         cache = dict(size=None if self._cache else 0, max_open_files=most_open)
         dataset = self._build(scenes=scene, cache=cache, lazy_init=False)

@@ -40,15 +40,16 @@ from tests.support.spots import (
 
 TREES = orchard(480)
 GROUND = painted(TREES, 480, 480)
+APART = dict(mosaic=False)
 TILES, A_TASK = 9 * 12 + 4 * 12, 4
 
 
 @pytest.fixture
 def county(tmp_path, monkeypatch):
-    """Two scenes that overlap. Returns their map, as the bytes of a CSV file."""
+    """Two scenes that overlap, and are tiled apart. Returns their map, as the bytes of a CSV file."""
     write_part(tmp_path / 'in/a.tif', GROUND, 0, 0, 360, 480, compress='deflate', blockysize=8)
     write_part(tmp_path / 'in/b.tif', GROUND, 320, 0, 160, 480, compress='deflate', blockysize=8)
-    assert main(predict_words(tmp_path, 'in', 'whole.csv', overlap=24)) == 0
+    assert main(predict_words(tmp_path, 'in', 'whole.csv', overlap=24, mosaic=False)) == 0
     monkeypatch.setattr(tasks, '_TASK_PIXELS', A_TASK * 64**2)
     return (tmp_path / 'whole.csv').read_bytes()
 
@@ -107,12 +108,12 @@ def interrupted(root, after=40, **options):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        write_map(root, 'out.csv', 'in', overlap=24, progress=stop, **options)
+        write_map(root, 'out.csv', 'in', APART, 24, progress=stop, **options)
 
 
 def first_step(root, **options):
     steps = []
-    write_map(root, 'out.csv', 'in', overlap=24, progress=lambda *s: steps.append(s), **options)
+    write_map(root, 'out.csv', 'in', APART, 24, progress=lambda *s: steps.append(s), **options)
     assert steps[-1] == (TILES, TILES)
     return steps[0][0]
 
@@ -146,8 +147,8 @@ def test_a_journal_that_is_in_use_damaged_or_newer(tmp_path, county):
     with pytest.raises(OSError, match=r'another process is writing .*out\.csv'):
         first_step(tmp_path)
     held.close(is_needed=True)
-    sqlite3.connect(path).execute('PRAGMA user_version = 2').connection.close()
-    with pytest.raises(ValueError, match=r'format 2.*upgrade mmext'):
+    sqlite3.connect(path).execute('PRAGMA user_version = 3').connection.close()
+    with pytest.raises(ValueError, match=r'format 3.*upgrade mmext'):
         first_step(tmp_path, resume=True)
     path.write_text('not a database, but long enough to be taken for one')
     with pytest.raises(ValueError, match=r'out\.csv\.resume is damaged.*remove it'):

@@ -51,7 +51,9 @@ def read_any(path):
         with path.open(encoding='utf-8-sig', newline='') as file:
             header, *rows = csv.reader(file)
         fields = dict(zip(header, np.array(rows, object).reshape(-1, len(header)).T, strict=True))
-        points = shapely.points(*(fields[name].astype(float) for name in header[3:5]))
+        points = shapely.points(
+            *(fields[name].astype(float) for name in header[header.index('scene') + 1 :][:2])
+        )
         return 'EPSG:4326', shapely.from_wkt(fields['WKT']) if 'WKT' in fields else points, fields
     meta, _, wkb, values = pyogrio.raw.read(path)
     return meta['crs'], shapely.from_wkb(wkb), dict(zip(meta['fields'], values, strict=True))

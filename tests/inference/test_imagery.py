@@ -140,7 +140,7 @@ def test_values_against_a_fixed_stretch(tmp_path, log, dtype, gain, fate):
             predict(tmp_path, dataset=dataset)
     else:
         predict(tmp_path, dataset=dataset)
-        assert ('Check its detections by eye' in log()) == bool(fate)
+        assert ('Check its map by eye' in log()) == bool(fate)
 
 
 def test_a_stretch_by_percentiles_takes_any_unit(tmp_path, log):
@@ -177,8 +177,10 @@ def test_missing_bands_and_a_mask_in_place_of_one_are_refused(tmp_path):
 def test_a_checkpoint_without_the_record_or_with_a_later_one(tmp_path, log):
     write_scene(tmp_path / 'a.tif', pixels=town().astype('uint16'), **RGB)
     assert len(predict(tmp_path)[0]) == 1 and 'does not say what imagery' in log()
-    torch.save(dict(state_dict={}, meta=dict(mmext_imagery=dict(version=3))), tmp_path / 'none.pth')
-    with pytest.raises(ValueError, match=r'imagery is in format 3.*upgrade'):
+    torch.save(
+        dict(state_dict={}, meta=dict(mmext_imagery=dict(version=99))), tmp_path / 'none.pth'
+    )
+    with pytest.raises(ValueError, match=r'imagery is in format 99.*upgrade'):
         predict(tmp_path)
 
 

@@ -26,6 +26,7 @@ from tests.support.spots import in_pixels, orchard, painted, planted, predict, w
 from .test_formats import read_any
 
 TREES = orchard(240)
+APART = dict(overlap=24, dataset=dict(mosaic=False))
 
 
 @pytest.fixture
@@ -52,7 +53,7 @@ def test_features_are_in_the_draft_before_the_last_scene_is_run(tmp_path, strips
 
     monkeypatch.setattr(pyogrio.raw, 'write', write_and_tell)
     monkeypatch.setattr(Replicas, '_do', do_the_last_later)
-    shapes = predict(tmp_path, scene='in', overlap=24)[0]
+    shapes = predict(tmp_path, scene='in', **APART)[0]
     assert sorted(in_pixels(shapes)) == sorted(map(list, TREES))
 
 
@@ -118,16 +119,16 @@ def fail(*_):
 def test_the_mergers_end_is_the_runs_and_a_resume_goes_on(tmp_path, strips, fault, kind, text):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(kind, match=text):
         patch.setattr(ObjectStore, 'add', fault)
-        write_map(tmp_path, scene='in', overlap=24)
+        write_map(tmp_path, scene='in', **APART)
     assert not (tmp_path / 'out.gpkg').exists()
-    assert write_map(tmp_path, scene='in', overlap=24, resume=True) == len(TREES)
+    assert write_map(tmp_path, scene='in', **APART, resume=True) == len(TREES)
 
 
 @pytest.mark.parametrize('name', ['out.gpkg', 'out.fgb', 'out.parquet'])
 def test_a_late_multipolygon_makes_the_file_begin_again(tmp_path, strips, name):
     degrees = dict(crs='EPSG:4326', transform=Affine(2e-5, 0, 179.9994, 0, -1e-5, 60))
     planted(tmp_path, {(4, 10, 60, 30): 200}, 'in/9.tif', **degrees)
-    assert write_map(tmp_path, name, 'in', overlap=24) == len(TREES) + 1
+    assert write_map(tmp_path, name, 'in', **APART) == len(TREES) + 1
     shapes = read_any(tmp_path / name)[1]
     assert shapely.get_num_geometries(shapes).tolist() == [1] * len(TREES) + [2]
     assert len(set(shapely.to_wkb(shapes))) == len(shapes)

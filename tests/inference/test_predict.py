@@ -15,11 +15,18 @@ import mmext
 from mmext.cli import main
 from mmext.demo import write_demo
 from mmext.geo.io.geometry import reproject
-from mmext.inference.detector import Detector, try_channels_last
+from mmext.inference.detector import Detector
+from mmext.inference.request import PredictRequest
 from tests.support.mask_rcnn import mask_rcnn_config
 from tests.support.ranks import output_of
 from tests.support.runs import On, build
 from tests.support.scenes import write_scene
+
+
+def detector_of(config, checkpoint):
+    unused = dict.fromkeys(PredictRequest.__annotations__)
+    given = dict(config=config, checkpoint=checkpoint, output='', score_thr=0.3)
+    return Detector(PredictRequest.of(unused | given))
 
 
 def read(path):
@@ -43,8 +50,8 @@ def test_mask_rcnn_learns_real_buildings_and_predicts_on_the_scene(real_data, tm
     assert crs == 'EPSG:32616' and len(shapes) == count > 0 and set(fields['class']) == {'building'}
     assert shapely.box(*rasterio.open(scene).bounds).buffer(0.5).contains(shapes).all()
     assert shapely.is_valid(shapes).all() and (shapely.get_num_coordinates(shapes) > 5).any()
-    detector = Detector(Config(config), str(tmp_path / 'iter_40.pth'), 0.3, False)
-    assert try_channels_last(detector.model, 1)  # mmcv's RoIAlign needs the usual layout.
+    detector = detector_of(Config(config), tmp_path / 'iter_40.pth')
+    assert detector.try_channels_last(1)  # mmcv's RoIAlign needs the usual layout.
 
 
 @pytest.fixture(scope='module')
@@ -104,7 +111,8 @@ def test_training_leaves_its_imagery_in_the_checkpoint(trained):
     stored = torch.load(trained[1], weights_only=False)['meta']['mmext_imagery']
     ranges = np.array([stored.pop(name) for name in ('low', 'dimmest', 'high')])
     assert stored == dict(
-        version=2,
+        version=3,
+        by_file=False,
         encoding=((1, 0),),
         heeds_all_masks=True,
         dtypes=['uint8'],
@@ -147,9 +155,9 @@ class Flattens(nn.Module):
 
 @pytest.mark.parametrize('layer', [nn.Identity, ReadsMemoryInOrder, Flattens])
 def test_channels_go_last_only_if_the_model_gives_the_same(trained, layer):
-    model = Detector(Config.fromfile(trained[0]), str(trained[1]), 0.3, False).model
+    model = (detector := detector_of(Config.fromfile(trained[0]), trained[1])).model
     model.backbone.maxpool = nn.Sequential(model.backbone.maxpool, layer())
-    assert try_channels_last(model, 3) == (layer is nn.Identity)
+    assert detector.try_channels_last(3) == (layer is nn.Identity)
     assert model.backbone.conv1.weight.is_contiguous() == (layer is not nn.Identity)
 
 

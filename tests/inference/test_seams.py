@@ -22,6 +22,11 @@ GROUND = painted(TREES, 240, 240)
 ALL = sorted(map(list, TREES))
 
 
+joined_or_not = pytest.mark.parametrize(
+    'dataset', [{}, dict(mosaic=False)], ids=['joined', 'apart']
+)
+
+
 def cut_up(root, cuts, overlap=0, order=None):
     spans = [(max(0, a - overlap), b) for a, b in zip((0, *cuts), (*cuts, 240), strict=True)]
     windows = [(x0, y0, x1 - x0, y1 - y0) for y0, y1 in spans for x0, x1 in spans]
@@ -29,11 +34,14 @@ def cut_up(root, cuts, overlap=0, order=None):
         write_part(root / f'in/{name}.tif', GROUND, *window)
 
 
+@joined_or_not
 @pytest.mark.parametrize('boxes_only', [False, True])
 @pytest.mark.parametrize('overlap', [0, 2, 9, 50])
-def test_scenes_that_meet_or_overlap(tmp_path, overlap, boxes_only):
+def test_scenes_that_meet_or_overlap(tmp_path, overlap, boxes_only, dataset):
     cut_up(tmp_path, (57, 135), overlap, np.random.default_rng(overlap).permutation(9).tolist())
-    shapes, scores, _ = predict(tmp_path, scene='in', overlap=24, boxes_only=boxes_only)
+    shapes, scores, _ = predict(
+        tmp_path, scene='in', dataset=dataset, overlap=24, boxes_only=boxes_only
+    )
     assert sorted(in_pixels(shapes)) == ALL
     assert shapely.area(shapes) == pytest.approx(shapely.area(shapely.envelope(shapes)))
     assert sorted(scores) == pytest.approx(sorted(v / 255 for v in TREES.values()), abs=1e-4)
@@ -44,7 +52,9 @@ def test_an_object_on_the_corner_of_four_scenes_in_any_order(tmp_path, order):
     ground = painted({(50, 55, 90, 70): 200}, 120, 120)
     for name, (col, row) in zip(order, [(0, 0), (60, 0), (0, 60), (60, 60)], strict=True):
         write_part(tmp_path / f'in/{name}.tif', ground, col, row, 60, 60)
-    assert in_pixels(predict(tmp_path, scene='in')[0]) == [[50, 55, 90, 70]]
+    assert in_pixels(predict(tmp_path, scene='in', dataset=dict(mosaic=False))[0]) == [
+        [50, 55, 90, 70]
+    ]
 
 
 def test_a_weak_part_belongs_to_its_object_and_neighbours_stay_apart(tmp_path):
@@ -52,7 +62,7 @@ def test_a_weak_part_belongs_to_its_object_and_neighbours_stay_apart(tmp_path):
     ground = painted(patches | {(60, 42, 75, 60): 200}, 120, 64)
     for col in (0, 60):
         write_part(tmp_path / f'in/{col}.tif', ground, col, 0, 60, 64)
-    shapes, _, scenes = predict(tmp_path, scene='in', score_thr=0.7)
+    shapes, _, scenes = predict(tmp_path, scene='in', dataset=dict(mosaic=False), score_thr=0.7)
     assert in_pixels(shapes) == [[40, 5, 70, 20], [45, 24, 60, 40], [60, 42, 75, 60]]
     assert [name[-6:] for name in scenes] == ['/0.tif', '/0.tif', '60.tif']
 
@@ -73,12 +83,13 @@ def test_dates_of_one_place_stay_apart_unless_asked(tmp_path):
     assert sorted(in_pixels(shapes)) == ALL and {name[-8:] for name in scenes} == {'2020.tif'}
 
 
-def test_each_date_of_a_mosaic_is_joined_by_itself(tmp_path):
+@joined_or_not
+def test_each_date_of_a_mosaic_is_joined_by_itself(tmp_path, dataset):
     for year, shift in ((2019, 0), (2023, 6)):
         ground = np.maximum(GROUND, 3 * shift + 1) - 3 * shift
         for name, col in (('west', shift), ('east', 100)):
             write_part(tmp_path / f'in/{name}_{year}.tif', ground, col, 0, 140 - shift, 240)
-    shapes, _, scenes = predict(tmp_path, scene='in', overlap=24)
+    shapes, _, scenes = predict(tmp_path, scene='in', dataset=dataset, overlap=24)
     years = np.array([name[-8:-4] for name in scenes])
     assert sorted(in_pixels(shapes[years == '2019'])) == ALL and len(shapes) == 2 * len(ALL)
 
@@ -148,12 +159,13 @@ def test_a_neighbour_on_another_grid(tmp_path, other):
     assert counts == [len(ALL), 0, 0] and figures['coco/segm_mAP_50'] == 1
 
 
-def test_the_aoi_goes_by_the_centre_of_the_whole_object(tmp_path):
+@joined_or_not
+def test_the_aoi_goes_by_the_centre_of_the_whole_object(tmp_path, dataset):
     ground = painted({(40, 5, 90, 20): 200, (56, 30, 110, 45): 200}, 120, 64)
     for col in (0, 60):
         write_part(tmp_path / f'in/{col}.tif', ground, col, 0, 60, 64)
     write_labels(tmp_path / 'aoi.json', [shapely.box(0, 0, 70, 64)])
-    shapes = predict(tmp_path, scene='in', aoi=tmp_path / 'aoi.json')[0]
+    shapes = predict(tmp_path, scene='in', dataset=dataset, aoi=tmp_path / 'aoi.json')[0]
     assert in_pixels(shapes) == [[40, 5, 90, 20]]
 
 

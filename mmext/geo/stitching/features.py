@@ -1,7 +1,8 @@
-"""Gives each object its shape, and keeps those in the area that is mapped."""
+"""Gives each object or region its shape and its file, and keeps those in the mapped area."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,22 +10,28 @@ import numpy as np
 import shapely
 
 from mmext.geo.io.geometry import between_grids, polygonal
+from mmext.geo.io.grid import Grid
 from mmext.geo.io.scene import Scene
+from mmext.geo.io.surface import pieces_of
 from mmext.geo.targets.boxes import centres
 
 from .merge import on_ground
 from .object_store import Part, part_boxes
+from .regions import regions
+from .sheets import MapSheet
+from .tile_votes import Block
 
 _AT_A_TIME = 10_000
 
 
 class Features(NamedTuple):
-    """Some of one scene's objects, in its pixels."""
+    """One or more objects or regions, in the pixels of ``grid``."""
 
-    scene: Scene
+    grid: Grid
+    files: list[Scene]  # The one that shows each.
     shapes: np.ndarray
     labels: np.ndarray
-    scores: np.ndarray
+    scores: np.ndarray  # NaN for a region.
     are_outlines: bool
 
 
@@ -33,6 +40,7 @@ def features(
 ) -> Iterator[Features]:
     """An object goes to the scene of its best part. ``areas`` has each scene's share of the aoi."""
     remaining = iter(objects)
+    finder = lru_cache(maxsize=8)(lambda number: _FileFinder.of(scenes[number]))
     while some := list(islice(remaining, _AT_A_TIME)):
         by_scene = defaultdict(list)
         for parts in some:
@@ -44,10 +52,45 @@ def features(
                 if len(parts) > 1:
                     shapes[row] = _joined(parts, scenes)
             kept = _in_areas(shapes, group, scenes, areas)
+            if not kept.any():
+                continue
             labels = np.array([part.label for part in best])[kept]
             scores = np.array([part.score for part in best])[kept]
             are_outlines = any(part.outline for part in best)
-            yield Features(scenes[number], shapes[kept], labels, scores, are_outlines)
+            files = finder(number).at(shapely.points(centres(shapely.bounds(shapes[kept]))))
+            yield Features(scenes[number].grid, files, shapes[kept], labels, scores, are_outlines)
+
+
+def region_features(
+    sheet: MapSheet, blocks: Iterable[Block], wanted: Sequence[int]
+) -> Iterator[Features]:
+    """The regions of the ``wanted`` classes. Each goes to the file in which its middle lies."""
+    frames = [mapped.outline_on(sheet.grid) for mapped in sheet.files]
+    finder = _FileFinder([mapped.file for mapped in sheet.files], frames)
+    for shapes, labels in regions(blocks, wanted):
+        files = finder.at(shapely.point_on_surface(shapes))
+        yield Features(sheet.grid, files, shapes, labels, np.full(len(labels), np.nan), True)
+
+
+class _FileFinder:
+    def __init__(self, files: Sequence[Scene], frames: Sequence[shapely.Geometry]) -> None:
+        self._files, self._tree = files, shapely.STRtree(frames)
+        self._edges = shapely.boundary(frames)
+
+    @classmethod
+    def of(cls, scene: Scene) -> '_FileFinder':
+        pieces = pieces_of(scene)
+        return cls(pieces.scenes, shapely.box(*pieces.frames.T))
+
+    def at(self, points: np.ndarray) -> list[Scene]:
+        """The file in which each point lies deepest, as its pixels come from there, or the nearest."""
+        if len(self._files) == 1:
+            return [self._files[0]] * len(points)
+        rows, numbers = self._tree.query_nearest(points)
+        depths = shapely.distance(points[rows], self._edges[numbers])
+        order = np.lexsort((numbers, -depths, rows))
+        firsts = order[np.diff(rows[order], prepend=-1) > 0]
+        return [self._files[number] for number in numbers[firsts].tolist()]
 
 
 def _shapes(parts: list[Part]) -> np.ndarray:

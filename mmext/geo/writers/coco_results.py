@@ -64,7 +64,7 @@ def write_coco(path: Path, table: Table, ids: CocoIds) -> None:
 
 
 def _results(batch: Features, classes: Sequence[str], ids: CocoIds) -> Iterator[dict]:
-    scene = batch.scene
+    scene = batch.files[0]  # These results keep files apart.
     shapes = between_grids(batch.shapes, scene.grid, scene.native)
     boxes = shapely.bounds(shapes)
     boxes[:, 2:] -= boxes[:, :2]

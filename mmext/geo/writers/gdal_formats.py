@@ -14,28 +14,27 @@ import pyogrio
 import shapely
 from pyogrio.errors import DataLayerError, DataSourceError
 
-from .table import FIELDS, Rows, Table
+from .table import Rows, Table
 
-_LAYER = 'detections'
 # A draft that fails is thrown away, and a whole one is flushed once, as it gets its name.
 _AS_A_DRAFT = dict(OGR_SQLITE_JOURNAL='OFF', OGR_SQLITE_SYNCHRONOUS='OFF')
 _NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, object)))
 
 
-def other_layers(path: Path) -> list[str]:
+def other_layers(path: Path, layer: str) -> list[str]:
     """An existing GeoPackage's layers, other than an earlier map and its QGIS styles."""
     with suppress(sqlite3.Error):  # There is no such file, or it is no GeoPackage.
         address = f'{path.absolute().as_uri()}?immutable=1&mode=ro'
         with closing(sqlite3.connect(address, uri=True)) as file:
             names = [name for (name,) in file.execute('SELECT table_name FROM gpkg_contents')]
-        return [name for name in names if name not in (_LAYER, 'layer_styles')]
+        return [name for name in names if name not in (layer, 'layer_styles')]
     return []
 
 
 def write_geopackage(path: Path, table: Table) -> None:
     with _for_gdal(path) as name:
         _append_all(name, table)
-        _read_back(name, table.count)
+        _read_back(name, table)
 
 
 def write_flatgeobuf(path: Path, table: Table) -> None:
@@ -46,14 +45,14 @@ def write_flatgeobuf(path: Path, table: Table) -> None:
             pyogrio.raw.write_arrow(
                 stream,
                 name,
-                layer=_LAYER,
+                layer=table.schema.layer,
                 driver='FlatGeobuf',
                 geometry_name=meta['geometry_name'],
                 geometry_type=table.geometry_type,
                 crs=table.crs,
                 layer_options=dict(SPATIAL_INDEX='NO'),  # GDAL would build it in memory.
             )
-        _read_back(name, table.count)
+        _read_back(name, table)
 
 
 def _append_all(name: str, table: Table, **options: str) -> None:
@@ -63,9 +62,9 @@ def _append_all(name: str, table: Table, **options: str) -> None:
         pyogrio.raw.write(
             name,
             shapely.to_wkb(rows.shapes),
-            rows.fields,
-            FIELDS,
-            layer=_LAYER,
+            rows.columns(table.schema),
+            table.schema.fields,
+            layer=table.schema.layer,
             driver='GPKG',
             geometry_type=kind,
             promote_to_multi=kind == 'MultiPolygon',
@@ -75,9 +74,10 @@ def _append_all(name: str, table: Table, **options: str) -> None:
         )
 
 
-def _read_back(name: str, count: int) -> None:
+def _read_back(name: str, table: Table) -> None:
     """GDAL does not report every write that fails."""
-    info = pyogrio.read_info(name, layer=_LAYER, force_feature_count=True)
+    count = table.count
+    info = pyogrio.read_info(name, layer=table.schema.layer, force_feature_count=True)
     last = pyogrio.raw.read(name, skip_features=count - 1)[2] if count else ()
     is_indexed = info['driver'] != 'GPKG' or info['capabilities']['fast_spatial_filter']
     if info['features'] != count or len(last) != min(count, 1) or not is_indexed:

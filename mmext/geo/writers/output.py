@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from mmext.core.atomic_write import NO_ROOM, put_in_place
 from mmext.core.errors import naming_missing_packages
@@ -21,7 +20,7 @@ from mmext.geo.stitching.features import Features
 
 from .coco_results import CocoIds, write_coco
 from .gdal_formats import other_layers, write_flatgeobuf, write_geopackage
-from .table import HasMultiPolygon, Table, write_csv, write_geojson
+from .table import HasMultiPolygon, Schema, Table, write_csv, write_geojson
 
 Writer = Callable[[Path, Table], None]
 _WRITERS: dict[str, Writer] = dict(
@@ -32,19 +31,22 @@ _BY_SUFFIX |= {'.geoparquet': 'parquet', '.json': 'geojson'}
 _HAVE_A_CRS = ('gpkg', 'fgb', 'parquet')
 
 
-class Draft(NamedTuple):
-    """A whole map, which does not have the output's name yet."""
-
-    path: Path
-    detections: int
-
-
 class Output:
-    def __init__(self, path: Path, format: str | None, points: bool) -> None:
-        self._path, self._points = path, points
+    """A file of features. ``other_suffixes`` are those that the caller writes by itself."""
+
+    def __init__(
+        self,
+        path: Path,
+        format: str | None,
+        points: bool,
+        schema: Schema,
+        other_suffixes: Sequence[str] = (),
+    ) -> None:
+        self._path, self._points, self._schema = path, points, schema
         self._format = format or _BY_SUFFIX.get(path.suffix.lower(), '')
         if not self._format:
-            raise ValueError(f'{path} must end in one of {list(_BY_SUFFIX)}, or have a --format')
+            suffixes = [*other_suffixes, *_BY_SUFFIX]
+            raise ValueError(f'{path} must end in one of {suffixes}, or have a --format')
         if self._format not in (formats := [*_WRITERS, 'parquet', 'coco']):
             raise ValueError(f'the format {format!r} must be one of {formats}')
         if path.is_dir():
@@ -68,42 +70,42 @@ class Output:
         return self.is_by_scene or (is_one and (self._format in _HAVE_A_CRS or is_off_earth))
 
     def misfits(self, scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
-        """The scenes whose detections cannot be written to this file, each with its error."""
+        """The scenes whose features cannot be written to this file, each with its error."""
         misfits = {}
         for scene in () if self._keeps_crs(scenes) else scenes:
             if not is_on_earth(scene.grid.crs):
                 local = 'a CRS that is not tied to the Earth, such as a LOCAL_CS'
                 misfits[scene] = ValueError(
                     f'{scene.name} has {"no CRS" if scene.grid.crs is None else local}, so its '
-                    'detections have no longitude and latitude: write such scenes to a .gpkg of '
+                    'features have no longitude and latitude: write such scenes to a .gpkg of '
                     'their own'
                 )
-        unplaced = [] if self.is_by_scene else [scene for scene in scenes if scene.unplaced]
-        return misfits | {scene: ValueError(f'{scene.name} {scene.unplaced}') for scene in unplaced}
+        return misfits if self.is_by_scene else misfits | unplaced(scenes)
 
     def expect(
         self, scenes: Sequence[Scene], classes: Sequence[str], labels: FilePattern | None
     ) -> None:
         self._classes, self._to_degrees = classes, not self._keeps_crs(scenes)
         self._crs = LON_LAT if self._to_degrees else scenes[0].grid.crs
-        if self._format == 'gpkg' and (others := other_layers(self._path)):
+        if self._format == 'gpkg' and (others := other_layers(self._path, self._schema.layer)):
             raise ValueError(
-                f'{self._path} has the layers {others}, which would be lost: write the detections '
-                'to a file of their own'
+                f'{self._path} has the layers {others}, which would be lost: write the map '
+                'to a file of its own'
             )
         if self.is_by_scene:
             ann_file = labels.for_scene(scenes[0].path) if labels else None
             self._writer = partial(write_coco, ids=CocoIds.find(scenes, classes, ann_file))
-        check_writable(self._path)
 
-    def write(self, features: Callable[[], Iterator[Features]], scratch: Path) -> Draft:
-        """``scratch`` is a folder on the output's disk."""
+    def write(self, features: Callable[[], Iterator[Features]], scratch: Path) -> tuple[Path, int]:
+        """Returns a draft in ``scratch``, a folder on the output's disk, and its features' number."""
 
-        def write_as(kind: str) -> Draft:
+        def write_as(kind: str) -> tuple[Path, int]:
             shapes = kind, self._format in _HAVE_A_CRS
-            table = Table(features, self._classes, self._crs, self._to_degrees, *shapes)
+            table = Table(
+                features, self._schema, self._classes, self._crs, self._to_degrees, *shapes
+            )
             self._writer(path := scratch / f'{kind}.{self._format}', table)
-            return Draft(path, table.count)
+            return path, table.count
 
         # A file states its type before its features, which are still being found. So it may have
         # to begin again. Most mask models give an outline in several parts early on.
@@ -113,11 +115,16 @@ class Output:
             begun.unlink()
         return write_as('MultiPolygon')
 
-    def put_in_place(self, draft: Draft) -> None:
-        put_in_place(draft.path, self._path)
+    def put_in_place(self, draft: Path) -> None:
+        put_in_place(draft, self._path)
         # SQLite would apply the journal of the older file, which a GIS may have left, to this one.
         for ending in ('-wal', '-shm', '-journal') if self._format == 'gpkg' else ():
             Path(f'{self._path}{ending}').unlink(missing_ok=True)
+
+
+def unplaced(scenes: Sequence[Scene]) -> dict[Scene, ValueError]:
+    """The scenes whose georeference fits no grid, each with its error."""
+    return {s: ValueError(f'{s.name} {s.unplaced}') for s in scenes if s.unplaced}
 
 
 def check_writable(path: Path) -> None:
@@ -128,12 +135,17 @@ def check_writable(path: Path) -> None:
         raise OSError(error.errno, f'{path} cannot be written: {error.strerror}') from None
 
 
-def spare(path: Path, inputs: Iterable[str]) -> None:
-    if path.exists() and any(os.path.exists(other) and path.samefile(other) for other in inputs):
-        raise ValueError(
-            f'{path} is a scene or a label file of the config, which the detections would '
-            'replace: write them to another file'
-        )
+def spare(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
+    def identity(path: Path | str) -> tuple[int, int]:
+        return (stat := os.stat(path)).st_dev, stat.st_ino
+
+    older = {identity(path): path for path in outputs if path.exists()}
+    for other in filter(os.path.exists, inputs) if older else ():
+        if path := older.get(identity(other)):
+            raise ValueError(
+                f'{path} is a scene or a label file of the config, which the map would replace: '
+                'write it to another file'
+            )
 
 
 @contextmanager

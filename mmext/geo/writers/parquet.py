@@ -8,7 +8,7 @@ import shapely
 from pyarrow import parquet
 from pyproj import CRS
 
-from .table import FIELDS, Table
+from .table import Table
 
 
 def write_parquet(path: Path, table: Table) -> None:
@@ -16,8 +16,9 @@ def write_parquet(path: Path, table: Table) -> None:
     kinds = ['Point'] if table.points else sorted({'Polygon', table.geometry_type})
     column = dict(encoding='WKB', geometry_types=kinds, crs=crs)
     geo = dict(version='1.1.0', primary_column='geometry', columns=dict(geometry=column))
-    types = pa.string(), pa.float64(), pa.string(), pa.binary()
-    schema = pa.schema(zip((*FIELDS, 'geometry'), types, strict=True), dict(geo=json.dumps(geo)))
+    types = {name: pa.float64() if name == 'score' else pa.string() for name in table.schema.fields}
+    schema = pa.schema(dict(types, geometry=pa.binary()), dict(geo=json.dumps(geo)))
     with path.open('wb') as file, parquet.ParquetWriter(file, schema) as writer:
         for rows in table.batches():
-            writer.write_table(pa.table([*rows.fields, shapely.to_wkb(rows.shapes)], schema=schema))
+            columns = [*rows.columns(table.schema), shapely.to_wkb(rows.shapes)]
+            writer.write_table(pa.table(columns, schema=schema))

@@ -15,7 +15,6 @@ from mmext.geo.io.geometry import AS_A_GIS_SHOWS, apply_affine, to_lon_lat
 from mmext.geo.stitching.features import Features
 from mmext.geo.targets.boxes import centres
 
-FIELDS = ('class', 'score', 'scene')
 _AT_A_TIME = 10_000
 _DIGITS = 8  # Of a degree, which is about a millimetre.
 _MONTH = (
@@ -30,6 +29,15 @@ _NOT_TEXT = re.compile(
 _FORMULA_START = re.compile(r'(^|[;\t\r\n])(?=\s*[=+\-@])')
 
 
+class Schema(NamedTuple):
+    layer: str
+    fields: tuple[str, ...]
+
+
+DETECTIONS = Schema('detections', ('class', 'score', 'scene'))
+COVER = Schema('cover', ('class', 'scene'))
+
+
 class Rows(NamedTuple):
     shapes: np.ndarray
     centres: np.ndarray  # As points, or None where the format has no use for them.
@@ -37,9 +45,9 @@ class Rows(NamedTuple):
     scores: np.ndarray
     scenes: np.ndarray
 
-    @property
-    def fields(self) -> list[np.ndarray]:
-        return [self.classes, self.scores, self.scenes]
+    def columns(self, schema: Schema) -> list[np.ndarray]:
+        by_field = {'class': self.classes, 'score': self.scores, 'scene': self.scenes}
+        return [by_field[field] for field in schema.fields]
 
 
 class HasMultiPolygon(Exception):
@@ -49,6 +57,7 @@ class HasMultiPolygon(Exception):
 @dataclass
 class Table:
     features: Callable[[], Iterator[Features]]
+    schema: Schema
     classes: Sequence[str]
     crs: str | None
     to_degrees: bool  # Otherwise ``crs`` is that of all scenes.
@@ -77,24 +86,28 @@ class Table:
 
     def _rows(self, batch: Features) -> Rows:
         def placed(shapes: np.ndarray) -> np.ndarray:
-            shapes = apply_affine(shapes, batch.scene.grid.transform)
-            if self.is_for_gis and batch.scene.grid.is_plain:
+            shapes = apply_affine(shapes, batch.grid.transform)
+            if self.is_for_gis and batch.grid.is_plain:
                 return apply_affine(shapes, AS_A_GIS_SHOWS)
-            return to_lon_lat(shapes, batch.scene.grid.crs) if self.to_degrees else shapes
+            return to_lon_lat(shapes, batch.grid.crs) if self.to_degrees else shapes
 
         points = np.full(len(batch.shapes), None)
         if self.points or not self.is_for_gis:
-            points = placed(shapely.points(centres(shapely.bounds(batch.shapes))))
+            if self.schema is COVER:  # The centre of a region may well be of another class.
+                points = placed(shapely.point_on_surface(batch.shapes))
+            else:
+                points = placed(shapely.points(centres(shapely.bounds(batch.shapes))))
         shapes = points if self.points else placed(batch.shapes)
         is_multi = shapely.get_type_id(shapes) == shapely.GeometryType.MULTIPOLYGON
         if self.is_for_gis and self.geometry_type == 'Polygon' and is_multi.any():
             raise HasMultiPolygon
+        names = {file: file.name for file in set(batch.files)}
         return Rows(
             shapes,
             points,
             np.array(self.classes, object)[batch.labels],
             batch.scores.round(4),
-            np.full(len(points), batch.scene.name, object),
+            np.array([names[file] for file in batch.files], object),
         )
 
 
@@ -113,18 +126,18 @@ def _rounded(shapes: np.ndarray) -> np.ndarray:
 def write_geojson(path: Path, table: Table) -> None:
     features = (
         f'{{"type": "Feature", "properties": '
-        f'{json.dumps(dict(zip(FIELDS, values, strict=True)), ensure_ascii=False)}, '
+        f'{json.dumps(dict(zip(table.schema.fields, values, strict=True)), ensure_ascii=False)}, '
         f'"geometry": {geometry}}}'
         for rows in table.batches()
         # RFC 7946 wants outer rings to go anticlockwise, and normalize makes them go clockwise.
         for geometry, *values in zip(
             shapely.to_geojson(shapely.reverse(shapely.normalize(_rounded(rows.shapes)))),
-            *rows.fields,
+            *rows.columns(table.schema),
             strict=True,
         )
     )
     with path.open('w', encoding='utf-8') as file:
-        file.write('{"type": "FeatureCollection", "name": "detections", "features": ')
+        file.write(f'{{"type": "FeatureCollection", "name": "{table.schema.layer}", "features": ')
         write_list(file, features)
         file.write('}\n')
 
@@ -140,13 +153,12 @@ def write_csv(path: Path, table: Table) -> None:
     with path.open('w', encoding='utf-8-sig', newline='') as file:
         writer = csv.writer(file)
         place = ('longitude', 'latitude') if table.to_degrees else ('x', 'y')
-        writer.writerow([*FIELDS, *place, *['WKT'] * (not table.points)])
+        writer.writerow([*table.schema.fields, *place, *['WKT'] * (not table.points)])
         for rows in table.batches():
             texts = {name: as_text(name) for name in {*rows.classes, *rows.scenes}}
+            fields = (column.tolist() for column in rows.columns(table.schema))
             columns = [
-                map(texts.get, rows.classes),
-                rows.scores.tolist(),
-                map(texts.get, rows.scenes),
+                *([texts.get(value, value) for value in column] for column in fields),
                 *shapely.get_coordinates(_rounded(rows.centres)).T.tolist(),
                 *([] if table.points else [shapely.to_wkt(rows.shapes, _DIGITS)]),
             ]
