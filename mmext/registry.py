@@ -13,7 +13,7 @@ from .compat.mmcv_ext import supply_missing_operators
 from .compat.registries import import_after_own_modules, offer
 from .core.errors import naming_missing_packages
 
-# Public name -> its module, and its registry unless it is a function or replaces mmdet's.
+# Public name -> its module, and its registry unless no config names it or it replaces mmdet's.
 EXPORTS: dict[str, tuple[str, str | None]] = {
     'AspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
     'MultiDataAspectRatioBatchSampler': ('data.samplers.batch_samplers', None),
@@ -27,6 +27,7 @@ EXPORTS: dict[str, tuple[str, str | None]] = {
     'FastCocoMetric': ('evaluation.coco.fast_coco_metric', 'METRICS'),
     'FastPhotoMetricDistortion': ('det.distortion', 'TRANSFORMS'),
     'compact_collate': ('data.collate', 'FUNCTIONS'),
+    'TileDataset': ('geo.tile_dataset', None),
     'CachedRasterDataset': ('det.dataset', 'DATASETS'),
     'LoadRasterTile': ('adapter.transforms', 'TRANSFORMS'),
     'RescaleBands': ('adapter.transforms', 'TRANSFORMS'),

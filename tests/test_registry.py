@@ -46,7 +46,9 @@ print(before.__module__, DATA_SAMPLERS.get('MultiDataAspectRatioBatchSampler')._
     assert 'mmdet.datasets.samplers.batch_sampler mmext.data.samplers.batch_samplers' in output
 
 
-@pytest.mark.parametrize('name', [n for n in mmext.registry.EXPORTS if n[0].isupper()])
+@pytest.mark.parametrize(
+    'name', [n for n in mmext.registry.EXPORTS if n[0].isupper() and n != 'TileDataset']
+)
 def test_mmdets_registries_give_the_classes(name):
     import mmdet.registry
 

@@ -4,15 +4,18 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 import numpy as np
-from mmengine.dataset import BaseDataset, ClassBalancedDataset, RepeatDataset
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, Subset
 
 from mmext.core.protocols import HasImageSizes, HasRecords, NamesSources, Samples, UsesCache
 
 from .classes import loaded_classes
 from .patches import Patches
+
+if TYPE_CHECKING:  # TileSampler works without MMEngine.
+    from mmengine.dataset import BaseDataset
 
 _MIXERS = ('mmdet.datasets.MultiImageMixDataset', 'mmseg.datasets.MultiImageMixDataset')
 
@@ -20,10 +23,13 @@ _MIXERS = ('mmdet.datasets.MultiImageMixDataset', 'mmseg.datasets.MultiImageMixD
 def _inner(dataset: Samples) -> tuple[Samples, np.ndarray] | None:
     """The one dataset that a wrapper holds, and the index in it of each of the wrapper's samples."""
     size = len(dataset)  # Also completes a lazy_init.
-    if isinstance(dataset, ClassBalancedDataset):
-        return dataset.dataset, np.asarray(dataset.repeat_indices, dtype=np.int64)
-    if isinstance(dataset, RepeatDataset):
-        return dataset.dataset, np.arange(size) % max(1, len(dataset.dataset))
+    if isinstance(dataset, Subset):
+        return dataset.dataset, np.asarray(dataset.indices, dtype=np.int64)
+    if isinstance(dataset, loaded_classes('mmengine.dataset.ClassBalancedDataset')):
+        return vars(dataset)['dataset'], np.asarray(vars(dataset)['repeat_indices'], np.int64)
+    if isinstance(dataset, loaded_classes('mmengine.dataset.RepeatDataset')):
+        whole = vars(dataset)['dataset']
+        return whole, np.arange(size) % max(1, len(whole))
     if isinstance(dataset, loaded_classes(*_MIXERS)):
         return vars(dataset)['dataset'], np.arange(size)
     if isinstance(dataset, loaded_classes('mmengine.runner.runner._SlicedDataset')):
@@ -139,11 +145,12 @@ def watch_coco_records(
     patches.wrap(CocoDataset, 'parse_data_info', parse_and_look)
 
 
-def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> None:
+def on_new_datasets(patches: Patches, meet: Callable[['BaseDataset'], None]) -> None:
     """Call ``meet(dataset)`` as each dataset gets its first attribute.
 
     Wrapping ``BaseDataset.__init__`` would not do: mmseg's datasets never call it.
     """
+    from mmengine.dataset import BaseDataset
 
     def set_attribute(set_stock: Callable, dataset: BaseDataset, name: str, value: object) -> None:
         is_new = not vars(dataset)
@@ -154,7 +161,7 @@ def on_new_datasets(patches: Patches, meet: Callable[[BaseDataset], None]) -> No
     patches.wrap(BaseDataset, '__setattr__', set_attribute)
 
 
-def is_initialized(dataset: BaseDataset) -> bool:
+def is_initialized(dataset: 'BaseDataset') -> bool:
     return dataset._fully_initialized
 
 

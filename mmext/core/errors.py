@@ -29,9 +29,11 @@ _INSTALL_COMMANDS = {
         'onedl-mmsegmentation',
     ),
     **dict.fromkeys(
-        ('pyogrio', 'pyproj', 'rasterio', 'shapely'),
-        'pip install rasterio pyogrio pyproj shapely (the "raster" extra of mmext)',
+        ('pyogrio', 'pyproj', 'rasterio', 'shapely', 'scipy', 'yaml', 'PIL'),
+        'pip install rasterio pyogrio pyproj shapely scipy pyyaml pillow (the "raster" extra of '
+        'mmext)',
     ),
+    'cv2': 'pip install opencv-python-headless',
 }
 
 TRUST_VARIABLE = 'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'

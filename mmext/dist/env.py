@@ -1,10 +1,14 @@
 """What the variables of torchrun, Slurm, MPI and mmext's own launchers say of this process."""
 
+import multiprocessing
 import os
 import socket
 import subprocess
 import uuid
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 JOB_VARIABLE = 'MMEXT_JOB'  # `mmext train` and tools/slurm_train.sh set it.
 # tools/slurm_train.sh sets these. The ranks report into that folder how they have ended.
@@ -102,6 +106,22 @@ class JobEnv:
         keeps_name = os.environ.get('ENVIRONMENT') == 'BATCH' or JOB_VARIABLE in os.environ
         return (keeps_name and self.job_name) or uuid.uuid4().hex
 
+    def launcher(self) -> str:
+        """Names the process that has started this machine's ranks, or this one if it is alone.
+
+        It needs no process group. Under Lightning's ``ddp``, that process is itself rank 0.
+        """
+        try:
+            forker = multiprocessing.parent_process()
+            process = psutil.Process(forker and forker.pid)
+            while _was_launched(process) and (parent := process.parent()):
+                process = parent
+            status = Path(f'/proc/{process.pid}/stat').read_text().rpartition(')')[2].split()
+        except (psutil.Error, OSError):  # It has ended, or /proc hides it.
+            return uuid.uuid4().hex
+        # Its start, and the address of its stack, which other users cannot read or guess.
+        return f'{process.pid}-{status[19]}-{status[25]}'
+
     def rank_info(self, launcher: str) -> RankInfo:
         return RankInfo(*(int(_required(launcher, name)) for name in _LAUNCHERS[launcher][1:]))
 
@@ -145,6 +165,17 @@ class JobEnv:
 
 
 job_env = JobEnv()
+
+
+def _was_launched(process: psutil.Process) -> bool:
+    try:
+        variables, command = process.environ(), ' '.join(process.cmdline())
+    except psutil.Error:  # Another user's, such as Slurm's daemon.
+        return False
+    # A spawned process imports its script before multiprocessing can name its parent.
+    is_spawned = '-c from multiprocessing.' in command
+    is_rank = bool({'LOCAL_RANK', 'OMPI_COMM_WORLD_LOCAL_RANK'} & set(variables))
+    return is_spawned or is_rank or variables.get('SLURM_STEP_NUM_TASKS', '1') != '1'
 
 
 def _required(launcher: str, name: str) -> str:

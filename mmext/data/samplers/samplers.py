@@ -3,13 +3,18 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from importlib.util import find_spec
+from logging import Logger
 from numbers import Real
 
 import numpy as np
-from mmengine.dist import get_dist_info, sync_random_seed
-from mmengine.logging import MMLogger
-from torch.utils.data import ConcatDataset, Sampler
+import torch
+from torch import distributed
+from torch.utils.data import ConcatDataset, DistributedSampler, Sampler
 
+from mmext.compat.classes import loaded_classes
+from mmext.compat.datasets import leaves
+from mmext.core.errors import naming_missing_packages
 from mmext.core.log import get_logger
 from mmext.core.options import whole_number
 from mmext.core.protocols import Samples, SplitsByMachine
@@ -17,7 +22,6 @@ from mmext.core.sizes import format_size
 from mmext.registry import REPLACED
 
 from .batch_plan import apportion, index_type
-from .stored_seed import serve_stock_loops
 from .sweep import announce_order, plan_sweeps, sweep_basis
 
 # Gives one pass over a source: a permutation of its samples.
@@ -43,13 +47,25 @@ class GlobalOrderSampler(Sampler):
             raise ValueError(
                 f'{type(dataset).__name__} has no samples: check its ann_file and filter_cfg'
             )
-        self.dataset = dataset
-        self.rank, self.world_size = get_dist_info()
-        self.seed = whole_number(sync_random_seed() if seed is None else seed, 'seed', least=0)
-        self.epoch = 0
-        self.round_up = round_up
-        self.total_size = len(dataset) + (-len(dataset) % self.world_size if round_up else 0)
+        self.dataset, self.epoch, self.round_up = dataset, 0, round_up
+        self._join_job(None if seed is None else whole_number(seed, 'seed', least=0))
+
+    def _join_job(self, seed: int | None) -> None:
+        with naming_missing_packages(type(self).__name__):
+            from mmengine.dist import get_dist_info, sync_random_seed
+
+        from .stored_seed import serve_stock_loops
+
+        self.seed = sync_random_seed() if seed is None else seed
+        self._take_place(*get_dist_info())
         serve_stock_loops()
+
+    def _take_place(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size, size = rank, world_size, len(self.dataset)
+        self.total_size = size + (-size % world_size if self.round_up else 0)
+
+    def _begin_pass(self) -> None:
+        pass
 
     def global_order(self) -> np.ndarray:
         """This epoch's ``len(dataset)`` draws for all ranks.
@@ -88,6 +104,7 @@ class GlobalOrderSampler(Sampler):
         return self.num_samples
 
     def __iter__(self) -> Iterator[int]:
+        self._begin_pass()
         order = np.resize(self.global_order(), self.total_size)
         draws = order[self._positions().start :: self.world_size].copy()
         announce_order(self.dataset, lambda: draws)
@@ -97,8 +114,10 @@ class GlobalOrderSampler(Sampler):
         self.epoch = epoch
 
 
-class TileSampler(GlobalOrderSampler):
+class TileSampler(GlobalOrderSampler, DistributedSampler):
     """Shuffles tiles if they fit in the cache, and otherwise sweeps a few regions at a time.
+
+    It is a ``DistributedSampler`` so that Lightning does not divide a rank's share once more.
 
     Args:
         shuffle: False gives the dataset's own order, as validation needs.
@@ -108,10 +127,52 @@ class TileSampler(GlobalOrderSampler):
     def __init__(
         self, dataset: Samples, shuffle: bool = True, seed: int | None = None, round_up: bool = True
     ) -> None:
+        plain = loaded_classes('mmext.geo.tile_dataset.TileDataset')
+        is_plain = any(isinstance(leaf, plain) for leaf in leaves(dataset))
+        # Then no Runner has made the process group beforehand, or is sure to call set_epoch.
+        self._has_no_runner = is_plain or find_spec('mmengine') is None
+        self.shuffle, self._passes = shuffle, 0 if self._has_no_runner else None
         super().__init__(dataset, seed, round_up)
-        self.shuffle = shuffle
-        if shuffle:
-            self._plan_sweeps([dataset], [1])
+
+    def _join_job(self, seed: int | None) -> None:
+        if not self._has_no_runner:
+            return super()._join_job(seed)
+        self._is_seeded, self._place = seed is not None, (0, 0)
+        self.seed = int(torch.randint(2**31, ())) if seed is None else seed
+        self._follow_group()
+
+    def _take_place(self, rank: int, world_size: int) -> None:
+        super()._take_place(rank, world_size)
+        self.num_replicas = world_size
+        if self.shuffle:
+            self._plan_sweeps([self.dataset], [1])
+
+    def _follow_group(self) -> None:
+        """The process group may come after the sampler. Its ranks need one seed, without talking."""
+        if not self._has_no_runner:
+            return
+        has_group = distributed.is_available() and distributed.is_initialized()
+        rank, ranks = (
+            (distributed.get_rank(), distributed.get_world_size()) if has_group else (0, 1)
+        )
+        if (rank, ranks) != self._place:
+            self._place, self.seed = (
+                (rank, ranks),
+                self.seed if self._is_seeded or ranks == 1 else 0,
+            )
+            self._take_place(rank, ranks)
+
+    def _positions(self) -> range:
+        self._follow_group()
+        return super()._positions()
+
+    def _begin_pass(self) -> None:
+        self._follow_group()
+        if self._passes is not None:
+            self.epoch, self._passes = self._passes, self._passes + 1
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch, self._passes = epoch, None
 
     def global_order(self) -> np.ndarray:
         if not self.shuffle:
@@ -242,5 +303,5 @@ def announce_replacement() -> None:
 
 
 @cache
-def _announce_once(logger: MMLogger) -> None:
+def _announce_once(logger: Logger) -> None:
     logger.info(f"mmext replaces mmdet's {', '.join(REPLACED)}")

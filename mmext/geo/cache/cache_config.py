@@ -26,6 +26,7 @@ class CacheConfig:
     dir: Path
     max_open_files: int
     given: dict
+    by_launcher: bool = False  # See ``job_file``.
 
     @classmethod
     def parse(cls, options: Mapping | None) -> 'CacheConfig':
@@ -69,7 +70,7 @@ class CacheConfig:
 
     def _create(self) -> BlockCache:
         try:
-            return attach(job_file(self.dir), self.size)
+            return attach(job_file(self.dir, self.by_launcher), self.size)
         except (OSError, OverflowError) as error:
             raise OSError(
                 f'a cache of cache.size={format_size(self.size)} cannot be made in {self.dir} '

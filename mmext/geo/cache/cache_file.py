@@ -8,30 +8,38 @@ A lock on bytes also ends with its process, and nobody waits for one.
 import fcntl
 import mmap
 import os
-import secrets
 import struct
 import threading
 from collections.abc import Hashable
 from contextlib import suppress
 from enum import IntEnum
+from hashlib import blake2b
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from mmext.core.processes import boot_id
+from mmext.dist.env import job_env
 from mmext.dist.store import job_store
 
-_TOKEN = secrets.token_hex(12)
+_TOKEN = blake2b(job_env.launcher().encode(), digest_size=12).hexdigest()
 # Locks on bytes past the end of any file stand for counter rows and for claims on blocks.
 ROW_LOCKS, _CLAIM_LOCKS = 1 << 59, 1 << 60
 _FLOCK = struct.Struct('hhqqi4x')  # Linux's struct flock: type, whence, start, length, pid.
 
 
-def job_file(folder: Path) -> Path:
-    """The same path for a job's ranks on one machine, and for nobody else."""
-    job = job_store().agree('job', f'{_TOKEN}-{os.getpid()}')
-    return folder / f'mmext-cache-{job}-{boot_id()}'  # Machines may share a network disk.
+def job_file(folder: Path, by_launcher: bool = False) -> Path:
+    """The same path for a job's ranks on one machine, and for nobody else.
+
+    Args:
+        by_launcher: All that one process has started count as a job, even with no process group.
+    """
+    job = job_store().agree('job', _TOKEN if by_launcher else f'{_TOKEN}-{os.getpid()}')
+    path = folder / f'mmext-cache-{job}-{boot_id()}'  # Machines may share a network disk.
+    if by_launcher:
+        _remove_if_unheld(path)  # It may have started an earlier job, which was killed.
+    return path
 
 
 def join(path: Path) -> int:

@@ -40,7 +40,7 @@ class RasterSurvey:
     is_whole: bool  # Otherwise it is from a sample.
     counts: dict[str, Counter] = field(default_factory=lambda: defaultdict(Counter))  # By file.
     ground: list[shapely.Geometry] = field(default_factory=list)  # In each scene's pixels.
-    _hides_zeros: str = ''  # A file whose nodata is 0, and that has some.
+    hides_zeros: str = ''  # A file whose nodata is 0, and that has some.
 
     @classmethod
     def of(
@@ -61,13 +61,13 @@ class RasterSurvey:
         picks = _picks(1 if survey.is_whole else _SAMPLED_PIXELS / pixels)
         for scene, own, own_windows in zip(scenes, rasters, windows, strict=True):
             pairs = zip(own, own_windows, strict=True)
-            parts = [survey._read(scene, *pair, picks, ignored) for pair in pairs]
+            parts = [survey.read(scene, *pair, picks, ignored) for pair in pairs]
             survey.ground.append(polygonal(shapely.union_all(parts)) if parts else NOWHERE)
-        if len(survey.values) == 1 and survey._hides_zeros:
+        if len(survey.values) == 1 and survey.hides_zeros:
             raise ValueError(
-                f'{survey._hides_zeros} has only the class {survey.values[0]:g}, since its 0 is '
+                f'{survey.hides_zeros} has only the class {survey.values[0]:g}, since its 0 is '
                 f'tagged as nodata and so is ignored. If 0 is the background, '
-                f'{untagging(survey._hides_zeros)}'
+                f'{untagging(survey.hides_zeros)}'
             )
         return survey
 
@@ -75,7 +75,7 @@ class RasterSurvey:
     def values(self) -> list[float]:
         return sorted({value for counts in self.counts.values() for value in counts})
 
-    def _read(
+    def read(
         self,
         scene: Scene,
         raster: LabelRaster,
@@ -95,7 +95,7 @@ class RasterSurvey:
             values, valid = raster.read(reader, chunk)
             self._count(raster, values if (is_full := valid.all()) else values[valid])
             if not is_full and raster.nodata == 0:
-                self._hides_zeros = raster.name
+                self.hides_zeros = raster.name
             if len(ignored):
                 valid &= ~np.isin(values, ignored)
             _mark(cells, valid, side, chunk[0] - col, chunk[1] - row)
