@@ -126,7 +126,7 @@ class TrainingPlan:
     counts: np.ndarray  # The objects of each class on surveyed ground.
     per_tile: np.ndarray  # The objects of each tile, before any is left out.
     division: Division
-    tile_pixels: float  # Of a usual training tile, which a small scene does not fill.
+    tile_pixels: float  # Of a usual training tile, which a small scene or a split may cut down.
     nms: float  # The least IoU at which NMS keeps neighbours.
 
     @classmethod
@@ -154,11 +154,12 @@ class TrainingPlan:
             return [tiling.plot(n, part, size, 0, 0, False) for n, part in enumerate(objects)]
 
         once = _each_once(tiled, targets.objects)
-        sides = np.minimum([(scene.grid.width, scene.grid.height) for scene in tiled], train_tile)
         division = best_division(
             lambda split: layouts(split, once), splits(ground, scenes, earlier), classes
         )
-        division = division._replace(per_tile=per_tile(layouts(division.split, targets.objects)))
+        trained = layouts(division.split, targets.objects)
+        division = division._replace(per_tile=per_tile(trained))
+        sides = np.vstack([layout.windows[:, 2:] for layout in trained])
         plan = cls(
             train_tile,
             tile_size,
@@ -166,7 +167,7 @@ class TrainingPlan:
             by_class(layouts(None, once), classes),
             per_tile(layouts(None, targets.objects)),
             division,
-            float(np.median(sides.prod(axis=1))),
+            float(np.median(sides.prod(axis=1))) if len(sides) else 0,
             _least_nms(targets.objects),
         )
         if plan.division.imbalance == math.inf:
