@@ -18,7 +18,9 @@ from mmext.compat.datasets import leaves
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.grid import Window
+from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import absolute, file_name
+from mmext.geo.io.surface import pieces_of
 
 from .transforms import RescaleBands
 
@@ -71,6 +73,7 @@ def sample_panels(
     columns = math.ceil(math.sqrt(len(chosen)))
     rows = math.ceil(len(chosen) / columns)
     figure, panels = Figure((3.4 * columns, 3.5 * rows + 0.4)), []
+    readers = readers_of(dataset)
     for number, index in enumerate(chosen, 1):
         packed, axes = dataset[index], figure.add_subplot(rows, columns, number)
         if 'inputs' not in packed:
@@ -79,9 +82,10 @@ def sample_panels(
         if isinstance(image, dict):  # MultiBranch gives a view for each branch that it has.
             branch = next(name for name, view in image.items() if view is not None)
             image, sample = image[branch], sample[branch]
-        place = f' at {sample.window[:2]}' if 'window' in sample else ''
-        name = file_name(sample.get('img_path', '')).name
-        show(axes, image.permute(1, 2, 0).numpy(), name + place)
+        title = file_name(sample.get('img_path', '')).name
+        if 'scene' in sample:
+            title = place_of(readers[sample.scene[0]].scene, sample.window)
+        show(axes, image.permute(1, 2, 0).numpy(), title)
         panels.append((axes, sample))
     return figure, panels
 
@@ -95,6 +99,13 @@ def readers_of(dataset: BaseDataset) -> dict[int, SceneReader]:
     """By the id that a sample gives its scene."""
     parts = [part for part in leaves(dataset) if isinstance(part, BaseTileDataset)]
     return {part.scene_id(reader): reader for part in parts for reader in part.readers}
+
+
+def place_of(scene: Scene, window: Window) -> str:
+    """The file that shows most of a tile, and where the tile begins in that file's pixels."""
+    pieces = pieces_of(scene)
+    file, col, row = pieces[pieces.showing(window)]
+    return f'{file_name(file.path).name} at {window[0] - col}, {window[1] - row}'
 
 
 def mostly_overlap(one: Window, other: Window) -> bool:

@@ -18,6 +18,7 @@ from mmext.geo.tiling.layout import shared_ground
 
 from .ground_hook import GroundHook
 from .imagery_hook import ImageryHook
+from .tile_drawing import draw_tiles
 
 
 def prepare_run(runner: Runner) -> None:
@@ -40,6 +41,8 @@ def prepare_run(runner: Runner) -> None:
         else:
             _refuse_leaks(trained if mode == 'val' else (), tiled)
             _prepare_scoring(tiled)
+            for hook in runner.hooks:
+                draw_tiles(hook, tiled)
         add_hook(runner, ImageryHook()).datasets[mode] = tiled
 
 

@@ -22,7 +22,7 @@ from .source_text import Code, Noted
 
 _BATCH_SIZE = 4
 _EMPTY_RATIO = 0.5
-_ALL = 0.98  # Polygons that cover this share leave only slivers.
+ALL = 0.98  # Polygons that cover this share leave only slivers.
 _COLOURS = dict(
     type='PhotoMetricDistortion',
     brightness_delta=20,
@@ -47,7 +47,7 @@ def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
     """``cover`` is the share of the ground that they cover, or 0 if they stand apart."""
     request, classes, notes = brief.request, list(targets.classes), []
     is_named = background_of(classes) is not None
-    if len(classes) == 1 and (cover > _ALL or request.unlabelled == 'ignore'):
+    if len(classes) == 1 and (cover > ALL or request.unlabelled == 'ignore'):
         raise ValueError(
             f'the polygons of {request.labels[0]} are all of the class {classes[0]!r}, and leave no '
             'background to tell it from: give the attribute that has their class as --label-field, '

@@ -16,7 +16,7 @@ from mmext.geo.labels.aoi import surveyed_areas
 from mmext.geo.labels.raster_matching import is_label_raster
 
 from .base_model import Base
-from .cover_recipe import for_polygons, for_raster
+from .cover_recipe import ALL, for_polygons, for_raster
 from .detection_recipe import for_objects
 from .imagery import Imagery
 from .label_stats import Targets
@@ -89,7 +89,9 @@ def _recipe(brief: Brief, task: str | None) -> Recipe:
     targets = Targets.survey(request.labels, scenes, request.label_options, request.point_size)
     cover = _cover(brief, targets)
     covering = f'The polygons cover {cover:.0%} of the ground among them'
-    if task == 'segment' or (task is None and (cover or request.unlabelled)):
+    # Polygons of one class with gaps between them may well be objects that stand close.
+    is_land_cover = cover > ALL or (cover and len(targets.classes) > 1)
+    if task == 'segment' or (task is None and (is_land_cover or request.unlabelled)):
         _require('mmseg', '--task segment' if task or not cover else f'{covering}, and land cover')
         recipe = for_polygons(brief, targets, cover)
         if task is None and cover:

@@ -118,6 +118,7 @@ def _refusals(config: Config, datasets: Mapping[Mode, Samples]) -> Iterator[str]
 
 
 def _unreadable(file: str, error: Exception) -> Problem:
+    file = getattr(error, 'scene_name', None) or file  # A tile may span several files.
     return Problem('unreadable', file, ' '.join(error_line(error).split()))
 
 

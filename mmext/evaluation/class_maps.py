@@ -15,17 +15,26 @@ from mmext.geo.stitching.blending import NO_CLASS, Votes, blend, class_probabili
 from mmext.geo.stitching.seams import Borders
 from mmext.geo.tiling.windows import as_boxes
 
+from .scene_metric import refuse_split_scenes
+
 _BLOCK = 2048  # A scene is put together this many pixels a side at a time.
+
+
+@dataclass(frozen=True)
+class _ScoredScene:
+    id: int
+    grid: Grid
+    mosaic: int
+    tile_count: int
 
 
 @dataclass(frozen=True)
 class ClassTile:
     """Its pixels are compressed, since the first rank holds all tiles of a validation."""
 
-    scene_id: int
+    scene: _ScoredScene
+    path: str
     window: Window
-    grid: Grid
-    mosaic: int
     votes: bytes
     truth: bytes
 
@@ -39,9 +48,9 @@ class ClassTile:
         votes = Votes.of(shares, window, truth != NO_CLASS, alone).to_bytes()
         (scene_id, *size), (transform, crs) = sample['scene'], sample['georeference']
         grid = Grid(size[0], size[1], Affine(*transform), crs)
-        return cls(
-            scene_id, window, grid, sample['mosaic'], votes, zlib.compress(truth.tobytes(), 1)
-        )
+        scene = _ScoredScene(scene_id, grid, sample['mosaic'], sample['scene_tiles'])
+        path = sample.get('scene_path') or sample.get('img_path', '')
+        return cls(scene, path, window, votes, zlib.compress(truth.tobytes(), 1))
 
     @property
     def true_classes(self) -> np.ndarray:
@@ -52,8 +61,9 @@ class ClassMaps:
     """One scene. Both of its maps have ``NO_CLASS`` wherever it is not scored."""
 
     def __init__(self, tiles: Sequence[ClassTile]) -> None:
-        self.tiles, first = tiles, tiles[0]
-        self.id, self.grid, self.mosaic = first.scene_id, first.grid, first.mosaic
+        self.tiles, scene = tiles, tiles[0].scene
+        self.id, self.grid, self.mosaic = scene.id, scene.grid, scene.mosaic
+        self.is_whole = len(tiles) >= scene.tile_count
         self._windows = np.array([tile.window for tile in tiles])
         self._tree = shapely.STRtree(as_boxes(self._windows))
         self._scored_elsewhere: shapely.Geometry = NOWHERE
@@ -100,9 +110,12 @@ def class_maps(tiles: Sequence[ClassTile]) -> list[ClassMaps]:
     """The scenes of these tiles. Ground that several of one date show is left to the first."""
     by_scene = defaultdict[int, dict[Window, ClassTile]](dict)
     for tile in tiles:
-        by_scene[tile.scene_id][tile.window] = tile
+        by_scene[tile.scene.id][tile.window] = tile
     # Sorted, so that the figures do not depend on which rank had which tile.
     scenes = [ClassMaps([own[w] for w in sorted(own)]) for _, own in sorted(by_scene.items())]
+    refuse_split_scenes(
+        (s.tiles[0].path, (s.grid.width, s.grid.height)) for s in scenes if not s.is_whole
+    )
     borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
     for number, place in enumerate(borders.place_of):
         for other in (n for near in borders.near[place] for n in borders.scenes_in[near]):

@@ -1,7 +1,7 @@
 """What the metrics of whole scenes share: putting each scene together from its tiles."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,7 +104,7 @@ class SceneMetric(BaseMetric):
                 f"{type(self).__name__} has no sample to score: check the dataset's files"
             )
         by_scene = _by_scene(results)
-        _refuse_split_scenes(by_scene)
+        refuse_split_scenes((s.path, s.size) for s in by_scene if len(by_scene[s]) < s.tile_count)
         # Sorted, so that the figure does not depend on which rank had which tile.
         scenes = [
             _put_together(scene, [tiles[window] for window in sorted(tiles)])
@@ -181,14 +181,10 @@ def _by_scene(results: list[_ScoredTile]) -> dict[_Scene, dict[Window, _ScoredTi
     return by_scene
 
 
-def _refuse_split_scenes(by_scene: dict[_Scene, dict[Window, _ScoredTile]]) -> None:
-    """Each half of a scene would be scored against the objects that reach into it."""
-    partial = Counter(
-        (file_name(scene.path).name, scene.size)
-        for scene, tiles in by_scene.items()
-        if len(tiles) < scene.tile_count
-    )
-    for (name, _), parts in partial.items():
+def refuse_split_scenes(incomplete: Iterable[tuple[str, tuple[int, int]]]) -> None:
+    """Takes the path and size of each scene that lacks tiles. Two halves would be scored apart."""
+    halves = Counter((file_name(path).name, size) for path, size in incomplete)
+    for (name, _), parts in halves.items():
         if parts > 1:
             raise ValueError(
                 f'the ranks have seen different files or labels for the scene {name}: make the '

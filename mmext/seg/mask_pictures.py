@@ -16,6 +16,7 @@ from mmext.adapter.pictures import (
     default_palette,
     metainfo_of,
     mostly_overlap,
+    place_of,
     readers_of,
     sample_panels,
     save,
@@ -23,7 +24,6 @@ from mmext.adapter.pictures import (
 )
 from mmext.evaluation.class_maps import ClassMaps
 from mmext.geo.io.grid import Window
-from mmext.geo.io.scene_names import file_name
 from mmext.geo.stitching.blending import NO_CLASS, common_part
 
 _MOST_TILES = 4
@@ -83,7 +83,7 @@ def draw_worst_masks(scenes: Sequence[ClassMaps], dataset: BaseDataset, path: Pa
         reader, (predicted, truth) = readers[scene.id], scene.read(window)
         picture = as_picture(reader.read(window), reader)
         wrong = np.count_nonzero(predicted != truth) / max(1, np.count_nonzero(truth != NO_CLASS))
-        place = f'{file_name(reader.scene.path).name} at {window[0]}, {window[1]}'
+        place = place_of(reader.scene, window)
         for axes, title in zip(
             row, (place, 'labels', f'predicted: {wrong:.1%} wrong'), strict=True
         ):

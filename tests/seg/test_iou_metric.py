@@ -133,6 +133,17 @@ def test_two_ranks_give_the_same_figures(tmp_path):
     assert run_ranks(scored_on_a_rank, 2, tmp_path) == [expected] * 2
 
 
+def scored_on_its_own_copy(rank, root):
+    return score(root, scenes=f'copy{rank}')[0]
+
+
+def test_machines_whose_copies_differ_get_no_score(tmp_path):
+    write_part(tmp_path / 'copy0/a.tif')
+    write_part(tmp_path / 'copy1/a.tif', compress='lzw')
+    with pytest.raises(AssertionError, match='ranks have seen different files'):
+        run_ranks(scored_on_its_own_copy, 2, tmp_path)
+
+
 def test_what_cannot_be_scored_is_refused(tmp_path):
     write_part(tmp_path / 'scenes/a.tif')
     with pytest.raises(ValueError, match='with an ann_file'):

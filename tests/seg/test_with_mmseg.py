@@ -3,6 +3,7 @@
 import pickle
 import sys
 
+import cv2
 import numpy as np
 import pytest
 import torch
@@ -94,6 +95,22 @@ def test_it_learns_on_any_bands_and_on_scenes_of_odd_sizes(tmp_path, count, runn
     runner = build(tmp_path / 'run', seg_config(tmp_path, count, mosaic=False) | runner)
     runner.train()
     assert runner.val()['mIoU'] > 85
+
+
+def test_mmsegs_hook_draws_tiles_and_not_their_scene(tmp_path):
+    write_cover(tmp_path)
+    config = seg_config(tmp_path, epochs=1)
+    config['default_hooks']['visualization'] = dict(
+        type='SegVisualizationHook', draw=True, interval=1
+    )
+    config['visualizer'] = dict(
+        type='SegLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')]
+    )
+    build(tmp_path / 'run', config).train()
+    pictures = list(tmp_path.glob('run/*/vis_data/vis_image/*.png'))
+    assert len(pictures) > 3 and {cv2.imread(str(path)).shape for path in pictures} == {
+        (64, 128, 3)
+    }
 
 
 def test_a_stopped_job_ends_with_the_same_weights(tmp_path):

@@ -14,7 +14,6 @@ from mmext.geo.base_dataset import BaseTileDataset
 
 from .caps_hook import CapsHook
 from .threshold_hook import ThresholdHook, f1_metrics
-from .tile_drawing import draw_tiles
 
 _TILE_METRICS = ('mmdet.evaluation.CocoMetric', 'mmdet.evaluation.VOCMetric')
 
@@ -46,8 +45,6 @@ def _prepare_scoring(runner: Runner, mode: Mode, tiled: Sequence[BaseTileDataset
                 f'{type(metric).__name__} would count detections outside the aoi as false: use '
                 f'SceneCocoMetric in {mode}_evaluator'
             )
-    for hook in runner.hooks:
-        draw_tiles(hook, tiled)
     add_hook(runner, CapsHook())
     if f1_metrics(runner, mode):
         add_hook(runner, ThresholdHook())

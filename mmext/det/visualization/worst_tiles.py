@@ -9,16 +9,12 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from mmext.adapter.pictures import as_picture, save, show
-from mmext.compat.datasets import leaves
+from mmext.adapter.pictures import as_picture, mostly_overlap, place_of, readers_of, save, show
 from mmext.core.protocols import Samples
 from mmext.evaluation.average_precision import FALSE, TRUE
 from mmext.evaluation.scene_f1_metric import SceneF1Metric, outcomes_and_misses
 from mmext.evaluation.whole_scenes import WholeScene
-from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.grid import Window
-from mmext.geo.io.scene_names import file_name
-from mmext.geo.io.surface import pieces_of
 from mmext.geo.targets.boxes import centres, touching
 
 from .samples import outline
@@ -45,22 +41,18 @@ def draw_worst_tiles(
     tiles.sort(key=lambda tile: (-sum(tile.counts[1:]), -tile.counts[0]))
     chosen: list[_Tile] = []
     for tile in tiles:
-        if len(chosen) < _MOST_TILES and not any(_show_the_same(tile, one) for one in chosen):
+        others = (one.window for one in chosen if one.scene is tile.scene)
+        if len(chosen) < _MOST_TILES and not any(mostly_overlap(tile.window, w) for w in others):
             chosen.append(tile)
 
-    datasets = [part for part in leaves(dataset) if isinstance(part, BaseTileDataset)]
-    readers = {part.scene_id(reader): reader for part in datasets for reader in part.readers}
+    readers = readers_of(dataset)
     columns = min(3, len(chosen))
     rows = math.ceil(len(chosen) / columns)
     figure = Figure((max(7, 5 * columns), 5.5 * rows + 0.9))
     for place, (scene, window, boxes, (hits, misses, false_alarms)) in enumerate(chosen, 1):
         reader = readers[scene.id]
-        pieces = pieces_of(reader.scene)
-        file, col, row = pieces[pieces.showing(window)]
-        title = (
-            f'{file_name(file.path).name} at {window[0] - col}, {window[1] - row}\n'
-            f'hits: {hits}, misses: {misses}, false alarms: {false_alarms}'
-        )
+        counts = f'hits: {hits}, misses: {misses}, false alarms: {false_alarms}'
+        title = f'{place_of(reader.scene, window)}\n{counts}'
         axes = figure.add_subplot(rows, columns, place)
         show(axes, as_picture(reader.read(window), reader), title)
         for of_kind, colour in zip(boxes, _KEY.values(), strict=True):
@@ -84,9 +76,3 @@ def _tiles_of(scene: WholeScene, metric: SceneF1Metric, score_thr: float) -> Ite
     ]
     for window, in_tile in zip(scene.windows.tolist(), np.transpose(counts).tolist(), strict=True):
         yield _Tile(scene, tuple(window), boxes, in_tile)
-
-
-def _show_the_same(one: _Tile, other: _Tile) -> bool:
-    """Whether two tiles mostly overlap, as when a row's last tile is moved back to the edge."""
-    apart = abs(np.subtract(one.window[:2], other.window[:2]))
-    return one.scene is other.scene and bool((2 * apart < one.window[2:]).all())
