@@ -7,7 +7,6 @@ random windows, and torchgeo keeps its files open with GDAL's default cache in e
 import os
 import time
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,9 +24,9 @@ from tests.support.scenes import write_scene
 from .cache import SIDE, scenes
 from .common import FOLDER, alternate, isolated, main, ratio, spread, table
 
-TILE, BATCH, SCENES = 256, 16, 4
-DECODED = SCENES * SIDE * SIDE * 5
-OURS, BYTES, TIGHT = 'mmext', 'mmext, dtype=torch.uint8', 'mmext, a cache of 20%'
+TILE, BATCH, SCENES = 256, 16, 2
+BUDGET = 256 * MIB  # It holds three scenes with their masks.
+OURS, BYTES = 'mmext', 'mmext, dtype=torch.uint8'
 
 
 class Cover(RasterDataset):
@@ -50,28 +49,28 @@ def labels(count: int) -> list[str]:
     return paths
 
 
-def loader(name: str, count: int, budget: int, workers: int, **options: Any) -> DataLoader:
+def loader(name: str, count: int, workers: int) -> DataLoader:
     if name == 'torchgeo':
         tiles = RasterDataset(scenes(count)) & Cover(labels(count))
         sampler = RandomGeoSampler(tiles, TILE, count * (SIDE // TILE) ** 2)
-        options = dict(collate_fn=stack_samples) | options
     else:
         tiles = mmext.TileDataset(
             scenes(count),
             FOLDER / 'cover/{stem}.tif',
             tile_size=TILE,
             random_windows=True,
-            cache=dict(size=budget),
+            cache=dict(size=BUDGET),
             dtype=torch.uint8 if name == BYTES else torch.float32,
         )
         sampler = mmext.TileSampler(tiles, seed=0)
-    options.update(num_workers=workers, persistent_workers=True)
+    collate = stack_samples if name == 'torchgeo' else None
+    options = dict(num_workers=workers, persistent_workers=True, collate_fn=collate)
     return DataLoader(tiles, BATCH, sampler=sampler, **options)
 
 
 def _speed(name: str) -> dict:
     torch.set_num_threads(1)
-    batches = loader(name, SCENES, DECODED // 5 if name == TIGHT else 2 * DECODED, 2)
+    batches = loader(name, SCENES, 2)
     rates = {}
     for epoch in ('first', 'second'):
         start, tiles = time.perf_counter(), 0
@@ -86,7 +85,7 @@ def _speed(name: str) -> dict:
 
 def speed() -> None:
     labels(SCENES)
-    runs = alternate({n: partial(isolated, _speed, n) for n in ('torchgeo', OURS, BYTES, TIGHT)})
+    runs = alternate({n: partial(isolated, _speed, n) for n in ('torchgeo', OURS, BYTES)})
     peer = runs['torchgeo']
     rows = [
         [name, *(cell for n in run for cell in (spread(run[n]), ratio(run[n], peer[n])))]
@@ -109,29 +108,28 @@ def _tree_pss(tiles: Any) -> int:
     return total
 
 
-def _memory(name: str, count: int, budget: int, workers: int) -> list[int]:
+def _memory(name: str, count: int, workers: int) -> list[int]:
     """With idle workers, and at most. Batches are dropped in the workers: they are alike for both."""
     torch.set_num_threads(1)
-    made = loader(name, count, budget, workers)
-    order, tiles = list(islice(made.batch_sampler, 128)), made.dataset
+    made = loader(name, count, workers)
+    order, tiles = list(made.batch_sampler), made.dataset
     batches: list[list] = [[] for _ in range(workers)]
     options = dict(num_workers=workers, persistent_workers=True, collate_fn=len)
     running, readings = DataLoader(tiles, batch_sampler=batches, **options), []
-    for start in range(0, len(order) + 1, 32):
+    for start in range(0, len(order) + 1, 16):
         sum(running)
         readings.append(_tree_pss(tiles))
-        batches[:] = order[start : start + 32]
+        batches[:] = order[start : start + 16]
     return [readings[0], max(readings)]
 
 
 def memory() -> None:
-    budget, count, rows = 256 * MIB, 2 * SCENES, []
+    count, rows = 2 * SCENES, []
     labels(count)
-    for name in (OURS, 'torchgeo'):
-        for workers in (2, 16):
-            idle, most = np.divide(isolated(_memory, name, count, budget, workers), MIB)
-            rows.append([name, workers, f'{idle:,.0f}', f'{most:,.0f}', f'{most - idle:,.0f}'])
-    title = f'PSS of the process tree over an epoch of {count} scenes, MiB. The budget is 256'
+    for name, workers in ((OURS, 2), (OURS, 16), ('torchgeo', 16)):
+        idle, most = np.divide(isolated(_memory, name, count, workers), MIB)
+        rows.append([name, workers, f'{idle:,.0f}', f'{most:,.0f}', f'{most - idle:,.0f}'])
+    title = f'PSS of the process tree over an epoch of {count} scenes, MiB. The budget is {BUDGET // MIB}'
     table(title, ['', 'workers', 'idle', 'most', 'growth'], rows)
 
 

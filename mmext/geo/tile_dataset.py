@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from rasterio import Affine
 from rasterio.crs import CRS
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import Dataset, default_collate, get_worker_info
 
+from mmext.compat.stacked_samples import StackedSample, shared_empty
 from mmext.core.log import get_logger
 from mmext.core.options import options_as_flags, whole_number
 from mmext.dist.store import job_store
@@ -106,7 +107,12 @@ class TileDataset(MaskTiles, Dataset):
         super()._set_up(classes=self.classes, values=self._values, **options)
         for file in (file for one in self.readers for file in pieces_of(one.scene).scenes):
             self._check_bands(file, takes_all_bands)
-        self._shape = self.image_sizes().max(axis=0)[::-1].tolist()
+        width, height = self.image_sizes().max(axis=0).tolist()
+        self._planes: dict[str, tuple[tuple[int, ...], torch.dtype]] = dict(
+            image=((self.readers[0].scene.channels, height, width), self.dtype)
+        )
+        if self.has_masks:
+            self._planes['mask'] = (height, width), torch.int64
         self._refuse_leaks()
         line, warnings = self.summary()
         get_logger().info(line)
@@ -175,6 +181,26 @@ class TileDataset(MaskTiles, Dataset):
         return int(job_store().agree(f'budget/{self._cache_config.given}', str(self._budget)))
 
     def __getitem__(self, index: int) -> dict:
+        planes = {
+            key: torch.empty(shape, dtype=dtype) for key, (shape, dtype) in self._planes.items()
+        }
+        sample = self._sample(index, planes)
+        return self.transforms(sample) if self.transforms else sample
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict]:
+        """A DataLoader asks for a batch. Copying it once more would take as long as reading it."""
+        is_changed = self.transforms or type(self).__getitem__ is not TileDataset.__getitem__
+        if is_changed or not (get_worker_info() and len(indices)):
+            return [self[index] for index in indices]
+        batch = {
+            key: shared_empty((len(indices), *shape), dtype)
+            for key, (shape, dtype) in self._planes.items()
+        }
+        rows = ({key: whole[row] for key, whole in batch.items()} for row in range(len(indices)))
+        return [StackedSample(sample, batch) for sample in map(self._sample, indices, rows)]
+
+    def _sample(self, index: int, planes: dict[str, torch.Tensor]) -> dict:
+        """Writes the image and any mask into ``planes``."""
         tile, blanks = self.draw(index, self.tile(index))
         scene, (col, row, width, height) = tile.reader.scene, tile.window
         file, pixels = file_showing(scene, tile.window), tile.reader.read(tile.window)
@@ -182,40 +208,38 @@ class TileDataset(MaskTiles, Dataset):
             pixels[blank] = 0
         if pixels.dtype.kind == 'f':  # One NaN or -3.4e38 would spoil a whole model.
             pixels[~np.isfinite(pixels) | (pixels == file.band_nodata)] = 0
+        _pad_into(planes['image'], pixels.transpose(2, 0, 1), 0)
+        if self.has_masks:
+            _pad_into(planes['mask'], self.mask(tile), self.ignore_index)
         corner = scene.grid.transform * Affine.translation(col, row)
-        sample = dict(
-            image=self._padded(pixels.transpose(2, 0, 1), 0, _TYPES[self.dtype]),
-            **self._targets(tile),
+        return dict(
+            **planes,
+            **(_boxes(tile) if self.task == 'boxes' else {}),
             bounds=torch.tensor(Grid(width, height, corner, None).bounds, dtype=torch.float64),
             crs=_crs_name(scene.grid.crs),
             window=torch.tensor(tile.window),
             path=file.name,
         )
-        return self.transforms(sample) if self.transforms else sample
-
-    def _targets(self, tile: Tile) -> dict[str, torch.Tensor]:
-        if self.has_masks:
-            return dict(mask=self._padded(self.mask(tile), self.ignore_index, np.int64))
-        if not self._labels:
-            return {}
-        shown = [instance for instance in tile.instances if not instance['ignore_flag']]
-        boxes = torch.tensor([instance['bbox'] for instance in shown], dtype=torch.float32)
-        labels = torch.tensor([instance['bbox_label'] for instance in shown], dtype=torch.int64)
-        return dict(boxes=boxes.reshape(-1, 4), labels=labels)
-
-    def _padded(self, planes: np.ndarray, fill: int, dtype: type) -> torch.Tensor:
-        """Tiles must be of one size to be stacked, but a scene may be smaller than a tile."""
-        *bands, height, width = planes.shape
-        padded: np.ndarray = np.empty((*bands, *self._shape), dtype)
-        padded[..., :height, :width] = planes
-        padded[..., height:, :] = padded[..., width:] = fill
-        return torch.from_numpy(padded)
 
     @staticmethod
     def collate(samples: Sequence[dict]) -> dict:
         """A ``collate_fn`` for boxes. They and their labels become lists, with a tensor a tile."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         return {k: v if k in _LISTED else default_collate(v) for k, v in columns.items()}
+
+
+def _pad_into(tensor: torch.Tensor, planes: np.ndarray, fill: int) -> None:
+    """Tiles must be of one size to be stacked, but a scene may be smaller than a tile."""
+    padded, (height, width) = tensor.numpy(), planes.shape[-2:]
+    padded[..., :height, :width] = planes
+    padded[..., height:, :] = padded[..., width:] = fill
+
+
+def _boxes(tile: Tile) -> dict[str, torch.Tensor]:
+    shown = [instance for instance in tile.instances if not instance['ignore_flag']]
+    boxes = torch.tensor([instance['bbox'] for instance in shown], dtype=torch.float32)
+    labels = torch.tensor([instance['bbox_label'] for instance in shown], dtype=torch.int64)
+    return dict(boxes=boxes.reshape(-1, 4), labels=labels)
 
 
 @cache

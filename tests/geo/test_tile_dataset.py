@@ -17,7 +17,7 @@ import torch
 from packaging.requirements import Requirement
 from rasterio import Affine
 from shapely import box
-from torch.utils.data import ConcatDataset, DataLoader, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, default_collate
 
 from mmext import TileDataset, TileSampler
 from mmext.dist.env import free_port
@@ -43,9 +43,10 @@ def tiles_in(root, labels='cover', **options):
     return TileDataset('images', labels, **dict(data_root=root, tile_size=64) | options)
 
 
-def test_a_batch_has_the_files_bands_and_values_and_says_where_it_is(tmp_path):
+@pytest.mark.parametrize('workers', [0, 1])
+def test_a_batch_has_the_files_bands_and_values_and_says_where_it_is(tmp_path, workers):
     pixels, truth = write_pair(tmp_path)
-    (batch,) = DataLoader(tiles_in(tmp_path), 9)
+    (batch,) = DataLoader(tiles_in(tmp_path), 9, num_workers=workers)
     assert list(batch) == ['image', 'mask', 'bounds', 'crs', 'window', 'path']
     assert (batch['image'].dtype, batch['mask'].dtype) == (torch.float32, torch.int64)
     for image, mask, window in zip(batch['image'], batch['mask'], batch['window'], strict=True):
@@ -59,6 +60,32 @@ def test_a_batch_has_the_files_bands_and_values_and_says_where_it_is(tmp_path):
     assert image.dtype == torch.uint8 and np.array_equal(image[1], pixels[:64, :64, 0])
     masks = [sample['mask'] for sample in tiles_in(tmp_path, ignore_index=-100, class_map={2: 300})]
     assert torch.stack(masks).unique().tolist() == [-100, 0, 1, 300]
+
+
+class Negated(TileDataset):
+    def __getitem__(self, index):
+        sample = super().__getitem__(index)
+        return dict(sample, image=-sample['image'])
+
+
+def test_workers_pass_over_no_code_of_the_user(tmp_path):
+    def images(tiles, collate=None):
+        (batch,) = DataLoader(tiles, 9, num_workers=1, collate_fn=collate, timeout=60)
+        return batch['image'] if isinstance(batch, dict) else [one['image'] for one in batch]
+
+    def transposed(samples):
+        for sample in samples:
+            sample['image'] = sample['image'].mT
+        return default_collate(samples)
+
+    write_pair(tmp_path)
+    tiles = tiles_in(tmp_path)
+    plain = images(tiles)
+    assert torch.equal(images(Negated('images', data_root=tmp_path, tile_size=64)), -plain)
+    assert torch.equal(images(tiles, lambda some: default_collate(some[::-1])), plain.flip(0))
+    assert torch.equal(images(tiles, lambda some: default_collate(some[:4])), plain[:4])
+    assert torch.equal(images(tiles, transposed), plain.mT)
+    assert torch.equal(torch.stack(images(tiles, list)), plain)
 
 
 def test_small_scenes_of_uint16_without_a_crs_are_stacked(tmp_path):
