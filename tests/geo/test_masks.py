@@ -103,12 +103,13 @@ GRIDS = dict(
     south_up=dict(transform=at(0, 200) * Affine.scale(1, -1)),
     albers=_in('EPSG:5070', 0.7),
     degrees=_in('EPSG:4326', 4e-6),
+    world=dict(crs='EPSG:4326', transform=Affine(1.2, 0, -180, 0, -0.9, 90)),
 )
 
 
 @pytest.mark.parametrize('grid', GRIDS)
 def test_a_pixel_has_the_value_under_its_centre_in_any_window(root, grid):
-    write_mask(root / 'cover.tif', patches(count=4, side=2), nodata=3, **GRIDS[grid])
+    write_mask(root / 'cover.tif', patches(count=4, side=2, seed=1), nodata=3, **GRIDS[grid])
     with rasterio.open(root / 'cover.tif', 'r+') as raster:
         raster.build_overviews([2, 4], Resampling.average)
     for options in ({}, dict(tile_size=77, cache=dict(size=0)), dict(gsd=1.3)):
@@ -144,7 +145,7 @@ def test_codes_of_any_type(root, dtype, values, nodata):
 def test_a_png_without_georeference_lies_on_its_scene(root, mode):
     truth = patches(count=2)
     picture = Image.fromarray(truth * 255).convert(mode)
-    picture.save(root / 'a_mask.png')
+    picture.save(root / 'a_mask.png', **dict(transparency=0) if mode == 'P' else {})
     found = legend(root, '{stem}_mask.png')
     assert found.classes == ('background', 'foreground') and not found.class_map
     assert agrees(masks(root, '{stem}_mask.png', classes=found.classes, values=found.values), truth)
@@ -221,8 +222,9 @@ def test_a_value_that_is_no_class_is_an_error_with_remedies_that_work(root, monk
         dataset[len(dataset) - 1]
 
 
-def test_a_background_that_is_tagged_as_nodata_is_refused(root):
-    write_mask(root / 'cover.tif', patches(count=2), nodata=0)
+@pytest.mark.parametrize('driver', ['GTiff', 'COG', 'PNG'])
+def test_a_background_that_is_tagged_as_nodata_is_refused(root, driver):
+    write_mask(root / 'cover.tif', patches(count=2), nodata=0, driver=driver)
     with pytest.raises(ValueError, match='only the class 1'):
         legend(root)
     with pytest.raises(ValueError, match="class 'background'") as error:
@@ -454,6 +456,7 @@ def test_masks_are_cached_and_datasets_do_not_get_each_others(root):
 
 def test_which_labels_are_rasters(root):
     write_mask(root / 'rasters/a.TIF', patches())
+    (root / 'rasters/a.tfw').touch()
     write_mask(root / 'mixed/a.tif', patches())
     (root / 'mixed/a.json').write_text(json.dumps({}))
     paths = 'rasters', 'rasters/*', 'x/{stem}.png', 'mixed', 'mixed/*', 'a.gpkg', 'none/*'

@@ -161,5 +161,6 @@ def not_classes(file: str, evidence: str) -> str:
 
 
 def untagging(file: str) -> str:
-    code = 'import sys, rasterio; rasterio.open(sys.argv[1], "r+").nodata = None'
+    opened = 'rasterio.open(sys.argv[1], "r+", IGNORE_COG_LAYOUT_BREAK="YES")'
+    code = f'import sys, rasterio; r = {opened}; r.nodata = None; r.close()'
     return f'remove the tag with `python -c {shlex.quote(code)} {shlex.quote(file)}`'

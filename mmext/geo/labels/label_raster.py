@@ -45,7 +45,9 @@ class LabelRaster:
             count = raster.count - (tags[-1:] == ['alpha'])
             if count > 1 and (count != 3 or raster.dtypes[0] != 'uint8'):
                 raise ValueError(not_classes(name, f'{raster.count} bands of {raster.dtypes[0]}'))
-            return [1, 2, 3][: max(count, 1)], raster.nodata
+            # GDAL gives a PNG's transparent colour as its nodata. For 0, that only serves display.
+            is_overlay = raster.driver == 'PNG' and tags[0] == 'palette' and raster.nodata == 0
+            return [1, 2, 3][: max(count, 1)], None if is_overlay else raster.nodata
 
         try:
             bands, nodata = with_raster(RasterSource(path), inspect)

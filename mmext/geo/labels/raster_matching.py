@@ -28,6 +28,7 @@ from .label_paths import expanded
 from .label_raster import LabelRaster
 
 _SUFFIXES = (*SUFFIXES, '.gif', '.bmp', '.asc', '.nc', '.kea', '.bil', '.pgm')
+_SIDECARS = ('.tfw', '.pgw', '.pngw', '.wld', '.ovr', '.msk', '.qml', '.clr', '.tif.xml', '.md')
 _SAME_GROUND = 0.8  # Two grids show the same ground if each has this share of the other.
 
 
@@ -37,7 +38,12 @@ def is_label_raster(path: str | os.PathLike) -> bool:
     if file_name(path).suffix.lower() in _SUFFIXES:
         return True
     wildcard = os.path.join(path, '*') if os.path.isdir(path) else path
-    if '*' in wildcard and not is_url(path) and expanded(wildcard) == [wildcard]:
+    others = (name for name in expanded(wildcard) if name != wildcard)
+    if (
+        '*' in wildcard
+        and not is_url(path)
+        and all(name.lower().endswith(_SIDECARS) for name in others)
+    ):
         with suppress(FileNotFoundError):
             return bool(find_scenes(path))
     return False
@@ -159,7 +165,8 @@ def _placed(raster: LabelRaster, scene: Scene, in_pixels: bool) -> LabelRaster:
 
 
 def _meeting(rasters: list[LabelRaster], scene: Scene) -> list[LabelRaster]:
-    met = [raster for raster in rasters if _share(raster.grid, scene.grid) > 0]
+    # In the raster's CRS: the scene's may not be defined for all of a map of the world.
+    met = [raster for raster in rasters if _share(scene.grid, raster.grid) > 0]
     for one, other in combinations(met, 2):
         if min(_share(one.grid, other.grid), _share(other.grid, one.grid)) > _SAME_GROUND:
             raise ValueError(
