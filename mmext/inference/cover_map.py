@@ -3,14 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
+from functools import cache
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
-import shapely
 from rasterio import Affine
 
+from mmext.core.log import get_logger
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
-from mmext.geo.io.geometry import is_on_earth, pixel_sides, whole
+from mmext.geo.io.geometry import is_on_earth, moved, pixel_sides, whole
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import scene_stem
@@ -19,15 +21,15 @@ from mmext.geo.labels.class_values import background_of
 from mmext.geo.stitching.features import Features, region_features
 from mmext.geo.stitching.mosaics import mosaics
 from mmext.geo.stitching.seams import Borders
-from mmext.geo.stitching.sheets import MappedFile, MapSheet, TooFarApart, layer_path
+from mmext.geo.stitching.sheets import MappedFile, MapSheet, TooFarApart, layer_path, meeting_groups
 from mmext.geo.stitching.tile_votes import Block, blend_in_blocks, cut_to
-from mmext.geo.tiling.layout import shared_ground
+from mmext.geo.tiling.windows import meeting
 from mmext.geo.writers.geotiff import SUFFIXES, place_cog, write_cog, write_layer
 from mmext.geo.writers.output import Output, unplaced
 from mmext.geo.writers.table import COVER
 
 from .map_maker import Draft, MapMaker, SceneResults
-from .map_picture import adjoining, draw_cover
+from .map_picture import draw_cover
 from .request import PredictRequest
 from .segmenter import Segmenter
 from .tasks import PlannedScene, connect
@@ -72,6 +74,8 @@ class CoverMap(MapMaker[Segmenter]):
         self._scenes, output = [one.scene for one in planned], self._request.output
         files = [file for layer, one in enumerate(planned) for file in _mapped_files(layer, one)]
         self._paths = [output]
+        if not (self._request.merge_dates or _STEM in output.name):
+            self._check_overlaps()
         if self._vector:
             self._sheets = self._polygon_sheets(files)
             self._vector.expect(self._scenes, model.classes, None)
@@ -86,23 +90,37 @@ class CoverMap(MapMaker[Segmenter]):
             raise IsADirectoryError(f'{folder} is a folder: name a file to write')
         return self._paths
 
+    def _check_overlaps(self) -> None:
+        numbers, pairs = mosaics(self._scenes), []
+        for one, other in _overlapping(self._scenes):
+            names = f'{self._scenes[one].name} and {self._scenes[other].name}'
+            if numbers[one] == numbers[other]:
+                pairs.append(names)
+            elif not self._vector:
+                raise ValueError(
+                    f'{names} are two dates of the same ground, and a map has room for one: give '
+                    f'each date to a run of its own, {self._map_of_each}, or let later scenes fill '
+                    'only the gaps of the first, with --merge-dates'
+                )
+        if pairs and not (self._vector and self.is_by_file):
+            more = f' Likewise {len(pairs) - 1} more pairs.' * (len(pairs) > 1)
+            get_logger().warning(
+                f'{pairs[0]} overlap, and are taken for one date: the map shows the first there.{more}'
+            )
+
+    @property
+    def _map_of_each(self) -> str:
+        output = self._request.output
+        return f'write a map of each scene, with -o {output.with_stem(f"{output.stem}_{_STEM}")}'
+
     def _one_sheet(self, files: list[MappedFile]) -> MapSheet:
-        output, (first, *others) = self._request.output, self._scenes
-        for_each = (
-            f'write a map of each scene, with -o {output.with_stem(f"{output.stem}_{_STEM}")}'
-        )
+        first, *others = self._scenes
         for other in others:
             if not _can_share_a_grid(first.grid, other.grid):
                 raise ValueError(
                     f'{first.name} and {other.name} cannot share a map, since their georeference '
-                    f'does not say how they lie to each other: {for_each}'
+                    f'does not say how they lie to each other: {self._map_of_each}'
                 )
-        if not self._request.merge_dates and (dates := _two_dates(self._scenes)):
-            raise ValueError(
-                f'{dates[0].name} and {dates[1].name} are two dates of the same ground, and a map '
-                f'has room for one: give each date to a run of its own, {for_each}, or let later '
-                'scenes fill only the gaps of the first, with --merge-dates'
-            )
         with suppress(TooFarApart):
             sheet = MapSheet.around(files)
             filled = sum(file.outline_on(sheet.grid).area for file in files)
@@ -110,7 +128,7 @@ class CoverMap(MapMaker[Segmenter]):
                 return sheet
         raise ValueError(
             f'the scenes lie so far apart that one map of them would be huge, and over '
-            f'{1 - _LEAST_FILLED:.0%} empty: {for_each}, or polygons to a .gpkg'
+            f'{1 - _LEAST_FILLED:.0%} empty: {self._map_of_each}, or polygons to a .gpkg'
         )
 
     def _polygon_sheets(self, files: list[MappedFile]) -> list[MapSheet]:
@@ -118,7 +136,7 @@ class CoverMap(MapMaker[Segmenter]):
         groups: Sequence[int] = range(len(self._scenes))
         if not self.is_by_file:
             dates = None if self._request.merge_dates else mosaics(self._scenes)
-            groups = adjoining(self._scenes, dates)
+            groups = meeting_groups(self._scenes, dates)
         by_group = defaultdict(list)
         for file in files:
             by_group[groups[file.layer]].append(file)
@@ -178,12 +196,15 @@ class CoverMap(MapMaker[Segmenter]):
         draw_cover(scratch, self._scenes, self._key, picture)
 
 
-def _mapped_files(layer: int, planned: PlannedScene) -> Iterator[MappedFile]:
+def _mapped_files(layer: int, planned: PlannedScene) -> list[MappedFile]:
     """A file outside the aoi only gives the tiles their surroundings."""
-    pieces = pieces_of(planned.scene)
-    for file, frame in zip(pieces.scenes, pieces.frames.tolist(), strict=True):
-        if planned.area is None or (planned.area & shapely.box(*frame)).area:
-            yield MappedFile(layer, planned.scene.grid, file, frame)
+    scene, area, pieces = planned.scene, planned.area, pieces_of(planned.scene)
+    places = zip(pieces.scenes, pieces.frames.tolist(), strict=True)
+    files = [MappedFile(layer, scene.grid, file, frame) for file, frame in places]
+    if area is None:
+        return files
+    windows = np.hstack([pieces.frames[:, :2], pieces.frames[:, 2:] - pieces.frames[:, :2]])
+    return list(compress(files, meeting(windows, area))) or files[:1]
 
 
 def _path_of_each(pattern: Path, files: Sequence[Scene]) -> list[Path]:
@@ -205,16 +226,15 @@ def _can_share_a_grid(one: Grid, other: Grid) -> bool:
     return one.crs == other.crs or (is_on_earth(one.crs) and is_on_earth(other.crs))
 
 
-def _two_dates(scenes: Sequence[Scene]) -> tuple[Scene, Scene] | None:
-    """Scenes that overlap are in two mosaics only if those are two dates."""
-    numbers, borders = mosaics(scenes), Borders([scene.grid for scene in scenes])
+def _overlapping(scenes: Sequence[Scene]) -> Iterator[tuple[int, int]]:
+    borders, outline = Borders([s.grid for s in scenes]), cache(lambda s: pieces_of(s).outline())
     for one, place in enumerate(borders.place_of):
         for other in (n for near in borders.near[place] for n in borders.scenes_in[near]):
-            if other > one and numbers[other] != numbers[one]:
-                ours, theirs = ([(s, pieces_of(s).outline())] for s in (scenes[one], scenes[other]))
-                if pair := shared_ground(ours, theirs):
-                    return pair
-    return None
+            if other > one:
+                ours, theirs = scenes[one], scenes[other]
+                shared = moved(outline(theirs), theirs.grid, ours.grid) & outline(ours)
+                if not shared.buffer(-1).is_empty:
+                    yield one, other
 
 
 class _ClassAreas:
@@ -233,8 +253,10 @@ class _ClassAreas:
             yield (col, row, width, height), classes
 
     def __str__(self) -> str:
-        amounts, unit, digits = self.pixels, 'pixels', 0
-        if self._are_on_earth:
+        amounts, unit, digits = self._square_metres, 'm2', 0
+        if not self._are_on_earth:
+            amounts, unit = self.pixels, 'pixels'
+        elif amounts.sum() >= 100_000:
             amounts, unit, digits = self._square_metres / 10_000, 'ha', 2
         texts = (
             f'{name} {amount:,.{digits}f} {unit} ({amount / amounts.sum():.1%})'

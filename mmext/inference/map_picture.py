@@ -12,12 +12,10 @@ import shapely
 from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from rasterio import Affine
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from mmext.adapter.pictures import as_picture, class_key, colour, save, show
 from mmext.geo.cache.reader import SceneReader
-from mmext.geo.io.geometry import between_grids, moved, whole
+from mmext.geo.io.geometry import between_grids, whole
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.resample import resampled
 from mmext.geo.io.scene import Scene
@@ -26,8 +24,7 @@ from mmext.geo.io.surface import pieces_of
 from mmext.geo.stitching.blending import NO_CLASS, Slices
 from mmext.geo.stitching.features import Features
 from mmext.geo.stitching.mosaics import mosaics
-from mmext.geo.stitching.seams import Borders
-from mmext.geo.stitching.sheets import layer_on
+from mmext.geo.stitching.sheets import layer_on, meeting_groups
 from mmext.geo.writers.geotiff import MapKey
 
 _MOST_PANELS = 9
@@ -41,7 +38,7 @@ def draw_objects(
     classes: Sequence[str],
     path: Path,
 ) -> None:
-    groups = adjoining(scenes)
+    groups = meeting_groups(scenes)
     group_of = {f: g for s, g in zip(scenes, groups, strict=True) for f in pieces_of(s).scenes}
     counts = Counter(dict.fromkeys(groups, 0))
     for batch in features():
@@ -64,7 +61,7 @@ def draw_objects(
 
 def draw_cover(layers: Path, scenes: Sequence[Scene], key: MapKey, path: Path) -> None:
     """``layers`` is the folder of the scenes' maps. Each date has a panel of its own."""
-    groups, sizes = adjoining(scenes, mosaics(scenes)), Counter[int]()
+    groups, sizes = meeting_groups(scenes, mosaics(scenes)), Counter[int]()
     for scene, group in zip(scenes, groups, strict=True):
         sizes[group] += scene.decoded_bytes
     palette = np.full((NO_CLASS + 1, 3), 255, np.uint8)
@@ -84,18 +81,6 @@ def draw_cover(layers: Path, scenes: Sequence[Scene], key: MapKey, path: Path) -
     }
     title = f'The {len(views)} largest of {len(sizes)} areas'
     _save(views, colours, path, title * (len(sizes) > len(views)))
-
-
-def adjoining(scenes: Sequence[Scene], dates: Sequence[int] | None = None) -> list[int]:
-    """A number for each scene, the same for those that meet and have the same ``dates``."""
-    borders = Borders([scene.grid for scene in scenes], dates)
-    grids, pairs = borders.grids, []
-    for number, place in enumerate(borders.place_of):
-        frame = whole(grids[place]).buffer(8)
-        near = (o for o in borders.near[place] if not moved(frame, grids[place], grids[o]).is_empty)
-        pairs += [(number, number), *((number, borders.scenes_in[other][-1]) for other in near)]
-    meetings = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))))
-    return connected_components(meetings, directed=False)[1].tolist()
 
 
 def _panels(
@@ -127,8 +112,8 @@ class _Panel:
     """One area of the picture, in the CRS and orientation of its first scene."""
 
     def __init__(self, scenes: list[Scene], columns: int) -> None:
-        home = scenes[0].grid
-        frames = [between_grids(np.array([whole(s.grid)]), s.grid, home)[0] for s in scenes]
+        home, files = scenes[0].grid, [f for scene in scenes for f in pieces_of(scene).scenes]
+        frames = [between_grids(np.array([whole(s.grid)]), s.grid, home)[0] for s in files]
         left, top, right, bottom = shapely.total_bounds(frames)
         side = max(right - left, bottom - top)
         scale = side / np.clip(2 * side, max(500, _LEAST_SIDE / columns), _MOST_SIDE / columns)
@@ -136,7 +121,6 @@ class _Panel:
         transform = home.transform * Affine.translation(left, top) * Affine.scale(scale)
         self._grid = Grid(width, height, transform, home.crs)
         self.pixels = np.full((height, width, 3), 255, np.uint8)
-        files = [file for scene in scenes for file in pieces_of(scene).scenes]
         self.name = file_name(files[0].path).name + f' and {len(files) - 1} more' * (len(files) > 1)
         for reader in map(SceneReader, scenes):
             for file in pieces_of(reader.scene).scenes:

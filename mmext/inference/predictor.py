@@ -1,8 +1,7 @@
 """One run of ``predict``: it surveys the scenes, runs the model on their tiles, and makes a map."""
 
-import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import partial
 
@@ -11,21 +10,18 @@ from mmengine.registry import DATASETS
 
 from mmext.adapter.pictures import check_picture, keep_out_of
 from mmext.compat.classes import loaded_classes
-from mmext.compat.datasets import leaf_configs
-from mmext.compat.runners import MODES
 from mmext.core.log import get_logger
-from mmext.geo.io.find_scenes import SceneSpec, find_scenes
-from mmext.geo.io.scene_names import is_url, join
+from mmext.geo.io.find_scenes import SUFFIXES, find_scenes
 from mmext.geo.io.surface import is_remote
-from mmext.geo.labels.label_paths import expanded, label_patterns
 from mmext.geo.writers.output import check_writable, naming_a_full_disk, spare
 
 from .backlog import END_OF_SCENE, Backlog
+from .inputs import input_files
 from .map_maker import Draft, MapMaker
 from .merger import Merger
 from .replicas import Replicas
 from .request import OnProgress, PredictOutcome, PredictRequest
-from .survey import SceneSurvey, Skipped, aoi_of
+from .survey import SceneSurvey, Skipped
 from .task_loops import help_out, lead
 from .task_queue import Helper, JobSettings, Leader
 from .tasks import Journal, PlannedScene, Task, digest, tasks_of
@@ -103,27 +99,16 @@ class Predictor:
         return PredictOutcome(draft.size, draft.summary, len(self._skipped.reasons), listing)
 
     def _plan(self, journal: Journal) -> list[PlannedScene]:
-        maker, request = self._maker, self._request
-        joins = journal.crosses_files and self._model.tiles.example.mosaic and not maker.is_by_file
+        maker, request, tiles = self._maker, self._request, self._model.tiles
+        joins = journal.crosses_files and tiles.example.mosaic and not maker.is_by_file
         planned = self._survey.plan(joins, maker.misfits)
-        spare(filter(None, [request.output, request.picture]), self._inputs(planned))
-        spare(set(maker.expect(planned, self._model)) - {request.output}, self._inputs(planned))
+        inputs = partial(input_files, request, tiles, self._paths, planned)
+        spare(filter(None, [request.output, request.picture]), inputs())
+        outputs = maker.expect(planned, self._model)
+        spare(set(outputs) - {request.output}, inputs())
+        if outputs[0].suffix.lower() in SUFFIXES:
+            keep_out_of(partial(_scene_paths, request, self._model, True), outputs[0])
         return planned
-
-    def _inputs(self, planned: Sequence[PlannedScene]) -> Iterator[str]:
-        """The files that no output may overwrite: the scenes, their labels and their aois."""
-        paths = list(self._paths)
-        yield from (path for scene, *_ in planned if scene.parts for path in scene.parts.paths)
-        patterns = {aoi_of(self._request, self._model.tiles)}
-        for loader in (self._request.config.get(f'{mode}_dataloader') or {} for mode in MODES):
-            for options in leaf_configs(loader.get('dataset', {})):
-                root, prefix = options.get('data_root'), options.get('data_prefix') or {}
-                for key in ('ann_file', 'aoi'):
-                    patterns.update(label_patterns(root, options.get(key)))
-                paths += _local_scenes(options.get('scenes'), root, prefix, options.get('bands'))
-        yield from paths
-        for name in {pattern.for_scene(path) for pattern in patterns if pattern for path in paths}:
-            yield from expanded(name)
 
     def _tasks(self, *scenes: PlannedScene) -> Iterator[Task]:
         tiles, run = self._model.tiles, digest(self._model.settings)
@@ -195,15 +180,3 @@ class Predictor:
                 f'{journal.folder} has {count}tiles from an earlier run, which are now done again. '
                 'To keep them, stop this and add --resume.'
             )
-
-
-def _local_scenes(
-    scenes: SceneSpec | None, root: str | None, prefix: dict, bands: Sequence | None
-) -> list[str]:
-    """The scenes of a config's dataset, if they are on this machine."""
-    entries = [scenes] if isinstance(scenes, str | os.PathLike) else scenes or ()
-    root, found = os.fspath(root or ''), []
-    for entry in (entry for entry in entries if not is_url(join(root, os.fspath(entry)))):
-        with suppress(OSError, ValueError):
-            found += find_scenes(entry, root, prefix.get('img', ''), bands)
-    return found

@@ -187,10 +187,8 @@ class SceneSurvey:
             if planned.scene.pieces and self._tiles.stretches_as_one:
                 self._tiles.measure(SceneReader(planned.scene))
             return []
-        files, damaged = (
-            dict(zip(planned.recipe.kept, planned.scene.pieces.scenes, strict=True)),
-            [],
-        )
+        files = dict(zip(planned.recipe.kept, planned.scene.pieces.scenes, strict=True))
+        damaged = []
         for number, error in _attempts(lambda n: _read_all(files[n]), list(files), self._threads):
             if error:
                 self._skipped.add(number, error)
@@ -256,6 +254,4 @@ def _check_size(scene: Scene, tiles: TileSource) -> None:
         raise ValueError(
             f'{scene.name} ({width:,} x {height:,} pixels) has {count:,} tiles, past the limit of '
             f'{MAX_TILES:,} for a scene: raise tile_size={size}, or give the scene in parts'
-            + ', or --separate'
-            * bool(scene.pieces)
         )

@@ -142,6 +142,7 @@ class Journal:
         self.scratch.mkdir()
         self._file, self._committed = connect(self.folder / 'tiles.sqlite'), time.monotonic()
         self._is_empty, self._format = False, _VERSION
+        self.can_resume = False  # It has work of a run with the same settings.
 
     def begin(self, settings: dict[str, str], resume: bool) -> None:
         try:

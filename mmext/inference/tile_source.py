@@ -1,7 +1,7 @@
 """Cuts scenes into tiles and prepares those, as the config's ``test_dataloader`` does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from mmengine.config import Config
@@ -19,10 +19,11 @@ from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.encoding import UNSTATED
 from mmext.geo.io.find_scenes import describe_all
+from mmext.geo.io.grid import Grid
 from mmext.geo.io.resample import resampled, with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
-from mmext.geo.io.surface import Surface, pieces_of, surface_of
+from mmext.geo.io.surface import Surface, pieces_of, regridded, surface_of
 from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.stitching.mosaics import find_surfaces
 from mmext.geo.stretch import scene_range
@@ -67,7 +68,15 @@ def assembled(surface: Surface, kept: Sequence[int], size: Sequence[int]) -> Sce
     """The ``kept`` members of a surface, resampled as one to a ``size`` if there is one."""
     places = {number: place for place, number in enumerate(surface.members)}
     scene = with_pieces(surface.scene, [places[number] for number in kept])
-    return resampled(scene, with_size(scene.grid, *size)) if size else scene
+    if not size:
+        return scene
+    grid = with_size(scene.grid, *size)
+    return regridded(scene, grid, _filling) if scene.pieces else _filling(scene, grid)
+
+
+def _filling(file: Scene, grid: Grid) -> Scene:
+    """The file fills the grid, so black need not become nodata, which would be holes in a map."""
+    return replace(resampled(file, grid), nodata=file.nodata)
 
 
 class TileSource:

@@ -32,6 +32,7 @@ from tests.support.cover import (
     imagery_of,
     patches,
     seg_config,
+    write_classes,
     write_cover,
 )
 from tests.support.forked import forked_output
@@ -42,6 +43,7 @@ from tests.support.spots import no_weights, planted, write_map, write_part
 
 from .test_finishing import damage
 from .test_formats import read_any
+from .test_imagery import trained_on
 
 IoUMetric = pytest.importorskip('mmseg.evaluation').IoUMetric
 TRUTH = patches(200, 150)
@@ -190,7 +192,18 @@ def test_the_aoi_and_a_bad_file_are_nodata(tmp_path, halves):
     assert (pixels_of(tmp_path / 'map.tif') == CODES).all()
 
 
-def test_scenes_on_other_grids_share_a_map_and_their_polygons(tmp_path):
+def test_resampled_pieces_give_one_map_in_which_black_is_no_hole(tmp_path):
+    trained_on(tmp_path, IMAGE, bands=[1, 2, 3])
+    fine = IMAGE.repeat(3, 0).repeat(3, 1)
+    fine[:30, :30] = 0
+    for start, end in ((0, 271), (271, 600)):
+        place = TRANSFORM * Affine.scale(1 / 3) * Affine.translation(start, 0)
+        write_scene(tmp_path / f'in/{start}.tif', pixels=fine[:, start:end], transform=place)
+    assert mapped(tmp_path) == TRUTH.size
+    assert (pixels_of(tmp_path / 'map.tif')[10:] == CODES[10:]).mean() > 0.999
+
+
+def test_scenes_on_other_grids_share_a_map_and_their_polygons(tmp_path, log):
     write_part(tmp_path / 'in/a.tif', IMAGE, 0, 0, 110, 150)
     write_part(tmp_path / 'b.tif', IMAGE, 100, 0, 100, 150, nodata=0)
     with rasterio.open(tmp_path / 'b.tif') as plain, WarpedVRT(plain, crs='EPSG:32610') as turned:
@@ -199,6 +212,7 @@ def test_scenes_on_other_grids_share_a_map_and_their_polygons(tmp_path):
     with rasterio.open(tmp_path / 'map.tif') as raster:
         codes = raster.read(1, window=raster.window(400_000, 3_749_925, 400_100, 3_750_000))
     assert (codes[:, :110] == CODES[:, :110]).all() and (codes == CODES).mean() > 0.98
+    assert 'b.tif overlap, and are taken for one date' in log()
     mapped(tmp_path, 'out.geojson')
     shapes = reproject(read_any(tmp_path / 'out.geojson')[1], 'EPSG:4326', CRS)
     assert shapely.area(shapes).sum() == pytest.approx(TRUTH.size / 4, rel=0.01)
@@ -299,12 +313,14 @@ def test_the_picture_has_the_map_beside_its_imagery(tmp_path, halves):
         ('map.tif', dict(format='gpkg'), 'leave out --format gpkg'),
         ('map.png', {}, r"must end in one of \['\.tif'"),
         ('{stem}.gpkg', {}, 'only for the name of a GeoTIFF'),
+        ('in/map.tif', {}, 'would be taken for one of the scenes'),
+        ('labels/a.tif', dict(dataset=dict(ann_file='labels')), 'is a scene or a label file'),
         ('cover.tif', {}, 'is a scene or a label file'),
         ('scenes/0_0.tif', {}, 'is a scene or a label file'),
     ],
 )
 def test_refusals(tmp_path, halves, name, options, text):
-    write_cover(tmp_path)
+    write_classes(tmp_path / 'labels/a.tif', write_cover(tmp_path))
     before = {path: path.read_bytes() for path in tmp_path.rglob('*.tif*')}
     with pytest.raises(ValueError, match=text):
         mapped(tmp_path, name, **options)

@@ -13,15 +13,18 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 from rasterio import Affine
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from mmext.geo.cache.reader import SceneReader
-from mmext.geo.io.geometry import between_grids, pixel_metres, whole
+from mmext.geo.io.geometry import between_grids, moved, pixel_metres, whole
 from mmext.geo.io.grid import Grid
 from mmext.geo.io.resample import resampled
 from mmext.geo.io.scene import Scene, describe
 from mmext.geo.io.view import View
 
 from .blending import NO_CLASS
+from .seams import Borders
 from .tile_votes import Block
 
 _BLOCK = 1024
@@ -43,7 +46,19 @@ class MappedFile(NamedTuple):
 
 
 class TooFarApart(ValueError):
-    """No grid holds all of the files."""
+    pass
+
+
+def meeting_groups(scenes: Sequence[Scene], dates: Sequence[int] | None = None) -> list[int]:
+    """A number for each scene, the same for those that meet and have the same ``dates``."""
+    borders = Borders([scene.grid for scene in scenes], dates)
+    grids, pairs = borders.grids, []
+    for number, place in enumerate(borders.place_of):
+        frame = whole(grids[place]).buffer(8)
+        near = (o for o in borders.near[place] if not moved(frame, grids[place], grids[o]).is_empty)
+        pairs += [(number, number), *((number, borders.scenes_in[other][-1]) for other in near)]
+    meetings = coo_array((np.ones(len(pairs)), tuple(np.transpose(pairs))))
+    return connected_components(meetings, directed=False)[1].tolist()
 
 
 def layer_path(folder: Path, layer: int) -> Path:
@@ -53,9 +68,8 @@ def layer_path(folder: Path, layer: int) -> Path:
 def layer_on(folder: Path, layer: int, home: Grid, grid: Grid) -> SceneReader:
     """Reads a layer on any grid. Classes are never interpolated."""
     stored = replace(describe(str(layer_path(folder, layer)), [1], View()), grid=home, native=home)
-    if grid == home:
-        return SceneReader(stored)
-    return SceneReader(replace(resampled(stored, grid), resampling='nearest'))
+    shown = stored if grid == home else replace(resampled(stored, grid), resampling='nearest')
+    return SceneReader(shown, max_open_files=0)  # On NFS, an open file could not be removed.
 
 
 class MapSheet(NamedTuple):
@@ -68,7 +82,7 @@ class MapSheet(NamedTuple):
         home = min(dict.fromkeys(file.home for file in files), key=pixel_metres)
         corners = shapely.get_coordinates([file.outline_on(home) for file in files])
         if not (abs(corners) < 2**30).all():  # GDAL counts pixels in 32 bits.
-            raise TooFarApart
+            raise TooFarApart(f'no grid holds {files[0].file.name} and the scenes that it meets')
         left, top = np.floor(corners.min(axis=0) + _SLIVER).astype(int).tolist()
         right, bottom = np.ceil(corners.max(axis=0) - _SLIVER).astype(int).tolist()
         origin = home.transform * Affine.translation(left, top)
@@ -78,8 +92,8 @@ class MapSheet(NamedTuple):
         """Those that any file reaches, row by row. Of several layers, the first with a class wins."""
         grid, reached = self.grid, defaultdict[tuple[int, int], dict[int, Grid]](dict)
         for file in self.files:
-            bounds = (file.outline_on(grid) & whole(grid)).bounds
-            left, top, right, bottom = (round(side) for side in bounds)
+            bounds = np.clip(file.outline_on(grid).bounds, 0, (grid.width, grid.height) * 2)
+            left, top, right, bottom = bounds.round().astype(int).tolist()
             rows = range(top - top % _BLOCK, bottom, _BLOCK)
             for place in product(rows, range(left - left % _BLOCK, right, _BLOCK)):
                 reached[place][file.layer] = file.home

@@ -14,6 +14,7 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 from rasterio import Affine
+from rasterio.enums import Resampling
 from rasterio.errors import NotGeoreferencedWarning, RasterioIOError
 from rasterio.io import DatasetWriter
 from rasterio.windows import Window as GdalWindow
@@ -27,6 +28,7 @@ from mmext.geo.stitching.blending import NO_CLASS
 from mmext.geo.stitching.tile_votes import Block
 
 SUFFIXES = ('.tif', '.tiff')
+_BLOCK = 512
 _TYPES = ('uint8', 'uint16', 'int16', 'int32', 'uint32')
 _HAVE_COLOURS = _TYPES[:2]  # TIFF has no colour table for the others.
 _NAMES = '.aux.xml'  # GDAL keeps a TIFF's category names only in this file beside it.
@@ -69,20 +71,23 @@ def write_layer(path: Path, grid: Grid, blocks: Iterable[Block]) -> None:
 def write_cog(path: Path, grid: Grid, blocks: Iterable[Block], key: MapKey) -> None:
     """Pixels that no block has are nodata. ``place_cog`` gives the file its final name."""
     lookup, plain = key.lookup(), path.with_suffix('.plain.tif')
+    has_colours = lookup.dtype.name in _HAVE_COLOURS
     key = key._replace(names=[_NOT_XML.sub('\ufffd', name) for name in key.names])
     with _writing(path):
         with _draft(plain, grid, lookup.dtype.name, lookup[NO_CLASS], **_place(grid)) as draft:
             draft.set_band_description(1, 'class')
             names = zip(key.values, key.names, strict=True)
             draft.update_tags(1, **{f'CLASS_{value}': name for value, name in names})
-            if lookup.dtype.name in _HAVE_COLOURS:
-                draft.write_colormap(1, dict(zip(key.values, map(tuple, key.colours), strict=True)))
             written = _write_blocks(draft, ((at, lookup[classes]) for at, classes in blocks))
-        options = dict(COMPRESS='DEFLATE', RESAMPLING='MODE', BIGTIFF='IF_SAFER')
-        rasterio.shutil.copy(plain, path, 'COG', **options)
+            # Once there is a colour table, GDAL makes them from rows as wide as the map.
+            halvings = ((max(grid.width, grid.height) - 1) // _BLOCK).bit_length()
+            draft.build_overviews([2 << level for level in range(halvings)], Resampling.mode)
+            if has_colours:
+                draft.write_colormap(1, dict(zip(key.values, map(tuple, key.colours), strict=True)))
+        rasterio.shutil.copy(plain, path, 'COG', COMPRESS='DEFLATE', BIGTIFF='IF_SAFER')
         _read_back(path, *written)
     plain.unlink()
-    _write_names(Path(f'{path}{_NAMES}'), key, lookup.dtype.name in _HAVE_COLOURS)
+    _write_names(Path(f'{path}{_NAMES}'), key, has_colours)
 
 
 def place_cog(draft: Path, path: Path) -> None:
@@ -112,7 +117,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _draft(path: Path, grid: Grid, dtype: str, nodata: int, **place: object) -> DatasetWriter:
-    layout = dict(tiled=True, blockxsize=512, blockysize=512, sparse_ok=True, bigtiff='YES')
+    layout = dict(tiled=True, blockxsize=_BLOCK, blockysize=_BLOCK, sparse_ok=True, bigtiff='YES')
     profile = dict(dtype=dtype, nodata=nodata, compress='deflate', zlevel=1, **layout, **place)
     return rasterio.open(path, 'w', 'GTiff', grid.width, grid.height, 1, **profile)
 
