@@ -147,7 +147,7 @@ class Predictor:
         journal, model = backlog.journal, self._model
         scenes = {one.number: one.scene for one in planned}
         recipes = {one.number: one.recipe for one in planned}
-        cache_size = model.tiles.cache_size(list(scenes.values()))
+        cache_size = model.tiles.cache_size(list(scenes.values()), model.on_cpu)
         model.tiles.open_cache(cache_size)
         channels = planned[0].scene.channels
         if leader:

@@ -23,7 +23,7 @@ from mmext.geo.io.grid import Grid
 from mmext.geo.io.resample import resampled, with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
-from mmext.geo.io.surface import Surface, pieces_of, regridded, surface_of
+from mmext.geo.io.surface import Surface, is_remote, pieces_of, regridded, surface_of
 from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.stitching.mosaics import find_surfaces
 from mmext.geo.stretch import scene_range
@@ -34,6 +34,7 @@ from .tasks import Fit, SurfaceRecipe
 # A dataset's options that choose its data. Predicting has other data, and takes all of it.
 _DATA_OPTIONS = ('scenes', 'data_root', 'data_prefix', 'ann_file', 'aoi')
 _SUBSET_OPTIONS = ('split', 'indices', 'filter_cfg')
+_QUICK_DRIVERS = ('GTiff', 'JPEG', 'PNG')
 _LEAST_CACHE, _MOST_CACHE = 32 * MIB, 256 * MIB
 
 
@@ -133,15 +134,22 @@ class TileSource:
     def tiling(self, scene: Scene) -> Tiling:
         return Tiling.of(scene.grid, self.example.tile_size, self.example.overlap)
 
-    def cache_size(self, scenes: Sequence[Scene]) -> int:
-        """Tiles come row by row, so the cache need only hold a band across one scene."""
-        bands = (
-            s.decoded_bytes
-            if s.sequential
-            else s.grid.width * (self.example.tile_size + s.block[1]) * s.pixel_bytes
-            for s in scenes
-        )
-        return int(np.clip(2.2 * max(bands), _LEAST_CACHE, _MOST_CACHE))
+    def cache_size(self, scenes: Sequence[Scene], on_cpu: bool) -> int:
+        """Tiles come row by row, so the cache need only hold a band across one scene.
+
+        Beside a model on a CPU, it costs little to decode small local blocks again for each row.
+        """
+
+        def needed(scene: Scene) -> int:
+            if scene.sequential:
+                return scene.decoded_bytes
+            size, width = self.example.tile_size, scene.grid.width
+            is_quick = scene.driver in _QUICK_DRIVERS and not (scene.warped or is_remote(scene))
+            if on_cpu and is_quick:
+                width = min(width, 2 * (size + scene.block[0]))
+            return width * (size + scene.block[1]) * scene.pixel_bytes
+
+        return int(np.clip(2.2 * max(map(needed, scenes)), _LEAST_CACHE, _MOST_CACHE))
 
     def open_cache(self, size: int) -> None:
         """A ``cache.size`` in the config overrides ``size``."""

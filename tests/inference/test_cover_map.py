@@ -21,10 +21,12 @@ from rasterio.vrt import WarpedVRT
 
 import mmext
 from mmext.cli import main
+from mmext.dist.env import free_port
 from mmext.geo.io.geometry import reproject
 from mmext.geo.io.grid import Grid
 from mmext.geo.stitching.regions import regions
 from mmext.geo.writers.geotiff import MapKey, write_cog
+from mmext.inference import tasks
 from tests.support.cover import (
     CLASSES,
     PALETTE,
@@ -35,7 +37,6 @@ from tests.support.cover import (
     write_classes,
     write_cover,
 )
-from tests.support.forked import forked_output
 from tests.support.ranks import python, run_ranks
 from tests.support.runs import build
 from tests.support.scenes import CRS, TRANSFORM, write_labels, write_scene
@@ -44,6 +45,7 @@ from tests.support.spots import no_weights, planted, write_map, write_part
 from .test_finishing import damage
 from .test_formats import read_any
 from .test_imagery import trained_on
+from .test_surfaces import on_a_machine
 
 IoUMetric = pytest.importorskip('mmseg.evaluation').IoUMetric
 TRUTH = patches(200, 150)
@@ -90,6 +92,7 @@ def trained(tmp_path_factory):
     return root / 'c.py', root / 'run/epoch_1.pth'
 
 
+@pytest.mark.stack
 def test_the_metric_scores_the_map_and_pieces_give_that_of_the_whole(trained, tmp_path):
     root = trained[0].parent
     truth = write_cover(tmp_path, 256, 192, piece=100)
@@ -109,9 +112,10 @@ def test_the_metric_scores_the_map_and_pieces_give_that_of_the_whole(trained, tm
 
 @pytest.mark.slow
 def test_processes_and_a_resume_give_the_same_bytes(trained, tmp_path, monkeypatch):
-    write_cover(tmp_path, 1500, 1100, piece=600)
-    words = 'predict', *trained, tmp_path / 'scenes', '--nproc', 2, '-o', tmp_path / 'two.tif'
-    assert forked_output('-m', 'mmext', *words).count('Loads checkpoint') == 2
+    write_cover(tmp_path, 300, 200, piece=120)
+    words = 'predict', *trained, tmp_path / 'scenes', '-o', tmp_path / 'two.tif'
+    assert run_ranks(on_a_machine, 2, tmp_path, free_port(), [words] * 2) == [0, 0]
+    monkeypatch.setattr(tasks, '_TASK_PIXELS', 6 * 64**2)
     steps = []
 
     def stop_once(done, total):
@@ -128,6 +132,7 @@ def test_processes_and_a_resume_give_the_same_bytes(trained, tmp_path, monkeypat
     assert (tmp_path / 'one.tif').read_bytes() == (tmp_path / 'two.tif').read_bytes()
 
 
+@pytest.mark.stack
 def test_the_geotiff(tmp_path, capsys):
     truth = patches(1100, 1060, side=200)
     image = imagery_of(truth)

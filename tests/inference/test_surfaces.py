@@ -135,19 +135,20 @@ def test_dates_of_a_surface_are_merged_when_asked(tmp_path, pieces):
     assert sorted(in_pixels(run(tmp_path, merge_dates=True)[0][0])) == sorted(map(list, TREES))
 
 
-def on_a_machine(rank, root, port):
+def on_a_machine(rank, root, port, words):
+    """The first of two waits until the other has begun a task."""
     names = dict(SLURM_PROCID=rank, SLURM_NTASKS=2, SLURM_LOCALID=0, MASTER_PORT=port)
     os.environ.update({name: str(value) for name, value in names.items()})
     note_tiles(root, f'done{rank}', lambda _: rank or wait_until((root / 'done1').exists, 30))
-    flags = '--launcher', 'slurm', '--skip-bad'
-    return main(predict_words(root, ('in', 'copy')[rank], 'out.gpkg', *flags))
+    return main([*map(str, words[rank]), '--launcher', 'slurm'])
 
 
 def test_another_machine_builds_the_same_surface(tmp_path, pieces):
     (tmp_path / 'in/0_55.tif').write_text('no raster')
     shutil.copytree(tmp_path / 'in', tmp_path / 'copy')
     main(predict_words(tmp_path, 'in', 'one.gpkg', '--skip-bad', overlap=24))
-    with started(on_a_machine, 2, tmp_path, free_port()) as job:
+    words = [predict_words(tmp_path, own, 'out.gpkg', '--skip-bad') for own in ('in', 'copy')]
+    with started(on_a_machine, 2, tmp_path, free_port(), words) as job:
         assert job.outcomes() == [(True, 3), (True, 0)]
     one, two = (read_map(tmp_path / name) for name in ('one.gpkg', 'out.gpkg'))
     assert in_pixels(one[0]) == in_pixels(two[0]) and list(one[2]) == list(two[2])
