@@ -227,7 +227,7 @@ class _LookUp(BaseModel):
 
 
 def _with_a_free_model(scenes: Path) -> dict:
-    config = config_for(HERE, tile_size=CROP, overlap=OVERLAP, pipeline=PIPELINE[::2])
+    config = config_for(HERE, tile_size=CROP, overlap=OVERLAP, pipeline=PIPELINE[::2], mosaic=False)
     config, times = Config(config | dict(model=dict(type=_LookUp, scenes=str(scenes)))), []
     arguments = config, no_weights(HERE), scenes, HERE / 'map.gpkg'
     start = time.perf_counter()
@@ -237,7 +237,10 @@ def _with_a_free_model(scenes: Path) -> dict:
 
 
 def stages() -> None:
-    """What more processes cannot share. The time is that of the call, without the imports."""
+    """What more processes cannot share. The time is that of the call, without the imports.
+
+    The scenes are tiled apart, since a surface is merged as one scene is.
+    """
     side, ways = 2 * CROP * CROPS_A_SIDE, {}
     for size in (side, 1024):
         starts = range(0, side, size)
@@ -269,12 +272,12 @@ def seams() -> None:
     ):
         starts = range(0, side - size + 1, step)
         folder = _scenes(name, size, [(col, row) for row in starts for col in starts])
-        joined, separate = (_mmext(folder, side, 2, *flags) for flags in ((), ['--separate']))
-        figures = (
-            text for one in (joined, separate) for text in (f'{one["count"]:,}', f'{one["f1"]:.3f}')
-        )
+        apart = '--cfg-options', 'test_dataloader.dataset.mosaic=False'
+        runs = [_mmext(folder, side, 2, *flags) for flags in ((), apart, ['--separate'])]
+        figures = (text for one in runs for text in (f'{one["count"]:,}', f'{one["f1"]:.3f}'))
         rows.append([f'{len(starts) ** 2} of {size:,} px, {name}', *figures])
-    table('The same ground', ['scenes', 'detections', 'F1', 'with --separate', 'F1'], rows)
+    header = ['scenes', 'detections', 'F1', 'with mosaic=False', 'F1', 'with --separate', 'F1']
+    table('The same ground', header, rows)
 
 
 if __name__ == '__main__':

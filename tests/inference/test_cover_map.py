@@ -128,7 +128,7 @@ def test_processes_and_a_resume_give_the_same_bytes(trained, tmp_path, monkeypat
         mmext.predict_scenes(*arguments, progress=stop_once)
     assert not (tmp_path / 'one.tif').exists()
     mmext.predict_scenes(*arguments, progress=stop_once, resume=True)
-    assert steps[0] == steps[1] and len(steps) == 4
+    assert steps == [6, 6, 12, 18, 24]
     assert (tmp_path / 'one.tif').read_bytes() == (tmp_path / 'two.tif').read_bytes()
 
 

@@ -79,6 +79,7 @@ def write_cog(path: Path, grid: Grid, blocks: Iterable[Block], key: MapKey) -> N
             names = zip(key.values, key.names, strict=True)
             draft.update_tags(1, **{f'CLASS_{value}': name for value, name in names})
             written = _write_blocks(draft, ((at, lookup[classes]) for at, classes in blocks))
+        with rasterio.open(plain, 'r+') as draft:  # On a full disk, the first handle could crash.
             # Once there is a colour table, GDAL makes them from rows as wide as the map.
             halvings = ((max(grid.width, grid.height) - 1) // _BLOCK).bit_length()
             draft.build_overviews([2 << level for level in range(halvings)], Resampling.mode)
