@@ -1,5 +1,6 @@
 """The files that no output may replace."""
 
+import glob
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -39,7 +40,10 @@ def input_files(
     yield from scenes
     for name in {pattern.for_scene(path) for pattern in patterns if pattern for path in scenes}:
         yield from expanded(name)
-        yield from _local_rasters(name)
+        stem, suffix = os.path.splitext(name)
+        yield from (stem + suffix.lower(), stem + suffix.upper())
+        if glob.escape(name) != name or os.path.isdir(name):  # Each search lists a whole folder.
+            yield from _local_rasters(name)
 
 
 def _local_rasters(
