@@ -9,8 +9,8 @@ import shapely
 
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.scene import Scene
+from mmext.geo.mask_source import MaskSource
 from mmext.geo.stitching.blending import NO_CLASS
-from mmext.geo.targets.mask_source import MaskSource
 from mmext.geo.tiling.split import Ground, GroundSplit
 from mmext.geo.tiling.windows import meeting
 

@@ -10,8 +10,8 @@ from mmext.core.nested import dicts_in
 from mmext.geo.labels.class_values import BACKGROUND, background_of
 from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.labels.legend import Legend, read_legend
+from mmext.geo.mask_source import MaskOptions, MaskSource
 from mmext.geo.mask_tiles import MaskTiles
-from mmext.geo.targets.mask_source import MaskOptions, MaskSource
 
 from .base_model import Base, changes, choose_weights
 from .cover_plan import CoverSample, unscored

@@ -13,14 +13,14 @@ from mmext.core.protocols import BuildIndex, DependsOn, Index
 from .base_dataset import BaseTileDataset, Tile
 from .cache.blocks import BlockCache
 from .cache.reader import DECODED_BYTES, PIXEL_BYTES, FilePart, Readers, SceneReader
+from .class_masks import SceneMasks
 from .indexing import Indexer, Survey
 from .io.geometry import whole
 from .io.grid import Window
 from .io.scene import Scene
 from .labels.class_values import background_of, runs
+from .mask_source import MaskOptions, MaskSource
 from .stitching.blending import NO_CLASS
-from .targets.class_masks import SceneMasks
-from .targets.mask_source import MaskOptions, MaskSource
 from .tiling.tile_index import TileIndex
 
 _COUNTED_PIXELS = 1 << 26

@@ -14,9 +14,8 @@ from mmext.geo.io.geometry import polygonal, whole
 from mmext.geo.io.grid import Grid, Window
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, public_name
-from mmext.geo.stitching.blending import NO_CLASS
 
-from .class_values import BACKGROUND, background_of, check_class_count
+from .class_values import BACKGROUND, NO_CLASS, background_of, check_class_count
 from .label_file import LabelFile, LabelOptions
 from .label_source import Classes, LabelSource, Objects
 from .raster_survey import cell_area, cell_side

@@ -8,12 +8,11 @@ from numbers import Real
 
 import numpy as np
 
-from mmext.geo.stitching.blending import NO_CLASS
-
 from .label_file import class_name
 from .label_source import OTHER, Classes, spelling
 
 BACKGROUND = 'background'
+NO_CLASS = 255  # In a map or a mask. It is also mmseg's ignore_index.
 MAX_CLASSES = NO_CLASS
 _COLOUR = 1 << 40  # Added to a colour's 24 bits, so that it equals no value of one band.
 

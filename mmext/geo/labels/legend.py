@@ -16,9 +16,8 @@ from rasterio.io import DatasetReader, MemoryFile
 from mmext.geo.io.handles import RasterSource, with_raster
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, is_url
-from mmext.geo.stitching.blending import NO_CLASS
 
-from .class_values import BACKGROUND, MAX_CLASSES, as_written, not_classes
+from .class_values import BACKGROUND, MAX_CLASSES, NO_CLASS, as_written, not_classes
 from .label_source import spelling
 from .raster_matching import rasters_of
 from .raster_survey import RasterSurvey

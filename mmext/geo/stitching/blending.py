@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from mmext.geo.io.grid import Window
+from mmext.geo.labels.class_values import NO_CLASS
 
-NO_CLASS = 255  # In a map or a mask. It is also mmseg's ignore_index.
 _HEADER = struct.Struct('<5q')  # The window, and the number of classes.
 _POINTS = 32  # For a sure class. Finer steps would mostly store noise, which does not compress.
 _FULL_SAY = 256  # Pixels from the edge. With this, 2,000 tiles can overlap before a sum overflows.

@@ -9,15 +9,15 @@ import numpy as np
 import shapely
 from rasterio import Affine, features
 
-from mmext.geo.cache.blocks import Key
-from mmext.geo.cache.reader import FilePart, SceneReader
-from mmext.geo.io.geometry import between_grids
-from mmext.geo.io.grid import Grid, Window
-from mmext.geo.io.scene import Scene, fingerprint
-from mmext.geo.labels.class_polygons import ClassPolygons
-from mmext.geo.labels.class_values import ClassValues
-from mmext.geo.labels.label_raster import LabelRaster
-from mmext.geo.stitching.blending import NO_CLASS
+from .cache.blocks import Key
+from .cache.reader import FilePart, SceneReader
+from .io.geometry import between_grids
+from .io.grid import Grid, Window
+from .io.scene import Scene, fingerprint
+from .labels.class_polygons import ClassPolygons
+from .labels.class_values import ClassValues
+from .labels.label_raster import LabelRaster
+from .stitching.blending import NO_CLASS
 
 _KEPT = 4096
 

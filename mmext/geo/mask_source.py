@@ -8,18 +8,18 @@ import shapely
 
 from mmext.core.options import option
 from mmext.core.protocols import DependsOn
-from mmext.geo.io.geometry import NOWHERE, polygonal
-from mmext.geo.io.scene import Scene
-from mmext.geo.io.scene_names import FilePattern, public_name
-from mmext.geo.labels.class_polygons import PolygonSource
-from mmext.geo.labels.class_values import ClassValues
-from mmext.geo.labels.label_file import LabelOptions
-from mmext.geo.labels.raster_matching import is_label_raster, rasters_of
-from mmext.geo.labels.raster_survey import RasterSurvey
-from mmext.geo.labels.yolo import name_files
-from mmext.geo.stitching.blending import NO_CLASS
 
 from .class_masks import FileLabels, SceneMasks
+from .io.geometry import NOWHERE, polygonal
+from .io.scene import Scene
+from .io.scene_names import FilePattern, public_name
+from .labels.class_polygons import PolygonSource
+from .labels.class_values import ClassValues
+from .labels.label_file import LabelOptions
+from .labels.raster_matching import is_label_raster, rasters_of
+from .labels.raster_survey import RasterSurvey
+from .labels.yolo import name_files
+from .stitching.blending import NO_CLASS
 
 
 class MaskOptions(NamedTuple):
