@@ -127,6 +127,8 @@ def _as_dicts(
 
 def instances_in(objects: Objects, window: np.ndarray, min_visible: float) -> list[dict]:
     """Like ``TileIndex.instances``, for any window."""
+    if not len(objects.boxes):
+        return []
     numbers = np.arange(len(objects.boxes))
     found = _instances(_mended(objects), numbers, np.zeros_like(numbers), window[None], min_visible)
     found = joined([found])
