@@ -33,7 +33,6 @@ _INSTALL_COMMANDS = {
         'pip install rasterio pyogrio pyproj shapely scipy pyyaml pillow (the "raster" extra of '
         'mmext)',
     ),
-    'cv2': 'pip install opencv-python-headless',
 }
 
 TRUST_VARIABLE = 'TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD'

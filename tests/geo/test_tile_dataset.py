@@ -204,7 +204,7 @@ def bare_python(tmp_path_factory):
     setup.read(ROOT / 'setup.cfg')
     declared = setup['options']['install_requires'] + setup['options.extras_require']['raster']
     wanted, seen = list(map(Requirement, ['torch', *declared.split()])), set()
-    modules = dict(pillow='PIL', pyyaml='yaml', opencv_python='cv2')
+    modules = dict(pillow='PIL', pyyaml='yaml')
     for need in wanted:
         name = need.name.lower().replace('-', '_')
         if name in seen or (need.marker and not need.marker.evaluate(dict(extra=''))):
@@ -250,7 +250,7 @@ def trained(root, python, env, *arguments, launcher=()):
 )
 def test_training_without_any_mm_package(tmp_path, bare_python, arguments):
     python, env = bare_python
-    check = 'from importlib.util import find_spec; print(find_spec("mmengine"), find_spec("mmcv"))'
+    check = 'from importlib.util import find_spec; print(find_spec("mmengine"), find_spec("cv2"))'
     assert output_of(*python, '-c', check, env=env) == 'None None\n'
     launcher = []
     if 'ranks' in arguments:

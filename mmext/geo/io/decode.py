@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from itertools import product
 
-import cv2
 import numpy as np
 from rasterio import Affine
 from rasterio.enums import Resampling
@@ -20,6 +19,11 @@ from .handles import RasterSource, with_raster
 from .network import HAS_CHANGED
 from .scene import Scene
 from .scene_names import is_url
+
+try:
+    import cv2
+except ImportError:  # The raster extra must not bring a second build of it.
+    cv2 = None
 
 _NO_CRS = 'LOCAL_CS["none",UNIT["metre",1]]'  # rasterio warps nothing without a CRS.
 _PATCH = 64
@@ -185,6 +189,8 @@ def _read(raster: DatasetReader, scene: Scene, window: Window, look_up: bool) ->
 def _interleave(planes: np.ndarray) -> np.ndarray:
     if not 2 <= len(planes) <= 4:
         return np.ascontiguousarray(planes.transpose(1, 2, 0))
+    if cv2 is None:
+        return np.stack(list(planes), axis=2)
     # OpenCV does it some ten times faster than numpy or GDAL, but lacks some types of each size.
     same_size = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}[planes.itemsize]
     return cv2.merge(list(planes.view(same_size))).view(planes.dtype)

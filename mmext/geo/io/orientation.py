@@ -6,7 +6,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from PIL import Image
 from PIL.Image import Exif
@@ -59,6 +58,10 @@ class Orientation(NamedTuple):
 @cache
 def _opencv_turns_webp() -> bool:
     """OpenCV 4.13 applies a WebP file's orientation, and 4.10 does not."""
+    try:
+        import cv2
+    except ImportError:
+        return True
     exif, file = Exif(), io.BytesIO()
     exif[_TAG] = 6
     Image.new('RGB', (2, 1)).save(file, 'WEBP', exif=exif)

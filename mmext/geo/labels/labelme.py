@@ -1,11 +1,12 @@
 """Labels as LabelMe's JSON: a file for each image."""
 
 import base64
+import io
 from collections.abc import Iterator
 
-import cv2
 import numpy as np
 import shapely
+from PIL import Image
 from shapely import affinity
 
 from mmext.geo.io.geometry import mask_outline
@@ -41,8 +42,8 @@ def _shapes(entry: dict) -> Iterator[shapely.Geometry | None]:
         radius = float(np.linalg.norm(points[1] - points[0]))
         yield ellipse(points[0, 0], points[0, 1], radius, radius)
     elif kind == 'mask':
-        png = np.frombuffer(base64.b64decode(entry['mask']), np.uint8)
-        outline = mask_outline(cv2.imdecode(png, cv2.IMREAD_GRAYSCALE) > 0)
+        png = Image.open(io.BytesIO(base64.b64decode(entry['mask'])))
+        outline = mask_outline(np.asarray(png.convert('L')) > 0)
         yield affinity.translate(outline, *points.min(axis=0))
     else:
         yield None if kind in ('line', 'linestrip') else polygon(points)

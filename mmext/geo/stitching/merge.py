@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 import shapely
 
@@ -263,6 +262,8 @@ def reaching(boxes: np.ndarray, frame: Sequence[int], margin: int) -> np.ndarray
 
 def covered_share(boxes: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     """Of the pixels under each box, the share that is 1."""
+    import cv2
+
     sums = cv2.integral(pixels)
     limits = sums.shape[1] - 1, sums.shape[0] - 1
     boxes = np.nan_to_num(boxes)

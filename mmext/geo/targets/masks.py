@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
 import shapely
 import torch
@@ -23,6 +22,8 @@ class Mask:
     @classmethod
     def of(cls, pixels: np.ndarray, col: int, row: int) -> 'Mask':
         """``pixels`` begin at that column and row."""
+        import cv2
+
         x, y, width, height = cv2.boundingRect(np.ascontiguousarray(pixels, np.uint8))
         cropped = pixels[y : y + height, x : x + width]
         box = col + x, row + y, col + x + width, row + y + height
@@ -46,6 +47,8 @@ class Mask:
         """From the pixels of one scene to those of another."""
         if source == target or not self.area:
             return self
+        import cv2
+
         left, top, right, bottom = self.box
         corners = np.array([(left, top), (right, top), (left, bottom), (right, bottom)], float)
         placed = shapely.get_coordinates(between_grids(shapely.points(corners), source, target))

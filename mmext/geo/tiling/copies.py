@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-import cv2
 import numpy as np
 from rasterio.enums import Resampling
 from rasterio.io import DatasetReader
 from scipy.fft import dctn
+from scipy.ndimage import gaussian_filter
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
@@ -87,6 +87,12 @@ def _look_alikes(photos: Sequence[Scene]) -> list[tuple[int, int]]:
     return pairs
 
 
+def _shares(length: int) -> np.ndarray:
+    """How much of each of ``_SIDE`` equal parts of a row each of its pixels covers."""
+    edges = np.arange(length + 1) * _SIDE / length - np.arange(_SIDE)[:, None]
+    return np.diff(edges.clip(0, 1)).astype(np.float32)
+
+
 def _details(photo: Scene) -> np.ndarray:
     """A thumbnail without its broad shading, of norm 1. All 0 for a flat or unreadable photo."""
     layer = photo.layers[0] if photo.layers else photo
@@ -98,8 +104,9 @@ def _details(photo: Scene) -> np.ndarray:
 
     with suppress(OSError):  # Training reports the damage when it reads the file.
         grey = np.nan_to_num(with_raster(layer.source, read).astype(np.float32)).mean(axis=0)
-        small = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
-        details = cv2.GaussianBlur(small, (0, 0), 0.7) - cv2.GaussianBlur(small, (0, 0), 3)
+        small = _shares(len(grey)) @ grey @ _shares(grey.shape[1]).T
+        sharp, blurred = (gaussian_filter(small, sigma, mode='mirror') for sigma in (0.7, 3))
+        details = sharp - blurred
         if 1e-4 * abs(small).max() < (length := np.linalg.norm(details)) < np.inf:
             return details / length
     return np.zeros((_SIDE, _SIDE), np.float32)

@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 
-import cv2
 import numpy as np
 import shapely
 import torch
@@ -140,6 +139,8 @@ def ignored_pixels(instances: list[dict], width: int, height: int) -> np.ndarray
     """The pixels of a tile's ignored instances, except within the boxes of the other instances."""
     if not any(i['ignore_flag'] for i in instances):
         return None
+    import cv2
+
     pixels = np.zeros((height, width), np.uint8)
     for ring in (ring for i in instances if i['ignore_flag'] for ring in i['mask']):
         cv2.fillPoly(pixels, [np.rint(np.reshape(ring, (-1, 2)) - 0.5).astype(np.int32)], 1)
