@@ -7,7 +7,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmext.adapter.input_check import InputMismatch, check_values, matching_bands, matching_size
-from mmext.adapter.trained_imagery import TrainedImagery, levels_of, sampled
+from mmext.adapter.trained_imagery import TrainedImagery, levels_of, restore_stretch, sampled
 from mmext.adapter.transforms import stretch_of
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.io.encoding import UNSTATED, refuse_mixed
@@ -23,19 +23,17 @@ class ImageryHook(Hook):
     def __init__(self) -> None:
         self.datasets: dict[str, Sequence[BaseTileDataset]] = {}  # By mode.
         self._imagery: TrainedImagery | None = None
-        self._has_no_record = False  # Such weights are older than surfaces.
+        self._is_loaded = False  # The weights are a checkpoint's, which may lack the record.
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         self._imagery = TrainedImagery.of(checkpoint.get('meta', {}))
-        self._has_no_record = self._imagery is None
+        self._is_loaded = True
 
     def _restore(self, mode: str) -> Sequence[BaseTileDataset]:
         """Returns the mode's datasets, set to stretch their scenes as in training."""
         datasets = self.datasets.get(mode, ())
-        for stretch in filter(None, map(stretch_of, datasets)):
-            stretch.by_file = self._has_no_record
-            if self._imagery:
-                self._imagery.restore(stretch)
+        for dataset in datasets if self._is_loaded else ():
+            restore_stretch(stretch_of(dataset), self._imagery)
         return datasets
 
     def before_val(self, runner: Runner) -> None:
@@ -43,7 +41,7 @@ class ImageryHook(Hook):
 
     def before_train(self, runner: Runner) -> None:
         if not runner.iter:  # Drop the record that came with load_from: this run has other data.
-            self._imagery, self._has_no_record = None, False
+            self._imagery, self._is_loaded = None, False
         datasets = self._restore('train')
         # Now, since the first save may be the one that a pre-emption leaves only seconds for.
         if runner.rank == 0:

@@ -3,12 +3,11 @@
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import count
 from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.colors import hsv_to_rgb, to_hex, to_rgb
+from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from mmengine.dataset import BaseDataset
@@ -34,13 +33,6 @@ def colour(label: int) -> str:
     # Steps of the golden ratio never come back to a hue, and keep neighbours far apart.
     saturation, brightness = ((0.5, 1), (1, 0.7), (0.3, 0.8))[label % 3]
     return to_hex(hsv_to_rgb((label * 0.618034 % 1, saturation, brightness)))
-
-
-def default_palette(classes: Sequence) -> list[tuple[int, int, int]]:
-    """Red, green and blue from 0 to 255 for each class. The background is a light grey."""
-    labels = count()
-    names = ('whitesmoke' if name == 'background' else colour(next(labels)) for name in classes)
-    return [(round(255 * r), round(255 * g), round(255 * b)) for r, g, b in map(to_rgb, names)]
 
 
 def as_picture(pixels: np.ndarray, reader: SceneReader) -> np.ndarray:

@@ -101,10 +101,13 @@ class TrainedImagery(NamedTuple):
         check_format(stored['version'], _VERSION, "the checkpoint's record of its imagery")
         return cls(**{name: value for name, value in stored.items() if name != 'version'})
 
-    def restore(self, stretch: RescaleBands | None) -> None:
-        """Makes ``stretch`` measure a scene's percentiles as it did in training."""
-        if stretch and self.stretched:
-            stretch.heeds_all_masks, stretch.by_file = self.heeds_all_masks, self.by_file
-
     def put_into(self, meta: dict) -> None:
         meta[_KEY] = dict(self._asdict(), version=_VERSION)
+
+
+def restore_stretch(stretch: RescaleBands | None, trained: TrainedImagery | None) -> None:
+    """Makes ``stretch`` measure a scene's percentiles as it did for a checkpoint's weights."""
+    if stretch and trained is None:  # Such weights are older than surfaces.
+        stretch.by_file = True
+    elif stretch and trained and trained.stretched:
+        stretch.heeds_all_masks, stretch.by_file = trained.heeds_all_masks, trained.by_file

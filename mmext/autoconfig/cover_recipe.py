@@ -5,11 +5,10 @@ import math
 
 import numpy as np
 
-from mmext.adapter.pictures import default_palette
 from mmext.core.nested import dicts_in
 from mmext.geo.labels.class_values import BACKGROUND, background_of
 from mmext.geo.labels.label_paths import label_patterns
-from mmext.geo.labels.legend import Legend, read_legend
+from mmext.geo.labels.legend import Legend, default_palette, read_legend
 from mmext.geo.mask_source import MaskOptions, MaskSource
 from mmext.geo.mask_tiles import MaskTiles
 

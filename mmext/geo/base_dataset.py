@@ -149,12 +149,16 @@ class BaseTileDataset:
             check_room(cache, dict(self.readers.facts[:, [VERSION, DECODED_BYTES]].tolist()))
         self._index = TileIndex.among(arrays)
         self._jitter = Jitter(arrays, indexer.reach)
+        self._take_targets(arrays)
         self.division = state['division']
         self.encodings = cast(dict, state['encodings']) if self._needs_one_encoding() else {}
         refuse_mixed(self.encodings)
         self._survey = cast(Survey, state['survey'])
         self._use_tiles(arrays['tiles'])
         self._is_open = True
+
+    def _take_targets(self, arrays: dict[str, np.ndarray]) -> None:
+        """For a subclass whose indexer adds arrays of its own."""
 
     def _needs_one_encoding(self) -> bool:
         return self.view.scale_offset is not False

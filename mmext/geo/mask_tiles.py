@@ -7,8 +7,7 @@ from typing import cast
 import numpy as np
 import shapely
 
-from mmext.compat.patches import Patches
-from mmext.core.protocols import BuildIndex, DependsOn, Index
+from mmext.core.protocols import DependsOn, Index
 
 from .base_dataset import BaseTileDataset, Tile
 from .cache.blocks import BlockCache
@@ -115,19 +114,8 @@ class MaskTiles(BaseTileDataset):
     def has_masks(self) -> bool:
         return bool(self._labels)
 
-    def full_init(self) -> None:
-        if self._is_open or not self.has_masks:
-            return super().full_init()
-        obtain = self.obtain_index  # It may be that of a SharedDataset.
-
-        def obtain_with_masks(options: dict[str, object], build: BuildIndex) -> Index:
-            index = obtain(options, build)
-            self._masks = SceneMasks(index.arrays)
-            return index
-
-        with Patches() as patches:
-            patches.set(self, 'obtain_index', obtain_with_masks)
-            super().full_init()
+    def _take_targets(self, arrays: dict[str, np.ndarray]) -> None:
+        self._masks = SceneMasks(arrays) if self.has_masks else None
 
     def _indexer(self) -> Indexer:
         plain = super()._indexer()

@@ -60,7 +60,7 @@ def check_classes(classes: object) -> None:
         return
     if isinstance(classes, str) or not isinstance(classes, Sequence | np.ndarray):
         raise ValueError(
-            f"metainfo needs a tuple of class names, not {classes!r}: write classes=('tree',)"
+            f"classes must be a tuple of class names, not {classes!r}: write classes=('tree',)"
         )
     if twice := [name for name, count in Counter(map(str, classes)).items() if count > 1]:
         raise ValueError(f'classes={tuple(classes)} lists {twice} twice: name each class once')

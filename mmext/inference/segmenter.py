@@ -6,7 +6,7 @@ import mmseg.models  # noqa: F401  (A helper imports it while it waits for the l
 import numpy as np
 from mmseg.structures import SegDataSample
 
-from mmext.adapter.pictures import default_palette
+from mmext.geo.labels.legend import default_palette
 from mmext.geo.stitching.blending import Votes, class_probabilities, common_part
 from mmext.geo.stitching.tile_votes import pack_votes
 from mmext.geo.tiling.windows import Tiling

@@ -8,7 +8,7 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS
 
 from mmext.adapter.raster_dataset import RasterDataset
-from mmext.adapter.trained_imagery import TrainedImagery
+from mmext.adapter.trained_imagery import TrainedImagery, restore_stretch
 from mmext.adapter.transforms import stretch_of
 from mmext.compat.datasets import leaf_configs
 from mmext.core.options import whole_number
@@ -98,11 +98,11 @@ class TileSource:
         self._view = self.example.view
         self._imagery: TrainedImagery | None = None
 
-    def follow(self, imagery: TrainedImagery) -> None:
+    def follow(self, imagery: TrainedImagery | None) -> None:
         """Give values the scale, the offset and the stretch that they had in training."""
         self._imagery = imagery
-        imagery.restore(self.stretch)
-        if self._view.scale_offset is None and imagery.encoding != UNSTATED:
+        restore_stretch(self.stretch, imagery)
+        if imagery and self._view.scale_offset is None and imagery.encoding != UNSTATED:
             self._view = self._view._replace(scale_offset=imagery.encoding)
 
     @property
@@ -159,8 +159,7 @@ class TileSource:
         most_open = self._cache_options.get('max_open_files')
         cache = dict(size=None if self._cache else 0, max_open_files=most_open)
         dataset = self._build(scenes=scene, cache=cache, lazy_init=False)
-        if self._imagery:
-            self._imagery.restore(stretch_of(dataset))
+        restore_stretch(stretch_of(dataset), self._imagery)
         is_foreign_to_torch = scene.dtype.kind == 'u' and scene.dtype.itemsize > 1
         if fit.gain or (is_foreign_to_torch and self.stretch is None):
             dataset.pipeline.transforms.insert(1, _Convert(fit.gain))

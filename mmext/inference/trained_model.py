@@ -48,8 +48,7 @@ class TrainedModel(ABC):
         self.model, self.classes, stored = _load_trained(config, request.checkpoint, classes)
         self.meta: dict = stored.get('meta', {})
         self.imagery = TrainedImagery.of(self.meta)
-        if self.imagery:
-            self.tiles.follow(self.imagery)
+        self.tiles.follow(self.imagery)
         self.on_cpu = get_device() == 'cpu'
         self.settings = {
             'checkpoint': self._weights_digest(),

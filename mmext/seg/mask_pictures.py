@@ -13,7 +13,6 @@ from mmengine.dataset import BaseDataset
 
 from mmext.adapter.pictures import (
     as_picture,
-    default_palette,
     metainfo_of,
     mostly_overlap,
     place_of,
@@ -24,9 +23,12 @@ from mmext.adapter.pictures import (
 )
 from mmext.evaluation.class_maps import ClassMaps
 from mmext.geo.io.grid import Window
+from mmext.geo.labels.class_values import background_of
+from mmext.geo.labels.legend import default_palette
 from mmext.geo.stitching.blending import NO_CLASS, common_part
 
 _MOST_TILES = 4
+_OPACITY = 0.45
 _STRIPE = 3  # Pixels.
 
 
@@ -37,8 +39,9 @@ class _Painter:
         self._names = list(map(str, metainfo.get('classes', ())))
         self._colours = np.zeros((NO_CLASS + 1, 4))
         palette = metainfo.get('palette') or default_palette(self._names)
-        for label, (name, rgb) in enumerate(zip(self._names, palette, strict=False)):
-            self._colours[label] = *np.divide(rgb, 255), 0 if name == 'background' else 0.45
+        for label, rgb in enumerate(palette):
+            if label != background_of(self._names):
+                self._colours[label] = *np.divide(rgb[:3], 255), _OPACITY
         self._shown: set[int] = set()
 
     def paint(self, axes: Axes, mask: np.ndarray) -> None:

@@ -4,12 +4,12 @@ import numpy as np
 from mmcv.transforms import BaseTransform
 
 import mmext.compat.object_stores  # noqa: F401  (For weights at hf://, under any Runner.)
-from mmext.adapter.pictures import default_palette
 from mmext.adapter.raster_dataset import RasterDataset
 from mmext.adapter.transforms import MASK_LOADER
 from mmext.compat.classes import loaded_classes, mix_in
 from mmext.compat.pipelines import all_transforms
 from mmext.geo.base_dataset import Tile
+from mmext.geo.labels.legend import default_palette
 from mmext.geo.mask_tiles import MaskTiles
 
 

@@ -89,6 +89,8 @@ def test_a_tile_in_a_gap_is_no_task(tmp_path, pieces):
 @pytest.mark.parametrize('fault', [damage, lambda path: path.write_text('no raster')])
 def test_a_bad_file_is_a_gap_until_it_is_mended(tmp_path, pieces, fault, stretch):
     options = dict(dataset=dict(pipeline=[PIPELINE[0], *stretch, *PIPELINE[1:]]), skip_bad=True)
+    if stretch:  # Weights without a record of their imagery get each file's stretch.
+        trained_on(tmp_path, GROUND, stretch, photometric='minisblack')
     good, (whole, *_) = (path := tmp_path / 'in/55_55.tif').read_bytes(), run(tmp_path, **options)
     path.unlink()
     without = run(tmp_path, **options)[0]
@@ -103,6 +105,17 @@ def test_a_bad_file_is_a_gap_until_it_is_mended(tmp_path, pieces, fault, stretch
     mended, kept, _ = run(tmp_path, resume=True, **options)
     assert in_pixels(mended[0]) == in_pixels(whole[0]) and not list(tmp_path.glob('out.gpkg.*'))
     assert stretch or kept == 36 - 16  # A stretch depends on all files.
+
+
+@pytest.mark.parametrize(('has_record', 'count'), [(True, 1), (False, 2)])
+def test_weights_from_before_surfaces_keep_a_stretch_for_each_file(tmp_path, has_record, count):
+    ground = painted({(10, 5, 30, 20): 250, (90, 5, 110, 20): 50}, 128, 64)
+    for col in (0, 64):
+        write_part(tmp_path / f'in/{col}.tif', ground, col, 0, 64, 64)
+    dataset = trained_on(tmp_path, ground, [dict(percentiles=(0, 100))], photometric='minisblack')
+    if not has_record:
+        (tmp_path / 'none.pth').unlink()
+    assert write_map(tmp_path, scene='in', dataset=dataset) == count
 
 
 def test_a_file_beside_the_aoi_completes_its_objects_and_one_far_off_is_not_read(tmp_path):

@@ -195,7 +195,7 @@ class LabelSource:
             if others and (others == counts['labels'] or not misplaced):
                 raise ValueError(
                     f'{self._name}: the class names in the scenes, {other_names}, match none of '
-                    f'classes={self._classes.names}: correct metainfo or '
+                    f'classes={self._classes.names}: correct those or '
                     f'{option("label_field")}, or give a class_map'
                 )
             if misplaced:

@@ -17,7 +17,7 @@ from mmext.geo.io.handles import RasterSource, with_raster
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, is_url
 
-from .class_values import BACKGROUND, MAX_CLASSES, NO_CLASS, as_written, not_classes
+from .class_values import BACKGROUND, MAX_CLASSES, NO_CLASS, as_written, background_of, not_classes
 from .label_source import spelling
 from .raster_matching import rasters_of
 from .raster_survey import RasterSurvey
@@ -69,7 +69,8 @@ def read_legend(
         names = {0: BACKGROUND, values[1]: 'foreground'}
     if not set(values) <= set(names) or names.get(values[1]) == 'foreground':
         notes.append('The labels do not name every class: rename them in the config.')
-    return Legend(_names(values, names), tuple(values), _palette(values, colours), notes, class_map)
+    classes = _names(values, names)
+    return Legend(classes, tuple(values), _palette(classes, values, colours), notes, class_map)
 
 
 def _names(values: Sequence[int | str], stated: Mapping[int | str, str]) -> tuple[str, ...]:
@@ -79,21 +80,26 @@ def _names(values: Sequence[int | str], stated: Mapping[int | str, str]) -> tupl
     return tuple(f'{name} {value}' if uses[spelling(name)] > 1 else name for name, value in pairs)
 
 
-def _palette(values: Sequence[int | str], stated: Mapping[int | str, Colour]) -> list[Colour]:
+def _palette(
+    classes: Sequence[str], values: Sequence[int | str], stated: Mapping[int | str, Colour]
+) -> list[Colour]:
     def colour(value: int | str, otherwise: Colour) -> Colour:
         if isinstance(value, str):
             return int(value[1:3], 16), int(value[3:5], 16), int(value[5:], 16)
         return stated.get(value, otherwise)
 
-    palette = list(map(colour, values, spread := distinct_colours(len(values))))
+    palette = list(map(colour, values, spread := default_palette(classes)))
     # A table of greys only repeats the values, and would show 0, 1 and 2 all as black.
     return spread if all(max(rgb) < 32 for rgb in palette) else palette
 
 
-def distinct_colours(count: int) -> list[Colour]:
-    """Black, and then hues that lie far apart."""
-    shades = (colorsys.hsv_to_rgb(n * 0.382 % 1, 0.75, 240 - n % 3 * 45) for n in range(count - 1))
-    return [(0, 0, 0), *((round(red), round(green), round(blue)) for red, green, blue in shades)]
+def default_palette(classes: Sequence[str | int]) -> list[Colour]:
+    """Hues that lie far apart, from yellow on. The background is a light grey."""
+    background = background_of(classes)
+    hues = [n - (background is not None and n > background) for n in range(len(classes))]
+    shades = (colorsys.hsv_to_rgb((0.14 + n * 0.382) % 1, 0.85, 250 - n % 3 * 40) for n in hues)
+    palette = [(round(red), round(green), round(blue)) for red, green, blue in shades]
+    return [(235, 235, 235) if n == background else rgb for n, rgb in enumerate(palette)]
 
 
 def _stated(path: str) -> tuple[dict[int, str], dict[int, Colour]]:
