@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import hsv_to_rgb, to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from mmengine.config import Config
 from mmengine.dataset import BaseDataset
 from mmengine.structures import BaseDataElement
 
@@ -20,7 +21,9 @@ from mmext.geo.io.grid import Window
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import absolute, file_name
 from mmext.geo.io.surface import pieces_of
+from mmext.geo.writers.output import spare
 
+from .input_files import files_of
 from .transforms import RescaleBands
 
 _COLOURS = ('yellow', 'cyan', 'magenta', 'lime', 'orange', 'red', 'dodgerblue', 'white')
@@ -133,9 +136,10 @@ def save(
     figure.savefig(output, dpi=100)
 
 
-def keep_out_of_scenes(dataset: BaseDataset, output: str | os.PathLike) -> None:
+def keep_out_of_data(config: Config, dataset: BaseDataset, output: str | os.PathLike) -> None:
     for part in (leaf for leaf in leaves(dataset) if isinstance(leaf, BaseTileDataset)):
         keep_out_of(part.scene_paths, Path(output))
+    spare([Path(output)], files_of(config))
 
 
 def keep_out_of(find_scenes: Callable[[], list[str]], path: Path) -> None:

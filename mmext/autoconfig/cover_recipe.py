@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 
@@ -77,7 +78,21 @@ def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
             f'All polygons are one class, {ONE_CLASS!r}. Rename it in the config, or take classes '
             'from a field with --label-field.'
         )
-    return _for_legend(brief, Legend(tuple(classes), (), default_palette(classes), notes, {}))
+    return _for_legend(
+        brief, Legend(tuple(classes), _codes(classes), default_palette(classes), notes, {})
+    )
+
+
+def _codes(classes: list[str]) -> tuple[int, ...]:
+    """Classes that are named by numbers keep those in the map. Otherwise this is empty."""
+    background = background_of(classes)
+    names = [name for number, name in enumerate(classes) if number != background]
+    if not all(re.fullmatch(r'0|-?[1-9][0-9]{0,8}', name) for name in names):
+        return ()
+    codes = list(map(int, names))
+    if background is not None:
+        codes.insert(background, max(codes) + 1 if 0 in codes else 0)
+    return tuple(codes)
 
 
 def _for_legend(brief: Brief, legend: Legend) -> Recipe:

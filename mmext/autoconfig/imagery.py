@@ -18,6 +18,8 @@ from mmext.geo.io.geometry import pixel_metres
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import BAND, public_name
 from mmext.geo.io.view import Band, View
+from mmext.geo.labels.label_paths import label_patterns
+from mmext.geo.labels.raster_matching import without_labels
 from mmext.geo.stretch import scene_range
 
 _SAMPLED_SCENES = 16
@@ -41,11 +43,11 @@ class Imagery:
 
     @classmethod
     def survey(
-        cls, entries: Sequence[str], bands: list[Band] | None, gsd: float | None
+        cls, entries: Sequence[str], labels: list[str], bands: list[Band] | None, gsd: float | None
     ) -> 'Imagery':
         if not bands and any(BAND in entry for entry in entries):
             raise ValueError(f'{BAND} needs the names of the bands, as in --bands B04,B03,B02')
-        paths = find_scenes(entries, bands=bands)
+        paths = without_labels(find_scenes(entries, bands=bands), label_patterns('', labels))
         spread = np.unique(np.linspace(0, len(paths) - 1, _SAMPLED_SCENES).round()).astype(int)
         notes: list[str] = []
 

@@ -42,7 +42,7 @@ class Project:
                 raise ValueError(
                     f'--model {request.model} is for --task {task}, not {request.task}: leave one out'
                 )
-        imagery = Imagery.survey(request.scenes, request.bands, request.resolution)
+        imagery = Imagery.survey(request.scenes, request.labels, request.bands, request.resolution)
         surveyed, warnings = None, list[str]()
         if request.aoi:
             aoi = FilePattern.under('', request.aoi)

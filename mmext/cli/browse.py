@@ -22,13 +22,13 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f'{args.config} has no {args.split}_dataloader: choose another --split')
     from mmengine.registry import DATASETS, init_default_scope
 
-    from mmext.adapter.pictures import keep_out_of_scenes
+    from mmext.adapter.pictures import keep_out_of_data
     from mmext.compat.datasets import explaining_empty_datasets
 
     init_default_scope(config.get('default_scope') or 'mmdet')
     with explaining_empty_datasets():
         dataset = DATASETS.build(loader['dataset'])
-    keep_out_of_scenes(dataset, args.output)
+    keep_out_of_data(config, dataset, args.output)
     if is_segmentation(config):
         from mmext.seg.mask_pictures import draw_masks
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('checkpoint', help='the weights to evaluate')
     parser.add_argument('--out', metavar='FILE.pkl', help='also keep the predictions')
     parser.add_argument('--show', action='store_true', help='show the predictions in a window')
-    parser.add_argument('--show-dir', help="draw them into this folder, under the run's")
+    parser.add_argument('--show-dir', help="draw them into this folder; for mmdet, under the run's")
     parser.add_argument('--wait-time', type=float, default=2, help='seconds to show each for')
     parser.add_argument('--tta', action='store_true', help='use test-time augmentation')
     parser.add_argument(
@@ -83,12 +83,12 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
         yield
         return
 
-    from mmext.adapter.pictures import check_picture, keep_out_of_scenes
+    from mmext.adapter.pictures import check_picture, keep_out_of_data
 
     dataset = runner.test_dataloader.dataset
     check_picture(path := Path(picture or Path(runner.log_dir, 'worst_tiles.png')))
     if picture:
-        keep_out_of_scenes(dataset, path)
+        keep_out_of_data(runner.cfg, dataset, path)
     scenes: list = []
     vars(keeper)['kept_scenes'] = scenes
     yield
@@ -107,15 +107,21 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
 
 
 def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:
-    from mmdet.engine.hooks.utils import trigger_visualization_hook
-
-    if not config.get('default_hooks', {}).get('visualization'):
+    kind = 'Seg' if is_segmentation(config) else 'Det'
+    if not (hook := config.get('default_hooks', {}).get('visualization')):
         raise ValueError(
             f'--show and --show-dir need a hook that {args.config} lacks: add '
-            "visualization=dict(type='DetVisualizationHook') to default_hooks, and "
-            "visualizer = dict(type='DetLocalVisualizer')"
+            f"visualization=dict(type='{kind}VisualizationHook') to default_hooks, and "
+            f"visualizer = dict(type='{kind}LocalVisualizer')"
         )
-    trigger_visualization_hook(config, args)
+    hook.update(draw=True, **dict(show=True, wait_time=args.wait_time) if args.show else {})
+    if args.show_dir and kind == 'Det':
+        hook.update(test_out_dir=args.show_dir)
+    elif args.show_dir:  # mmseg's hook leaves the writing to the visualizer's backends.
+        hook.update(interval=1)
+        backend = dict(type='LocalVisBackend')
+        visualizer = config.get('visualizer') or dict(type='SegLocalVisualizer')
+        config.visualizer = dict(visualizer, vis_backends=[backend], save_dir=args.show_dir)
 
 
 def _augment(config: 'Config') -> None:

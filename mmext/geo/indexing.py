@@ -193,11 +193,14 @@ class Indexer:
         scene, first = surface.scene, min(surface.members)
         return replace(scene, id=fingerprint(scene.id, first, labelling, cutting))
 
+    def _paths(self, scenes: SceneSpec) -> list[str]:
+        return find_scenes(scenes, self.root, self.prefix, self.view.bands)
+
     def _described(self, will_open: DependsOn) -> Iterable[Scene]:
         if isinstance(self.scenes, Scene):
             return [self.scenes]
         bands = self.view.bands
-        paths = find_scenes(self.scenes, self.root, self.prefix, bands)
+        paths = self._paths(self.scenes)
         for path in paths:
             for file in (band_file(path, band) for band in bands or ()) if BAND in path else [path]:
                 will_open(file)

@@ -14,10 +14,12 @@ from .cache.blocks import BlockCache
 from .cache.reader import DECODED_BYTES, PIXEL_BYTES, FilePart, Readers, SceneReader
 from .class_masks import SceneMasks
 from .indexing import Indexer, Survey
+from .io.find_scenes import SceneSpec
 from .io.geometry import whole
 from .io.grid import Window
 from .io.scene import Scene
 from .labels.class_values import background_of, runs
+from .labels.raster_matching import without_labels
 from .mask_source import MaskOptions, MaskSource
 from .stitching.blending import NO_CLASS
 from .tiling.tile_index import TileIndex
@@ -55,6 +57,9 @@ class MaskIndexer(Indexer):
             arrays['tiles'] = self._few_empty(arrays, readers, source.masks, self.empty_ratio)
         survey = survey._replace(labels=source.summary)
         return Index(arrays | source.arrays, dict(state, survey=survey))
+
+    def _paths(self, scenes: SceneSpec) -> list[str]:
+        return without_labels(super()._paths(scenes), self.masks.labels)
 
     def _surveyed(
         self, files: list[Scene], will_open: DependsOn
@@ -113,6 +118,9 @@ class MaskTiles(BaseTileDataset):
     @property
     def has_masks(self) -> bool:
         return bool(self._labels)
+
+    def scene_paths(self) -> list[str]:
+        return without_labels(super().scene_paths(), self._labels)
 
     def _take_targets(self, arrays: dict[str, np.ndarray]) -> None:
         self._masks = SceneMasks(arrays) if self.has_masks else None

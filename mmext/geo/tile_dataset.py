@@ -58,7 +58,8 @@ class TileDataset(MaskTiles, Dataset):
         options: Those of ``CachedRasterDataset`` for scenes, labels, tiles, aoi, split and cache.
     """
 
-    # This process's datasets that are one part of a split, until the other part is built too.
+    is_paired, leak = False, ''  # Whether the other part of its split has been built; an error.
+    # This process's datasets that are one part of a split.
     _halves: ClassVar[WeakSet['TileDataset']] = WeakSet()
 
     def __init__(
@@ -158,18 +159,21 @@ class TileDataset(MaskTiles, Dataset):
         def others() -> list[TileDataset]:
             return [one for one in self._halves if one.split and one.split.part != part]
 
-        if partners := [other for other in others() if other.division == self.division]:
-            self._halves.difference_update(partners)
-            return
-        if others():
+        partners = [other for other in others() if other.division == self.division]
+        for half in (self, *partners) if partners else ():
+            half.is_paired, half.leak = True, ''
+        if others() and not partners:
             gc.collect()  # One that the program has dropped trains nothing.
-        for other in others():
+        for other in () if partners else others():
             if pair := shared_ground([*self.covered()], [*other.covered()]):
-                raise ValueError(
+                self.leak = (
                     f'the {part} part of {pair[0].name} shares ground with the other part of '
                     f'{pair[1].name}, whose dataset was built before: give both the same scenes, '
                     'labels, aoi and split, but for its part'
                 )
+                # After a whole pair it may begin another, as in cross-validation.
+                if not other.is_paired:
+                    raise ValueError(self.leak)
         self._halves.add(self)
 
     @property
@@ -201,6 +205,8 @@ class TileDataset(MaskTiles, Dataset):
 
     def _sample(self, index: int, planes: dict[str, torch.Tensor]) -> dict:
         """Writes the image and any mask into ``planes``."""
+        if self.leak:
+            raise ValueError(self.leak)
         tile, blanks = self.draw(index, self.tile(index))
         scene, (col, row, width, height) = tile.reader.scene, tile.window
         file, pixels = file_showing(scene, tile.window), tile.reader.read(tile.window)

@@ -8,20 +8,21 @@ from functools import partial
 from mmengine.config import Config
 from mmengine.registry import DATASETS
 
+from mmext.adapter.input_files import files_of
 from mmext.adapter.pictures import check_picture, keep_out_of
 from mmext.compat.classes import loaded_classes
 from mmext.core.log import get_logger
 from mmext.geo.io.find_scenes import SUFFIXES, find_scenes
 from mmext.geo.io.surface import is_remote
+from mmext.geo.labels.raster_matching import without_labels
 from mmext.geo.writers.output import check_writable, naming_a_full_disk, spare
 
 from .backlog import END_OF_SCENE, Backlog
-from .inputs import input_files
 from .map_maker import Draft, MapMaker
 from .merger import Merger
 from .replicas import Replicas
 from .request import OnProgress, PredictOutcome, PredictRequest
-from .survey import SceneSurvey, Skipped
+from .survey import SceneSurvey, Skipped, aoi_of
 from .task_loops import help_out, lead
 from .task_queue import Helper, JobSettings, Leader
 from .tasks import Journal, PlannedScene, Task, digest, tasks_of
@@ -51,7 +52,8 @@ def parts_for(config: Config) -> tuple[type[TrainedModel], type[MapMaker]]:
 
 
 def _scene_paths(request: PredictRequest, model: TrainedModel, keep_missing: bool) -> list[str]:
-    return find_scenes(request.scenes, bands=model.tiles.example.bands, keep_missing=keep_missing)
+    paths = find_scenes(request.scenes, bands=model.tiles.example.bands, keep_missing=keep_missing)
+    return without_labels(paths, model.tiles.labels)
 
 
 def assist(request: PredictRequest, helper: Helper, sharers: int) -> None:
@@ -102,7 +104,11 @@ class Predictor:
         maker, request, tiles = self._maker, self._request, self._model.tiles
         joins = journal.crosses_files and tiles.example.mosaic and not maker.is_by_file
         planned = self._survey.plan(joins, maker.misfits)
-        inputs = partial(input_files, request, tiles, self._paths, planned)
+
+        def inputs() -> Iterator[str]:
+            yield from (path for scene, *_ in planned if scene.parts for path in scene.parts.paths)
+            yield from files_of(request.config, self._paths, aoi_of(request, tiles))
+
         spare(filter(None, [request.output, request.picture]), inputs())
         outputs = maker.expect(planned, self._model)
         spare(set(outputs) - {request.output}, inputs())

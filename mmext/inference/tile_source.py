@@ -87,7 +87,8 @@ class TileSource:
         self.workers: int = loader.get('num_workers', 0)
         root, aoi = options.get('data_root'), options.get('aoi')
         self.aoi = FilePattern.under(root, aoi) if aoi else None
-        self.ann_file = next(iter(label_patterns(root, options.get('ann_file'))), None)
+        self.labels = label_patterns(root, options.get('ann_file'))
+        self.ann_file = next(iter(self.labels), None)
         unused = (*_DATA_OPTIONS, *_SUBSET_OPTIONS, 'cache')
         self.options = {key: value for key, value in options.items() if key not in unused}
         self._cache_options = options.get('cache') or {}

@@ -153,6 +153,9 @@ def test_parts_of_unlike_splits_are_refused_but_not_a_second_pair(tmp_path):
     kept += [part('val', 0), part('train', 1), part('train', 2), part('val', 1), part('val', 2)]
     part('train', 3)
     kept.append(part('val', 4))
+    assert all('mask' in tiles[0] for tiles in kept[:-1])
+    with pytest.raises(ValueError, match='shares ground'):
+        kept[-1][0]
 
 
 def test_each_pass_is_an_epoch_until_one_is_set(tmp_path):

@@ -12,9 +12,6 @@ import rasterio.shutil
 import shapely
 import torch
 from mmengine.config import Config
-from mmengine.model import BaseModel
-from mmengine.registry import MODELS
-from mmengine.structures import PixelData
 from PIL import Image
 from rasterio import Affine, features
 from rasterio.vrt import WarpedVRT
@@ -50,15 +47,6 @@ from .test_surfaces import on_a_machine
 IoUMetric = pytest.importorskip('mmseg.evaluation').IoUMetric
 TRUTH = patches(200, 150)
 IMAGE, CODES = imagery_of(TRUTH), np.array(VALUES)[TRUTH]
-
-
-@MODELS.register_module(force=True)
-class BrightestBand(BaseModel):
-    def forward(self, inputs, data_samples, mode):
-        for image, sample in zip(inputs, data_samples, strict=True):
-            sample.seg_logits = PixelData(data=image / 20)
-            sample.pred_sem_seg = PixelData(data=image.argmax(dim=0, keepdim=True))
-        return data_samples
 
 
 def exact_config(root, **dataset):

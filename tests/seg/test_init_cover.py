@@ -8,6 +8,7 @@ from mmengine.registry import DATASETS, MODELS, init_default_scope
 from rasterio import Affine
 from shapely import box
 
+import mmext
 from mmext.cli import main
 from tests.autoconfig.test_init import said, train_briefly
 from tests.support.cover import CLASSES, PALETTE, VALUES, write_classes, write_cover
@@ -52,6 +53,8 @@ def test_from_a_label_raster_on_16_bit_bands_to_a_map(tmp_path, capsys):
     assert f'epochs of {-(-len(dataset_of("train")) // 4)} steps' in text
     checkpoint = train_briefly('train_cfg.max_epochs=12').replace('_2.', '_12.')
     assert float(log_text('work_dirs/c').rpartition('mIoU: ')[2].split()[0]) > 60
+    assert main(['test', 'c.py', checkpoint, '--show-dir', 'shown']) == 0
+    assert len(list(tmp_path.glob('shown/**/*.png'))) == len(dataset_of('test'))
     assert main(['predict', 'c.py', checkpoint, 'scenes', '-o', 'map.tif']) == 0
     with rasterio.open('map.tif') as result, rasterio.open('cover.tif') as labels:
         assert (
@@ -81,6 +84,61 @@ def test_ground_between_scattered_polygons(tmp_path, capsys, flags, between):
     assert init('--label-field', 'kind', '--force', *flags.split(), labels='fields.json') == 0
     pixels = np.concatenate([mask.ravel() for mask in masks_of('val')])
     assert 0.65 < (pixels == between).mean() < 0.85
+
+
+def test_numbered_polygons_keep_their_codes(tmp_path):
+    write_fields(tmp_path, 16)
+    write_labels(tmp_path / 'codes.json', [box(x, y, x + 9, y + 9) for x, y in CELLS], [5, 23] * 32)
+    assert init('--label-field', 'kind', '--task', 'segment', labels='codes.json') == 0
+    metainfo = dataset_of('val').metainfo
+    assert (metainfo['classes'], metainfo['values']) == (('background', '5', '23'), (0, 5, 23))
+
+
+@pytest.mark.parametrize(
+    'labels', ['scenes/*_mask.tif', '{dir}/{stem}_mask.tif', 'scenes/0_0_mask.tif']
+)
+def test_a_label_raster_among_the_imagery_is_no_scene_and_is_not_drawn_over(
+    tmp_path, capsys, labels
+):
+    classes = write_cover(tmp_path, 256, 256)
+    path = tmp_path / 'scenes/0_0_mask.tif'
+    write_scene(path, pixels=np.uint8(PALETTE)[classes])
+    assert init(labels=labels) == 0 and 'Scenes 1,' in said(capsys)
+    assert (
+        dataset_of('train').readers.files
+        == 1
+        == len(
+            mmext.TileDataset(
+                'scenes',
+                'scenes/*_mask.tif',
+                classes=CLASSES,
+                values=dataset_of('val').metainfo['values'],
+            ).readers
+        )
+    )
+    before = path.read_bytes()
+    assert main(['browse', 'c.py', '-o', str(path)]) == 2 and path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ('values', 'expected'),
+    [
+        ([(0, 1, 1), (0, 255, 255)], {0, 1}),
+        ([(1, 2, 255)] * 2, {0, 1, 255}),
+        ([(0, 127, 255)] * 2, {0, 1, 2}),
+    ],
+)
+def test_what_255_means(tmp_path, values, expected):
+    classes = write_cover(tmp_path, 256, 128, piece=128)
+    for col, own in zip((0, 128), values, strict=True):
+        pixels = np.uint8(own)[classes[:, col : col + 128, None]]
+        write_scene(
+            tmp_path / f'masks/0_{col}.tif',
+            pixels=pixels,
+            transform=TRANSFORM * Affine.translation(col, 0),
+        )
+    assert init(labels='masks') == 0
+    assert {n for mask in masks_of('train') + masks_of('val') for n in np.unique(mask)} == expected
 
 
 def test_a_subject_that_fills_its_photograph_is_still_an_object(tmp_path, capsys):

@@ -3,15 +3,20 @@
 import numpy as np
 import pytest
 import torch
-from mmengine.model import BaseModel
 from mmengine.registry import MODELS
-from mmengine.structures import PixelData
 from mmseg.evaluation import IoUMetric
 from rasterio import Affine
 from shapely import box
 
 import mmext
-from tests.support.cover import CLASSES, imagery_of, patches, seg_config, write_classes
+from tests.support.cover import (
+    CLASSES,
+    BrightestBand,
+    imagery_of,
+    patches,
+    seg_config,
+    write_classes,
+)
 from tests.support.ranks import run_ranks
 from tests.support.runs import build, log_text
 from tests.support.scenes import TRANSFORM, write_labels, write_scene
@@ -23,16 +28,10 @@ SHOWN = np.roll(patches(200, 150), 3, axis=1)  # What the imagery has, and the m
 
 
 @MODELS.register_module(force=True)
-class BrightestBand(BaseModel):
+class BrightestBandForDdp(BrightestBand):
     def __init__(self):
         super().__init__()
         self.for_ddp = torch.nn.Linear(1, 1)
-
-    def forward(self, inputs, data_samples, mode):
-        for image, sample in zip(inputs, data_samples, strict=True):
-            sample.seg_logits = PixelData(data=image.float() / 20)
-            sample.pred_sem_seg = PixelData(data=image.argmax(dim=0, keepdim=True))
-        return data_samples
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +46,7 @@ def write_part(path, left=0, right=200, shift=0.0, **profile):
 
 def score(root, metric=None, **dataset):
     config = seg_config(root, bands=[1, 2, 3], **dataset)
-    config['model'] = dict(type='BrightestBand')
+    config['model'] = dict(type='BrightestBandForDdp')
     config['test_evaluator'] = dict(type='SceneIoUMetric', **metric or {})
     runner = build(root / 'run', config)
     return runner.test(), runner.test_evaluator.metrics[0].confusion_matrix

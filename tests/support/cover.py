@@ -3,6 +3,9 @@
 import cv2
 import numpy as np
 import rasterio
+from mmengine.model import BaseModel
+from mmengine.registry import MODELS
+from mmengine.structures import PixelData
 from rasterio import Affine
 
 from .scenes import TRANSFORM, write_scene
@@ -15,6 +18,15 @@ SEG_PIPELINE = [
     dict(type='mmseg.LoadAnnotations'),
     dict(type='mmseg.PackSegInputs'),
 ]
+
+
+@MODELS.register_module(force=True)
+class BrightestBand(BaseModel):
+    def forward(self, inputs, data_samples, mode):
+        for image, sample in zip(inputs, data_samples, strict=True):
+            sample.seg_logits = PixelData(data=image / 20)
+            sample.pred_sem_seg = PixelData(data=image.argmax(dim=0, keepdim=True))
+        return data_samples
 
 
 def patches(width, height, seed=0, side=24):

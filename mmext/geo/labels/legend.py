@@ -24,6 +24,7 @@ from .raster_survey import RasterSurvey
 
 Colour = tuple[int, int, int]
 
+_FOREGROUND = 'foreground'
 _MOST_FILES = 20  # Whose names and colours are read.
 _NAME_FIELD = re.compile('class|name|cover|label|categ|descr|type', re.IGNORECASE)
 _GDAL_USAGES = {'2': 'name', '5': 'value', '6': 'red', '7': 'green', '8': 'blue'}
@@ -34,7 +35,7 @@ class Legend(NamedTuple):
     values: tuple[int | str, ...]  # A colour is '#rrggbb'.
     palette: list[Colour]
     notes: list[str]
-    class_map: dict[int, None]  # Values that mark unlabelled pixels without being the nodata.
+    class_map: dict[int, str | None]  # For values that are no class of their own.
 
 
 def read_legend(
@@ -54,8 +55,12 @@ def read_legend(
     if not survey.is_whole:
         found |= set(map(float, names)) - {raster.nodata for raster in files}
         notes.append('The labels are large, so their values are from a sample.')
-    values, class_map = [as_written(value) for value in sorted(found)], dict[int, None]()
-    if NO_CLASS not in names and values[2:] and values == [*range(len(values) - 1), NO_CLASS]:
+    values, class_map = [as_written(value) for value in sorted(found)], dict[int, str | None]()
+    has_both = any({1, NO_CLASS} <= set(counts) for counts in survey.counts.values())
+    if values == [0, 1, NO_CLASS] and not (names or has_both):
+        class_map[NO_CLASS], values = _FOREGROUND, values[:-1]
+        notes.append(f'Some masks have 1 and others {NO_CLASS}, which are taken for one class.')
+    elif values[-1:] == [NO_CLASS] and NO_CLASS not in names and _are_codes(sorted(found)[:-1]):
         class_map[NO_CLASS], values = None, values[:-1]
         notes.append(f'{NO_CLASS} is taken to mark pixels without a label, and is ignored.')
     if len(values) > MAX_CLASSES:
@@ -66,11 +71,18 @@ def read_legend(
             'the scenes, so there is nothing to tell apart: check that it is for these scenes'
         )
     if len(values) == 2 and values[0] == 0 and not names:
-        names = {0: BACKGROUND, values[1]: 'foreground'}
-    if not set(values) <= set(names) or names.get(values[1]) == 'foreground':
+        names = {0: BACKGROUND, values[1]: _FOREGROUND}
+    if not set(values) <= set(names) or names.get(values[1]) == _FOREGROUND:
         notes.append('The labels do not name every class: rename them in the config.')
     classes = _names(values, names)
     return Legend(classes, tuple(values), _palette(classes, values, colours), notes, class_map)
+
+
+def _are_codes(values: list[float]) -> bool:
+    """As opposed to levels of grey that were spread out to be seen, such as 0, 127 and 255."""
+    return len(values) > 1 and (
+        values[-1] <= len(values) or (len(values) > 3 and values[-1] <= 100)
+    )
 
 
 def _names(values: Sequence[int | str], stated: Mapping[int | str, str]) -> tuple[str, ...]:

@@ -49,6 +49,28 @@ def is_label_raster(path: str | os.PathLike) -> bool:
     return False
 
 
+def without_labels(paths: list[str], patterns: Sequence[FilePattern]) -> list[str]:
+    """Label rasters may lie among the imagery. As scenes, they would show a model its answers."""
+
+    def key(path: str) -> tuple[str, str]:
+        stem, suffix = os.path.splitext(public_name(absolute(path)))
+        return stem, suffix.lower()
+
+    rasters = [pattern for pattern in patterns if is_label_raster(pattern.path)]
+    names = {pattern.for_scene(path) for pattern in rasters for path in paths}
+    for name in [
+        name for name in names if not is_url(name) and ('*' in name or os.path.isdir(name))
+    ]:
+        names.update(_existing(name, lambda path: None))
+    labels = set(map(key, names))
+    if not (kept := [path for path in paths if key(path) not in labels]):
+        raise ValueError(
+            f'every scene, such as {public_name(paths[0])}, is also one of the labels '
+            f'{public_name(rasters[0].path)}: name the imagery and its labels apart'
+        )
+    return kept
+
+
 def rasters_of(
     patterns: Sequence[FilePattern],
     scenes: Sequence[Scene],

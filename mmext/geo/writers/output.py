@@ -143,8 +143,8 @@ def spare(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
     for other in filter(os.path.exists, inputs) if older else ():
         if path := older.get(identity(other)):
             raise ValueError(
-                f'{path} is a scene or a label file of the config, which the map would replace: '
-                'write it to another file'
+                f'{path} is a scene or a label file of the config, which would be lost: write '
+                'the output to another file'
             )
 
 

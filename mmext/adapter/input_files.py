@@ -2,32 +2,25 @@
 
 import glob
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+
+from mmengine.config import Config
 
 from mmext.compat.datasets import leaf_configs
 from mmext.compat.runners import MODES
 from mmext.geo.io.find_scenes import SceneSpec, find_scenes
-from mmext.geo.io.scene_names import is_url, join
+from mmext.geo.io.scene_names import FilePattern, is_url, join
 from mmext.geo.io.view import Band, band_file
 from mmext.geo.labels.label_paths import expanded, label_patterns
 
-from .request import PredictRequest
-from .survey import aoi_of
-from .tasks import PlannedScene
-from .tile_source import TileSource
 
-
-def input_files(
-    request: PredictRequest,
-    tiles: TileSource,
-    paths: Sequence[str],
-    planned: Sequence[PlannedScene],
+def files_of(
+    config: Config, others: Iterable[str] = (), aoi: FilePattern | None = None
 ) -> Iterator[str]:
-    """The scenes of the request and of the config, their labels, and their aois."""
-    scenes, patterns = list(paths), {aoi_of(request, tiles)}
-    yield from (path for scene, *_ in planned if scene.parts for path in scene.parts.paths)
-    for loader in (request.config.get(f'{mode}_dataloader') or {} for mode in MODES):
+    """The scenes of the config and the ``others``, their labels, and their aois."""
+    scenes, patterns = list(others), {aoi}
+    for loader in (config.get(f'{mode}_dataloader') or {} for mode in MODES):
         for options in leaf_configs(loader.get('dataset', {})):
             root, bands = os.fspath(options.get('data_root') or ''), options.get('bands') or ()
             for key in ('ann_file', 'aoi'):
