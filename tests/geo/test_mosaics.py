@@ -178,6 +178,35 @@ def test_dates_stay_apart_and_chips_of_one_picture_do_not(tmp_path):
     assert names(surfaces_in(tmp_path)) == expected
 
 
+@pytest.mark.parametrize(
+    'shift', [(16, 16), (14, 18), (16, 0), (10, 10), (5, 25), (3, 29), (29, 0)]
+)
+def test_dates_on_shifted_grids_are_two_surfaces(tmp_path, shift):
+    for year, (x, y) in ((2019, (0, 0)), (2023, shift)):
+        pixels = np.random.default_rng(year).integers(1, 255, (160, 160, 1), np.uint8)
+        for i, j in product(range(4), repeat=2):
+            write_part(tmp_path / f'{year}/c{i}{j}.tif', pixels, x + 32 * i, y + 32 * j, 32, 32)
+    found = surfaces_in(tmp_path, '*/*.tif')
+    years = [[Path(s.path).parent.name for s in pieces_of(one).scenes] for one in found]
+    assert years == [['2019'] * 16, ['2023'] * 16]
+
+
+@pytest.mark.parametrize('step', [8, 16, 24, 29])
+def test_chips_of_one_picture_join_at_any_overlap_but_not_a_stranger(tmp_path, step):
+    pixels, other = np.random.default_rng(0).integers(1, 255, (2, 180, 180, 1), np.uint8)
+    for i, j in product(range(5), repeat=2):
+        write_part(tmp_path / f'c{i}{j}.tif', pixels, step * i, step * j, 32, 32)
+    assert len(surfaces_in(tmp_path)) == 1
+    write_part(tmp_path / 'x.tif', other, step + step // 2, step + step // 2, 32, 32)
+    assert ['x'] in names(surfaces_in(tmp_path))
+
+
+def test_buffers_with_other_pictures_are_joined(tmp_path):
+    for number, (i, j) in enumerate(product(range(3), repeat=2), 1):
+        chip(tmp_path / f'{number}.tif', 45 * i, 45 * j, number, side=50)
+    assert len(surfaces_in(tmp_path)) == 1
+
+
 def test_surfaces_of_two_dates_are_two_mosaics_however_little_they_share(tmp_path):
     for year, cols in ((2019, (0, 32, 64)), (2021, (64, 96, 128))):
         for col in cols:

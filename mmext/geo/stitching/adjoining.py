@@ -22,7 +22,8 @@ from mmext.geo.targets.boxes import area, intersection
 
 MISPLACEMENT = 0.2  # In pixels. No pixel of a surface lies further from where its file puts it.
 _SLIGHT = 1 / 3  # An overlap, as a share of the smaller scene.
-_SAME_FRAME = 0.97
+_MUCH = 0.45  # Of a scene, under all its neighbours. NAIP's buffers come to about a third.
+SAME_FRAME = 0.97  # An IoU.
 
 Frame = tuple[int, int, int, int]  # Left, top, right and bottom.
 
@@ -33,6 +34,40 @@ class Cluster(NamedTuple):
     members: np.ndarray
     pairs: np.ndarray  # Those that touch, as places in ``members``.
     are_stacked: np.ndarray  # Which pairs overlap more than slightly.
+    frames: np.ndarray  # For each pair, both frames in the pixels of its first.
+
+    def take(self, rows: np.ndarray) -> 'Cluster':
+        """With only some of the pairs."""
+        return Cluster(self.members, self.pairs[rows], self.are_stacked[rows], self.frames[rows])
+
+    @property
+    def shared(self) -> np.ndarray:
+        """The box that each pair has in common."""
+        return intersection(self.frames[:, 0], self.frames[:, 1])
+
+    @property
+    def are_in_line(self) -> np.ndarray:
+        """Which pairs have the same rows or the same columns."""
+        is_same = self.frames[:, 0] == self.frames[:, 1]
+        return (is_same[:, :2] & is_same[:, 2:]).any(axis=1)
+
+    def hiding(self) -> np.ndarray:
+        """Which pairs are stacked, or overlap on a scene that its neighbours cover much of."""
+        shared, frames = self.shared, self.frames
+        overlap = area(shared) > 0
+        owners = self.pairs[overlap].ravel()
+        # As shares of each scene's sides.
+        corners, sides = frames[..., :2], frames[..., 2:] - frames[..., :2]
+        parts = ((shared[:, None] - np.tile(corners, 2)) / np.tile(sides, 2))[overlap].reshape(
+            -1, 4
+        )
+        covered = np.bincount(owners, area(parts), len(self.members)).astype(float)
+        order = np.argsort(owners)
+        ends = owners[order].searchsorted(np.arange(len(covered) + 1))
+        for number in np.flatnonzero(covered > _MUCH):  # The sum is at least the union.
+            own = parts[order[ends[number] : ends[number + 1]]]
+            covered[number] = shapely.union_all(shapely.box(*own.T)).area
+        return self.are_stacked | overlap & (covered[self.pairs] > _MUCH).any(axis=1)
 
 
 def _grid(scene: Scene) -> Grid:
@@ -82,7 +117,7 @@ def _touching(scenes: Sequence[Scene], numbers: list[int]) -> Iterator[Cluster]:
     theirs = np.hstack([starts, starts + sizes[other]])
     shared, areas = area(intersection(ours, theirs)), np.array([area(ours), area(theirs)])
     are_stacked = shared > _SLIGHT * areas.min(axis=0)
-    are_beside = shared < _SAME_FRAME * areas.max(axis=0)
+    are_beside = shared < SAME_FRAME * areas.max(axis=0)
 
     links = coo_array((np.ones(len(one)), (one, other)), (len(members),) * 2)
     groups = connected_components(links, False)[1]
@@ -94,14 +129,13 @@ def _touching(scenes: Sequence[Scene], numbers: list[int]) -> Iterator[Cluster]:
     for group in np.unique(groups[one[are_beside]]):  # Mere dates of one frame need no more work.
         own = by_group[slice(*sorted_groups.searchsorted([group, group + 1]))]
         rows = pairs_by_group[slice(*pair_groups.searchsorted([group, group + 1]))]
-        yield Cluster(members[own], own.searchsorted(pairs[:, rows].T), are_stacked[rows])
+        frames = np.stack([ours[rows], theirs[rows]], axis=1).round()
+        yield Cluster(members[own], own.searchsorted(pairs[:, rows].T), are_stacked[rows], frames)
 
 
-def grown(
-    files: Sequence[Scene], pairs: list[list[int]], rivals: list[list[int]]
-) -> Iterator[dict[int, Frame]]:
-    """Each surface's files, with their frames on the grid of its first. It has no two rivals."""
-    near, barred, taken = _both_ways(pairs), _both_ways(rivals), set[int]()
+def grown(files: Sequence[Scene], pairs: list[list[int]]) -> Iterator[dict[int, Frame]]:
+    """Each surface's files, with their frames on the grid of its first."""
+    near, taken = both_ways(pairs), set[int]()
     for first in range(len(files)):
         if first in taken:
             continue
@@ -111,8 +145,7 @@ def grown(
         for number in queue:
             for other in (other for other in near[number] if other not in taken):
                 frame = _frame(_grid(files[other]), to_pixels)
-                is_free = not any(rival in places for rival in barred[other])
-                if frame and is_free and _share_an_edge(frame, places[number]):
+                if frame and _share_an_edge(frame, places[number]):
                     places[other] = frame
                     taken.add(other)
                     queue.append(other)
@@ -120,7 +153,7 @@ def grown(
             yield dict(sorted(places.items(), key=lambda item: (item[1][1], item[1])))
 
 
-def _both_ways(pairs: list[list[int]]) -> dict[int, list[int]]:
+def both_ways(pairs: list[list[int]]) -> dict[int, list[int]]:
     others = defaultdict(list)
     for one, other in pairs:
         others[one].append(other)

@@ -5,7 +5,7 @@ The scenes of a mosaic that lie on one pixel grid are joined into a surface, whi
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import pairwise, product
@@ -22,13 +22,12 @@ from mmext.geo.io.scene_names import file_name
 from mmext.geo.io.surface import Surface
 from mmext.geo.targets.boxes import area, centres, intersection
 
-from .adjoining import clusters, grown, joined_scene
+from .adjoining import SAME_FRAME, Cluster, both_ways, clusters, grown, joined_scene
 from .seams import Borders
 
 _MOSTLY = 0.7  # Two scenes that share this much of the smaller one's valid pixels are dates.
 _SAMPLES = 12  # Along each side, to find those pixels.
 _READ_WHOLE = 64 * MIB
-_SAME_FRAME = 0.97  # An IoU.
 _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
 _COMPARED = 16
 
@@ -41,31 +40,76 @@ def surfaces(scenes: Sequence[Scene]) -> list[Scene]:
     return [surface.scene for surface in find_surfaces(scenes)]
 
 
-def find_surfaces(scenes: Sequence[Scene]) -> list[Surface]:
+def find_surfaces(
+    scenes: Sequence[Scene], kind_of: Callable[[Scene], Hashable] | None = None
+) -> list[Surface]:
+    """``kind_of`` is asked once of each scene that could be joined. A surface is of one kind."""
     found = dict(enumerate(Surface.lone(scenes)))
-    for cluster in clusters(scenes):
-        files = [scenes[number] for number in cluster.members]
-        # Only scenes that overlap can be told to be of two dates.
-        dates = np.array(mosaics(files) if cluster.are_stacked.any() else [0] * len(files))
-        same_date = np.equal(*dates[cluster.pairs.T])
-        rivals = _rivals(files, cluster.pairs[same_date & cluster.are_stacked].tolist())
-        for places in grown(files, cluster.pairs[same_date].tolist(), rivals):
-            with suppress(ValueError):  # The CRS of a warp may suit each piece, but not the whole.
-                scene, members = joined_scene(files, places), cluster.members[list(places)].tolist()
-                for number in members:
-                    del found[number]
-                found[min(members)] = Surface.of(scene, members, scenes)
+    for surface in _joined(scenes, range(len(scenes))):
+        kinds = defaultdict(list)
+        for number in sorted(surface.members):
+            kinds[kind_of and kind_of(scenes[number])].append(number)
+        parts = (part for numbers in kinds.values() for part in _joined(scenes, numbers))
+        for part in parts if len(kinds) > 1 else [surface]:
+            for number in part.members:
+                del found[number]
+            found[min(part.members)] = part
     return [found[number] for number in sorted(found)]
 
 
-def _rivals(files: Sequence[Scene], stacked: list[list[int]]) -> list[list[int]]:
-    """The pairs that overlap widely and show other pictures. A surface would hide half of that."""
+def _joined(scenes: Sequence[Scene], numbers: Sequence[int]) -> Iterator[Surface]:
+    for cluster in clusters([scenes[number] for number in numbers]):
+        members = np.array(numbers)[cluster.members]
+        files = [scenes[number] for number in members]
+        if cluster.are_stacked.any():  # Only scenes that overlap can be told to be of two dates.
+            cluster = cluster.take(np.equal(*np.array(mosaics(files))[cluster.pairs.T]))
+        for places in grown(files, _without_rivals(files, cluster).tolist()):
+            with suppress(ValueError):  # The CRS of a warp may suit each piece, but not the whole.
+                yield Surface.of(
+                    joined_scene(files, places), members[list(places)].tolist(), scenes
+                )
 
-    def differ(pair: list[int]) -> bool:
-        return not _are_one_picture(files[pair[0]], files[pair[1]])
 
-    sample = stacked[:: len(stacked) // _COMPARED + 1]
-    return list(filter(differ, stacked)) if any(map(differ, sample)) else []
+def _without_rivals(files: Sequence[Scene], cluster: Cluster) -> np.ndarray:
+    """The pairs to join, so that no surface hides much of a file under another picture."""
+    pairs, rows = cluster.pairs, np.flatnonzero(cluster.hiding())
+
+    @cache
+    def differ(row: int) -> bool:
+        return not _are_one_picture(*(files[number] for number in pairs[row]))
+
+    # Chips of one grid overlap in a few ways, and a chip from elsewhere in others.
+    ways = np.unique(cluster.frames[rows, 1], axis=0, return_index=True)[1]
+    if not any(map(differ, np.r_[rows[:: len(rows) // _COMPARED + 1], rows[ways]].tolist())):
+        return pairs
+    differs = np.zeros(len(pairs), bool)
+    differs[rows] = list(map(differ, rows.tolist()))
+    others = cluster.take(differs)
+    rivals = both_ways(others.pairs[others.hiding()].tolist())
+    words = list(map(_words, files))
+    alike = np.array([len(words[a] & words[b]) for a, b in pairs.tolist()])
+    order = np.lexsort((-alike, ~cluster.are_in_line, differs))
+    firsts = np.array(_grouped(len(files), pairs[order].tolist(), rivals))
+    return pairs[np.equal(*firsts[pairs.T])]
+
+
+def _words(scene: Scene) -> set[str]:
+    return set(re.findall(r'[^\W_]+', '/'.join(file_name(scene.path).parts[-3:])))
+
+
+def _grouped(
+    count: int, pairs: Iterable[Sequence[int]], barred: Mapping[int, Iterable[int]]
+) -> list[int]:
+    """For each number, the first of its group. Pairs join in their order, unless that is barred."""
+    group_of = [{number} for number in range(count)]
+    for a, b in pairs:
+        small, large = sorted((group_of[a], group_of[b]), key=len)
+        if small is not large and all(large.isdisjoint(barred[number]) for number in small):
+            large |= small
+            for number in small:
+                group_of[number] = large
+    firsts: dict[int, int] = {}
+    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
 
 
 def mosaics(scenes: Sequence[Scene]) -> list[int]:
@@ -80,17 +124,16 @@ def mosaics(scenes: Sequence[Scene]) -> list[int]:
     owners = [n for n, scene in enumerate(scenes) for _ in range(len(scene.pieces) or 1)]
     files = [file for scene in scenes for file in scene.pieces.scenes or [scene]]
     dates, meetings = _relations(files, owners)
-    words = [set(re.findall(r'[^\W_]+', '/'.join(file_name(s.path).parts[-3:]))) for s in scenes]
-    meetings.sort(key=lambda pair: (-len(words[pair[0]] & words[pair[1]]), pair))
-    group_of = [{number} for number in range(len(scenes))]
-    for a, b in meetings:
-        small, large = sorted((group_of[a], group_of[b]), key=len)
-        if small is not large and all(dates[number].isdisjoint(large) for number in small):
-            large |= small
-            for number in small:
-                group_of[number] = large
-    firsts: dict[int, int] = {}
-    return [firsts.setdefault(id(group), number) for number, group in enumerate(group_of)]
+    words = list(map(_words, scenes))
+    corners = [set(product(s.grid.bounds[::2], s.grid.bounds[1::2])) for s in scenes]
+
+    def unlikeness(pair: tuple[int, int]) -> tuple:
+        """Between paths that are as similar, chips of one grid come first."""
+        a, b = pair
+        return -len(words[a] & words[b]), corners[a].isdisjoint(corners[b]), pair
+
+    meetings.sort(key=unlikeness)
+    return _grouped(len(scenes), meetings, dates)
 
 
 def _relations(
@@ -151,7 +194,7 @@ def _are_one_picture(scene: Scene, other: Scene) -> bool:
     corner = np.round(frame.bounds[:2]).astype(int)
     aligned = shapely.box(*corner, *np.add(corner, (other.grid.width, other.grid.height)))
     common = aligned & whole(scene.grid)
-    is_same_frame = common.area > _SAME_FRAME * (aligned | whole(scene.grid)).area
+    is_same_frame = common.area > SAME_FRAME * (aligned | whole(scene.grid)).area
     if is_same_frame or frame.hausdorff_distance(aligned) > 0.1 or scene.channels != other.channels:
         return False
     low, high = np.reshape(common.bounds, (2, 2)).astype(int)
