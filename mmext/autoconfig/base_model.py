@@ -24,6 +24,7 @@ from .source_text import Code
 
 _RESNETS = {depth: f'{HUB_SCHEME}timm/resnet{depth}.a1_in1k' for depth in (18, 34, 50, 101, 152)}
 _PATIENCE = 20  # Seconds. torch's download would wait for ever behind a firewall.
+_CONFIGS = '.mim/configs'
 _EXAMPLES = dict(
     mmdet='faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py',
     mmseg='segformer/segformer_mit-b0_8xb2-160k_ade20k-512x512.py',
@@ -41,21 +42,23 @@ class Base(NamedTuple):
 
     @classmethod
     def given(cls, name: str) -> 'Base':
-        package = (
-            import_module('mmseg' if name.startswith('mmseg::') else 'mmdet')
-            if '::' in name
-            else None
-        )
+        scope, _, path = name.rpartition('::')
+        # Imported first, since MMEngine would run pip for a package that it does not find.
+        folder = os.path.join(import_module(scope).__path__[0], _CONFIGS) if scope else ''
         try:
-            config = get_config(name) if '::' in name else Config.fromfile(name)
+            if scope == 'mmseg':  # MMEngine knows it only by the name mmsegmentation, not a fork's.
+                found = Code(f"__import__('mmseg').__path__[0] + {f'/{_CONFIGS}/{path}'!r}")
+                base = cls(found, Config.fromfile(os.path.join(folder, path)).to_dict())
+            elif scope:
+                base = cls(name, get_config(name).to_dict())
+            else:
+                base = cls(os.path.abspath(name), Config.fromfile(name).to_dict())
         except (OSError, ValueError, AssertionError, KeyError) as error:
             examples = ' or '.join(map('::'.join, _EXAMPLES.items()))
-            where = f' in {package.__path__[0]}/.mim/configs' if package else ''
             raise ValueError(
-                f"--model {name} is no config ({error}): give a file, or one of a toolbox's{where}, "
-                f'as in {examples}'
+                f'--model {name} is no config ({error}): give a file, or one of those in '
+                f'{folder or "a toolbox"}, as in {examples}'
             ) from None
-        base = cls(name if '::' in name else os.path.abspath(name), config.to_dict())
         model = base.config.get('model') or {}
         heads = ('semantic_head', 'panoptic_head', 'language_model')  # These need other labels.
         if 'backbone' not in model or any(
