@@ -15,6 +15,12 @@ _WARM_UP_STEPS = 100
 _OPTIMIZER = dict(
     optimizer=dict(type='AdamW', lr=1e-4, weight_decay=0.05), clip_grad=dict(max_norm=10)
 )
+_COLOURS = dict(
+    brightness_delta=20,
+    contrast_range=(0.75, 1.25),
+    saturation_range=(0.7, 1.3),
+    hue_delta=10,
+)
 
 
 def config_text(project: Project) -> str:
@@ -81,7 +87,11 @@ def _loaders(project: Project) -> dict:
     tiles, pack = recipe.tiles, recipe.pack
     flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
     # A change of hue would mix up bands that are not colours.
-    colours = [recipe.colours] if project.imagery.is_colour or project.imagery.channels < 3 else []
+    colours = (
+        [dict(type=recipe.distortion, **_COLOURS)]
+        if project.imagery.is_colour or project.imagery.channels < 3
+        else []
+    )
     train = dict(
         split=Noted(dict(part='train', **tiles.split.options), 'The two parts share no ground.'),
         tile_size=tiles.train_size,

@@ -23,13 +23,6 @@ from .source_text import Code, Noted
 _BATCH_SIZE = 4
 _EMPTY_RATIO = 0.5
 ALL = 0.98  # Polygons that cover this share leave only slivers.
-_COLOURS = dict(
-    type='PhotoMetricDistortion',
-    brightness_delta=20,
-    contrast_range=(0.75, 1.25),
-    saturation_range=(0.7, 1.3),
-    hue_delta=10,
-)
 
 
 def for_raster(brief: Brief) -> Recipe:
@@ -138,7 +131,7 @@ def _for_legend(brief: Brief, legend: Legend) -> Recipe:
         else {},
         val_batch_size=1,
         load_labels=dict(type='LoadAnnotations'),
-        colours=_COLOURS,
+        distortion='PhotoMetricDistortion',
         pack=dict(type='PackSegInputs'),
         metrics=[dict(type='SceneIoUMetric')],
         facts={

@@ -15,13 +15,6 @@ _LARGEST_SMALL = 40, 150  # The limits of the small_objects base, for usual and 
 _DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in sides of its box.
 _MOSTLY = 0.5
 _LEAST_PIXELS = 6
-_COLOURS = dict(
-    type='FastPhotoMetricDistortion',
-    brightness_delta=20,
-    contrast_range=(0.75, 1.25),
-    saturation_range=(0.7, 1.3),
-    hue_delta=10,
-)
 
 
 def for_objects(brief: Brief, targets: Targets) -> Recipe:
@@ -58,7 +51,7 @@ def for_objects(brief: Brief, targets: Targets) -> Recipe:
         load_labels=dict(
             type='LoadAnnotations', **dict(with_mask=True) if has_masks(model) else {}
         ),
-        colours=_COLOURS,
+        distortion='FastPhotoMetricDistortion',
         pack=dict(type='PackDetInputs'),
         metrics=_metrics(distance),
         facts={

@@ -79,7 +79,7 @@ class Recipe:
     train_dataset: dict  # Further options, for training alone.
     val_batch_size: int
     load_labels: dict
-    colours: dict
+    distortion: str  # The transform that changes colours.
     pack: dict
     metrics: list
     facts: dict[str, str]  # For the user, as are the notes.
