@@ -1,7 +1,8 @@
 """Tiles of large scenes as one of MMEngine's datasets."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from inspect import signature
 
 import numpy as np
@@ -23,6 +24,7 @@ from .prepare_run import prepare_run
 from .transforms import LoadRasterTile, RescaleBands, check_pipeline, stretch_of, whole_scene_error
 
 _PACKERS = 'mmdet.datasets.transforms.PackDetInputs', 'mmseg.datasets.PackSegInputs'
+_RESIZES = re.compile('Resize(?!ToMultiple)|(Short|Long)estSize|Mosaic')
 _MMENGINE_OPTIONS: OptionTypes = dict(
     metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
     pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
@@ -31,6 +33,15 @@ _MMENGINE_OPTIONS: OptionTypes = dict(
     lazy_init=((int,), 'True or False'),
     max_refetch=((int,), 'a whole number'),
 )
+
+
+def _resizes_to_a_size(transform: Callable) -> bool:
+    """As opposed to a factor. The toolboxes have many such transforms, with no common base."""
+    options = getattr(transform, '__dict__', {})
+    if options.get('scale') is None and options.get('scale_factor') is not None:
+        return False
+    is_named_so = any(_RESIZES.search(base.__name__) for base in type(transform).__mro__)
+    return is_named_so or options.get('scale_key') == 'scale'  # The latter is MultiScaleFlipAug.
 
 
 class RasterDataset(BaseTileDataset, BaseDataset):
@@ -94,6 +105,12 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         """A stretch by each scene's own percentiles makes up for any scale and offset."""
         stretch = stretch_of(self)
         return super()._needs_one_encoding() and not (stretch and stretch.percentiles)
+
+    @property
+    def least_joined(self) -> int:
+        """Joined, small files would give larger tiles, which such a pipeline enlarges less."""
+        resizes = any(map(_resizes_to_a_size, all_transforms(self.pipeline)))
+        return self.tile_size if resizes and not self.states_mosaic else 0
 
     def _log(self) -> None:
         line, warnings = self.summary()

@@ -29,6 +29,7 @@ class Targets:
     point_size: float | None
     account: str  # Says which labels did not become objects.
     notes: list[str]
+    labelled: set[str]  # The paths of the scenes that a label file is for.
 
     @classmethod
     def survey(
@@ -59,7 +60,7 @@ class Targets:
                 f'Each point gets a box of {point_size} px, going by how far apart they are. If '
                 'your objects have another size, give it as --point-size.'
             )
-        return cls(classes, objects, point_size, account, notes)
+        return cls(classes, objects, point_size, account, notes, source.labelled)
 
     @property
     def sizes(self) -> np.ndarray:

@@ -138,8 +138,10 @@ class TrainingPlan:
         least_tile: int,
         earlier: GroundSplit | None = None,
     ) -> 'TrainingPlan':
-        surfaces = find_surfaces(scenes)
-        joined = [surface_objects(s, [targets.objects[n] for n in s.members], 0) for s in surfaces]
+        surfaces = find_surfaces(scenes, lambda scene: scene.path in targets.labelled)
+        joined = [
+            surface_objects(s, [targets.objects[n] for n in s.members], 0)[0] for s in surfaces
+        ]
         targets, tiled = replace(targets, objects=joined), [surface.scene for surface in surfaces]
         small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
         wanted = max(least_tile, _OBJECTS_A_SIDE * large)

@@ -31,14 +31,9 @@ class GroundTruth:
         return replace(self, **arrays)
 
 
-def average_precision(
-    scenes: list[tuple[GroundTruth, Detections]], classes: int, most: int | None = None
-) -> np.ndarray:
-    """AP by class, area range and IoU threshold; NaN where there is no object.
-
-    ``most`` caps the detections of each class in a scene.
-    """
-    ranked = [_best(found, most) for _, found in scenes]
+def average_precision(scenes: list[tuple[GroundTruth, Detections]], classes: int) -> np.ndarray:
+    """AP by class, area range and IoU threshold; NaN where there is no object."""
+    ranked = [found.take(np.lexsort((-found.scores, found.labels))) for _, found in scenes]
     pairs = zip(scenes, ranked, strict=True)
     outcomes = np.concatenate([_match(truth, found) for (truth, _), found in pairs], axis=-1)
     order = np.argsort(-np.concatenate([found.scores for found in ranked]), kind='stable')
@@ -53,14 +48,6 @@ def average_precision(
             if objects:
                 result[label, size] = [_area_under_curve(row, objects) for row in of_class[size]]
     return result
-
-
-def _best(found: Detections, most: int | None) -> Detections:
-    order = np.lexsort((-found.scores, found.labels))
-    if most is not None:
-        labels = found.labels[order]
-        order = order[np.arange(len(order)) - np.searchsorted(labels, labels) < most]
-    return found.take(order)
 
 
 def _out_of_range(areas: np.ndarray) -> np.ndarray:

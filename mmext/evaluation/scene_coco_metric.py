@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import shapely
 
 from mmext.core.options import true_or_false, whole_number
 from mmext.geo.stitching.merge import Detections
+from mmext.geo.targets.boxes import centres
 from mmext.geo.targets.masks import boxes_of
 
 from .average_precision import GroundTruth, average_precision
@@ -20,7 +22,7 @@ class SceneCocoMetric(SceneMetric):
     """COCO's AP over whole scenes, in which each object counts once. The keys are CocoMetric's.
 
     Args:
-        max_per_scene: Score at most this many detections of each class in a scene.
+        max_per_scene: Score at most this many detections of each class in a file.
         classwise: Also give each class's AP, as ``<class>_precision``.
         metric: 'bbox', 'segm' or both. By default boxes, and masks if the model gives any.
     """
@@ -48,11 +50,13 @@ class SceneCocoMetric(SceneMetric):
         has_masks = all(scene.found.masks is not None for scene in scenes)
         if 'segm' in self.metrics and not has_masks:
             raise ValueError("metric has 'segm', but the model gives no masks: leave it out")
+        if self.max_per_scene:
+            scenes = [_capped(scene, self.max_per_scene) for scene in scenes]
         figures: dict[str, float] = {}
         classes = len(self.dataset_meta['classes'])
         for kind in self.metrics or _KINDS[: 1 + has_masks]:
             pairs = [_compared(scene, kind) for scene in scenes]
-            precision = average_precision(pairs, classes, self.max_per_scene)
+            precision = average_precision(pairs, classes)
             # A class's AP comes from the first kind, so that masks do not change what it means.
             for key, value in self._named(kind, precision).items():
                 figures.setdefault(key, value)
@@ -76,6 +80,19 @@ class SceneCocoMetric(SceneMetric):
             key: -1.0 if np.isnan(values).all() else round(float(np.nanmean(values)), 3)
             for key, values in parts.items()
         }
+
+
+def _capped(scene: WholeScene, most: int) -> WholeScene:
+    """Keeps the best detections of each class and file. One counts for a file with its centre."""
+    found = scene.found
+    files, middles = np.zeros(len(found.scores), int), np.nan_to_num(centres(found.boxes))
+    tree = shapely.STRtree(shapely.box(*scene.files.T))
+    rows, nearest = tree.query_nearest(shapely.points(middles), all_matches=False)
+    files[rows] = nearest
+    kinds = files * (found.labels.max(initial=0) + 1) + found.labels
+    order = np.lexsort((-found.scores, kinds))
+    ranks = np.arange(len(order)) - np.searchsorted(kinds[order], kinds[order])
+    return scene._replace(found=found.take(np.sort(order[ranks < most])))
 
 
 def _compared(scene: WholeScene, kind: str) -> tuple[GroundTruth, Detections]:

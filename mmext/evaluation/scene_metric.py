@@ -50,6 +50,7 @@ class _ScoredTile:
     true_masks: list[Mask] | None
     extents: np.ndarray
     cut: np.ndarray  # Which detections another scene may show more of.
+    files: np.ndarray
 
 
 def tell_if_nothing_learned(name: str, figure: float) -> None:
@@ -88,8 +89,9 @@ class SceneMetric(BaseMetric):
             objects = sample['scene_objects']
             extents = sample.get('object_extents', np.zeros((len(objects), 7)))
             cut = cut_by_scene(found.boxes, window, size, sample.get('valid_bits'))
+            files = sample.get('file_frames', np.empty((0, 4), int))
             self.results.append(
-                _ScoredTile(scene, window, objects, found, *place, true_masks, extents, cut)
+                _ScoredTile(scene, window, objects, found, *place, true_masks, extents, cut, files)
             )
 
     def kept(self, scenes: list[WholeScene]) -> list[WholeScene]:
@@ -151,7 +153,10 @@ def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
         cut |= ~shapely.covers(shown, shapely.box(*grown.T))
     transform, crs = tiles[0].georeference or (Affine.identity()[:6], None)
     placed = Grid(*scene.size, Affine(*transform), crs), truth, points, found
-    return WholeScene(scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut)
+    files = np.unique(np.vstack([tile.files for tile in tiles]), axis=0)
+    return WholeScene(
+        scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut, files
+    )
 
 
 def _as_shown(tiles: list[_ScoredTile], parts: np.ndarray, owners: np.ndarray) -> np.ndarray:

@@ -39,6 +39,7 @@ class WholeScene(NamedTuple):
     # Until the scenes are joined: the labels' ``TileIndex.object_extents``, and the cut detections.
     extents: np.ndarray
     cut: np.ndarray
+    files: np.ndarray  # The frames of a surface's files. A lone scene has none.
 
 
 def _moved(boxes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:

@@ -163,6 +163,11 @@ class BaseTileDataset:
     def _needs_one_encoding(self) -> bool:
         return self.view.scale_offset is not False
 
+    @property
+    def least_joined(self) -> int:
+        """The shortest side that a file must have to be joined to others."""
+        return 0
+
     def obtain_index(self, options: dict[str, object], build: BuildIndex) -> Index:
         """``SharedDataset`` replaces this method."""
         return build(lambda path: None)
@@ -172,6 +177,7 @@ class BaseTileDataset:
         options = dict(vars(self), root=self._root, prefix=self._prefix, labels=self._labels)
         options.update(filter_cfg=self.filter_cfg or {}, classes=self._classes or ())
         options['reach'] = (self.tile_size - self.overlap + 1) // 2 if moves else 0
+        options['least_joined'] = self.least_joined
         return Indexer(**{field.name: options[field.name] for field in fields(Indexer)})
 
     def _use_tiles(self, tiles: np.ndarray) -> None:
@@ -276,6 +282,8 @@ class BaseTileDataset:
         )
         if reader.scene.pieces:
             facts['scene_path'] = public_name(reader.scene.path)
+            pieces = reader.scene.pieces
+            facts['file_frames'] = pieces.frames[pieces.meeting(window)[0]]
         if (valid := reader.valid_pixels(window)) is not None:
             facts['valid_bits'] = np.packbits(valid, axis=1)
         if self.aoi or self.split:

@@ -20,6 +20,22 @@ from .labels.label_raster import LabelRaster
 from .stitching.blending import NO_CLASS
 
 _KEPT = 4096
+_REACH = 0.499  # From a grid's edge, to just short of the centres of its outermost pixels.
+
+
+def _covering(source: Grid, grid: Grid) -> Grid:
+    """``source``, stretched by the hair that it may lack to have all pixel centres of ``grid``.
+
+    A file's shapes end at its edge, on which the centre of a resampled surface's pixel may lie.
+    """
+    to_grid, size = ~grid.transform * source.transform, (source.width, source.height)
+    frame = np.array([to_grid * (0, 0), to_grid * size])
+    low = np.minimum(frame[0], _REACH)
+    high = np.maximum(frame[1], np.subtract((grid.width, grid.height), _REACH))
+    if np.array_equal(frame, [low, high]):
+        return source
+    place = Affine.translation(*low) * Affine.scale(*(high - low) / size)
+    return replace(source, transform=grid.transform * place)
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,7 @@ class FileLabels:
     def outside_aoi(self, grid: Grid, window: Window) -> np.ndarray:
         if self.aoi is None or self.aoi.is_empty:
             return np.full(window[:1:-1], self.aoi is not None)
-        area = between_grids(np.array([self.aoi]), self.grid, grid)
+        area = between_grids(np.array([self.aoi]), _covering(self.grid, grid), grid)
         return features.geometry_mask(area, window[:1:-1], Affine.translation(*window[:2]))
 
     def draw(self, mask: np.ndarray, image: SceneReader, window: Window) -> None:
@@ -51,7 +67,7 @@ class FileLabels:
         if wanted.any() and (valid := image.valid_pixels(window)) is not None:
             wanted &= valid
         if self.polygons:
-            drawn = self.polygons.moved(self.grid, grid).draw(window)
+            drawn = self.polygons.moved(_covering(self.grid, grid), grid).draw(window)
             np.copyto(mask, drawn, where=wanted & (drawn != NO_CLASS))
         for raster in (raster for raster in self.rasters if wanted.any()):
             assert self.values is not None
@@ -82,10 +98,7 @@ class MaskReader(SceneReader):
         return mask[..., 0]
 
     def _decode_block(self, key: Key) -> np.ndarray:
-        grid, (width, height) = self.scene.grid, self.scene.block
-        top, left = divmod(key[1], grid.width)
-        window = left, top, min(width, grid.width - left), min(height, grid.height - top)
-        return self.draw(window)[..., None]
+        return self.draw(self._block_window(key))[..., None]
 
 
 class SceneMasks:
@@ -162,7 +175,7 @@ class SceneMasks:
 def _composed(
     image: SceneReader, window: Window, read: Callable[[FilePart], np.ndarray], gap: np.generic
 ) -> np.ndarray:
-    """Each pixel comes from the file whose imagery shows there."""
+    """Each pixel comes from the file that is shown there, or where that has ``gap``, from another."""
     parts = image.file_parts(window)
     if len(parts) == 1 and parts[0].window[2:] == window[2:]:
         return read(parts[0])
@@ -171,6 +184,13 @@ def _composed(
         for part in parts:
             pixels[part.place] = read(part)
     else:
-        for part, wins in image.composed(window)[1]:
-            np.copyto(pixels[part.place], read(part), where=wins)
+        shown, winners = image.composed(window)
+        drawn = [(part, wins, read(part)) for part, wins in winners]
+        for part, wins, own in drawn:
+            np.copyto(pixels[part.place], own, where=wins)
+        for part, _, own in drawn:
+            if (fills := (pixels[part.place] == gap) & (own != gap)).any():
+                # The label of a black collar says nothing of the imagery that is shown over it.
+                fills &= part.reader.read(part.window).any(axis=2) | ~shown[part.place].any(axis=2)
+                np.copyto(pixels[part.place], own, where=fills)
     return pixels

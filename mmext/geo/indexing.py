@@ -51,6 +51,14 @@ def count_tiles(scene: Scene, size: int, overlap: int) -> int:
     return most if most > _MOST_LISTED else len(tiling.on(scene))
 
 
+def kept_apart(example: Scene, tile_size: int) -> str:
+    return (
+        f'Files smaller than tile_size={tile_size}, such as {example.name}, are not joined, since '
+        'the pipeline resizes each tile to a given size, and would show them at another scale. To '
+        'join them all the same, give the dataset mosaic=True.'
+    )
+
+
 class Survey(NamedTuple):
     """What the log says of the data at every start."""
 
@@ -83,6 +91,7 @@ class Indexer:
     split: GroundSplit | None
     reach: int  # How far a tile may move.
     mosaic: bool
+    least_joined: int  # A file with a shorter side stays apart.
 
     def build(self, cache: BlockCache | None, max_open_files: int, depends_on: DependsOn) -> Index:
         """The arrays of ``TileIndex``, ``Jitter`` and ``Readers``, plus the kept 'tiles'."""
@@ -99,7 +108,7 @@ class Indexer:
             for file in dict.fromkeys(file for path in source.files for file in name_files(path)):
                 depends_on(str(file))
         surveyed, aoi_warnings = self._surveyed(scenes, will_open)
-        surfaces = find_surfaces(scenes) if self.mosaic else Surface.lone(scenes)
+        surfaces, notes = self._surfaces(scenes, source)
         if len(surfaces) < len(scenes):
             self._within_limit(surface.scene for surface in surfaces)
         layout = Layout(scenes, surveyed, self.split, surfaces=surfaces)
@@ -119,7 +128,7 @@ class Indexer:
         tiled = [self._identified(surface, n, index) for n, surface in enumerate(surfaces)]
         tiles = self._kept(index, [SceneReader(scene, cache, max_open_files) for scene in tiled])
         kinds = Counter((scene.channels, str(scene.dtype)) for scene in scenes)
-        survey = Survey(labels, warnings + aoi_warnings + layout.warnings, kinds)
+        survey = Survey(labels, warnings + aoi_warnings + notes + layout.warnings, kinds)
         encodings = {scene.encoding: scene.name for scene in reversed(scenes)}
         state = dict(survey=survey, division=layout.division, encodings=encodings)
         return Index(dict(arrays, **scene_arrays(tiled), tiles=tiles), state)
@@ -134,6 +143,24 @@ class Indexer:
             will_open(path)
         return surveyed_areas(self.aoi, files, self.label_crs)
 
+    def _surfaces(
+        self, files: list[Scene], source: LabelSource | None
+    ) -> tuple[list[Surface], list[str]]:
+        """And warnings. Joined to a labelled file, one without labels would be taught as empty."""
+        small = []
+
+        def kind_of(file: Scene) -> bool | int:
+            if min(file.grid.width, file.grid.height) >= self.least_joined:
+                return self._is_labelled(file, source)
+            small.append(file)
+            return -len(small)
+
+        surfaces = find_surfaces(files, kind_of) if self.mosaic else Surface.lone(files)
+        return surfaces, [kept_apart(file, self.tile_size) for file in small[:1]]
+
+    def _is_labelled(self, file: Scene, source: LabelSource | None) -> bool:
+        return source is not None and source.is_labelled(file)
+
     def _objects(self, surface: Surface, files: list[Scene], source: LabelSource | None) -> Objects:
         if source is None:
             return Objects.none()
@@ -142,7 +169,8 @@ class Indexer:
             by_file.append(source.objects(file))
             label_file = ', '.join(map(public_name, source.paths[file.path][:3]))
             check_limits(file, by_file[-1], label_file, self.tile_size, self.overlap)
-        objects = surface_objects(surface, by_file, self.min_visible)
+        objects, hidden = surface_objects(surface, by_file, self.min_visible)
+        source.hidden += hidden
         if len(by_file) > 1:
             label_file = public_name(self.labels[0].path)
             check_limits(surface.scene, objects, label_file, self.tile_size, self.overlap)

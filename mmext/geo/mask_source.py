@@ -66,7 +66,8 @@ class MaskSource:
                 f'pixels that are ignored: check {option("ann_file")} and class_map'
             )
         pairs = zip(files, labels, strict=True)
-        if bare := [file.name for file, own in pairs if not (own.rasters or own.polygons)]:
+        self.unlabelled = {f.path: f.name for f, own in pairs if not (own.rasters or own.polygons)}
+        if bare := list(self.unlabelled.values()):
             self.warnings.append(
                 f'{len(bare)} scenes are left out, since no label file is for them, such as '
                 f'{bare[0]}'

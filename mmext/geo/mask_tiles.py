@@ -19,6 +19,7 @@ from .io.geometry import whole
 from .io.grid import Window
 from .io.scene import Scene
 from .labels.class_values import background_of, runs
+from .labels.label_source import LabelSource
 from .labels.raster_matching import without_labels
 from .mask_source import MaskOptions, MaskSource
 from .stitching.blending import NO_CLASS
@@ -68,6 +69,9 @@ class MaskIndexer(Indexer):
         self._sources.append(source := MaskSource(self.masks, files, aoi, will_open))
         is_all = not aoi and shapely.covers(source.ground, [whole(f.grid) for f in files]).all()
         return None if is_all else source.ground, warnings + source.warnings
+
+    def _is_labelled(self, file: Scene, source: LabelSource | None) -> bool:
+        return file.path not in self._sources[-1].unlabelled
 
     def _few_empty(
         self, arrays: dict[str, np.ndarray], readers: Readers, masks: SceneMasks, ratio: float

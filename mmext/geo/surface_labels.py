@@ -14,38 +14,45 @@ from .io.scene import Scene
 from .io.surface import Surface
 from .labels.aoi import within
 from .labels.label_source import Objects
+from .stitching.cut_outlines import overlap_iou, seam_iou
 from .stitching.seams import GAP, Sightings, groups, similarity_of
-from .targets.boxes import area, centres, touching
+from .targets.boxes import area, centres, intersection, touching
 
 _GROWN = np.array([-1, -1, 1, 1])
 _NEAR = 2  # Pixels by which a point may miss a file that shows it.
+_SURE = 0.5  # With this IoU at their files' edges, two parts are one, whatever their boxes.
 _NOISE = 0.25  # Of the pixels' spread. A mean difference above this is another picture.
 
 
-def surface_objects(surface: Surface, by_file: Sequence[Objects], min_visible: float) -> Objects:
-    """``by_file`` has the objects of each of ``surface.members``, in that file's pixels."""
+def surface_objects(
+    surface: Surface, by_file: Sequence[Objects], min_visible: float
+) -> tuple[Objects, int]:
+    """The objects, and how many are ignored since another picture hides them.
+
+    ``by_file`` has the objects of each of ``surface.members``, in that file's pixels.
+    """
     if len(by_file) == 1:
-        return by_file[0]
+        return by_file[0], 0
     counts = [len(part.labels) for part in by_file]
     pairs = zip(by_file, surface.shifts, strict=True)
     objects = Objects.joined([_shifted(part, shift) for part, shift in pairs if len(part.labels)])
     if objects.ids is None:
-        return objects
+        return objects, 0
     # A label file that several files share gives each of them the same label.
     _, firsts, rows = np.unique(objects.ids, return_index=True, return_inverse=True)
     seen_by = defaultdict[int, set[int]](set)
     for row, piece in zip(rows, np.repeat(np.arange(len(counts)), counts), strict=True):
         seen_by[row].add(piece)
     objects, frames = objects.take(firsts), surface.scene.pieces.frames
-    kept = np.ones(len(firsts), bool)
+    kept, hidden = np.ones(len(firsts), bool), 0
     for group in groups(_alike(objects, seen_by, frames), seen_by):
         kept[group], best = False, _merge(objects, np.array(group))
         kept[best], seen_by[best] = True, set().union(*(seen_by[row] for row in group))
     rows, pieces = touching(np.tile(centres(objects.boxes), 2), frames).tolist()
     for row in {row for row, piece in zip(rows, pieces, strict=True) if piece not in seen_by[row]}:
         if kept[row] and _is_hidden(objects.boxes[row], surface.scene, min(seen_by[row])):
-            objects.crowd[row] = True
-    return _without_gaps(objects.take(kept), surface.scene, min_visible)
+            objects.crowd[row], hidden = True, hidden + 1
+    return _without_gaps(objects.take(kept), surface.scene, min_visible), hidden
 
 
 def _shifted(objects: Objects, shift: Sequence[float]) -> Objects:
@@ -61,8 +68,11 @@ def _alike(objects: Objects, seen_by: dict[int, set[int]], frames: np.ndarray) -
     assert objects.clipped is not None
     at_seams = Sightings(objects.boxes[rows], objects.labels[rows], objects.clipped[rows])
     one, other, similarity = similarity_of(at_seams, at_seams)
-    order = np.lexsort((other, one, -similarity))
-    pairs = rows[np.column_stack([one, other])[order[one[order] < other[order]]]]
+    by_boxes = zip(rows[one].tolist(), rows[other].tolist(), similarity.tolist(), strict=True)
+    alike = {(a, b): value for a, b, value in by_boxes if a < b}
+    alike |= _by_outlines(objects, rows, seen_by, frames, alike)
+    ranked = sorted(filter(alike.get, alike), key=lambda pair: (-alike[pair], pair))
+    pairs = np.array(ranked, int).reshape(-1, 2)
     middles = centres(objects.boxes)
 
     def is_in_sight(row: int, of: int) -> bool:
@@ -74,6 +84,35 @@ def _alike(objects: Objects, seen_by: dict[int, set[int]], frames: np.ndarray) -
     are_apart = shapely.distance(*objects.outlines[pairs.T]) > GAP
     fits = [is_in_sight(a, b) and is_in_sight(b, a) for a, b in pairs.tolist()]
     return pairs[np.array(fits, bool) & ~are_apart]
+
+
+def _by_outlines(
+    objects: Objects,
+    rows: np.ndarray,
+    seen_by: dict[int, set[int]],
+    frames: np.ndarray,
+    by_boxes: dict[tuple[int, int], float],
+) -> dict[tuple[int, int], float]:
+    """Better similarities for cut outlines: the box of a sliver fits a neighbour's just as well."""
+    assert objects.clipped is not None
+    rows = rows[objects.clipped[rows]]
+    outlines, similarity = objects.outlines, {}
+    one, other = pairs = rows[touching(objects.boxes[rows] + _GROWN * GAP, objects.boxes[rows])]
+    pairs = pairs[:, (one < other) & (objects.labels[one] == objects.labels[other])]
+    are_boxes = np.isclose(shapely.area(outlines[pairs]), area(objects.boxes)[pairs]).all(axis=0)
+    for a, b in pairs[:, ~are_boxes].T.tolist():
+        if not seen_by[a].isdisjoint(seen_by[b]):
+            continue
+        (common,) = intersection(*(frames[[min(seen_by[row])]] for row in (a, b)))
+        sides, usual = common[2:] - common[:2], by_boxes.get((a, b), 0)
+        if sides.min() > 1:  # Resampled frames are rounded.
+            iou = overlap_iou(outlines[[a, b]], common)
+            similarity[a, b] = 2 + iou if iou >= _SURE else usual / 3
+        elif sides.max() <= 1:  # They share only a corner.
+            similarity[a, b] = 0
+        elif (along := seam_iou(outlines[[a, b]], int(sides.argmin()))) is not None:
+            similarity[a, b] = along if usual or along >= _SURE else 0
+    return similarity
 
 
 def _merge(objects: Objects, group: np.ndarray) -> int:

@@ -102,8 +102,8 @@ class Predictor:
 
     def _plan(self, journal: Journal) -> list[PlannedScene]:
         maker, request, tiles = self._maker, self._request, self._model.tiles
-        joins = journal.crosses_files and tiles.example.mosaic and not maker.is_by_file
-        planned = self._survey.plan(joins, maker.misfits)
+        joins = journal.crosses_files and not maker.is_by_file and len(self._paths) > 1
+        planned = self._survey.plan(joins and tiles.may_join(), maker.misfits)
 
         def inputs() -> Iterator[str]:
             yield from (path for scene, *_ in planned if scene.parts for path in scene.parts.paths)

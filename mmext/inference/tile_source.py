@@ -11,11 +11,13 @@ from mmext.adapter.raster_dataset import RasterDataset
 from mmext.adapter.trained_imagery import TrainedImagery, restore_stretch
 from mmext.adapter.transforms import stretch_of
 from mmext.compat.datasets import leaf_configs
+from mmext.core.log import get_logger
 from mmext.core.options import whole_number
 from mmext.core.sizes import MIB
 from mmext.geo.cache.blocks import BlockCache
 from mmext.geo.cache.cache_config import CacheConfig
 from mmext.geo.cache.reader import SceneReader
+from mmext.geo.indexing import kept_apart
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.encoding import UNSTATED
 from mmext.geo.io.find_scenes import describe_all
@@ -98,6 +100,7 @@ class TileSource:
         self.stretch = stretch_of(self.example)
         self._view = self.example.view
         self._imagery: TrainedImagery | None = None
+        self._too_small: Scene | None = None
 
     def follow(self, imagery: TrainedImagery | None) -> None:
         """Give values the scale, the offset and the stretch that they had in training."""
@@ -120,7 +123,17 @@ class TileSource:
         return DATASETS.build({**self.options, 'test_mode': True, **overrides})
 
     def describe(self, path: str, bands: Sequence[int] = ()) -> Scene:
-        return describe_scene(path, self._view._replace(bands=[*bands]) if bands else self._view)
+        file = describe_scene(path, self._view._replace(bands=[*bands]) if bands else self._view)
+        is_small = min(file.grid.width, file.grid.height) < self.example.least_joined
+        if is_small and not file.native.is_plain:
+            self._too_small = file
+        return file
+
+    def may_join(self) -> bool:
+        """Whether the files that have been described may be joined. If not, the log says why."""
+        if self._too_small:
+            get_logger().warning(kept_apart(self._too_small, self.example.tile_size))
+        return self.example.mosaic and not self._too_small
 
     def rebuilt(self, recipe: SurfaceRecipe, paths: Sequence[str], size: Sequence[int]) -> Scene:
         bands = {paths[number]: own for number, own in recipe.joined}

@@ -50,8 +50,8 @@ def masks(root, labels='cover.tif', scenes='a.tif', **options):
 
 
 def joined(dataset):
-    """The mask of the first scene. It is -1 where there is no tile."""
-    grid = dataset.readers[0].scene.grid
+    """The mask of the first tile's scene. It is -1 where there is no tile."""
+    grid = dataset.tile(0).reader.scene.grid
     whole = np.full((grid.height, grid.width), -1)
     for sample in map(dataset.__getitem__, range(len(dataset))):
         assert sample['mask'].dtype == np.uint8
@@ -349,13 +349,12 @@ def test_the_mask_of_a_surface(tmp_path, pieces, labels):
 
 def test_a_scene_without_a_label_file_is_left_out(tmp_path, pieces):
     (tmp_path / 'png/c.png').unlink()
-    pieces[100:] = 255
     dataset = masks(tmp_path, 'png/{stem}.png', 'images')
-    assert agrees(dataset, pieces) and 'c.tif' in dataset.summary()[1][0]
+    assert agrees(dataset, pieces[:100]) and 'c.tif' in dataset.summary()[1][0]
 
     write_labels(tmp_path / 'json/c.json', [box(0, 110, 50, 150)])
-    truth = np.full((200, 300), 255)
-    truth[100:, :150], truth[110:150, :50] = 0, 1
+    truth = np.zeros((100, 150))
+    truth[10:50, :50] = 1
     assert agrees(masks(tmp_path, 'json/{stem}.json', 'images', classes=CLASSES[::2]), truth)
     write_coco(tmp_path / 'coco.json', ['c.tif'], [dict(bbox=[0, 10, 50, 40])])
     assert agrees(masks(tmp_path, 'coco.json', 'images', classes=CLASSES[::2]), truth)
@@ -461,3 +460,37 @@ def test_which_labels_are_rasters(root):
     (root / 'mixed/a.json').write_text(json.dumps({}))
     paths = 'rasters', 'rasters/*', 'x/{stem}.png', 'mixed', 'mixed/*', 'a.gpkg', 'none/*'
     assert [is_label_raster(root / path) for path in paths] == [True] * 3 + [False] * 4
+
+
+@pytest.mark.parametrize('neighbour', ['no file', 'nodata'])
+def test_a_label_survives_under_a_file_that_has_none_there(tmp_path, neighbour):
+    pixels, truth = write_scene(tmp_path / 'whole.tif', 96, 64), patches(96, 64)
+    for name, col in (('a', 0), ('b', 32)):
+        write_scene(
+            tmp_path / f'in/{name}.tif', pixels=pixels[:, col : col + 64], transform=at(col, 0)
+        )
+    write_mask(tmp_path / 'cover/a.tif', truth[:, :64])
+    if neighbour == 'nodata':
+        own = np.where(np.arange(64) < 32, 255, truth[:, 32:]).astype(np.uint8)
+        write_mask(tmp_path / 'cover/b.tif', own, transform=at(32, 0), nodata=255)
+    dataset = masks(tmp_path, 'cover/{stem}.tif', 'in/*.tif')
+    assert np.array_equal(joined(dataset), truth if neighbour == 'nodata' else truth[:, :64])
+
+
+@pytest.mark.parametrize('drift', [0, 0.1])
+@pytest.mark.parametrize('labels', ['raster', 'aoi', 'polygons'])
+def test_resampled_seams_keep_their_labels(tmp_path, labels, drift):
+    for col, row in ((0, 0), (63, 0), (0, 63), (63, 63)):
+        place = at(col + drift * bool(col), row + drift * bool(row))
+        write_scene(tmp_path / f'in/{col}_{row}.tif', 63, 63, transform=place)
+    write_mask(tmp_path / 'cover.tif', np.ones((130, 130), np.uint8))
+    write_labels(tmp_path / 'aoi.json', [box(-9, -9, 140, 140)])
+    edges = [(0, 63), (63 + drift, 127)]
+    write_labels(tmp_path / 'water.json', [box(a, c, b, d) for a, b in edges for c, d in edges])
+    options = dict(
+        raster={},
+        aoi=dict(aoi='aoi.json'),
+        polygons=dict(labels='water.json', classes=CLASSES[:2]),
+    )[labels]
+    dataset = masks(tmp_path, scenes='in/*.tif', gsd=2 * TRANSFORM.a, **options)
+    assert joined(dataset).shape == (63, 63) and (joined(dataset) == 1).all()

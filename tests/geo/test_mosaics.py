@@ -337,15 +337,87 @@ def test_neighbours_across_a_seam_stay_two(tmp_path):
     assert len(objects_in(tiles(tmp_path, ann_file='row.json'))) == 2
 
 
+@pytest.mark.parametrize('is_turned', [False, True])
+@pytest.mark.parametrize(
+    'rings',
+    [
+        [[(100, 20), (114, 5), (127, 20), (114, 35)], [(129, 22), (143, 7), (157, 22), (143, 37)]],
+        [
+            [(100, 20), (116, 5), (132, 20), (116, 35)],
+            [(128.5, 27), (143, 13), (158, 27), (143, 42)],
+        ],
+        [
+            [(100, 10), (106, 10), (156, 60), (150, 60)],
+            [(100, 20), (106, 20), (156, 70), (150, 70)],
+        ],
+    ],
+)
+def test_outlines_are_joined_by_where_they_meet_the_seam(tmp_path, rings, is_turned):
+    order = -1 if is_turned else 1
+    shapes = shapely.polygons(np.array(rings)[..., ::order])
+    frames = cut_up(tmp_path, painted({}, 256, 256), *((0, 128, 256), (0, 256))[::order])
+    for stem, frame in frames.items():
+        write_labels(tmp_path / f'{stem}.json', [own for s in shapes if (own := s & frame).area])
+    assert objects_in(tiles(tmp_path, ann_file='{stem}.json')) == sorted(
+        shapely.bounds(shapes).tolist()
+    )
+
+
 @pytest.mark.parametrize('has_left', [False, True])
 def test_a_label_under_another_picture_is_ignored(tmp_path, has_left):
     cars = {(10, 10, 20, 20): 200, (90, 40, 98, 50): 200}
     write_part(tmp_path / 'a.tif', painted(cars, 200, 100), 0, 0, 100, 100)
     write_part(tmp_path / 'b.tif', painted({} if has_left else cars, 200, 100), 70, 0, 100, 100)
     write_labels(tmp_path / 'a.json', [box(*car) for car in cars])
-    (sample,) = tiles(tmp_path, ann_file='{stem}.json', tile_size=256)
+    write_labels(tmp_path / 'b.json', [])
+    (sample,) = dataset = tiles(tmp_path, ann_file='{stem}.json', tile_size=256)
+    assert ("ignored 1 labels that another file's picture" in dataset.summary()[0]) == has_left
     assert (sample['img'][45, 94] == 1) == has_left
     assert [instance['ignore_flag'] for instance in sample['instances']] == [0, has_left]
+
+
+@pytest.mark.parametrize('labels', ['{stem}.json', 'coco.json', 'trees.csv'])
+def test_files_without_labels_are_not_taught_as_background(tmp_path, labels):
+    for number in range(4):
+        chip(tmp_path / f'{number}.tif', 32 * number, 0, number + 1)
+    for number in (1, 2):
+        write_labels(tmp_path / f'{number}.json', [box(32 * number + 4, 4, 32 * number + 9, 9)])
+    write_coco(tmp_path / 'coco.json', ['1.tif', '2.tif'], [dict(bbox=[4, 4, 5, 5])])
+    rows = 'image_path,xmin,ymin,xmax,ymax', '1.tif,4,4,9,9', '2.tif,4,4,9,9'
+    (tmp_path / 'trees.csv').write_text('\n'.join(rows))
+    (sample,) = tiles(tmp_path, ann_file=labels, filter_cfg=dict(filter_empty_gt=True))
+    assert np.unique(sample['img']).tolist() == [2, 3]
+
+
+def test_init_counts_the_tiles_of_partly_labelled_files(tmp_path):
+    frames = cut_up(tmp_path, painted({}, 600, 600), range(0, 601, 100), range(0, 601, 100))
+    for stem in list(frames)[::2]:
+        write_labels(tmp_path / f'{stem}.json', [frames[stem].buffer(-45)])
+    files = [describe_scene(str(path), View()) for path in sorted(tmp_path.glob('*.tif'))]
+    options = LabelOptions(None, False, None, None)
+    targets = Targets.survey([str(tmp_path / '{stem}.json')], files, options, None)
+    plan = TrainingPlan.make(files, targets, None, 128)
+    dataset = tiles(tmp_path, ann_file='{stem}.json', tile_size=plan.tile_size)
+    assert len(plan.per_tile) == len(dataset) and len(dataset.readers) == 6
+
+
+@pytest.mark.parametrize(
+    ('resize', 'options', 'scenes'),
+    [
+        (dict(type='mmdet.Resize', scale=(128, 128)), {}, 2),
+        (dict(type='mmdet.FixShapeResize', width=128, height=128), {}, 2),
+        (dict(type='RandomResize', scale=(128, 128), ratio_range=(1, 2)), {}, 2),
+        (dict(type='RandomChoiceResize', scales=[(128, 128)]), {}, 2),
+        (dict(type='mmdet.Resize', scale_factor=2.0), {}, 1),
+        (dict(type='mmdet.Resize', scale=(128, 128)), dict(mosaic=True), 1),
+        (dict(type='mmdet.Resize', scale=(128, 128)), dict(tile_size=32), 1),
+    ],
+)
+def test_small_files_keep_their_scale(tmp_path, resize, options, scenes):
+    for number in range(2):
+        chip(tmp_path / f'{number}.tif', 32 * number, 0)
+    dataset = tiles(tmp_path, pipeline=[mmext.LoadRasterTile(), resize], **options)
+    assert len(dataset.readers) == scenes and len(dataset.summary()[1]) == scenes - 1
 
 
 def test_an_object_in_a_gap_is_not_taught(tmp_path):
@@ -417,6 +489,16 @@ def test_scenes_that_stay_apart_still_count_each_object_once(tmp_path, labels, j
     figures = runner.test()
     assert len(runner.test_dataloader.dataset.readers) == (2 if joined == 'some' else 6)
     assert [figures[f'f1/{name}'] for name in ('hits', 'false_alarms', 'misses')] == [3, 0, 0]
+
+
+@pytest.mark.parametrize(('most', 'figure'), [(2, 1), (1, 0.505)])
+def test_detections_are_capped_for_each_file(tmp_path, most, figure):
+    trees = {(x, 20, x + 10, 30): 200 for x in range(10, 180, 30)}
+    cut_up(tmp_path, painted(trees, 180, 60), (0, 60, 120, 180), (0, 60))
+    write_labels(tmp_path / 'trees.json', [box(*tree) for tree in trees])
+    config = config_for(tmp_path, scenes='*.tif', ann_file='trees.json', overlap=24)
+    config['test_evaluator']['max_per_scene'] = most
+    assert build(tmp_path / 'run', config).test()['coco/bbox_mAP'] == figure
 
 
 def test_a_sweep_decodes_few_pieces_twice(tmp_path):

@@ -72,6 +72,16 @@ def test_pieces_give_the_map_of_the_whole_and_each_feature_names_its_file(tmp_pa
         assert 0 <= (top + bottom) / 2 - row <= STARTS[row]
 
 
+def test_small_files_stay_apart_if_tiles_are_resized_to_a_size(tmp_path, pieces):
+    pipeline = [PIPELINE[0], dict(type='Resize', scale=(64, 64)), *PIPELINE[1:]]
+    options = dict(pipeline=pipeline, tile_size=144)
+    unstated, apart, joined = (
+        run(tmp_path, name=f'{on}.gpkg', dataset=dict(options, mosaic=on))[2]
+        for on in (None, False, True)
+    )
+    assert (unstated, apart, joined) == (9, 9, 4)
+
+
 def test_files_stay_apart_when_asked(tmp_path, pieces):
     (shapes, *_), _, tiles = run(tmp_path, separate=True)
     assert len(shapes) > len(TREES) and tiles == (1 + 2 + 3) ** 2

@@ -195,11 +195,13 @@ class SceneReader:
                 pieces.append(Piece(key, (rows, cols, tile.shape[2]), part, target))
         return pieces
 
-    def _decode_block(self, key: Key) -> np.ndarray:
+    def _block_window(self, key: Key) -> Window:
         grid, (width, height) = self.scene.grid, self.scene.block
         top, left = divmod(key[1], grid.width)
-        window = (left, top, min(width, grid.width - left), min(height, grid.height - top))
-        return decode(self.scene, window, self.max_open_files)
+        return left, top, min(width, grid.width - left), min(height, grid.height - top)
+
+    def _decode_block(self, key: Key) -> np.ndarray:
+        return decode(self.scene, self._block_window(key), self.max_open_files)
 
 
 def check_tile_bytes(scene: Scene, width: int, height: int) -> None:

@@ -166,5 +166,5 @@ class PolygonSource(LabelSource):
             )
         objects = super()._objects_of(file, scene)
         # A file of many images says nothing of those that it does not list.
-        self._has_file |= bool(len(objects.labels)) or not file.flaws['unlisted']
+        self._has_file |= bool(len(objects.labels)) or not file.unlisted
         return objects

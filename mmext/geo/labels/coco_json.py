@@ -76,7 +76,7 @@ class CocoFile:
         self._names = [image['file_name'] for image in self._images]
         self._matches = match_images(path, self._names, scenes) if scenes else {}
         unlisted = [scene for scene in scenes if scene not in self._matches]
-        self.flaws['unlisted'] = len(unlisted)
+        self.unlisted = frozenset(unlisted)
         self.warnings: Sequence[str] = namesake_warnings(path, unlisted, self._names, self.remedy)
 
     def _by_id(self, key: str, values: Sequence, content: dict) -> dict:

@@ -30,6 +30,7 @@ class PixelFile:
     """
 
     remedy = "its coordinates must be the scene's own pixels"
+    unlisted = frozenset[str]()
 
     def __init__(
         self,
@@ -86,7 +87,7 @@ class PixelFile:
         self._rows = {scene: by_image[self._names[number]] for scene, number in matches.items()}
         self._image_of = {scene: self._names[number] for scene, number in matches.items()}
         unlisted = [scene for scene in scenes if scene not in matches]
-        self.flaws['unlisted'] = len(unlisted)
+        self.unlisted = frozenset(unlisted)
         self.remedy = f"each image's name must end as its scene's path does, and {self.remedy}"
         self.warnings = namesake_warnings(self.path, unlisted, self._names, 'correct the name')
 

@@ -62,8 +62,9 @@ class Labels:
 class LabelFile(Protocol):
     path: str
     labels: Labels  # All of them, in the file's own coordinates.
-    # Counts of 'unusable', 'repaired' and 'orphaned' (no image) labels, and of 'unlisted' scenes.
+    # Counts of 'unusable', 'repaired' and 'orphaned' (no image) labels.
     flaws: Counter
+    unlisted: frozenset[str]  # The scenes that a file of many images says nothing of.
     warnings: Sequence[str]  # For the log.
     remedy: str  # For labels that miss every scene.
 

@@ -95,9 +95,21 @@ class LabelSource:
         self._spellings: set[str] = set()  # The names that labels have.
         self._misplaced: dict[str, str] = {}
         self._placed: set[str] = set()
+        self.labelled: set[str] = set()
+        self._read_early: dict[str, Objects] = {}
+        self.hidden = 0  # The labels that a surface shows another file's picture over.
+
+    def is_labelled(self, scene: Scene) -> bool:
+        """Whether any label file is for the scene, if only to say that it has no object."""
+        self._read_early[scene.path] = self.objects(scene)
+        return scene.path in self.labelled
 
     def objects(self, scene: Scene) -> Objects:
+        if scene.path in self._read_early:
+            return self._read_early.pop(scene.path)
         files = list(filter(None, map(self._open, self.paths[scene.path])))
+        if any(scene.path not in file.unlisted for file in files):
+            self.labelled.add(scene.path)
         self._counts['unlabelled'] += not files
         for file in files:
             self._visits[file.path] += 1
@@ -169,7 +181,9 @@ class LabelSource:
         file = read_labels(path, self._options._replace(scenes=self.files[path]))
         self._open_files[path] = file
         if path not in self._unplaced:
-            self._counts.update(file.flaws, labels=len(file.labels.crowd))
+            self._counts.update(
+                file.flaws, labels=len(file.labels.crowd), unlisted=len(file.unlisted)
+            )
             self._warnings += file.warnings
             self._unplaced[path] = wanted = np.ones(len(file.labels.crowd), bool)
             self._centred[path] = ~wanted
@@ -226,6 +240,8 @@ class LabelSource:
                 f'class_map has {unused}, which no label is called, and the labels of '
                 f'{other_names} are left out: check the spelling'
             )
+        if self.hidden:
+            line += f"; ignored {self.hidden} labels that another file's picture hides"
         if idle := [path for path, scenes in self.files.items() if not scenes]:
             line += f'; {len(idle)} label files are for no scene, such as {public_name(idle[0])}'
         if counts['orphaned']:

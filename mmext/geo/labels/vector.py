@@ -55,6 +55,7 @@ class VectorFile:
     flaws: Counter
     warnings: Sequence[str] = ()
     remedy: str = f"if the labels' CRS is wrong, state the right one as {option('label_crs')}"
+    unlisted: frozenset[str] = frozenset()
     _trees: dict[tuple, shapely.STRtree] = field(default_factory=dict)
 
     def whereabouts(self) -> str:
