@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from itertools import islice, product
 
+import numpy as np
 from mmengine.runner import Runner
 
-from mmext.adapter.transforms import check_pipeline
+from mmext.adapter.transforms import check_pipeline, resizes_to_a_size
 from mmext.compat.datasets import leaves, wrappers_and_leaves
 from mmext.compat.heads import check_num_classes, class_lists
 from mmext.compat.pipelines import refuse_to_drop_bands
@@ -44,6 +45,25 @@ def prepare_run(runner: Runner) -> None:
             for hook in runner.hooks:
                 draw_tiles(hook, tiled)
         add_hook(runner, ImageryHook()).datasets[mode] = tiled
+
+
+def refuse_rescaled_surfaces(runner: Runner) -> None:
+    """A dataset keeps small files apart if its own pipeline resizes, but cannot see a wrapper's."""
+    dataset = built_datasets(runner).get('train')
+    for wrapper in () if dataset is None else wrappers_and_leaves(dataset):
+        if not resizes_to_a_size(vars(wrapper).get('pipeline')):
+            continue
+        for part in leaves(wrapper):
+            if not isinstance(part, BaseTileDataset) or part.states_mosaic:
+                continue
+            frames = np.vstack([reader.scene.pieces.frames for reader in part.readers])
+            if (frames[:, 2:] - frames[:, :2] < part.tile_size).any():
+                raise ValueError(
+                    f'the pipeline of {type(wrapper).__name__} resizes tiles to a given size, and '
+                    f'its dataset has joined files that are smaller than tile_size={part.tile_size}, '
+                    'so training and validation could differ in scale: give all datasets '
+                    'mosaic=False to cut each file by itself, or mosaic=True to join them'
+                )
 
 
 def _measure_bands(runner: Runner, dataset: Samples) -> None:

@@ -1,8 +1,7 @@
 """Tiles of large scenes as one of MMEngine's datasets."""
 
 import copy
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from inspect import signature
 
 import numpy as np
@@ -20,11 +19,17 @@ from mmext.geo.base_dataset import BaseTileDataset, Tile
 from mmext.geo.io.scene import Scene
 from mmext.geo.tile_options import OptionTypes, check_types
 
-from .prepare_run import prepare_run
-from .transforms import LoadRasterTile, RescaleBands, check_pipeline, stretch_of, whole_scene_error
+from .prepare_run import prepare_run, refuse_rescaled_surfaces
+from .transforms import (
+    LoadRasterTile,
+    RescaleBands,
+    check_pipeline,
+    resizes_to_a_size,
+    stretch_of,
+    whole_scene_error,
+)
 
 _PACKERS = 'mmdet.datasets.transforms.PackDetInputs', 'mmseg.datasets.PackSegInputs'
-_RESIZES = re.compile('Resize(?!ToMultiple)|(Short|Long)estSize|Mosaic')
 _MMENGINE_OPTIONS: OptionTypes = dict(
     metainfo=((Mapping, Config), "a dict, as in dict(classes=('tree',))"),
     pipeline=((list, tuple), "a list, as in [dict(type='LoadRasterTile')]"),
@@ -33,15 +38,6 @@ _MMENGINE_OPTIONS: OptionTypes = dict(
     lazy_init=((int,), 'True or False'),
     max_refetch=((int,), 'a whole number'),
 )
-
-
-def _resizes_to_a_size(transform: Callable) -> bool:
-    """As opposed to a factor. The toolboxes have many such transforms, with no common base."""
-    options = getattr(transform, '__dict__', {})
-    if options.get('scale') is None and options.get('scale_factor') is not None:
-        return False
-    is_named_so = any(_RESIZES.search(base.__name__) for base in type(transform).__mro__)
-    return is_named_so or options.get('scale_key') == 'scale'  # The latter is MultiScaleFlipAug.
 
 
 class RasterDataset(BaseTileDataset, BaseDataset):
@@ -56,6 +52,7 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         prefix = dict(img=self._prefix)
         super(BaseTileDataset, self).__init__(data_root=self._root, data_prefix=prefix, **options)
         at_every_run('before_run', prepare_run)
+        at_every_run('before_train', refuse_rescaled_surfaces)
         keep_tiles_of_every_run()
         if needs_patches():
             refuse_to_drop_bands_in_any_model()
@@ -109,7 +106,7 @@ class RasterDataset(BaseTileDataset, BaseDataset):
     @property
     def least_joined(self) -> int:
         """Joined, small files would give larger tiles, which such a pipeline enlarges less."""
-        resizes = any(map(_resizes_to_a_size, all_transforms(self.pipeline)))
+        resizes = resizes_to_a_size(self.pipeline)
         return self.tile_size if resizes and not self.states_mosaic else 0
 
     def _log(self) -> None:

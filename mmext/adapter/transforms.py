@@ -1,6 +1,7 @@
 """Transforms for tiles, and a check for transforms that would give a wrong sample for a tile."""
 
 import os
+import re
 from collections.abc import Sequence
 from numbers import Real
 from typing import Literal
@@ -33,6 +34,7 @@ _WHOLE_FILE_LOADERS = (
     'mmseg.datasets.transforms.LoadSingleRSImageFromFile',
     'mmseg.datasets.transforms.loading.InferencerLoader',
 )
+_RESIZES = re.compile('Resize(?!ToMultiple)|(Short|Long)estSize|Mosaic')
 MASK_LOADER = 'mmseg.datasets.transforms.LoadAnnotations'
 
 
@@ -236,6 +238,18 @@ class RandomTranspose(BaseTransform):
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(prob={self.prob})'
+
+
+def resizes_to_a_size(pipeline: Pipeline | None) -> bool:
+    """As opposed to a factor. The toolboxes have many such transforms, with no common base."""
+    for transform in all_transforms(pipeline):
+        options = getattr(transform, '__dict__', {})
+        is_by_factor = options.get('scale') is None and options.get('scale_factor') is not None
+        is_named_so = any(_RESIZES.search(base.__name__) for base in type(transform).__mro__)
+        # MultiScaleFlipAug has a scale_key.
+        if not is_by_factor and (is_named_so or options.get('scale_key') == 'scale'):
+            return True
+    return False
 
 
 def check_pipeline(pipeline: Pipeline | None, name: str = 'the pipeline') -> None:

@@ -39,6 +39,7 @@ from tests.support.scenes import (
     write_scene,
 )
 from tests.support.spots import config_for, no_weights, orchard, painted, write_part
+from tests.support.tile_runs import tile_config
 
 from .test_ground import part, windows_of
 from .test_split import ground_of
@@ -418,6 +419,23 @@ def test_small_files_keep_their_scale(tmp_path, resize, options, scenes):
         chip(tmp_path / f'{number}.tif', 32 * number, 0)
     dataset = tiles(tmp_path, pipeline=[mmext.LoadRasterTile(), resize], **options)
     assert len(dataset.readers) == scenes and len(dataset.summary()[1]) == scenes - 1
+
+
+def test_a_wrapper_that_resizes_small_files_needs_a_word(tmp_path):
+    for number in range(2):
+        chip(tmp_path / f'{number}.tif', 32 * number, 0)
+
+    def train(**options):
+        config = tile_config(tmp_path, dict(options, bands=[1, 1, 1], pipeline=PIPELINE[:2]), None)
+        pipeline = [dict(type='Resize', scale=(64, 64)), PIPELINE[2]]
+        inner = config['train_dataloader']['dataset']
+        wrapper = dict(type='MultiImageMixDataset', dataset=inner, pipeline=pipeline)
+        config['train_dataloader']['dataset'] = wrapper
+        return build(tmp_path / 'run', config).train()
+
+    with pytest.raises(ValueError, match=r'MultiImageMixDataset resizes.*mosaic=False'):
+        train()
+    assert train(mosaic=False)
 
 
 def test_an_object_in_a_gap_is_not_taught(tmp_path):

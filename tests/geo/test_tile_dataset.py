@@ -218,7 +218,7 @@ def bare_python(tmp_path_factory):
             package = metadata.distribution(need.name)
             wanted += map(Requirement, package.requires or ())
             tops |= {file.parts[0] for file in package.files or ()} - {'..', '__pycache__'}
-        for folder, top in product(filter(None, sys.path), tops):
+        for folder, top in product((f for f in sys.path if f and Path(f).name != 'bin'), tops):
             for path in (*Path(folder).glob(top), *Path(folder).glob(f'{top}.*')):
                 if not (site / path.name).exists():
                     (site / path.name).symlink_to(path)
