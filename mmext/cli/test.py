@@ -107,21 +107,25 @@ def _drawing_worst_tiles(runner: 'Runner', picture: str | None) -> Iterator[None
 
 
 def _draw_predictions(config: 'Config', args: argparse.Namespace) -> None:
-    kind = 'Seg' if is_segmentation(config) else 'Det'
-    if not (hook := config.get('default_hooks', {}).get('visualization')):
+    hooks = config.get('default_hooks') or {}
+    if is_segmentation(config):  # mmseg's hook leaves the writing to the visualizer's backends.
+        hook = dict(type='SegVisualizationHook', draw=True, interval=1)
+        hook.update(show=args.show, wait_time=args.wait_time)
+        config.default_hooks = dict(hooks, visualization=hook)
+        backends = [dict(type='LocalVisBackend')]
+        folder = dict(save_dir=args.show_dir) if args.show_dir else {}
+        config.visualizer = dict(type='SegLocalVisualizer', vis_backends=backends, **folder)
+        return
+
+    from mmdet.engine.hooks.utils import trigger_visualization_hook
+
+    if not hooks.get('visualization'):
         raise ValueError(
             f'--show and --show-dir need a hook that {args.config} lacks: add '
-            f"visualization=dict(type='{kind}VisualizationHook') to default_hooks, and "
-            f"visualizer = dict(type='{kind}LocalVisualizer')"
+            "visualization=dict(type='DetVisualizationHook') to default_hooks, and "
+            "visualizer = dict(type='DetLocalVisualizer')"
         )
-    hook.update(draw=True, **dict(show=True, wait_time=args.wait_time) if args.show else {})
-    if args.show_dir and kind == 'Det':
-        hook.update(test_out_dir=args.show_dir)
-    elif args.show_dir:  # mmseg's hook leaves the writing to the visualizer's backends.
-        hook.update(interval=1)
-        backend = dict(type='LocalVisBackend')
-        visualizer = config.get('visualizer') or dict(type='SegLocalVisualizer')
-        config.visualizer = dict(visualizer, vis_backends=[backend], save_dir=args.show_dir)
+    trigger_visualization_hook(config, args)
 
 
 def _augment(config: 'Config') -> None:

@@ -193,8 +193,6 @@ class TileDataset(MaskTiles, Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict]:
         """A DataLoader asks for a batch. Copying it once more would take as long as reading it."""
-        if get_worker_info():
-            _spare_inherited_pages()
         is_changed = self.transforms or type(self).__getitem__ is not TileDataset.__getitem__
         if is_changed or not (get_worker_info() and len(indices)):
             return [self[index] for index in indices]
@@ -234,12 +232,6 @@ class TileDataset(MaskTiles, Dataset):
         """A ``collate_fn`` for boxes. They and their labels become lists, with a tensor a tile."""
         columns = {key: [sample[key] for sample in samples] for key in samples[0]}
         return {k: v if k in _LISTED else default_collate(v) for k, v in columns.items()}
-
-
-@cache
-def _spare_inherited_pages() -> None:
-    """A forked worker's garbage collector would touch, and so copy, all of its parent's objects."""
-    gc.freeze()
 
 
 def _pad_into(tensor: torch.Tensor, planes: np.ndarray, fill: int) -> None:
