@@ -148,6 +148,7 @@ def make(name: str, paths: list[str], budget: int | None, pipeline: str | None =
             overlap=OVERLAP,
             bands=[1, 2, 3] if pipeline else None,
             cache=dict(size=budget),
+            mosaic=False,  # The same tiles as the peers read.
             pipeline=[mmext.LoadRasterTile(), *(steps if pipeline else [])],
         )
     if name in PEERS or name == UNIFORM:
