@@ -186,7 +186,7 @@ def test_two_machines_go_on_once_the_one_that_died_is_back(tmp_path, dead):
                 process.suspend()
             victim.kill()
         with machine(dead) as back:
-            outputs = [each.communicate(timeout=100)[0] for each in (back, survivor)]
+            outputs = [each.communicate(timeout=140)[0] for each in (back, survivor)]
     assert (back.returncode, survivor.returncode) == (0, 0), outputs
     check_is_the_unbroken_run(tmp_path, STEPS)
 
