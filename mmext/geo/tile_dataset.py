@@ -59,8 +59,8 @@ class TileDataset(MaskTiles, Dataset):
     """
 
     is_paired, leak = False, ''  # Whether the other part of its split has been built; an error.
-    # This process's datasets that are one part of a split.
-    _halves: ClassVar[WeakSet['TileDataset']] = WeakSet()
+    # This process's datasets that have labels or are one part of a split.
+    _built: ClassVar[WeakSet['TileDataset']] = WeakSet()
 
     def __init__(
         self,
@@ -114,7 +114,10 @@ class TileDataset(MaskTiles, Dataset):
         )
         if self.has_masks:
             self._planes['mask'] = (height, width), torch.int64
-        self._refuse_leaks()
+        if self.split or self._labels:
+            self._refuse_part_beside_whole()
+            self._refuse_unlike_parts()
+            self._built.add(self)
         line, warnings = self.summary()
         get_logger().info(line)
         for warning in warnings:
@@ -150,14 +153,31 @@ class TileDataset(MaskTiles, Dataset):
                 f'dtype={self.dtype} cannot hold the {file.dtype} values of {file.name}: leave it out'
             )
 
-    def _refuse_leaks(self) -> None:
+    def _refuse_part_beside_whole(self) -> None:
+        """Whichever of the two is trained on, the other would be scored on the same ground."""
+
+        def shared() -> str | None:
+            unlike = (one for one in self._built if bool(one.split) != bool(self.split))
+            pairs = (shared_ground([*self.covered()], [*one.covered()]) for one in unlike)
+            return next((pair[0].name for pair in pairs if pair), None)
+
+        if shared():
+            gc.collect()  # One that the program has dropped trains nothing.
+            if name := shared():
+                raise ValueError(
+                    f'this dataset shares ground in {name} with one that was built before, and '
+                    "only one of them has a split: give one split=dict(part='train') and the "
+                    "other split=dict(part='val'), or delete the earlier one if it is done with"
+                )
+
+    def _refuse_unlike_parts(self) -> None:
         """A train part and a val part must be of one division of the ground, or lie apart."""
         if not self.split:
             return
         part = self.split.part
 
         def others() -> list[TileDataset]:
-            return [one for one in self._halves if one.split and one.split.part != part]
+            return [one for one in self._built if one.split and one.split.part != part]
 
         partners = [other for other in others() if other.division == self.division]
         for half in (self, *partners) if partners else ():
@@ -174,7 +194,6 @@ class TileDataset(MaskTiles, Dataset):
                 # After a whole pair it may begin another, as in cross-validation.
                 if not other.is_paired:
                     raise ValueError(self.leak)
-        self._halves.add(self)
 
     @property
     def cache_budget(self) -> int:

@@ -158,6 +158,21 @@ def test_parts_of_unlike_splits_are_refused_but_not_a_second_pair(tmp_path):
         kept[-1][0]
 
 
+@pytest.mark.parametrize('part', ['train', 'val'])
+@pytest.mark.parametrize('order', [1, -1])
+def test_a_part_is_refused_beside_the_whole_until_that_is_deleted(tmp_path, part, order):
+    write_pair(tmp_path, side=512)
+    write_pair(tmp_path / 'far', side=512, col=2000)
+    first, second = [dict(), dict(split=dict(part=part, cell=32))][::order]
+    earlier = tiles_in(tmp_path, **first)
+    with pytest.raises(ValueError, match=r'a\.tif .* only one of them has a split'):
+        tiles_in(tmp_path, **second)
+    assert 'mask' in tiles_in(tmp_path / 'far', **second)[0]
+    assert 'image' in tiles_in(tmp_path, labels=None)[0]
+    del earlier
+    assert 'mask' in tiles_in(tmp_path, **second)[0]
+
+
 def test_each_pass_is_an_epoch_until_one_is_set(tmp_path):
     write_pair(tmp_path)
     tiles = tiles_in(tmp_path, tile_size=32)
