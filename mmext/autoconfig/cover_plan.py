@@ -16,7 +16,7 @@ from mmext.geo.tiling.windows import meeting
 
 from .plan import TRIALS, Division, splits
 
-_CELLS, _CELL_SIDES = 1500, (16, 256)  # Classes are counted in up to this many squares.
+_CELLS, _CELL_SIDES = 1500, (16, 256)  # Classes are counted in at most twice as many squares.
 _TILE_SIZES = (256, 128, 64)
 _LEAST_TILES = 16  # With fewer, the tiles are made smaller.
 

@@ -269,10 +269,7 @@ class Indexer:
                 reader = readers[index.scene_of(tile)]
                 keep[tile] = reader.has_valid_pixel(tuple(index.windows[tile].tolist()))
         if not self.test_mode and (ratio := options.get('empty_ratio')) is not None and ratio < 1:
-            allowed = int((keep & ~is_empty).sum() * ratio / (1 - ratio) + 1e-9)
-            # numpy keeps the stream of RandomState the same in all its versions.
-            empty = np.random.RandomState(0).permutation(np.flatnonzero(keep & is_empty))
-            keep[empty[allowed:]] = False
+            keep[surplus_empty(is_empty, keep, ratio)] = False
         if not keep.any():
             raise ValueError(
                 f'filter_cfg={options} leaves none of the {len(keep)} tiles of '
@@ -280,6 +277,13 @@ class Indexer:
                 f'loosen it, or check {option("ann_file")} and tile_size'
             )
         return np.flatnonzero(keep)
+
+
+def surplus_empty(is_empty: np.ndarray, keep: np.ndarray, ratio: float) -> np.ndarray:
+    """The tiles to drop from ``keep``, so that at most ``ratio`` of the rest are empty."""
+    allowed = int((keep & ~is_empty).sum() * ratio / (1 - ratio) + 1e-9)
+    # numpy keeps the stream of RandomState the same in all its versions.
+    return np.random.RandomState(0).permutation(np.flatnonzero(keep & is_empty))[allowed:]
 
 
 def _refuse_mixed_units(scenes: list[Scene], resolution: float) -> None:

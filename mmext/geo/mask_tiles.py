@@ -13,19 +13,17 @@ from .base_dataset import BaseTileDataset, Tile
 from .cache.blocks import BlockCache
 from .cache.reader import DECODED_BYTES, PIXEL_BYTES, FilePart, Readers, SceneReader
 from .class_masks import SceneMasks
-from .indexing import Indexer, Survey
+from .indexing import Indexer, Survey, surplus_empty
 from .io.find_scenes import SceneSpec
 from .io.geometry import whole
 from .io.grid import Window
 from .io.scene import Scene
-from .labels.class_values import background_of, runs
+from .labels.class_values import background_of
 from .labels.label_source import LabelSource
 from .labels.raster_matching import without_labels
 from .mask_source import MaskOptions, MaskSource
 from .stitching.blending import NO_CLASS
 from .tiling.tile_index import TileIndex
-
-_COUNTED_PIXELS = 1 << 26
 
 
 def _has_target(mask: np.ndarray, ignored: int, background: int | None) -> bool:
@@ -81,16 +79,13 @@ class MaskIndexer(Indexer):
         places = zip(index.scene_of(tiles).tolist(), index.windows[tiles].tolist(), strict=True)
         read = (masks.read(readers[scene], tuple(window)) for scene, window in places)
         background = _background(self.masks.classes)
-        keep = np.array([_has_target(mask, masks.ignored, background) for mask in read])
-        if not keep.any():
+        is_empty = np.array([not _has_target(mask, masks.ignored, background) for mask in read])
+        if is_empty.all():
             raise ValueError(
                 f'filter_cfg leaves none of the {len(tiles)} tiles, since they have only '
                 'background: check the labels, or leave out empty_ratio and filter_empty_gt'
             )
-        # numpy keeps the stream of RandomState the same in all its versions.
-        empty = np.random.RandomState(0).permutation(np.flatnonzero(~keep))
-        keep[empty[: int(keep.sum() * ratio / (1 - ratio) + 1e-9)]] = True
-        return tiles[keep]
+        return np.delete(tiles, surplus_empty(is_empty, np.ones_like(is_empty), ratio))
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,16 +145,6 @@ class MaskTiles(BaseTileDataset):
             return np.full(tile.window[:1:-1], NO_CLASS, np.uint8)
         return self._masks.read(tile.reader, tile.window)
 
-    def class_pixels(self) -> np.ndarray:
-        """How many pixels each class has in the tiles. Of many tiles, only a sample is read."""
-        count, wanted = len(self), max(1, _COUNTED_PIXELS // self.tile_size**2)
-        sample = np.sort(np.random.RandomState(0).permutation(count)[:wanted])
-        pixels = np.zeros(NO_CLASS + 1)
-        for index in sample.tolist():
-            numbers, places, lengths = runs(self.mask(self.tile(index)))
-            pixels[numbers] += np.bincount(places, lengths)
-        return (pixels[: len(self._classes)] * count / len(sample)).round().astype(np.int64)
-
     def __getitem__(self, index: int) -> dict:
         sample = super().__getitem__(index)
         return dict(sample, mask=self.mask(self.tile(index)._replace(window=sample['window'])))
@@ -176,10 +161,10 @@ class MaskTiles(BaseTileDataset):
         if self._masks is None:
             return moved
         background = None if self._empty_ratio is None else _background(self._classes)
-        if _has_target(self.mask(moved), self._ignored, background):
+        if _has_target(mask := self.mask(moved), self._ignored, background):
             return moved
         was_empty = not _has_target(self.mask(tile), self._ignored, background)
-        return moved if was_empty and _has_target(self.mask(moved), self._ignored, None) else tile
+        return moved if was_empty and _has_target(mask, self._ignored, None) else tile
 
     def _locate(self, index: int) -> tuple[SceneReader, Window]:
         reader, window = super()._locate(index)

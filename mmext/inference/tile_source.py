@@ -1,7 +1,7 @@
 """Cuts scenes into tiles and prepares those, as the config's ``test_dataloader`` does."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from mmengine.config import Config
@@ -21,8 +21,7 @@ from mmext.geo.indexing import kept_apart
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.encoding import UNSTATED
 from mmext.geo.io.find_scenes import describe_all
-from mmext.geo.io.grid import Grid
-from mmext.geo.io.resample import resampled, with_size
+from mmext.geo.io.resample import rescaled, with_size
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
 from mmext.geo.io.surface import Surface, is_remote, pieces_of, regridded, surface_of
@@ -74,12 +73,7 @@ def assembled(surface: Surface, kept: Sequence[int], size: Sequence[int]) -> Sce
     if not size:
         return scene
     grid = with_size(scene.grid, *size)
-    return regridded(scene, grid, _filling) if scene.pieces else _filling(scene, grid)
-
-
-def _filling(file: Scene, grid: Grid) -> Scene:
-    """The file fills the grid, so black need not become nodata, which would be holes in a map."""
-    return replace(resampled(file, grid), nodata=file.nodata)
+    return regridded(scene, grid, rescaled) if scene.pieces else rescaled(scene, grid)
 
 
 class TileSource:

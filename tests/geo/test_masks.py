@@ -25,7 +25,15 @@ from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.labels.legend import read_legend
 from mmext.geo.labels.raster_matching import is_label_raster
 from mmext.geo.mask_tiles import MaskTiles
-from tests.support.scenes import CRS, TRANSFORM, cut, write_coco, write_labels, write_scene
+from tests.support.scenes import (
+    CRS,
+    TRANSFORM,
+    class_pixels,
+    cut,
+    write_coco,
+    write_labels,
+    write_scene,
+)
 
 CLASSES = ('background', 'water', 'tree')
 
@@ -190,7 +198,7 @@ def test_tiles_and_the_split_follow_the_labelled_ground(tmp_path, labels):
     options = dict(classes=('a', 'b'), label_field='kind', tile_size=64)
     dataset = masks(tmp_path, labels, **options)
     assert agrees(dataset, truth) and len(dataset) == 6 * 7
-    assert dataset.class_pixels().tolist() == [380 * 170, 380 * 200]
+    assert class_pixels(dataset, 2).tolist() == [380 * 170, 380 * 200]
     train, val = (
         joined(masks(tmp_path, labels, split=dict(part=part), **options))
         for part in ('train', 'val')

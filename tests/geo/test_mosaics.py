@@ -25,7 +25,7 @@ from mmext.geo.io.resample import resampled, with_size
 from mmext.geo.io.surface import pieces_of
 from mmext.geo.io.view import View
 from mmext.geo.labels.label_file import LabelOptions
-from mmext.geo.stitching.mosaics import mosaics, surfaces
+from mmext.geo.stitching.mosaics import find_surfaces, mosaics
 from tests.support.ranks import wait_until
 from tests.support.runs import build
 from tests.support.scenes import (
@@ -60,6 +60,10 @@ def chip(path, col, row, value=1, side=32, dtype='uint8', **profile):
     pixels = np.broadcast_to(value, (side, side, 1)).astype(dtype)
     place = dict(transform=TRANSFORM * Affine.translation(col, row))
     write_scene(path, pixels=pixels, **place | profile)
+
+
+def surfaces(scenes):
+    return [surface.scene for surface in find_surfaces(scenes)]
 
 
 def surfaces_in(folder, pattern='*.tif', **view):

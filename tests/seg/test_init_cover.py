@@ -13,7 +13,7 @@ from mmext.cli import main
 from tests.autoconfig.test_init import said, train_briefly
 from tests.support.cover import CLASSES, PALETTE, VALUES, write_classes, write_cover
 from tests.support.runs import log_text
-from tests.support.scenes import TRANSFORM, cut, write_labels, write_scene
+from tests.support.scenes import TRANSFORM, class_pixels, cut, write_labels, write_scene
 
 CELLS = [(x, y) for y in range(0, 256, 32) for x in range(0, 256, 32)]
 KINDS = ['wheat', 'maize', 'fallow'] * 21 + ['wheat']
@@ -157,7 +157,7 @@ def test_a_rare_class_is_in_both_parts_of_the_split(tmp_path):
         cut(classes, (col, row, 20, 20))[...] = 2
     write_classes(tmp_path / 'cover.tif', classes)
     assert init() == 0
-    assert all(dataset_of(mode).class_pixels()[2] for mode in ('train', 'val'))
+    assert all(class_pixels(dataset_of(mode), 3)[2] for mode in ('train', 'val'))
 
 
 def test_labels_of_a_coarser_grid_on_part_of_the_ground(tmp_path):

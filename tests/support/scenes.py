@@ -120,3 +120,9 @@ def write_blank_scenes(folder, count, side):
         text = f'<VRTDataset rasterXSize="{side}" rasterYSize="{side}">{band}</VRTDataset>'
         (folder / f'{number:02}.vrt').write_text(text)
     return folder
+
+
+def class_pixels(dataset, classes):
+    """How many pixels each class has in the tiles."""
+    masks = (dataset.mask(dataset.tile(index)) for index in range(len(dataset)))
+    return sum(np.bincount(mask.ravel(), minlength=classes)[:classes] for mask in masks)

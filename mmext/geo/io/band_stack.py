@@ -10,7 +10,7 @@ from mmext.core.options import option
 from .encoding import UNSTATED, Encoding, conversion, encoding_of, keeps_type
 from .geometry import moved, pixel_metres, pixel_sides, whole
 from .grid import Grid, warped_grid
-from .resample import resampled, with_size
+from .resample import rescaled, with_size
 from .scene import Scene, describe, fingerprint
 from .scene_names import BAND, public_name
 from .source_files import SourceFiles
@@ -66,8 +66,7 @@ def _at_gsd(scene: Scene, gsd: float) -> Scene:
             f'{scene.name} has pixels of {pixel_metres(scene.grid):g} m, which is too far from '
             f'gsd={gsd:g}: check its georeference, or leave it out'
         )
-    # The scene fills the new grid, so it needs no extra nodata value for the outside.
-    return replace(resampled(scene, grid), nodata=scene.nodata)
+    return rescaled(scene, grid)
 
 
 def _encoded(scene: Scene, target: Encoding) -> Scene:

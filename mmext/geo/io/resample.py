@@ -40,3 +40,8 @@ def resampled(scene: Scene, grid: Grid) -> Scene:
     place = grid.width, grid.height, grid.transform[:6]
     version = fingerprint(scene.version, place, grid.crs)
     return replace(shown, id=fingerprint(scene.id, place), version=version, view=None)
+
+
+def rescaled(scene: Scene, grid: Grid) -> Scene:
+    """For a grid that the scene fills: black need not become nodata, and so holes in a map."""
+    return replace(resampled(scene, grid), nodata=scene.nodata)

@@ -32,18 +32,14 @@ _PATCH, _JPEG_NOISE = 256, 0.08  # The latter as a share of the patch's spread.
 _COMPARED = 16
 
 
-def surfaces(scenes: Sequence[Scene]) -> list[Scene]:
-    """Joins the scenes of one date and grid that meet. Any other scene is returned as it is.
-
-    A surface stands where the first of its pieces did.
-    """
-    return [surface.scene for surface in find_surfaces(scenes)]
-
-
 def find_surfaces(
     scenes: Sequence[Scene], kind_of: Callable[[Scene], Hashable] | None = None
 ) -> list[Surface]:
-    """``kind_of`` is asked once of each scene that could be joined. A surface is of one kind."""
+    """Joins the scenes of one date and grid that meet. Any other scene is a surface by itself.
+
+    A surface stands where the first of its pieces did, and is of one kind. ``kind_of`` is asked
+    once of each scene that could be joined.
+    """
     found = dict(enumerate(Surface.lone(scenes)))
     for surface in _joined(scenes, range(len(scenes))):
         kinds = defaultdict(list)
