@@ -62,7 +62,8 @@ class RasterDataset(BaseTileDataset, BaseDataset):
         bases = type(self).__mro__
         owners = bases[bases.index(RasterDataset) : bases.index(BaseDataset) + 1]
         known = {name for owner in owners for name in signature(owner).parameters}
-        known -= {'args', 'kwargs'}
+        known |= set(signature(self._set_up).parameters)
+        known -= {'args', 'kwargs', 'options'}
         if unknown := sorted(set(options) - known):
             raise ValueError(
                 f'{type(self).__name__} has no option {unknown}: choose from {sorted(known)}'

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from numbers import Real
 from typing import Literal
 
@@ -35,6 +35,11 @@ _WHOLE_FILE_LOADERS = (
     'mmseg.datasets.transforms.loading.InferencerLoader',
 )
 _RESIZES = re.compile('Resize(?!ToMultiple)|(Short|Long)estSize|Mosaic')
+_TRANSPOSED = {
+    'mmdet.structures.bbox.HorizontalBoxes': [1, 0, 3, 2],
+    'mmrotate.structures.RotatedBoxes': [1, 0, 3, 2, 4],
+    'mmrotate.structures.QuadriBoxes': [1, 0, 7, 6, 5, 4, 3, 2],
+}
 MASK_LOADER = 'mmseg.datasets.transforms.LoadAnnotations'
 
 
@@ -221,12 +226,7 @@ class RandomTranspose(BaseTransform):
             results[key] = np.ascontiguousarray(results[key].swapaxes(0, 1))
         results['img_shape'] = results['img'].shape[:2]
         if (boxes := results.get('gt_bboxes')) is not None:
-            if isinstance(boxes, np.ndarray):
-                results['gt_bboxes'] = boxes[:, [1, 0, 3, 2]]
-            elif issubclass(type(boxes), loaded_classes('mmdet.structures.bbox.HorizontalBoxes')):
-                results['gt_bboxes'] = type(boxes)(boxes.tensor[:, [1, 0, 3, 2]])
-            else:
-                raise TypeError(f'RandomTranspose takes upright boxes, not {type(boxes).__name__}')
+            results['gt_bboxes'] = _transposed(boxes)
         if (masks := results.get('gt_masks')) is not None:
             swapped: np.ndarray | list
             if isinstance(masks.masks, np.ndarray):
@@ -238,6 +238,17 @@ class RandomTranspose(BaseTransform):
 
     def __repr__(self) -> str:
         return f'{type(self).__name__}(prob={self.prob})'
+
+
+def _transposed(boxes: Sized) -> Sized:
+    if isinstance(boxes, np.ndarray):
+        return boxes[:, [1, 0, 3, 2]]
+    for name, columns in _TRANSPOSED.items():
+        if isinstance(boxes, kinds := loaded_classes(name)):
+            numbers = vars(boxes)['tensor'][:, columns]
+            numbers[:, 4:5] *= -1 if len(columns) == 5 else 1  # A mirror reverses the angle.
+            return kinds[0](numbers)
+    raise TypeError(f'RandomTranspose takes upright or rotated boxes, not {type(boxes).__name__}')
 
 
 def resizes_to_a_size(pipeline: Pipeline | None) -> bool:

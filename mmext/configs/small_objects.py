@@ -1,22 +1,9 @@
 # GFL on three stages of ResNet-18, for objects of some 8 to 150 pixels. It trains on a CPU too.
 # `mmext init` writes a config on top of this, with the data, the classes and the weights.
-default_scope = 'mmdet'
+_base_ = '_common.py'
 
 model = dict(
     type='GFL',
-    data_preprocessor=dict(
-        type='BandPreprocessor', channels=3, bgr_to_rgb=True, pad_size_divisor=32
-    ),
-    backbone=dict(
-        type='ResNet',
-        depth=18,
-        num_stages=3,
-        strides=(1, 2, 2),
-        dilations=(1, 1, 1),
-        out_indices=(0, 1, 2),
-        norm_eval=False,
-    ),
-    neck=dict(type='FPN', in_channels=[64, 128, 256], out_channels=64, num_outs=3),
     bbox_head=dict(
         type='GFLHead',
         num_classes=1,
@@ -45,9 +32,3 @@ model = dict(
         nms_pre=1000, score_thr=0.05, nms=dict(type='nms', iou_threshold=0.3), max_per_img=300
     ),
 )
-
-optim_wrapper = dict(optimizer=dict(type='AdamW', lr=1e-3, weight_decay=0.05))
-val_cfg = dict(type='ValLoop')
-test_cfg = dict(type='TestLoop')
-default_hooks = dict(visualization=dict(type='DetVisualizationHook'))
-visualizer = dict(type='DetLocalVisualizer', vis_backends=[dict(type='LocalVisBackend')])

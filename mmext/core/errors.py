@@ -29,6 +29,11 @@ _INSTALL_COMMANDS = {
         'onedl-mmsegmentation',
     ),
     **dict.fromkeys(
+        ('mmrotate', 'faster_coco_eval'),
+        'pip install onedl-mmrotate (the "rotated" extra of mmext), beside onedl-mmdetection and '
+        'an mmcv with its operators, as in the stack of `make env STACK=modern`',
+    ),
+    **dict.fromkeys(
         ('pyogrio', 'pyproj', 'rasterio', 'shapely', 'scipy', 'yaml', 'PIL'),
         'pip install rasterio pyogrio pyproj shapely scipy pyyaml pillow (the "raster" extra of '
         'mmext)',

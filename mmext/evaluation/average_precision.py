@@ -7,9 +7,11 @@ meet, and gives the same figures.
 from dataclasses import dataclass, replace
 
 import numpy as np
+import shapely
 
 from mmext.geo.stitching.merge import Detections
 from mmext.geo.targets.boxes import area, intersection, touching
+from mmext.geo.targets.shapes import shared_area
 
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 # All, small, medium, large.
@@ -24,7 +26,7 @@ class GroundTruth:
     labels: np.ndarray
     crowd: np.ndarray
     areas: np.ndarray | None = None  # By default the areas of the boxes.
-    masks: np.ndarray | None = None  # Are compared instead of boxes, if the detections have masks.
+    outlines: np.ndarray | None = None  # Are compared instead of boxes, if the detections have any.
 
     def take(self, rows: np.ndarray) -> 'GroundTruth':
         arrays = {name: array[rows] for name, array in vars(self).items() if array is not None}
@@ -59,18 +61,17 @@ def _ignored(truth: GroundTruth) -> np.ndarray:
 
 
 def _areas(shapes: GroundTruth | Detections) -> np.ndarray:
-    return area(shapes.boxes) if shapes.masks is None else np.array([m.area for m in shapes.masks])
+    return area(shapes.boxes) if shapes.outlines is None else shapely.area(shapes.outlines)
 
 
 def overlaps(truth: GroundTruth, found: Detections) -> tuple[np.ndarray, np.ndarray]:
     """Two rows of indices, of detections and objects of one class that meet, and their IoUs."""
     pairs = touching(found.boxes, truth.boxes)
     guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
-    if found.masks is None or truth.masks is None:
+    if found.outlines is None or truth.outlines is None:
         shared = area(intersection(found.boxes[guess], truth.boxes[real]))
     else:
-        both = zip(found.masks[guess], truth.masks[real], strict=True)
-        shared = np.array([one.shared_area(other) for one, other in both])
+        shared = shared_area(found.outlines[guess], truth.outlines[real])
     # A crowd is matched by anything that lies within it.
     rest = np.where(truth.crowd[real], 0, _areas(truth)[real] - shared)
     return pairs, shared / np.maximum(_areas(found)[guess] + rest, 1e-12)

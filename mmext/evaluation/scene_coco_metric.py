@@ -9,7 +9,7 @@ import shapely
 from mmext.core.options import true_or_false, whole_number
 from mmext.geo.stitching.merge import Detections
 from mmext.geo.targets.boxes import centres
-from mmext.geo.targets.masks import boxes_of
+from mmext.geo.targets.shapes import bounds_of
 
 from .average_precision import GroundTruth, average_precision
 from .scene_metric import SceneMetric, tell_if_nothing_learned
@@ -25,9 +25,11 @@ class SceneCocoMetric(SceneMetric):
         max_per_scene: Score at most this many detections of each class in a file.
         classwise: Also give each class's AP, as ``<class>_precision``.
         metric: 'bbox', 'segm' or both. By default boxes, and masks if the model gives any.
+            Rotated boxes count as 'bbox', by their true overlap.
     """
 
     default_prefix = 'coco'
+    compares_pixels = True
 
     def __init__(
         self,
@@ -43,11 +45,10 @@ class SceneCocoMetric(SceneMetric):
         self.metrics = [metric] if isinstance(metric, str) else list(metric or ())
         if set(self.metrics) - set(_KINDS):
             raise ValueError(f'metric={metric!r} must be one or both of {_KINDS}')
-        self.scores_masks = 'segm' in self.metrics or not self.metrics
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         scenes = self.kept(joined(self.scenes_of(results)))
-        has_masks = all(scene.found.masks is not None for scene in scenes)
+        has_masks = scenes[0].kind == 'outlines'
         if 'segm' in self.metrics and not has_masks:
             raise ValueError("metric has 'segm', but the model gives no masks: leave it out")
         if self.max_per_scene:
@@ -97,6 +98,10 @@ def _capped(scene: WholeScene, most: int) -> WholeScene:
 
 def _compared(scene: WholeScene, kind: str) -> tuple[GroundTruth, Detections]:
     truth, found = scene.truth, scene.found
-    if kind == 'bbox' or truth.masks is None or found.masks is None:
-        return replace(truth, masks=None), replace(found, masks=None)
-    return replace(truth, boxes=boxes_of(truth.masks)), replace(found, boxes=boxes_of(found.masks))
+    if scene.kind == 'rotated':
+        return truth, found
+    if kind == 'bbox' or truth.outlines is None or found.outlines is None:
+        return replace(truth, outlines=None), replace(found, outlines=None)
+    return replace(truth, boxes=bounds_of(truth.outlines)), replace(
+        found, boxes=bounds_of(found.outlines)
+    )

@@ -130,7 +130,8 @@ class SceneF1Metric(SceneMetric):
     """Precision, recall and F1 over whole scenes, with one detection to one label.
 
     Args:
-        iou_thr: A detection may be paired with a label whose box it overlaps this much.
+        iou_thr: A detection may be paired with a label that it overlaps this much. The shapes are
+            those of the model's map: upright boxes, rotated ones or outlines.
         max_distance: Instead, with a label whose centre is within this many metres of its centre.
         score_thr: Only detections from this score on count. The default is the threshold with the
             best F1, or in a Runner's test the threshold that validation stored in the checkpoint.
@@ -163,10 +164,10 @@ class SceneF1Metric(SceneMetric):
     def compute_metrics(self, results: list) -> dict[str, float]:
         apart, threshold, origin = self.scenes_of(results), self.score_thr, 'as given'
         if threshold is None:
-            best = self._best(joined(apart))
+            best = self._best(joined(apart, as_footprints=True))
             threshold = best or float(DEFAULT_SCORE_THR)
             origin = 'the best on these scenes' if best else 'as no other gives a hit either'
-        scenes = self.kept(joined(apart, threshold))
+        scenes = self.kept(joined(apart, threshold, as_footprints=True))
         scores, outcomes = self._scores_and_outcomes(scenes)
         labels = np.concatenate([scene.found.labels for scene in scenes])
         true = np.concatenate([scene.truth.labels[~scene.truth.crowd] for scene in scenes])

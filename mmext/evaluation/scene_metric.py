@@ -19,11 +19,12 @@ from mmext.geo.stitching.merge import (
     Detections,
     as_detections,
     cut_by_scene,
+    kind_of,
     merge_tiles,
     on_valid_pixels,
 )
 from mmext.geo.targets.boxes import centres
-from mmext.geo.targets.masks import Mask, predicted_masks, union
+from mmext.geo.targets.shapes import ShapeKind, filled_as_coco, of_rings, union
 
 from .average_precision import GroundTruth
 from .threshold import LEAST_LEARNED
@@ -47,10 +48,11 @@ class _ScoredTile:
     found: Detections
     georeference: tuple | None
     ground: bytes | None  # The scored part of the tile as WKB, under an aoi or a split.
-    true_masks: list[Mask] | None
+    true_outlines: list[shapely.Geometry] | None
     extents: np.ndarray
     cut: np.ndarray  # Which detections another scene may show more of.
     files: np.ndarray
+    kind: ShapeKind
 
 
 def tell_if_nothing_learned(name: str, figure: float) -> None:
@@ -63,7 +65,7 @@ def tell_if_nothing_learned(name: str, figure: float) -> None:
 
 
 class SceneMetric(BaseMetric):
-    scores_masks = False  # Whether to score masks, if the model gives any.
+    compares_pixels = False  # Whether a mask is compared with its label's pixels, or its outline.
     kept_scenes: list[WholeScene] | None = None  # If set to a list, rank 0 puts the scenes in it.
 
     def process(self, data_batch: DataBatch, data_samples: Sequence[dict]) -> None:
@@ -74,10 +76,15 @@ class SceneMetric(BaseMetric):
                     f"packed by a CachedRasterDataset's own pipeline: use CocoMetric for it"
                 )
             predicted, window = sample['pred_instances'], sample['window']
-            found, true_masks = as_detections(predicted), None
-            if self.scores_masks and 'masks' in predicted and 'instances' in sample:
-                found.masks = predicted_masks(predicted['masks'], *window[:2])
-                true_masks = [Mask.of_rings(i['mask'], *window[:2]) for i in sample['instances']]
+            kind, outlines = kind_of(predicted), None
+            if kind == 'outlines' and 'instances' not in sample:  # As in older --out files.
+                kind = 'boxes'
+            found = as_detections(predicted, window, kind == 'outlines')
+            if kind != 'boxes':
+                shape_of = (
+                    filled_as_coco if self.compares_pixels and kind == 'outlines' else of_rings
+                )
+                outlines = [shape_of(one['mask'], *window[:2]) for one in sample['instances']]
             found = found.take(on_valid_pixels(found, sample.get('valid_bits')))
             scene_id, *size = sample['scene']
             facts = (
@@ -91,7 +98,9 @@ class SceneMetric(BaseMetric):
             cut = cut_by_scene(found.boxes, window, size, sample.get('valid_bits'))
             files = sample.get('file_frames', np.empty((0, 4), int))
             self.results.append(
-                _ScoredTile(scene, window, objects, found, *place, true_masks, extents, cut, files)
+                _ScoredTile(
+                    scene, window, objects, found, *place, outlines, extents, cut, files, kind
+                )
             )
 
     def kept(self, scenes: list[WholeScene]) -> list[WholeScene]:
@@ -134,14 +143,12 @@ def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
     parts_cut = np.concatenate([tile.cut for tile in tiles]).tolist()
     cut = np.array([any(map(parts_cut.__getitem__, group)) for group in members], bool)
 
-    if all(tile.true_masks is not None for tile in tiles):
-        tile_masks = np.concatenate([tile.found.masks for tile in tiles])
-        found.masks = np.array([union(list(tile_masks[group])) for group in members], object)
+    if tiles[0].kind != 'boxes':
         pieces = defaultdict(list)
-        true_masks = (mask for tile in tiles for mask in tile.true_masks or ())
-        for owner, mask in zip(owners, true_masks, strict=True):
-            pieces[owner].append(mask)
-        truth.masks = np.array([union(pieces[owner]) for owner in range(len(objects))], object)
+        outlines = (outline for tile in tiles for outline in tile.true_outlines or ())
+        for owner, outline in zip(owners, outlines, strict=True):
+            pieces[owner].append(outline)
+        truth.outlines = np.array([union(np.array(pieces[n])) for n in range(len(objects))], object)
     ground = None
     if tiles[0].ground is not None:
         ground = shapely.union_all(shapely.from_wkb([tile.ground for tile in tiles]))
@@ -155,7 +162,16 @@ def _put_together(scene: _Scene, tiles: list[_ScoredTile]) -> WholeScene:
     placed = Grid(*scene.size, Affine(*transform), crs), truth, points, found
     files = np.unique(np.vstack([tile.files for tile in tiles]), axis=0)
     return WholeScene(
-        scene.path, *placed, scene.id, windows, scene.mosaic, ground, extents, cut, files
+        scene.path,
+        *placed,
+        scene.id,
+        windows,
+        scene.mosaic,
+        ground,
+        extents,
+        cut,
+        files,
+        tiles[0].kind,
     )
 
 

@@ -8,18 +8,20 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import shapely
 
-from mmext.geo.io.geometry import between_grids
+from mmext.geo.io.geometry import between_grids, polygonal
 from mmext.geo.io.grid import Grid
+from mmext.geo.stitching.footprints import Footprints
 from mmext.geo.stitching.merge import Detections, on_ground
 from mmext.geo.stitching.object_store import ObjectStore, SceneObjects
 from mmext.geo.stitching.seams import Borders, Sightings, groups, similarity_of
 from mmext.geo.targets.boxes import area, centres, iou, touching
-from mmext.geo.targets.masks import union
+from mmext.geo.targets.rotation import fitted_rectangles, rectangles
+from mmext.geo.targets.shapes import ShapeKind, bounds_of, or_boxes, shape_iou, union
 
 from .average_precision import GroundTruth
 
@@ -40,6 +42,7 @@ class WholeScene(NamedTuple):
     extents: np.ndarray
     cut: np.ndarray
     files: np.ndarray  # The frames of a surface's files. A lone scene has none.
+    kind: ShapeKind
 
 
 def _moved(boxes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
@@ -65,7 +68,7 @@ def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]
     """The groups of labels that are one object. Their boxes may reach beyond their scene."""
     seams, pairs = _Seams(borders), []
     rows = [seams.rows_near(number, scene.boxes) for number, scene in enumerate(labels)]
-    near = [Sightings(*(part[rows[n]] for part in scene)) for n, scene in enumerate(labels)]
+    near = [Sightings(*(part[rows[n]] for part in scene[:3])) for n, scene in enumerate(labels)]
     for one, others in enumerate(seams.near):
         for other in (other for other in others if other > one):
             boxes = _moved(near[other].boxes, seams.grids[other], seams.grids[one])
@@ -79,14 +82,48 @@ def same_labels(borders: Borders, labels: Sequence[Sightings]) -> list[list[Row]
     return [sorted(members[number] for number in group) for group in groups(links, marks)]
 
 
-def joined(scenes: Sequence[WholeScene], score_thr: float = 0) -> list[WholeScene]:
-    """Each object once, if on scored ground. The detections are ``predict``'s at ``score_thr``."""
+def joined(
+    scenes: Sequence[WholeScene], score_thr: float = 0, as_footprints: bool = False
+) -> list[WholeScene]:
+    """Each object once, if on scored ground. The detections are ``predict``'s at ``score_thr``.
+
+    Args:
+        as_footprints: A mask model's outlines are those of its map, and not its masks.
+    """
     borders = Borders([scene.grid for scene in scenes], [scene.mosaic for scene in scenes])
     seams, has_seams = _Seams(borders), any(borders.near)
     if has_seams:
         scenes = _join_found(_join_labels(scenes, borders), seams, score_thr)
     scenes = [_on_its_ground(scenes, number, seams.near[number]) for number in range(len(scenes))]
+    if scenes[0].kind == 'rotated':
+        scenes = list(map(_with_rectangles, scenes))
+    elif scenes[0].kind == 'outlines' and as_footprints:
+        scenes = _with_footprints(scenes, borders)
     return _by_their_labels(scenes, seams) if has_seams else scenes
+
+
+def _with_rectangles(scene: WholeScene) -> WholeScene:
+    true = rectangles(cast(np.ndarray, scene.truth.outlines))
+    found = fitted_rectangles(or_boxes(cast(np.ndarray, scene.found.outlines), scene.found.boxes))
+    return scene._replace(
+        truth=replace(scene.truth, boxes=bounds_of(true), outlines=true, areas=shapely.area(true)),
+        found=replace(scene.found, boxes=bounds_of(found), outlines=found),
+    )
+
+
+def _with_footprints(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeScene]:
+    with closing(sqlite3.connect(':memory:')) as file:
+        footprints = Footprints(file, borders)
+        for number, found in enumerate(scene.found for scene in scenes):
+            shapes = or_boxes(cast(np.ndarray, found.outlines), found.boxes)
+            footprints.add(number, shapes, found.labels, found.scores)
+        footprints.settle()
+        shapes = shapely.from_wkb(np.array([row[3] for row in footprints.rows()], object))
+    ends, new = np.cumsum([len(scene.found.scores) for scene in scenes]), []
+    for scene, own in zip(scenes, np.split(shapes, ends[:-1]), strict=True):
+        found = replace(scene.found, boxes=bounds_of(own), outlines=own)
+        new.append(scene._replace(found=found.take(shapely.is_geometry(own))))
+    return new
 
 
 def _on_its_ground(scenes: Sequence[WholeScene], number: int, near: list[int]) -> WholeScene:
@@ -133,9 +170,11 @@ def _join_labels(scenes: Sequence[WholeScene], borders: Borders) -> list[WholeSc
         # Parts that are each too small to count may together be enough.
         enough = shown.sum() * min(1, area(whole[None])[0] / max(area(boxes).sum(), 1e-9)) >= 1
         truth.boxes[best], truth.crowd[best] = whole, crowd.all() or not enough
-        if truth.masks is not None:
-            parts = [(scenes[n].truth.masks[r], scenes[n].grid) for n, r in group]  # type: ignore[index]
-            truth.masks[best] = union([mask.moved(source, grid) for mask, source in parts])
+        if truth.outlines is not None:
+            parts = (
+                _shapes_on(grid, scenes[n].truth.take(np.array([r])), scenes[n]) for n, r in group
+            )
+            truth.outlines[best] = union(np.hstack(list(parts)))
     return [
         scene._replace(truth=scene.truth.take(rows), centres=scene.centres[rows])
         for scene, rows in zip(new, kept, strict=True)
@@ -156,7 +195,7 @@ def _join_found(scenes: list[WholeScene], seams: _Seams, score_thr: float) -> li
             rows = seams.rows_near(number, found.boxes)
             kept[number][rows] = False
             rows = rows[cut[rows] | (found.scores[rows] >= np.float32(score_thr))]
-            at_seams = SceneObjects(found.take(rows), cut[rows], np.full(len(rows), None))
+            at_seams = SceneObjects(found.take(rows), cut[rows])
             object_store.add(number, at_seams)
             given += [(number, row) for row in rows.tolist()]
         objects = [[given[part.id] for part in parts] for parts in object_store.objects()]
@@ -166,15 +205,19 @@ def _join_found(scenes: list[WholeScene], seams: _Seams, score_thr: float) -> li
         if len(group) > 1:
             parts = [_found_on(grid, scenes[n], np.array([row])) for n, row in group]
             new[home].boxes[best] = _around(np.vstack([part.boxes for part in parts]))
-            if (masks := new[home].masks) is not None:
-                masks[best] = union([part.masks[0] for part in parts if part.masks is not None])
+            if (outlines := new[home].outlines) is not None:
+                outlines[best] = union(cast(np.ndarray, Detections.joined(parts).outlines))
     return [s._replace(found=f.take(rows)) for s, f, rows in zip(scenes, new, kept, strict=True)]
+
+
+def _shapes_on(grid: Grid, objects: GroundTruth | Detections, scene: WholeScene) -> np.ndarray:
+    return polygonal(between_grids(cast(np.ndarray, objects.outlines), scene.grid, grid))
 
 
 def _found_on(grid: Grid, scene: WholeScene, rows: np.ndarray) -> Detections:
     found = scene.found.take(rows)
-    if found.masks is not None:
-        found.masks = np.array([mask.moved(scene.grid, grid) for mask in found.masks], object)
+    if found.outlines is not None:
+        found.outlines = _shapes_on(grid, found, scene)
     return replace(found, boxes=_moved(found.boxes, scene.grid, grid))
 
 
@@ -194,7 +237,11 @@ def _by_their_labels(scenes: list[WholeScene], seams: _Seams) -> list[WholeScene
                 _moved(t.boxes, grid, scene.grid) for t, grid in zip(truths, grids, strict=True)
             ]
             labels = np.concatenate([truth.labels for truth in truths])
-            guess, real = _nearest(found, np.vstack(boxes), labels)
+            near = GroundTruth(np.vstack(boxes), labels, np.zeros(len(labels), bool))
+            if found.outlines is not None:
+                own = zip(truths, (number, *others), strict=True)
+                near.outlines = np.hstack([_shapes_on(scene.grid, t, scenes[n]) for t, n in own])
+            guess, real = _nearest(found, near)
             homes[guess] = owners[real]
         for home in {number, *homes.tolist()}:
             rows = np.flatnonzero(homes == home)
@@ -208,11 +255,14 @@ def _reach(boxes: np.ndarray) -> np.ndarray:
     return 2 * boxes - boxes[:, [2, 3, 0, 1]]
 
 
-def _nearest(found: Detections, boxes: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _nearest(found: Detections, truth: GroundTruth) -> np.ndarray:
     """Two rows: detections, and the label of its class that each overlaps most or is nearest."""
-    pairs = touching(found.boxes, _reach(boxes))
-    guess, real = pairs = pairs[:, found.labels[pairs[0]] == labels[pairs[1]]]
-    first, second = found.boxes[guess], boxes[real]
+    pairs = touching(found.boxes, _reach(truth.boxes))
+    guess, real = pairs = pairs[:, found.labels[pairs[0]] == truth.labels[pairs[1]]]
+    first, second = found.boxes[guess], truth.boxes[real]
+    overlap = iou(first, second)
+    if found.outlines is not None and truth.outlines is not None:
+        overlap = shape_iou(found.outlines[guess], truth.outlines[real])
     distances = np.linalg.norm(centres(first) - centres(second), axis=1)
-    order = np.lexsort((real, distances, -iou(first, second), guess))
+    order = np.lexsort((real, distances, -overlap, guess))
     return pairs[:, order[np.diff(guess[order], prepend=-1) > 0]]

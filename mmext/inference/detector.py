@@ -11,9 +11,16 @@ from mmengine.model import BaseModel
 
 from mmext.det.caps import Caps
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR, Threshold
-from mmext.geo.io.geometry import apply_affine, mask_outline
-from mmext.geo.stitching.merge import EDGE, as_detections, cut_by_scene, on_valid_pixels, reaching
+from mmext.geo.stitching.merge import (
+    EDGE,
+    as_detections,
+    cut_by_scene,
+    kind_of,
+    on_valid_pixels,
+    reaching,
+)
 from mmext.geo.stitching.tile_results import ROW, TileResults
+from mmext.geo.targets.shapes import or_boxes
 from mmext.geo.tiling.windows import Tiling
 
 from .request import PredictRequest
@@ -26,6 +33,7 @@ class Detector(TrainedModel):
     def __init__(self, request: PredictRequest) -> None:
         super().__init__(request)
         given, self._boxes_only = request.score_thr, request.boxes_only
+        self.is_rotated = vars(self.tiles.example)['box_type'] == 'rotated'
         self.validated = Threshold.of(dict(meta=self.meta))
         self.kept_threshold = self.validated if given is DEFAULT_SCORE_THR else None
         self.score_thr = float(self.kept_threshold.score_thr if self.kept_threshold else given)
@@ -35,8 +43,14 @@ class Detector(TrainedModel):
         return partial(Caps(replica, self.score_thr, is_scored=False).run, replica.test_step)
 
     def postprocess(self, samples: Iterable[tuple[int, DetDataSample]], tiling: Tiling) -> bytes:
-        rules = tiling, self.score_thr, not self._boxes_only
-        results = [_detections(sample, tile, *rules) for tile, sample in samples]
+        results = []
+        for tile, sample in samples:
+            if (kind_of(sample.pred_instances) == 'rotated') != self.is_rotated:
+                kind = 'upright' if self.is_rotated else 'rotated'
+                raise ValueError(
+                    f'the model gives {kind} boxes: set test_dataloader.dataset.box_type={kind!r}'
+                )
+            results.append(_detections(sample, tile, tiling, self.score_thr, not self._boxes_only))
         return TileResults.joined(results).to_bytes()
 
 
@@ -44,8 +58,8 @@ def _detections(
     sample: DetDataSample, tile: int, tiling: Tiling, score_thr: float, with_outlines: bool
 ) -> TileResults:
     """A weak detection is left out unless it could be part of a strong one."""
-    found, valid_bits = as_detections(sample.pred_instances), sample.get('valid_bits')
-    col, row, width, height = sample.window
+    found = as_detections(sample.pred_instances, sample.window, with_outlines)
+    (col, row, *_), valid_bits = sample.window, sample.get('valid_bits')
     boxes, is_strong = found.boxes, found.scores >= np.float32(score_thr)
     placed = boxes + np.tile((col, row), 2)
     cut = cut_by_scene(boxes, sample.window, sample.scene[1:], valid_bits)
@@ -58,12 +72,6 @@ def _detections(
     for name, column in dict(box=boxes, score=found.scores, label=found.labels, cut=cut).items():
         rows[name] = column[kept]
     rows['tile'] = tile
-    if with_outlines and 'masks' in sample.pred_instances:
-        needed = (is_strong | cut | reaching(boxes, (0, 0, width, height), EDGE + 1))[kept]
-        masks = sample.pred_instances.masks[kept[needed].tolist()].cpu().numpy()
-        shapes = np.array([mask_outline(mask) for mask in masks], object)
-        shapes = apply_affine(shapes, (1, 0, col, 0, 1, row))
-        outlines[needed] = np.where(
-            shapely.is_empty(shapes), np.array(None), shapely.to_wkb(shapely.buffer(shapes, 0))
-        )
+    if found.outlines is not None:
+        outlines[:] = shapely.to_wkb(or_boxes(found.outlines[kept], placed[kept]))
     return TileResults(rows, outlines)

@@ -1,26 +1,31 @@
 """Makes a map of a detector's results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+
+import shapely
 
 from mmext.core.log import get_logger
 from mmext.evaluation.threshold import LEAST_LEARNED
 from mmext.geo.io.scene import Scene
-from mmext.geo.stitching.features import Features, features
+from mmext.geo.stitching.features import Features, as_footprints, features, shapes_of
+from mmext.geo.stitching.footprints import Footprints
 from mmext.geo.stitching.mosaics import mosaics
-from mmext.geo.stitching.object_store import ObjectStore, Part, SceneObjects
+from mmext.geo.stitching.object_store import ObjectStore, SceneObjects
 from mmext.geo.stitching.seams import Borders
 from mmext.geo.stitching.tile_results import TileResults, merge_in_bands
+from mmext.geo.targets.rotation import fitted_rectangles
 from mmext.geo.writers.geotiff import SUFFIXES
 from mmext.geo.writers.output import Output
-from mmext.geo.writers.table import DETECTIONS
+from mmext.geo.writers.table import DETECTIONS, ROTATED
 
 from .detector import Detector
 from .map_maker import Draft, MapMaker, SceneResults
 from .map_picture import draw_objects
 from .request import PredictRequest
 from .tasks import PlannedScene, connect
+from .tile_source import loader_options
 
 
 class ObjectMap(MapMaker[Detector]):
@@ -32,7 +37,9 @@ class ObjectMap(MapMaker[Detector]):
                 f'its objects to {request.output.with_suffix(".gpkg")}, or train a model with '
                 '`mmext init --task segment`'
             )
-        self._output = Output(request.output, request.format, request.points, DETECTIONS)
+        is_rotated = loader_options(request.config)[1].get('box_type') == 'rotated'
+        schema = ROTATED if is_rotated and not request.boxes_only else DETECTIONS
+        self._output = Output(request.output, request.format, request.points, schema)
         self.is_by_file |= self._output.is_by_scene
 
     def misfits(self, files: Sequence[Scene]) -> dict[Scene, ValueError]:
@@ -56,20 +63,16 @@ class ObjectMap(MapMaker[Detector]):
 
     def write(self, scratch: Path, results: SceneResults) -> Draft:
         """The writer draws each result through the merge as it needs it."""
-        arriving = self._bands(results)
-        with self._object_store(scratch, self._borders()) as store:
-            path, count = self._output.write(
-                lambda: self._features(store.objects(arriving)), scratch
-            )
+        with self._features(scratch, self._borders(), self._bands(results)) as found:
+            path, count = self._output.write(found, scratch)
         return Draft([path], count, f'Wrote {count} detections to {self._request.output}')
 
     def put_in_place(self, draft: Draft) -> None:
         self._output.put_in_place(draft.paths[0])
 
     def draw(self, picture: Path, scratch: Path) -> None:
-        scenes, classes = self._scenes, self._detector.classes
-        with self._object_store(scratch, None) as store:
-            draw_objects(lambda: self._features(store.objects()), scenes, classes, picture)
+        with self._features(scratch, None) as found:
+            draw_objects(found, self._scenes, self._detector.classes, picture)
 
     def _borders(self) -> Borders | None:
         if self.is_by_file:
@@ -85,11 +88,25 @@ class ObjectMap(MapMaker[Detector]):
                 yield number, band
 
     @contextmanager
-    def _object_store(self, scratch: Path, borders: Borders | None) -> Iterator[ObjectStore]:
+    def _features(
+        self,
+        scratch: Path,
+        borders: Borders | None,
+        arriving: Iterable[tuple[int, SceneObjects]] = (),
+    ) -> Iterator[Callable[[], Iterator[Features]]]:
+        """What gives the features, and may be called again. They stay in ``scratch``."""
+
+        def found() -> Iterator[Features]:
+            batches = shapes_of(store.objects(arriving), self._scenes, self._areas)
+            if self._detector.is_rotated:
+                around = shapely.envelope if self._request.boxes_only else fitted_rectangles
+                batches = (batch._replace(shapes=around(batch.shapes)) for batch in batches)
+            elif not self._output.is_by_scene:  # COCO's results are the model's own masks.
+                batches = as_footprints(batches, Footprints(file, borders))
+            return features(batches, self._scenes)
+
         with closing(connect(scratch / 'objects.sqlite')) as file:
-            yield ObjectStore(file, borders, self._detector.score_thr)
+            store = ObjectStore(file, borders, self._detector.score_thr)
+            yield found
             if self._request.picture:
                 file.commit()
-
-    def _features(self, objects: Iterator[list[Part]]) -> Iterator[Features]:
-        return features(objects, self._scenes, self._areas)

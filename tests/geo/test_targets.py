@@ -1,26 +1,21 @@
 import numpy as np
 import pytest
-import torch
-from mmengine.registry import init_default_scope
-from mmengine.structures import InstanceData
+import shapely
 from pycocotools import mask as coco_mask
 
-import mmext
 from mmext.geo.targets.rle import rle_pixels
-from tests.support.scenes import PIPELINE, tiles, write_scene
+from mmext.geo.targets.rotation import corners_around
+from tests.support.spots import slanted
 
 
-@pytest.mark.parametrize('count', [0, 4])
-@pytest.mark.parametrize('metric', ['SceneCocoMetric', 'SceneF1Metric'])
-def test_rotated_boxes_are_not_taken_for_upright_ones(tmp_path, metric, count):
-    init_default_scope('mmdet')
-    write_scene(tmp_path / 'a.tif', 64, 64)
-    sample = tiles(tmp_path, test_mode=True, pipeline=PIPELINE)[0]['data_samples']
-    sample.pred_instances = InstanceData(
-        bboxes=torch.rand(count, 5), scores=torch.ones(count), labels=torch.zeros(count, dtype=int)
-    )
-    with pytest.raises(ValueError, match='boxes of 5 numbers'):
-        getattr(mmext, metric)().process(None, [sample.to_dict()])
+@pytest.mark.parametrize('degrees', [20, 45, 70, 110, 160])
+def test_the_box_of_a_cut_object_lies_along_the_object(degrees):
+    """The smallest box around such a corner may just as well lie along the tile's edge."""
+    part = slanted(0, 50, 30, 28, degrees) & shapely.box(0, 0, 100, 100)
+    corners = np.reshape(corners_around([shapely.get_coordinates(part).ravel()], 100, 100), (4, 2))
+    across, down = corners[1] - corners[0]
+    assert np.degrees(np.arctan2(down, across)) % 90 == pytest.approx(degrees % 90, abs=0.01)
+    assert shapely.Polygon(corners).buffer(0.01).covers(part)
 
 
 @pytest.mark.parametrize('share', [0, 0.02, 0.5, 1])

@@ -53,7 +53,8 @@ def test_features_are_in_the_draft_before_the_last_scene_is_run(tmp_path, strips
 
     monkeypatch.setattr(pyogrio.raw, 'write', write_and_tell)
     monkeypatch.setattr(Replicas, '_do', do_the_last_later)
-    shapes = predict(tmp_path, scene='in', **APART)[0]
+    # Outlines wait for the last scene, which may have a stronger neighbour.
+    shapes = predict(tmp_path, scene='in', boxes_only=True, **APART)[0]
     assert sorted(in_pixels(shapes)) == sorted(map(list, TREES))
 
 
@@ -69,7 +70,7 @@ def test_no_object_is_given_before_its_last_part_has_come(seed):
             boxes = boxes[(boxes[:, 2:] - boxes[:, :2] > 2).all(axis=1)]
             found = Detections(boxes, rng.random(len(boxes)), np.zeros(len(boxes), int))
             cut = (abs(boxes - 50) == 50).any(axis=1)
-            arriving.append((scene, SceneObjects(found, cut, np.full(len(cut), None))))
+            arriving.append((scene, SceneObjects(found, cut)))
     grids = [Grid(100, 100, TRANSFORM * Affine.translation(*corner), CRS) for corner in corners]
     with closing(sqlite3.connect(':memory:')) as file:
         store, rest = ObjectStore(file, Borders(grids), 0.3), iter(arriving)

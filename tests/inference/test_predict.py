@@ -103,8 +103,8 @@ def test_predict_command(trained, tmp_path, capsys):
     write_scene(tmp_path / 'plain.png', driver='PNG', crs=None, transform=None)
     with pytest.raises(ValueError, match=r'plain\.png has no CRS.*\.gpkg'):
         mmext.predict_scenes(config, checkpoint, tmp_path / 'plain.png', tmp_path / 'x.geojson')
-    with pytest.raises(ValueError, match=r'x\.shp must end in one of'):
-        mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.shp')
+    with pytest.raises(ValueError, match=r'x\.kml must end in one of'):
+        mmext.predict_scenes(config, checkpoint, scenes, tmp_path / 'x.kml')
 
 
 def test_training_leaves_its_imagery_in_the_checkpoint(trained):

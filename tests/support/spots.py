@@ -10,6 +10,7 @@ from mmengine.model import BaseModel
 from mmengine.registry import MODELS
 from mmengine.structures import InstanceData
 from rasterio import Affine
+from rasterio.features import rasterize
 
 import mmext
 from mmext.geo.io.geometry import apply_affine
@@ -34,6 +35,54 @@ class BrightSpots(BaseModel):
                 masks=torch.tensor(masks),
             ).to(image.device)
         return data_samples
+
+
+@MODELS.register_module(force=True)
+class GreyShapes(BaseModel):
+    """Each value above 100 is an object, so objects may touch. Its score is that value over 255.
+
+    Args:
+        blind: Values that tiles miss: the first in the tiles at column 0, the second in the others.
+    """
+
+    def __init__(self, rotated=False, grown=0, blind=(0, 0)):
+        super().__init__()
+        self.rotated, self.grown, self.blind = rotated, grown, blind
+
+    def forward(self, inputs, data_samples, mode):
+        for image, sample in zip(inputs, data_samples, strict=True):
+            grey = image[0].cpu().numpy()
+            values = np.setdiff1d(grey[grey > 100], self.blind[bool(sample.window[0])])
+            masks = (grey == values[:, None, None]).astype(np.uint8)
+            for mask in masks:
+                mask[:] = cv2.dilate(mask, np.ones((2 * self.grown + 1,) * 2))
+            boxes = np.reshape([*map(self._box, masks)], (-1, 4 + self.rotated))
+            sample.pred_instances = InstanceData(
+                bboxes=torch.tensor(boxes).float(),
+                scores=torch.tensor(values / 255).float(),
+                labels=torch.zeros(len(values), dtype=torch.long),
+                **{} if self.rotated else dict(masks=torch.tensor(masks > 0)),
+            )
+        return data_samples
+
+    def _box(self, mask):
+        if self.rotated:
+            centre, sides, degrees = cv2.minAreaRect(cv2.findNonZero(mask).astype(np.float32) + 0.5)
+            return *centre, *sides, np.radians(degrees)
+        x, y, width, height = cv2.boundingRect(mask)
+        return x, y, x + width, y + height
+
+
+def drawn(shapes, width=192, height=128):
+    """The pixels of a scene for ``GreyShapes``, in which the first shape has the highest score."""
+    greys = ((shape, 250 - 5 * number) for number, shape in enumerate(shapes))
+    return rasterize(greys, (height, width), fill=1, dtype='uint8')[..., None]
+
+
+def slanted(x, y, length, width, degrees):
+    """Turned clockwise on the screen."""
+    upright = shapely.box(x - length / 2, y - width / 2, x + length / 2, y + width / 2)
+    return shapely.affinity.rotate(upright, degrees)
 
 
 def config_for(root, **options):

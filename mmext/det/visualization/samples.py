@@ -4,18 +4,21 @@ import os
 from collections.abc import Iterable
 
 import numpy as np
+import shapely
 from matplotlib.axes import Axes
-from matplotlib.patches import Rectangle
+from matplotlib.patches import Polygon
 from mmdet.structures.bbox import get_box_tensor
 from mmengine.dataset import BaseDataset
 
 from mmext.adapter.pictures import class_key, colour, metainfo_of, sample_panels, save
+from mmext.geo.targets.rotation import rotated_shapes
 
 
-def outline(axes: Axes, boxes: np.ndarray, colours: Iterable[str], style: str = '-') -> None:
-    for (x0, y0, x1, y1), edge in zip(boxes, colours, strict=True):
+def outline(axes: Axes, shapes: np.ndarray, colours: Iterable[str], style: str = '-') -> None:
+    for shape, edge in zip(shapes, colours, strict=True):
         look = dict(fill=False, edgecolor=edge, linestyle=style, linewidth=0.9)
-        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, **look))
+        for ring in shapely.get_rings(shapely.get_parts(shape)):
+            axes.add_patch(Polygon(shapely.get_coordinates(ring), **look))
 
 
 def draw_samples(
@@ -29,7 +32,8 @@ def draw_samples(
             if len(instances):
                 shown += instances.labels.tolist()
                 boxes = get_box_tensor(instances.bboxes).numpy()
-                outline(axes, boxes, map(colour, instances.labels.tolist()), style)
+                shapes = shapely.box(*boxes.T) if boxes.shape[1] == 4 else rotated_shapes(boxes)
+                outline(axes, shapes, map(colour, instances.labels.tolist()), style)
                 masks = instances.masks.to_ndarray() if 'masks' in instances else ()
                 for mask, label in zip(masks, instances.labels.tolist(), strict=False):
                     if mask.any():

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, groupby, islice
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +16,9 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.io.surface import pieces_of
 from mmext.geo.targets.boxes import centres
 
+from .footprints import Footprints
 from .merge import on_ground
-from .object_store import Part, part_boxes
+from .object_store import Part, part_boxes, part_shapes
 from .regions import regions
 from .sheets import MapSheet
 from .tile_votes import Block
@@ -35,19 +37,28 @@ class Features(NamedTuple):
     are_outlines: bool
 
 
-def features(
+class SceneShapes(NamedTuple):
+    """Some objects of one scene, in its pixels."""
+
+    scene: int
+    shapes: np.ndarray
+    labels: np.ndarray
+    scores: np.ndarray
+    are_outlines: bool
+
+
+def shapes_of(
     objects: Iterable[list[Part]], scenes: Sequence[Scene], areas: Sequence[shapely.Geometry | None]
-) -> Iterator[Features]:
+) -> Iterator[SceneShapes]:
     """An object goes to the scene of its best part. ``areas`` has each scene's share of the aoi."""
     remaining = iter(objects)
-    finder = lru_cache(maxsize=8)(lambda number: _FileFinder.of(scenes[number]))
     while some := list(islice(remaining, _AT_A_TIME)):
         by_scene = defaultdict(list)
         for parts in some:
             by_scene[parts[0].scene].append(parts)
         for number, group in sorted(by_scene.items()):
             best = [parts[0] for parts in group]
-            shapes = _shapes(best)
+            shapes = part_shapes(best)
             for row, parts in enumerate(group):
                 if len(parts) > 1:
                     shapes[row] = _joined(parts, scenes)
@@ -56,9 +67,31 @@ def features(
                 continue
             labels = np.array([part.label for part in best])[kept]
             scores = np.array([part.score for part in best])[kept]
-            are_outlines = any(part.outline for part in best)
-            files = finder(number).at(shapely.points(centres(shapely.bounds(shapes[kept]))))
-            yield Features(scenes[number].grid, files, shapes[kept], labels, scores, are_outlines)
+            yield SceneShapes(number, shapes[kept], labels, scores, any(p.outline for p in best))
+
+
+def as_footprints(batches: Iterator[SceneShapes], kept: Footprints) -> Iterator[SceneShapes]:
+    """Boxes pass at once. Outlines wait for the last, unless ``kept`` has them from an earlier pass."""
+    if not kept:
+        first = list(islice(batches, 1))
+        if not (first and first[0].are_outlines):
+            yield from chain(first, batches)
+            return
+        for batch in chain(first, batches):
+            kept.add(*batch[:4])
+        kept.settle()
+    for scene, rows in groupby((row for row in kept.rows() if row[3]), itemgetter(0)):
+        while some := list(islice(rows, _AT_A_TIME)):
+            _, labels, scores, outlines = np.array(some, object).T
+            shapes = shapely.from_wkb(outlines)
+            yield SceneShapes(scene, shapes, labels.astype(int), scores.astype(float), True)
+
+
+def features(batches: Iterable[SceneShapes], scenes: Sequence[Scene]) -> Iterator[Features]:
+    finder = lru_cache(maxsize=8)(lambda number: _FileFinder.of(scenes[number]))
+    for number, shapes, labels, scores, are_outlines in batches:
+        files = finder(number).at(shapely.points(centres(shapely.bounds(shapes))))
+        yield Features(scenes[number].grid, files, shapes, labels, scores, are_outlines)
 
 
 def region_features(
@@ -93,14 +126,9 @@ class _FileFinder:
         return [self._files[number] for number in numbers[firsts].tolist()]
 
 
-def _shapes(parts: list[Part]) -> np.ndarray:
-    outlines = shapely.from_wkb(np.array([part.outline for part in parts], object))
-    return np.where(shapely.is_geometry(outlines), outlines, shapely.box(*part_boxes(parts).T))
-
-
 def _joined(parts: list[Part], scenes: Sequence[Scene]) -> shapely.Geometry:
     home = scenes[parts[0].scene].grid
-    pieces = np.hstack([between_grids(_shapes([p]), scenes[p.scene].grid, home) for p in parts])
+    pieces = np.hstack([between_grids(part_shapes([p]), scenes[p.scene].grid, home) for p in parts])
     if any(part.outline for part in parts):
         return shapely.union_all(polygonal(pieces))
     return shapely.box(*shapely.total_bounds(pieces))

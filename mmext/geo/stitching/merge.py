@@ -15,7 +15,17 @@ import numpy as np
 import shapely
 
 from mmext.geo.targets.boxes import area, centres, containing, intersection, touching
-from mmext.geo.targets.masks import boxes_of, predicted_masks
+from mmext.geo.targets.rotation import rotated_shapes
+from mmext.geo.targets.shapes import (
+    ShapeKind,
+    bounds_of,
+    or_boxes,
+    seam_agreement,
+    shape_iou,
+    shared_area,
+    traced_masks,
+    union,
+)
 
 # A box this close, in pixels, to a tile's edge inside the scene may have been cut by it.
 EDGE = 3
@@ -25,6 +35,7 @@ _SAME_IOU = 0.5
 _SAME_COVER = 0.7
 _ROUNDS = (0.85, 0.7, _SAME_IOU)  # The least IoU of each round. A last round links cut boxes.
 _LEAST_VALID = 0.2  # Models see objects in the black just beyond a scene's edge.
+_LEAST_AREA = 1e-3
 _OUTWARD = np.array([-1, -1, 1, 1])
 
 
@@ -33,7 +44,7 @@ class Detections:
     boxes: np.ndarray  # The upright bounds of each, whatever its shape.
     scores: np.ndarray
     labels: np.ndarray
-    masks: np.ndarray | None = None  # A ``Mask`` for each, in the scene's pixels.
+    outlines: np.ndarray | None = None  # Of masks or rotated boxes, always in the scene's pixels.
 
     @classmethod
     def joined(cls, parts: list['Detections']) -> 'Detections':
@@ -41,8 +52,8 @@ class Detections:
         return cls(*(np.concatenate(arrays) for arrays in columns if arrays[0] is not None))
 
     def take(self, rows: np.ndarray) -> 'Detections':
-        masks = None if self.masks is None else self.masks[rows]
-        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], masks)
+        outlines = None if self.outlines is None else self.outlines[rows]
+        return Detections(self.boxes[rows], self.scores[rows], self.labels[rows], outlines)
 
 
 class Merged(NamedTuple):
@@ -56,20 +67,24 @@ class Merged(NamedTuple):
 def merge_tiles(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, int]) -> Merged:
     """Merges each tile's window and detections, in tile pixels, into objects in scene pixels.
 
-    An object's box is its best box that no tile's edge cuts, or else the union of its parts. Two
+    An object is its best detection that no tile's edge cuts, or else the union of its parts. Two
     detections of one tile are never merged, since the detector's NMS has kept both.
     """
     counts = [len(found.scores) for _, found in tiles]
     frames = np.array([window for window, _ in tiles], float)
     frames[:, 2:] += frames[:, :2]
     tile_of = np.repeat(np.arange(len(tiles)), counts)
-    boxes = np.concatenate([found.boxes for _, found in tiles]) + np.tile(frames[tile_of, :2], 2)
-    scores = np.concatenate([found.scores for _, found in tiles])
-    labels = np.concatenate([found.labels for _, found in tiles])
+    boxes, scores, labels, outlines = vars(
+        Detections.joined([found for _, found in tiles])
+    ).values()
+    boxes = boxes + np.tile(frames[tile_of, :2], 2)
     inner_edges = (frames != (0, 0, *scene_size))[tile_of]
     cut = (inner_edges & ((frames[tile_of] - boxes) * _OUTWARD <= EDGE)).any(axis=1)
 
-    leader = leaders(boxes, labels, cut, tile_of, frames)
+    if outlines is None:
+        leader = leaders(boxes, labels, cut, tile_of, frames)
+    else:
+        leader = _leaders_by_shape(or_boxes(outlines, boxes), labels, cut, tile_of, frames)
     # Each object's best box comes first. If that is cut, all its boxes are, and all are kept.
     order = np.lexsort((-area(boxes), -scores, cut, leader))
     is_best = np.diff(leader[order], prepend=-1) > 0
@@ -80,7 +95,20 @@ def merge_tiles(tiles: list[tuple[tuple, Detections]], scene_size: tuple[int, in
     found = Detections(np.hstack([low, high]), scores[parts[starts]], labels[parts[starts]])
     listed = parts.tolist()
     members = [listed[start:end] for start, end in pairwise([*starts.tolist(), len(parts)])]
+    if outlines is not None:
+        found.outlines = outlines[parts[starts]]
+        for row, group in ((row, group) for row, group in enumerate(members) if len(group) > 1):
+            found.outlines[row] = _pieced(outlines[group], frames[tile_of[group]])
     return Merged(found, members, np.unique(leader, return_inverse=True)[1])
+
+
+def _pieced(outlines: np.ndarray, frames: np.ndarray) -> shapely.Geometry:
+    """A smaller part adds only what the tiles of the larger did not show. A tip's shape is vague."""
+    order = np.argsort(-np.nan_to_num(shapely.area(outlines)), kind='stable')
+    parts, shown = outlines[order], shapely.box(*(frames[order] - _OUTWARD * 2 * EDGE).T)
+    for number, frame in enumerate(shown[:-1], 1):
+        parts[number:] = shapely.difference(parts[number:], frame)
+    return union(parts)
 
 
 @dataclass
@@ -124,6 +152,39 @@ def leaders(
         candidates = candidates.where(seen.take(seen.searchsorted(wanted), mode='clip') != wanted)
     leader[near] = near[objects.leader]
     return leader
+
+
+def _leaders_by_shape(
+    shapes: np.ndarray, labels: np.ndarray, cut: np.ndarray, tile_of: np.ndarray, frames: np.ndarray
+) -> np.ndarray:
+    """Like ``leaders``. Two slanted ships at a quay have much the same upright bounds."""
+    boxes, areas = bounds_of(shapes), shapely.area(shapes)
+    one, other = pairs = touching(boxes + _OUTWARD * 2 * EDGE, boxes)
+    is_cut = cut[one] | cut[other]
+    most_shared = area(intersection(boxes[one], boxes[other]))
+    may_agree = is_cut | (most_shared >= _SAME_IOU * areas[pairs].max(axis=0))
+    pairs = pairs[:, may_agree & (tile_of[one] < tile_of[other]) & (labels[one] == labels[other])]
+    pairs = pairs[:, areas[pairs].min(axis=0) > 0]
+
+    common, both, cuts = intersection(*frames[tile_of[pairs]]), shapes[pairs], cut[pairs]
+    sides = np.sort(common[:, 2:] - common[:, :2], axis=1)
+    at_seam = (sides[:, 0] < 2 * EDGE) & (sides[:, 1] >= 2 * EDGE) & cuts.all(axis=0)
+    meet, similarity = shapely.intersects(*both), np.zeros(len(common))
+    whole = meet & ~cuts.any(axis=0)
+    similarity[whole] = shape_iou(*both[:, whole])
+    similarity[at_seam] = seam_agreement(*both[:, at_seam])[0]
+    partly = meet & ~whole & ~at_seam & (sides[:, 0] > 0)
+    in_common = shapely.intersection(both[:, partly], shapely.box(*common[partly].T))
+    shared = shared_area(*in_common)
+    similarity[partly] = shared / np.maximum(shapely.area(in_common).sum(axis=0) - shared, 1e-9)
+    cover = np.zeros(len(common))
+    cover[partly] = (cuts[:, partly] * shared / areas[pairs[:, partly]]).max(axis=0, initial=0)
+
+    rank = np.select([similarity >= _SAME_IOU, cover >= _SAME_COVER], [1 + similarity, cover], 0)
+    order = np.lexsort((*pairs[::-1], -rank))
+    objects = _Objects(tile_of)
+    objects.join(*pairs[:, order[rank[order] > 0]])
+    return objects.leader
 
 
 def _candidates(
@@ -223,18 +284,33 @@ class _Objects:
         self.leader[involved] = list(leader.values())
 
 
-def as_detections(instances: Mapping) -> Detections:
-    """From mmdet's ``pred_instances``."""
-    if (numbers := instances['bboxes'].shape[-1]) != 4:
-        raise ValueError(
-            f'the model gives boxes of {numbers} numbers, as rotated ones are, and mmext would '
-            'take them for upright boxes: use a model of upright boxes, or of masks'
-        )
+def kind_of(instances: Mapping) -> ShapeKind:
+    """Of mmdet's ``pred_instances``."""
+    if instances['bboxes'].shape[-1] != 4:
+        return 'rotated'
+    return 'outlines' if 'masks' in instances else 'boxes'
+
+
+def as_detections(instances: Mapping, window: Sequence[int], traces: bool = True) -> Detections:
+    """From the ``pred_instances`` of a tile. Its masks become outlines if ``traces`` is set."""
+    tensor = getattr(instances['bboxes'], 'tensor', instances['bboxes'])
     # Copy them: small tensors kept among a model's large ones stop the heap from shrinking.
-    boxes, scores, labels = (instances[key].tolist() for key in ('bboxes', 'scores', 'labels'))
-    if 'masks' in instances and not np.any(boxes):  # SOLO's boxes are all 0.
-        boxes = boxes_of(predicted_masks(instances['masks'], 0, 0))
-    return Detections(np.reshape(boxes, (-1, 4)), np.array(scores), np.array(labels, int))
+    boxes = np.reshape(tensor.tolist(), tuple(tensor.shape))
+    scores, labels = (instances[key].tolist() for key in ('scores', 'labels'))
+    kind, origin, outlines = kind_of(instances), np.array(window[:2]), None
+    lacks_boxes = kind == 'outlines' and not boxes.any()  # SOLO's are all 0.
+    if kind == 'rotated':
+        outlines = shapely.transform(rotated_shapes(boxes), lambda xy: xy + origin)
+    elif lacks_boxes or (kind == 'outlines' and traces):
+        outlines = traced_masks(instances['masks'], *window[:2])
+    if outlines is not None and (lacks_boxes or kind == 'rotated'):
+        boxes = np.nan_to_num(shapely.bounds(outlines).reshape(-1, 4) - np.tile(origin, 2))
+    is_wanted = traces or kind == 'rotated'
+    found = Detections(
+        boxes, np.array(scores), np.array(labels, int), outlines if is_wanted else None
+    )
+    # A rotated box without an area has no direction either.
+    return found.take(shapely.area(outlines) > _LEAST_AREA) if kind == 'rotated' else found
 
 
 def on_valid_pixels(found: Detections, valid_bits: np.ndarray | None) -> np.ndarray:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 import shapely
 
-from mmext.geo.io.geometry import between_grids, moved
+from mmext.geo.io.geometry import between_grids, moved, polygonal
+from mmext.geo.targets.shapes import or_boxes
 
 from .merge import Detections
 from .seams import GAP, Borders, Sightings, groups, similarity_of
@@ -39,7 +40,6 @@ class SceneObjects(NamedTuple):
 
     found: Detections
     cut: np.ndarray  # Another scene may show more of it.
-    outlines: np.ndarray  # As WKB, or None.
 
 
 class Part(NamedTuple):
@@ -64,9 +64,14 @@ def part_boxes(parts: list[Part]) -> np.ndarray:
     return np.fromiter(chain.from_iterable(map(_BOX, parts)), float).reshape(-1, 4)
 
 
-def _sightings(parts: list[Part], boxes: np.ndarray) -> Sightings:
+def part_shapes(parts: list[Part]) -> np.ndarray:
+    outlines = shapely.from_wkb(np.array([part.outline for part in parts], object))
+    return or_boxes(outlines, part_boxes(parts))
+
+
+def _sightings(parts: list[Part], boxes: np.ndarray, shapes: np.ndarray | None) -> Sightings:
     labels, cut = np.array([(part.label, part.cut) for part in parts]).T
-    return Sightings(boxes, labels, cut > 0)
+    return Sightings(boxes, labels, cut > 0, shapes)
 
 
 class ObjectStore:
@@ -81,7 +86,10 @@ class ObjectStore:
 
     def add(self, scene: int, band: SceneObjects) -> None:
         """The scenes come in their order."""
-        borders, (found, cut, outlines) = self._borders, band
+        borders, (found, cut) = self._borders, band
+        outlines = (
+            np.full(len(cut), None) if found.outlines is None else shapely.to_wkb(found.outlines)
+        )
         place, is_near = borders.place_of[scene] if borders else 0, np.zeros(len(cut), bool)
         if borders and borders.near[place]:
             is_near = shapely.intersects(borders.shared(place), shapely.box(*found.boxes.T))
@@ -128,7 +136,8 @@ class ObjectStore:
     def _link(self, new: list[Part], place: int, borders: Borders) -> None:
         scene, new_boxes = new[0].scene, part_boxes(new)
         around = shapely.box(*new_boxes[:, :2].min(0) - GAP, *new_boxes[:, 2:].max(0) + GAP)
-        old, old_boxes = list[Part](), []
+        old, old_boxes, old_shapes = list[Part](), [], []
+        has_shapes = any(part.outline for part in new)
         earlier = (other for other in borders.near[place] if other in self._tallest)
         for other in (other for other in earlier if place in borders.reaching(other)):
             ours, theirs = borders.grids[place], borders.grids[other]
@@ -136,10 +145,14 @@ class ObjectStore:
             old += parts
             boxes = shapely.box(*part_boxes(parts).T)
             old_boxes.append(shapely.bounds(between_grids(boxes, theirs, ours)))
+            if has_shapes:
+                old_shapes.append(polygonal(between_grids(part_shapes(parts), theirs, ours)))
         if not old:
             return
-        sightings = _sightings(new, new_boxes), _sightings(old, np.vstack(old_boxes))
-        news, olds, similarity = similarity_of(*sightings)
+        news, olds, similarity = similarity_of(
+            _sightings(new, new_boxes, part_shapes(new) if has_shapes else None),
+            _sightings(old, np.vstack(old_boxes), np.hstack(old_shapes) if has_shapes else None),
+        )
         pairs = np.column_stack([news, olds])[np.lexsort((olds, news, -similarity))]
         # Two objects of one scene stay two. So do two that earlier scenes have shown whole.
         marks = defaultdict(set, {part.object: {scene} for part in new})

@@ -11,12 +11,14 @@ import shapely
 from mmext.geo.io.geometry import moved, neighbours, whole
 from mmext.geo.io.grid import Grid
 from mmext.geo.targets.boxes import area, intersection, touching
+from mmext.geo.targets.shapes import seam_agreement, shared_area
 
 from .merge import EDGE
 
 # Lower than for tiles, since two scenes differ in their light and by a pixel or two in their place.
 _WHOLE_IOU = 0.3
 _PART_IOU, _PART_COVER = 0.5, 0.7
+_NOTCH = 0.3  # A part's share in the other's convex hull. A square in a corner has 0.5.
 GAP = 2 * EDGE  # Between two parts of an object, each of which ends short of the seam.
 
 
@@ -69,6 +71,7 @@ class Sightings(NamedTuple):
     boxes: np.ndarray
     labels: np.ndarray
     cut: np.ndarray
+    shapes: np.ndarray | None = None  # Are compared instead of the boxes.
 
 
 def similarity_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -76,21 +79,31 @@ def similarity_of(new: Sightings, old: Sightings) -> tuple[np.ndarray, np.ndarra
     pairs = touching(new.boxes + np.array([-1, -1, 1, 1]) * GAP, old.boxes)
     one, other = pairs[:, new.labels[pairs[0]] == old.labels[pairs[1]]]
     first, second, cuts = new.boxes[one], old.boxes[other], np.array([new.cut[one], old.cut[other]])
-    common = intersection(first, second)
-    shared, areas = area(common), np.array([area(first), area(second)]).clip(1e-9)
+    if new.shapes is None or old.shapes is None:
+        common = intersection(first, second)
+        shared, areas = area(common), np.array([area(first), area(second)]).clip(1e-9)
+        # Two parts that only meet: along the seam, the shorter must lie beside the longer.
+        sides = np.array([first[:, 2:] - first[:, :2], second[:, 2:] - second[:, :2]]).clip(1e-9)
+        along = common[:, 2:] - common[:, :2]
+        meet = (along / sides.min(axis=0)).max(axis=1, initial=0) >= _PART_COVER
+        aligned = (along / (sides.sum(axis=0) - along)).max(axis=1, initial=0)
+    else:
+        both = np.array([new.shapes[one], old.shapes[other]])
+        shared, areas = shared_area(*both), np.nan_to_num(shapely.area(both)).clip(1e-9)
+        aligned, meet = np.zeros(len(one)), cuts.all(axis=0) & (shapely.distance(*both) <= GAP)
+        aligned[meet], beside = seam_agreement(*both[:, meet])
+        # Where a seam turns a corner, one part fills a notch in the other.
+        in_hulls = shared_area(both[:, meet], shapely.convex_hull(both[::-1, meet]))
+        notch = ((in_hulls - shared[meet]) / areas[:, meet]).max(axis=0, initial=0)
+        aligned[meet] = np.maximum(aligned[meet], notch)
+        meet[meet] = (beside >= _PART_COVER) | (notch >= _NOTCH)
     iou = shared / (areas.sum(axis=0) - shared)
     cover = (cuts * shared / areas).max(axis=0, initial=0)
-
-    # Two parts that only meet: along the seam, the shorter must lie beside the longer.
-    sides = np.array([first[:, 2:] - first[:, :2], second[:, 2:] - second[:, :2]]).clip(1e-9)
-    along = common[:, 2:] - common[:, :2]
-    beside = (along / sides.min(axis=0)).max(axis=1, initial=0)
-    aligned = (along / (sides.sum(axis=0) - along)).max(axis=1, initial=0)
 
     rules = [
         iou >= np.where(cuts.any(axis=0), _PART_IOU, _WHOLE_IOU),
         cover >= _PART_COVER,
-        cuts.all(axis=0) & (beside >= _PART_COVER),
+        cuts.all(axis=0) & meet,
     ]
     similarity = np.select(rules, [2 + iou, 1 + cover, aligned], 0)
     return one[similarity > 0], other[similarity > 0], similarity[similarity > 0]

@@ -77,10 +77,11 @@ def _settle(
     rows = results.rows
     numbers, starts, tile_of = np.unique(rows['tile'], return_index=True, return_inverse=True)
     windows = tiling.windows(numbers)
-    tiles = [
-        (window, Detections(part['box'].astype(float), part['score'].astype(float), part['label']))
-        for window, part in zip(windows.tolist(), np.split(rows, starts[1:]), strict=True)
-    ]
+    boxes, scores = (rows[name].astype(float) for name in ('box', 'score'))
+    shapes = shapely.from_wkb(results.outlines) if any(results.outlines) else None
+    seen = Detections(boxes, scores, rows['label'], shapes)
+    runs = np.split(np.arange(len(rows)), starts[1:])
+    tiles = [(window, seen.take(run)) for window, run in zip(windows.tolist(), runs, strict=True)]
     size = tiling.cols[-1] + tiling.width, tiling.rows[-1] + tiling.height
     found, parts, owners = merge_tiles(tiles, size)
 
@@ -91,14 +92,4 @@ def _settle(
     cut[owners[shaping[rows['cut'][shaping]]]] = True
     # The threshold applies after merging, as in the metric: weak parts still join their object.
     kept = np.flatnonzero(~is_open & (cut | (found.scores >= np.float32(score_thr))))
-    outlines = np.full(len(kept), None)
-    if any(results.outlines):
-        outlines[:] = [_outline(results.outlines, parts[row]) for row in kept]
-    return SceneObjects(found.take(kept), cut[kept], outlines), results.where(is_open[owners])
-
-
-def _outline(outlines: np.ndarray, parts: list[int]) -> bytes | None:
-    if len(parts) == 1:
-        return outlines[parts[0]]
-    whole = shapely.union_all(shapely.from_wkb(outlines[parts]))
-    return None if whole.is_empty else whole.wkb
+    return SceneObjects(found.take(kept), cut[kept]), results.where(is_open[owners])

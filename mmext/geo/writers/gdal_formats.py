@@ -1,4 +1,4 @@
-"""GeoPackage and FlatGeobuf."""
+"""GeoPackage, FlatGeobuf and Shapefile."""
 
 import errno
 import os
@@ -18,7 +18,9 @@ from .table import Rows, Table
 
 # A draft that fails is thrown away, and a whole one is flushed once, as it gets its name.
 _AS_A_DRAFT = dict(OGR_SQLITE_JOURNAL='OFF', OGR_SQLITE_SYNCHRONOUS='OFF')
-_NO_ROWS = Rows(*(np.empty(0, kind) for kind in (object, object, object, float, object)))
+_NONE = np.empty(0, object)
+_NO_ROWS = Rows(_NONE, _NONE, _NONE, np.empty(0), _NONE, np.empty((0, 3)))
+SHAPEFILE_TEXT_BYTES = 254
 
 
 def other_layers(path: Path, layer: str) -> list[str]:
@@ -38,6 +40,18 @@ def write_geopackage(path: Path, table: Table) -> None:
 
 
 def write_flatgeobuf(path: Path, table: Table) -> None:
+    _streamed(path, table, 'FlatGeobuf', SPATIAL_INDEX='NO')  # GDAL would build that in memory.
+
+
+def write_shapefile(path: Path, table: Table) -> None:
+    _streamed(path, table, 'ESRI Shapefile', ENCODING='UTF-8', RESIZE='YES')
+    if max(part.stat().st_size for part in path.parent.glob(f'{path.stem}.*[fp]')) >= 2**31:
+        raise ValueError(
+            f'the {table.count:,} features are too many for the 2 GiB of a Shapefile: write a .gpkg'
+        )
+
+
+def _streamed(path: Path, table: Table, driver: str, **options: str) -> None:
     """Appending to FlatGeobuf copies the whole file, so this streams from a GeoPackage instead."""
     with _for_gdal(path) as name:
         _append_all(source := f'{name}.gpkg', table, SPATIAL_INDEX='NO')
@@ -46,11 +60,11 @@ def write_flatgeobuf(path: Path, table: Table) -> None:
                 stream,
                 name,
                 layer=table.schema.layer,
-                driver='FlatGeobuf',
+                driver=driver,
                 geometry_name=meta['geometry_name'],
                 geometry_type=table.geometry_type,
                 crs=table.crs,
-                layer_options=dict(SPATIAL_INDEX='NO'),  # GDAL would build it in memory.
+                layer_options=options,
             )
         _read_back(name, table)
 
@@ -77,7 +91,7 @@ def _append_all(name: str, table: Table, **options: str) -> None:
 def _read_back(name: str, table: Table) -> None:
     """GDAL does not report every write that fails."""
     count = table.count
-    info = pyogrio.read_info(name, layer=table.schema.layer, force_feature_count=True)
+    info = pyogrio.read_info(name, force_feature_count=True)
     last = pyogrio.raw.read(name, skip_features=count - 1)[2] if count else ()
     is_indexed = info['driver'] != 'GPKG' or info['capabilities']['fast_spatial_filter']
     if info['features'] != count or len(last) != min(count, 1) or not is_indexed:

@@ -16,19 +16,33 @@ from mmext.geo.io.geometry import LON_LAT, is_on_earth
 from mmext.geo.io.grid import transformer
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern
+from mmext.geo.io.surface import pieces_of
 from mmext.geo.stitching.features import Features
 
 from .coco_results import CocoIds, write_coco
-from .gdal_formats import other_layers, write_flatgeobuf, write_geopackage
+from .gdal_formats import (
+    SHAPEFILE_TEXT_BYTES,
+    other_layers,
+    write_flatgeobuf,
+    write_geopackage,
+    write_shapefile,
+)
 from .table import HasMultiPolygon, Schema, Table, write_csv, write_geojson
 
 Writer = Callable[[Path, Table], None]
 _WRITERS: dict[str, Writer] = dict(
-    gpkg=write_geopackage, geojson=write_geojson, fgb=write_flatgeobuf, csv=write_csv
+    gpkg=write_geopackage,
+    geojson=write_geojson,
+    fgb=write_flatgeobuf,
+    shp=write_shapefile,
+    csv=write_csv,
 )
 _BY_SUFFIX = {f'.{name}': name for name in (*_WRITERS, 'parquet')}
 _BY_SUFFIX |= {'.geoparquet': 'parquet', '.json': 'geojson'}
-_HAVE_A_CRS = ('gpkg', 'fgb', 'parquet')
+_AS_WRITTEN = 'user.mmext.written'
+_HAVE_A_CRS = ('gpkg', 'fgb', 'shp', 'parquet')
+# Beside a .shp. A GIS adds the last four, which would not fit a new map.
+_SIDECARS = ('.shx', '.dbf', '.prj', '.cpg', '.qix', '.sbn', '.sbx', '.qpj')
 
 
 class Output:
@@ -51,6 +65,8 @@ class Output:
             raise ValueError(f'the format {format!r} must be one of {formats}')
         if path.is_dir():
             raise IsADirectoryError(f'{path} is a folder: name a file to write')
+        if self._format == 'shp' and path.suffix != '.shp':
+            raise ValueError(f'{path} must end in .shp, in small letters, to be a Shapefile')
         self.is_by_scene = self._format == 'coco'  # Each image is scored by itself.
         if self.is_by_scene and points:
             raise ValueError("COCO's results are boxes: leave out --points")
@@ -92,9 +108,27 @@ class Output:
                 f'{self._path} has the layers {others}, which would be lost: write the map '
                 'to a file of its own'
             )
+        if self._format == 'shp':
+            self._check_shapefile(scenes, classes)
         if self.is_by_scene:
             ann_file = labels.for_scene(scenes[0].path) if labels else None
             self._writer = partial(write_coco, ids=CocoIds.find(scenes, classes, ann_file))
+
+    def _check_shapefile(self, scenes: Sequence[Scene], classes: Sequence[str]) -> None:
+        names = [*classes, *(file.name for scene in scenes for file in pieces_of(scene).scenes)]
+        if long := [name for name in names if len(name.encode()) > SHAPEFILE_TEXT_BYTES]:
+            raise ValueError(
+                f'{long[0]} is longer than the {SHAPEFILE_TEXT_BYTES} bytes that a Shapefile keeps '
+                'of a text: write a .gpkg'
+            )
+        has_own = self._path.exists() or self._path.with_suffix('.shx').exists()
+        if not has_own and (
+            taken := [*filter(Path.exists, map(self._path.with_suffix, _SIDECARS))]
+        ):
+            raise ValueError(
+                f'{self._path} would replace {taken[0]}, which belongs to another file: choose '
+                'another name'
+            )
 
     def write(self, features: Callable[[], Iterator[Features]], scratch: Path) -> tuple[Path, int]:
         """Returns a draft in ``scratch``, a folder on the output's disk, and its features' number."""
@@ -116,6 +150,14 @@ class Output:
         return write_as('MultiPolygon')
 
     def put_in_place(self, draft: Path) -> None:
+        if self._format == 'shp':
+            # Its files cannot all change at once. Without the .shp, no GIS opens a mix of two maps.
+            self._path.unlink(missing_ok=True)
+            for suffix in _SIDECARS:
+                if draft.with_suffix(suffix).exists():
+                    put_in_place(draft.with_suffix(suffix), self._path.with_suffix(suffix))
+                else:
+                    self._path.with_suffix(suffix).unlink(missing_ok=True)
         put_in_place(draft, self._path)
         # SQLite would apply the journal of the older file, which a GIS may have left, to this one.
         for ending in ('-wal', '-shm', '-journal') if self._format == 'gpkg' else ():
@@ -145,6 +187,33 @@ def spare(outputs: Iterable[Path], inputs: Iterable[str]) -> None:
             raise ValueError(
                 f'{path} is a scene or a label file of the config, which would be lost: write '
                 'the output to another file'
+            )
+
+
+def _version(path: Path) -> bytes:
+    """A GIS may keep an edit in the file beside it."""
+    parts = (path, Path(f'{path}-wal'), *[path.with_suffix('.dbf')] * (path.suffix == '.shp'))
+    stats = (part.stat() for part in parts if part.exists())
+    return repr([(stat.st_size, stat.st_mtime_ns) for stat in stats if stat.st_size]).encode()
+
+
+def mark_unedited(outputs: Iterable[Path]) -> None:
+    for path in outputs:
+        with suppress(OSError):  # Some file systems have no extended attributes.
+            os.setxattr(path, _AS_WRITTEN, _version(path))
+
+
+def spare_edited(outputs: Iterable[Path], is_resumed: bool) -> None:
+    """Refuses to replace a file unless it is still as ``predict`` wrote it."""
+    for path in filter(Path.exists, outputs):
+        try:
+            is_unedited = os.getxattr(path, _AS_WRITTEN) == _version(path)
+        except OSError as error:
+            is_unedited = is_resumed and error.errno == errno.ENOTSUP
+        if not is_unedited:
+            raise FileExistsError(
+                f'{path} may have labels or corrections, which would be lost: write the map to '
+                'another file, or remove that one'
             )
 
 

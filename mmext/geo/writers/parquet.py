@@ -16,7 +16,10 @@ def write_parquet(path: Path, table: Table) -> None:
     kinds = ['Point'] if table.points else sorted({'Polygon', table.geometry_type})
     column = dict(encoding='WKB', geometry_types=kinds, crs=crs)
     geo = dict(version='1.1.0', primary_column='geometry', columns=dict(geometry=column))
-    types = {name: pa.float64() if name == 'score' else pa.string() for name in table.schema.fields}
+    types = {
+        name: pa.string() if name in ('class', 'scene') else pa.float64()
+        for name in table.schema.fields
+    }
     schema = pa.schema(dict(types, geometry=pa.binary()), dict(geo=json.dumps(geo)))
     with path.open('wb') as file, parquet.ParquetWriter(file, schema) as writer:
         for rows in table.batches():

@@ -14,6 +14,7 @@ import shapely
 from mmext.geo.io.geometry import AS_A_GIS_SHOWS, apply_affine, to_lon_lat
 from mmext.geo.stitching.features import Features
 from mmext.geo.targets.boxes import centres
+from mmext.geo.targets.rotation import measures
 
 _AT_A_TIME = 10_000
 _DIGITS = 8  # Of a degree, which is about a millimetre.
@@ -35,6 +36,8 @@ class Schema(NamedTuple):
 
 
 DETECTIONS = Schema('detections', ('class', 'score', 'scene'))
+MEASURES = ('length', 'width', 'bearing')
+ROTATED = Schema('detections', ('class', 'score', *MEASURES, 'scene'))
 COVER = Schema('cover', ('class', 'scene'))
 
 
@@ -44,9 +47,11 @@ class Rows(NamedTuple):
     classes: np.ndarray
     scores: np.ndarray
     scenes: np.ndarray
+    measures: np.ndarray  # Three columns for rotated boxes, and otherwise none.
 
     def columns(self, schema: Schema) -> list[np.ndarray]:
         by_field = {'class': self.classes, 'score': self.scores, 'scene': self.scenes}
+        by_field.update(zip(MEASURES, self.measures.T.copy(), strict=False))
         return [by_field[field] for field in schema.fields]
 
 
@@ -108,6 +113,9 @@ class Table:
             np.array(self.classes, object)[batch.labels],
             batch.scores.round(4),
             np.array([names[file] for file in batch.files], object),
+            measures(batch.shapes, batch.grid)
+            if self.schema is ROTATED
+            else np.empty((len(shapes), 0)),
         )
 
 
