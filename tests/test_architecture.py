@@ -16,6 +16,7 @@ from tests.support.scenes import write_labels, write_scene
 LAYERS = [
     'cli',
     'autoconfig check inference demo',
+    'export',
     'engine det seg',
     'adapter monitor fast_step',
     'data evaluation',

@@ -1,5 +1,6 @@
 """Keeps the training ground in checkpoints, and warns when a score includes some of it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,12 @@ class TrainedGround:
     def put_into(self, meta: dict) -> None:
         areas = {key: sorted(wkbs) for key, wkbs in self.areas.items()}
         meta[_KEY] = dict(version=_VERSION, areas=areas, is_whole=self.is_whole)
+
+    def without_paths(self) -> 'TrainedGround':
+        """A photograph without a sample of its bytes is known by its path, which is private."""
+        has_path = re.compile(r'file:(?![0-9a-f]+$)').match
+        areas = {key: wkbs for key, wkbs in self.areas.items() if not has_path(key)}
+        return TrainedGround(defaultdict(set, areas), self.is_whole)
 
     def add(self, datasets: Sequence[BaseTileDataset]) -> None:
         for scene, area in _covered(datasets):

@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from mmengine.config import Config
@@ -16,7 +16,7 @@ from mmext.geo.labels.label_paths import expanded, label_patterns
 
 
 def files_of(
-    config: Config, others: Iterable[str] = (), aoi: FilePattern | None = None
+    config: Config | Mapping, others: Iterable[str] = (), aoi: FilePattern | None = None
 ) -> Iterator[str]:
     """The scenes of the config and the ``others``, their labels, and their aois."""
     scenes, patterns = list(others), {aoi}

@@ -3,7 +3,7 @@
 import os
 import socket
 from importlib import import_module
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from mmengine.config import Config
@@ -16,11 +16,19 @@ from mmengine.runner import CheckpointLoader
 
 from mmext.compat.object_stores import HUB_SCHEME
 from mmext.configs import base_config
-from mmext.core.errors import error_line
+from mmext.core.errors import error_line, naming_missing_packages
 from mmext.core.nested import dicts_in
 from mmext.engine.models import build_model, model_options
 
 from .source_text import Code
+
+Task = Literal['boxes', 'outlines', 'rotated', 'segment']
+BUILTINS: dict[Task, tuple[str, ...]] = {
+    'boxes': ('small_objects', 'large_objects'),
+    'outlines': ('outlines',),
+    'rotated': ('rotated',),
+    'segment': ('segment',),
+}
 
 _RESNETS = {depth: f'{HUB_SCHEME}timm/resnet{depth}.a1_in1k' for depth in (18, 34, 50, 101, 152)}
 _PATIENCE = 20  # Seconds. torch's download would wait for ever behind a firewall.
@@ -34,20 +42,25 @@ _EXAMPLES = dict(
 class Base(NamedTuple):
     name: str  # For ``_base_``.
     config: dict
+    is_tuned: bool = (
+        False  # Its optimizer and tiles suit a small project, as those of mmext's own do.
+    )
+    earlier: dict | None = None  # The model and scope that --from puts in the place of its own.
 
     @classmethod
     def builtin(cls, name: str) -> 'Base':
         config = Config.fromfile(base_config(name)).to_dict()
-        return cls(Code(f"__import__('mmext').base_config({name!r})"), config)
+        return cls(Code(f"__import__('mmext').base_config({name!r})"), config, True)
 
     @classmethod
     def given(cls, name: str) -> 'Base':
         scope, _, path = name.rpartition('::')
         # Imported first, since MMEngine would run pip for a package that it does not find.
-        folder = os.path.join(import_module(scope).__path__[0], _CONFIGS) if scope else ''
+        with naming_missing_packages(f'--model {name}'):
+            folder = os.path.join(import_module(scope).__path__[0], _CONFIGS) if scope else ''
         try:
-            if scope == 'mmseg':  # MMEngine knows it only by the name mmsegmentation, not a fork's.
-                found = Code(f"__import__('mmseg').__path__[0] + {f'/{_CONFIGS}/{path}'!r}")
+            if scope in ('mmseg', 'mmrotate'):  # MMEngine does not know the names of their forks.
+                found = Code(f'__import__({scope!r}).__path__[0] + {f"/{_CONFIGS}/{path}"!r}')
                 base = cls(found, Config.fromfile(os.path.join(folder, path)).to_dict())
             elif scope:
                 base = cls(name, get_config(name).to_dict())
@@ -71,8 +84,22 @@ class Base(NamedTuple):
         return base
 
     @property
-    def segments(self) -> bool:
-        return 'decode_head' in self.config['model']
+    def model(self) -> dict:
+        return (self.earlier or self.config)['model']
+
+    @property
+    def scope(self) -> str:
+        return (self.earlier or self.config).get('default_scope') or 'mmdet'
+
+    @property
+    def task(self) -> Task:
+        kinds = [str(part.get('type')) for part in dicts_in(self.model)]
+        if 'decode_head' in self.model:
+            return 'segment'
+        if self.scope == 'mmrotate' or any(kind.startswith('mmrotate.') for kind in kinds):
+            return 'rotated'
+        has_head = any(part.get('mask_head') for part in dicts_in(self.model))
+        return 'outlines' if has_head or any('Ins' in kind for kind in kinds) else 'boxes'
 
     @property
     def scales_pixels(self) -> bool:
@@ -118,16 +145,14 @@ def try_out(text: str, name: str) -> None:
         ) from error
 
 
-def choose_weights(backbone: dict, may_download: bool, is_scaled: bool) -> str:
-    """Sets the backbone's ``init_cfg``, and returns a description of the weights.
-
-    Args:
-        is_scaled: The base's ``scales_pixels``. If not, its own weights are of no use.
-    """
+def choose_weights(backbone: dict, may_download: bool, base: Base) -> str:
+    """Sets the backbone's ``init_cfg``, and returns a description of the weights."""
+    if base.earlier:
+        return 'those of --from'
     given = backbone.get('init_cfg')
     given = given if isinstance(given, dict) and given.get('type') == 'Pretrained' else None
-    candidates = [given] if given and is_scaled else []
-    is_plain = backbone.get('type') == 'ResNet' and not backbone.get('deep_stem')
+    candidates = [given] if given and base.scales_pixels else []
+    is_plain = backbone.get('type') in ('ResNet', 'mmdet.ResNet') and not backbone.get('deep_stem')
     if is_plain and backbone.get('depth') in _RESNETS:
         candidates.append(dict(type='Pretrained', checkpoint=_RESNETS[backbone['depth']]))
     failures = []

@@ -2,19 +2,25 @@
 
 import math
 import os
+from pathlib import Path
+from typing import NamedTuple
 
 from mmext.geo.io.encoding import as_option
+from mmext.geo.io.scene_names import absolute
 
-from .project import Project
+from .project import Project, scenes_as_given
+from .recipe import Brief
 from .source_text import Code, Noted, assignment
 
 _MERGED = ('model', 'default_hooks')  # These merge with the base's dicts. Others replace them.
 _VALIDATIONS = 5
+_MOST_LISTED = 20  # More scenes than this go into a file beside the config.
 _WARM_UP_STEPS = 100
 # Replaces the optimizer of a --model, which was tuned for another batch and far more data.
 _OPTIMIZER = dict(
     optimizer=dict(type='AdamW', lr=1e-4, weight_decay=0.05), clip_grad=dict(max_norm=10)
 )
+_OF_MMDET = ('LoadAnnotations', 'RandomFlip', 'PackDetInputs')
 _COLOURS = dict(
     brightness_delta=20,
     contrast_range=(0.75, 1.25),
@@ -23,7 +29,39 @@ _COLOURS = dict(
 )
 
 
-def config_text(project: Project) -> str:
+class ConfigFiles(NamedTuple):
+    text: str
+    lists: dict[Path, str]  # Files of scenes that it names, with their content.
+
+
+def starting_weights(config: Path) -> Path:
+    """Where ``init --from`` puts them. The model's own file may move, or be a run's to remove."""
+    return config.with_suffix('.start.pth').absolute()
+
+
+def config_files(project: Project, path: Path) -> ConfigFiles:
+    lists = {}
+
+    def data(part: str, scenes: str | list[str], labels: list[str]) -> dict:
+        if (
+            isinstance(scenes, list)
+            and len(scenes) > _MOST_LISTED
+            and all(map(os.path.isfile, scenes))
+        ):
+            listing = path.with_suffix(f'.{part}.txt').absolute()
+            lists[listing], scenes = ''.join(f'{absolute(one)}\n' for one in scenes), str(listing)
+        return dict(scenes=scenes, ann_file=labels if len(labels) > 1 else labels[0])
+
+    briefs: dict[str, Brief | None] = dict(train=project.brief, val=project.brief.val)
+    parts = {key: data(key, scenes_as_given(b), b.request.labels) for key, b in briefs.items() if b}
+    if (test := project.brief.request.test) and project.brief.val:
+        parts['test'] = data(
+            'test', test.scenes if len(test.scenes) > 1 else test.scenes[0], test.labels
+        )
+    return ConfigFiles(_text(project, parts, path), lists)
+
+
+def _text(project: Project, parts: dict[str, dict], path: Path) -> str:
     def section(**values: object) -> str:
         for name, value in values.items():
             if (
@@ -38,13 +76,36 @@ def config_text(project: Project) -> str:
         '# Written by `mmext init`. Change what you like, and look at the tiles with '
         '`mmext browse`.\n' + section(_base_=project.recipe.base.name),
         section(custom_imports=dict(imports=_imports(project)), runner_type='ResilientRunner'),
-        section(_tiles=_tiles(project), _load=_load(project)),
-        section(**_loaders(project)),
+        section(
+            _tiles=_tiles(project, {} if 'val' in parts else parts['train']), _load=_load(project)
+        ),
+        section(**_loaders(project, parts)),
         section(val_evaluator=project.recipe.metrics, test_evaluator=Code('val_evaluator')),
-        section(model=project.recipe.model),
+        section(**_model(project, path)),
         section(**_schedule(project)),
     ]
     return '\n\n'.join(sections) + '\n'
+
+
+def _model(project: Project, path: Path) -> dict:
+    base, values = project.recipe.base, dict[str, object](model=project.recipe.model)
+    if base.scope != base.config.get('default_scope', 'mmdet'):
+        values['default_scope'] = base.scope
+    if base.earlier:
+        values['load_from'] = Noted(str(starting_weights(path)), 'The weights of --from.')
+    return values
+
+
+def _in_scope(project: Project, transforms: list) -> list:
+    """Under mmrotate, a plain name would be one of mmcv's transforms, which know no rotated box."""
+    if project.recipe.base.scope != 'mmrotate':
+        return transforms
+    return [
+        dict(one, type=f'mmdet.{one["type"]}')
+        if isinstance(one, dict) and one['type'] in _OF_MMDET
+        else one
+        for one in transforms
+    ]
 
 
 def _imports(project: Project) -> list[str]:
@@ -52,14 +113,17 @@ def _imports(project: Project) -> list[str]:
     return list(dict.fromkeys(['mmext', *([names] if isinstance(names, str) else names)]))
 
 
-def _tiles(project: Project) -> dict:
-    request, imagery, own = project.request, project.imagery, dict(project.recipe.dataset)
+def _tiles(project: Project, data: dict) -> dict:
+    request, imagery, own = (
+        project.brief.request,
+        project.brief.imagery,
+        dict(project.recipe.dataset),
+    )
     view = imagery.view
     options = dict(
         type=own.pop('type'),
         data_root=os.getcwd(),
-        scenes=project.scenes,
-        ann_file=request.labels if len(request.labels) > 1 else request.labels[0],
+        **data,
         aoi=request.aoi,
         label_field=request.label_field,
         label_crs=request.label_crs,
@@ -68,45 +132,65 @@ def _tiles(project: Project) -> dict:
         bands=Noted(imagery.bands, 'Blue, green and red come first, as in mmdet.')
         if imagery.is_colour
         else imagery.bands,
+        crs=view.crs,
+        resolution=view.resolution,
+        resampling=view.resampling != 'nearest' and view.resampling,
         gsd=view.gsd and Noted(view.gsd, 'Scenes are resampled to this many metres a pixel.'),
         scale_offset=view.scale_offset
         and Noted(as_option(view.scale_offset), 'Values are converted to this scale and offset.'),
     )
-    return {key: value for key, value in options.items() if value}
+    as_stored = dict(scale_offset=False) if view.scale_offset is False else {}
+    return {key: value for key, value in options.items() if value} | as_stored
 
 
 def _load(project: Project) -> list:
     transforms: list = [dict(type='LoadRasterTile')]
-    if project.imagery.stretch:
-        transforms.append(Noted(dict(type='RescaleBands', **project.imagery.stretch), 'To uint8.'))
-    return [*transforms, project.recipe.load_labels]
+    if project.brief.imagery.stretch:
+        transforms.append(
+            Noted(dict(type='RescaleBands', **project.brief.imagery.stretch), 'To uint8.')
+        )
+    return _in_scope(project, transforms + project.recipe.load_labels)
 
 
-def _loaders(project: Project) -> dict:
+def _loaders(project: Project, parts: dict[str, dict]) -> dict:
     recipe = project.recipe
     tiles, pack = recipe.tiles, recipe.pack
     flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
     # A change of hue would mix up bands that are not colours.
     colours = (
         [dict(type=recipe.distortion, **_COLOURS)]
-        if project.imagery.is_colour or project.imagery.channels < 3
+        if project.brief.imagery.is_colour or project.brief.imagery.channels < 3
         else []
     )
+    if split := tiles.split:
+        parts = dict(
+            train=dict(
+                split=Noted(dict(part='train', **split.options), 'The two parts share no ground.')
+            ),
+            val=dict(split=dict(part='val', **split.options)),
+        )
     train = dict(
-        split=Noted(dict(part='train', **tiles.split.options), 'The two parts share no ground.'),
+        **parts['train'],
         tile_size=tiles.train_size,
         random_windows=True,
         **recipe.train_dataset,
-        pipeline=[Code('*_load'), dict(type='RandomTranspose'), flip, *colours, pack],
+        pipeline=_in_scope(
+            project, [Code('*_load'), dict(type='RandomTranspose'), flip, *colours, pack]
+        ),
     )
     val = dict(
-        split=dict(part='val', **tiles.split.options),
+        **parts['val'],
         tile_size=tiles.size,
         overlap=Noted(tiles.overlap, recipe.why_overlap),
         test_mode=True,
-        pipeline=[Code('*_load'), pack],
+        pipeline=_in_scope(project, [Code('*_load'), pack]),
     )
-    shared = {'**': Code('_tiles')}
+    shared, test = {'**': Code('_tiles')}, 'dict(val_dataloader)'
+    if 'test' in parts:
+        own = ', '.join(
+            assignment(key, value).replace(' = ', '=', 1) for key, value in parts['test'].items()
+        )
+        test = f"dict(\n    val_dataloader, dataset=dict(val_dataloader['dataset'], {own})\n)"
     return dict(
         train_dataloader=dict(
             batch_size=tiles.batch_size,
@@ -121,9 +205,7 @@ def _loaders(project: Project) -> dict:
             sampler=dict(type='DefaultSampler', shuffle=False),
             dataset=val | shared,
         ),
-        test_dataloader=Noted(
-            Code('dict(val_dataloader)'), '`mmext predict` cuts its tiles alike.'
-        ),
+        test_dataloader=Noted(Code(test), '`mmext predict` cuts its tiles alike.'),
     )
 
 
@@ -132,6 +214,7 @@ def _schedule(project: Project) -> dict:
     interval = math.ceil(epochs / _VALIDATIONS)
     warm_up = max(2, min(_WARM_UP_STEPS, epochs * project.recipe.tiles.steps // 10))
     checkpoint = dict(type='CheckpointHook', interval=interval, max_keep_ckpts=1)
+    checkpoint.update(save_best=project.recipe.best_by, rule='greater')
     if 'checkpoint' in base.get('default_hooks', {}):
         checkpoint = dict(_delete_=True, **checkpoint)
     values: dict[str, object] = dict(
@@ -145,7 +228,7 @@ def _schedule(project: Project) -> dict:
         default_hooks=dict(checkpoint=checkpoint),
         randomness=dict(seed=0),
     )
-    if project.request.model:
+    if not project.recipe.base.is_tuned:
         values |= dict(optim_wrapper=_OPTIMIZER)
         loops = dict(val_cfg=dict(type='ValLoop'), test_cfg=dict(type='TestLoop'))
         values |= {name: loop for name, loop in loops.items() if not base.get(name)}

@@ -57,6 +57,9 @@ class CoverSample:
         fitting = (size for size in _TILE_SIZES if self.pixels.sum() >= _LEAST_TILES * size**2)
         return next(fitting, _TILE_SIZES[-1])
 
+    def beside(self, val: 'CoverSample') -> Division:
+        return Division(None, self.pixels, val.pixels, np.empty(0))
+
     def division(self, earlier: GroundSplit | None) -> Division:
         """Tries several splits: a rare class may lie all in one part."""
         ground, trials = Ground(self.scenes, self.source.ground), []

@@ -3,18 +3,22 @@
 import copy
 import math
 import re
+from itertools import count
 
 import numpy as np
 
 from mmext.core.nested import dicts_in
 from mmext.geo.labels.class_values import BACKGROUND, background_of
 from mmext.geo.labels.label_paths import label_patterns
-from mmext.geo.labels.legend import Legend, default_palette, read_legend
+from mmext.geo.labels.label_source import spelling
+from mmext.geo.labels.legend import FOREGROUND, Legend, default_palette, read_legend
+from mmext.geo.labels.raster_matching import is_label_raster
 from mmext.geo.mask_source import MaskOptions, MaskSource
 from mmext.geo.mask_tiles import MaskTiles
 
 from .base_model import Base, changes, choose_weights
 from .cover_plan import CoverSample, unscored
+from .earlier_model import EarlierModel
 from .label_stats import ONE_CLASS, Targets
 from .plan import Division, epochs_for
 from .recipe import Brief, Recipe, Tiles
@@ -32,8 +36,10 @@ def for_raster(brief: Brief) -> Recipe:
             f'--unlabelled and --label-field are for polygons, and {request.labels[0]} is a raster: '
             'leave them out. Its nodata is ignored, and its other values are the classes.'
         )
-    patterns = label_patterns('', request.labels)
-    return _for_legend(brief, read_legend(patterns, brief.imagery.scenes, request.label_crs))
+    parts = [brief, *filter(None, [brief.val])]
+    patterns = label_patterns('', [*dict.fromkeys(one for p in parts for one in p.request.labels)])
+    scenes = [scene for part in parts for scene in part.imagery.scenes]
+    return _for_legend(brief, read_legend(patterns, scenes, request.label_crs))
 
 
 def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
@@ -53,7 +59,7 @@ def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
         )
 
     ignores = request.unlabelled == 'ignore' if request.unlabelled else cover and len(classes) > 1
-    if ignores and not is_named:
+    if (ignores or request.earlier) and not is_named:
         notes.append('The ground between the polygons is ignored (see --unlabelled).')
     else:
         classes[:0] = [BACKGROUND] * (not is_named)
@@ -66,14 +72,39 @@ def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
             f'The ground between the polygons is taught as {BACKGROUND}. If some of it was never '
             f'labelled, {remedy}.'
         )
-    if ONE_CLASS in classes and not request.label_field:
+    if ONE_CLASS in classes and not (request.label_field or request.earlier):
         notes.append(
             f'All polygons are one class, {ONE_CLASS!r}. Rename it in the config, or take classes '
             'from a field with --label-field.'
         )
-    return _for_legend(
-        brief, Legend(tuple(classes), _codes(classes), default_palette(classes), notes, {})
-    )
+    class_map: dict = targets.class_map or {}
+    legend = Legend(tuple(classes), _codes(classes), default_palette(classes), notes, class_map)
+    return _for_legend(brief, legend)
+
+
+def _after(earlier: EarlierModel, legend: Legend, is_raster: bool) -> Legend:
+    """The model's classes in their order and colours, and then the new ones."""
+    stored, names = earlier.file.meta['dataset_meta'], earlier.file.classes
+    values = list(stored.get('values') or range(len(names)))
+    palette = list(map(tuple, stored.get('palette') or default_palette(names)))
+    places, found = {spelling(name): n for n, name in enumerate(names)}, dict[int, int | str]()
+    for name, value, colour in zip(
+        legend.classes, legend.values or [-1] * len(legend.classes), legend.palette, strict=True
+    ):
+        # Where a raster names no class, its value says which it is.
+        is_nameless = name in (f'class {value}', BACKGROUND, FOREGROUND) and value in values
+        place = places.get(spelling(name), values.index(value) if is_nameless else len(names))
+        if place == len(names) or place in found:
+            place = len(names)
+            names, palette = [*names, name], [*palette, colour]
+        found[place] = value
+    chosen = found if is_raster else dict(enumerate(values))
+    spare = (value for value in count() if value not in [*chosen.values(), *values])
+    for place in (place for place in range(len(names)) if place not in chosen):
+        is_free = place < len(values) and values[place] not in chosen.values()
+        chosen[place] = values[place] if is_free else next(spare)
+    ordered = tuple(chosen[place] for place in range(len(names)))
+    return legend._replace(classes=tuple(names), values=ordered, palette=palette)
 
 
 def _codes(classes: list[str]) -> tuple[int, ...]:
@@ -89,30 +120,36 @@ def _codes(classes: list[str]) -> tuple[int, ...]:
 
 
 def _for_legend(brief: Brief, legend: Legend) -> Recipe:
-    request, imagery, surveyed, given = brief
+    request, imagery, _, given, val = brief
+    if request.earlier:
+        legend = _after(request.earlier, legend, is_label_raster(request.labels[0]))
     naming = dict(classes=legend.classes, values=legend.values or None, class_map=legend.class_map)
     reading = {name: vars(request)[name] for name in ('label_field', 'label_crs', 'label_layer')}
-    options = MaskOptions(label_patterns('', request.labels), **naming, **reading)  # type: ignore[arg-type]
-    source = MaskSource(options, imagery.scenes, surveyed)
-    sample = CoverSample.take(source, imagery.scenes, len(legend.classes))
-    division = sample.division(request.earlier_split)
+
+    def sample_of(part: Brief) -> CoverSample:
+        options = MaskOptions(label_patterns('', part.request.labels), **naming, **reading)  # type: ignore[arg-type]
+        source = MaskSource(options, part.imagery.scenes, part.surveyed)
+        return CoverSample.take(source, part.imagery.scenes, len(legend.classes))
+
+    source = (sample := sample_of(brief)).source
+    division = sample.beside(sample_of(val)) if val else sample.division(request.earlier_split)
 
     size = sample.tile_size
     filters = dict(empty_ratio=_EMPTY_RATIO) if background_of(legend.classes) is not None else None
-    split = dict(part='train', **division.split.options)
+    split = division.split and dict(part='train', **division.split.options)
     cutting = dict(
         aoi=request.aoi, split=split, tile_size=size, filter_cfg=filters, cache=dict(size=0)
     )
     labelled = dict(**naming, **reading, **imagery.view._asdict(), **cutting)
-    count = len(MaskTiles(request.scenes, request.labels, **labelled))
+    tiles = len(MaskTiles(request.scenes, request.labels, **labelled))
     # Heads that pool a whole tile cannot normalise a last batch of one.
-    batch_size, drop_last = min(_BATCH_SIZE, count), bool(given)
-    steps = count // batch_size if drop_last else math.ceil(count / batch_size)
-    epochs = epochs_for(count * size**2)
+    batch_size, drop_last = min(_BATCH_SIZE, tiles), bool(given and not given.is_tuned)
+    steps = tiles // batch_size if drop_last else math.ceil(tiles / batch_size)
+    epochs = epochs_for(tiles * size**2)
 
     base = given or Base.builtin('segment')
-    model = _fitted(base.config['model'], imagery.channels, len(legend.classes))
-    weights = choose_weights(model['backbone'], request.pretrained, base.scales_pixels)
+    model = _fitted(base.model, imagery.channels, len(legend.classes))
+    weights = choose_weights(model['backbone'], request.pretrained, base)
     values = dict(values=Noted(legend.values, 'In the labels, and in the map.'))
     return Recipe(
         base,
@@ -130,10 +167,11 @@ def _for_legend(brief: Brief, legend: Legend) -> Recipe:
         if filters
         else {},
         val_batch_size=1,
-        load_labels=dict(type='LoadAnnotations'),
+        load_labels=[dict(type='LoadAnnotations')],
         distortion='PhotoMetricDistortion',
         pack=dict(type='PackSegInputs'),
         metrics=[dict(type='SceneIoUMetric')],
+        best_by='mIoU',
         facts={
             'Labels': source.summary,
             **_shares(legend, sample, division),

@@ -2,36 +2,56 @@
 
 import numpy as np
 
-from .base_model import Base, changes, choose_weights
-from .fit_detector import fitted, has_masks
+from .base_model import Base, Task, changes, choose_weights
+from .fit_detector import fitted
 from .imagery import Imagery
 from .label_stats import ONE_CLASS, Targets
-from .plan import EMPTY_RATIO, TrainingPlan
+from .plan import EMPTY_RATIO, TrainingPlan, counts_of
 from .recipe import Brief, Recipe, Tiles
-from .source_text import Noted
+from .source_text import Code, Noted
 
 _LEAST_TILE = 256  # For a --model, whose coarsest level may have a stride of 128.
 _LARGEST_SMALL = 40, 150  # The limits of the small_objects base, for usual and large objects.
 _DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in sides of its box.
 _MOSTLY = 0.5
 _LEAST_PIXELS = 6
+_FEW = 100
+_LOAD_LABELS: dict[str, list[dict]] = dict(
+    boxes=[dict(type='LoadAnnotations')],
+    outlines=[dict(type='LoadAnnotations', with_mask=True, poly2mask=False)],
+    rotated=[
+        dict(type='LoadAnnotations', box_type='qbox'),
+        dict(type='mmrotate.ConvertBoxType', box_type_mapping=dict(gt_bboxes='rbox')),
+    ],
+)
 
 
-def for_objects(brief: Brief, targets: Targets) -> Recipe:
-    request, imagery, surveyed, given = brief
-    least_tile = _LEAST_TILE if given else 0
-    plan = TrainingPlan.make(imagery.scenes, targets, surveyed, least_tile, request.earlier_split)
+def for_objects(brief: Brief, task: Task, targets: Targets, val: Targets | None) -> Recipe:
+    request, imagery, surveyed, given, _ = brief
+    is_own = not given or given.is_tuned
+    plan = TrainingPlan.make(
+        imagery.scenes,
+        targets,
+        surveyed,
+        0 if is_own else _LEAST_TILE,
+        request.earlier_split,
+        by_regions=is_own and task != 'boxes',
+        is_rotated=task == 'rotated',
+        val=counts_of(val, len(targets.classes)) if val else None,
+    )
     is_small = all(size <= most for size, most in zip(plan.sizes[1:], _LARGEST_SMALL, strict=True))
-    base = given or Base.builtin('small_objects' if is_small else 'large_objects')
-    model = fitted(base.config['model'], imagery.channels, len(targets.classes), plan)
-    weights = choose_weights(model['backbone'], request.pretrained, base.scales_pixels)
+    for_boxes = 'small_objects' if is_small else 'large_objects'
+    base = given or Base.builtin(for_boxes if task == 'boxes' else task)
+    model = fitted(base, imagery.channels, len(targets.classes), plan)
+    weights = choose_weights(model['backbone'], request.pretrained, base)
     changed = changes(base.config['model'], model)
     if 'test_cfg' in changed:
         comment = f'The most crowded tile has {plan.crowd} objects.'
         changed['test_cfg'] = Noted(changed['test_cfg'], comment)
 
     sizes = plan.train_tile, plan.tile_size, plan.overlap, plan.batch_size
-    distance = _max_distance(imagery, targets)
+    distance = request.earlier and request.earlier.file.max_distance
+    distance = distance or _max_distance(imagery, targets)
     hit = f'within {distance:g} m of a label' if distance else 'an IoU of 0.5 with a label'
     return Recipe(
         base,
@@ -41,26 +61,28 @@ def for_objects(brief: Brief, targets: Targets) -> Recipe:
         dataset=dict(
             type='CachedRasterDataset',
             metainfo=dict(classes=tuple(targets.classes)),
+            class_map=targets.class_map
+            and Noted(Code(repr(targets.class_map)), 'Some have no class.'),
+            box_type='rotated' * (task == 'rotated'),
             point_size=targets.point_size
             and Noted(targets.point_size, 'The side of the box around a point.'),
         ),
         train_dataset=dict(
             filter_cfg=Noted(dict(empty_ratio=EMPTY_RATIO), 'At most this share of tiles is empty.')
         ),
-        val_batch_size=2,
-        load_labels=dict(
-            type='LoadAnnotations', **dict(with_mask=True) if has_masks(model) else {}
-        ),
+        val_batch_size=1 if task == 'outlines' else 2,  # Each mask is as large as its tile.
+        load_labels=_LOAD_LABELS[task],
         distortion='FastPhotoMetricDistortion',
         pack=dict(type='PackDetInputs'),
         metrics=_metrics(distance),
+        best_by='f1/f1',
         facts={
             **_facts(brief, targets, plan),
             'Model': f'{model["type"]}, for {plan.epochs} epochs of {plan.steps:,} steps',
             'Weights': weights,
             'A hit is': hit,
         },
-        notes=_advice(brief, targets, plan, model),
+        notes=_advice(brief, task, targets, plan, val),
         output='map.gpkg',
     )
 
@@ -98,7 +120,9 @@ def _facts(brief: Brief, targets: Targets, plan: TrainingPlan) -> dict[str, str]
     }
 
 
-def _advice(brief: Brief, targets: Targets, plan: TrainingPlan, model: dict) -> list[str]:
+def _advice(
+    brief: Brief, task: Task, targets: Targets, plan: TrainingPlan, val: Targets | None
+) -> list[str]:
     request, imagery, notes = brief.request, brief.imagery, list(targets.notes)
     if plan.empty_share > _MOSTLY and not request.aoi:
         notes.append(
@@ -110,7 +134,17 @@ def _advice(brief: Brief, targets: Targets, plan: TrainingPlan, model: dict) -> 
         notes.append(
             f'All labels of {untrained} fall to validation, so they cannot be learned. Label more.'
         )
-    if not plan.division.is_even:
+    if val and (strangers := val.classes[len(targets.classes) :]):
+        notes.append(f'Only --val has labels of {strangers}, so those are left out.')
+    if (learned := plan.division.train.sum()) < _FEW:
+        scored = plan.division.val.sum()
+        notes.append(
+            f'{learned} objects are few to learn from: expect a first map that misses many and has '
+            f'many false alarms. The score rests on {scored}, so it may be off by '
+            f'{min(1, scored**-0.5):.1f}. A useful model needs several hundred. To get them quickly, '
+            'correct its map in a GIS, and give that to `mmext init --from`.'
+        )
+    if not (val or plan.division.is_even):
         notes.append(
             'The objects lie so unevenly that validation has far from a fifth of them. An --aoi '
             'around the ground that has labels helps.'
@@ -123,11 +157,11 @@ def _advice(brief: Brief, targets: Targets, plan: TrainingPlan, model: dict) -> 
     if plan.sizes[2] > plan.overlap:
         remedy = f' --resolution {metres * 2:.2g} shrinks them.' * bool(metres)
         notes.append(f'The objects are large for a tile.{remedy}')
-    if targets.classes == [ONE_CLASS] and not request.label_field:
+    if targets.classes == [ONE_CLASS] and not (request.label_field or request.earlier):
         notes.append(
             f'All labels are one class, {ONE_CLASS!r}. Rename it in the config, or take classes '
             f'from a field with --label-field.'
         )
-    if has_masks(model) and targets.point_size:
-        notes.append('The model draws outlines, but points can only teach it squares.')
+    if task != 'boxes' and targets.point_size:
+        notes.append("The model draws each object's shape, but points can only teach it squares.")
     return notes

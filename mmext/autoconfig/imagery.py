@@ -9,12 +9,15 @@ from statistics import median_low
 
 import numpy as np
 
+from mmext.adapter.input_check import check_values, matching_bands, matching_size, needs_8_bits
+from mmext.adapter.trained_imagery import levels_of
+from mmext.adapter.transforms import RescaleBands
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
 from mmext.geo.io.decode import has_alpha_mask
 from mmext.geo.io.encoding import UNSTATED, Encoding, as_option, common_encoding
 from mmext.geo.io.find_scenes import describe_all, find_scenes
-from mmext.geo.io.geometry import pixel_metres
+from mmext.geo.io.geometry import pixel_metres, pixel_sides
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import BAND, public_name
 from mmext.geo.io.view import Band, View
@@ -22,10 +25,13 @@ from mmext.geo.labels.label_paths import label_patterns
 from mmext.geo.labels.raster_matching import without_labels
 from mmext.geo.stretch import scene_range
 
+from .earlier_model import EarlierModel
+
 _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
 _FILLS = (-9999, -32767, -32768)
 _SAME_SIZE = 1.1  # Pixels that differ by less make objects of much the same size.
+_SQUARE = 1.03
 _MOST_SPAN = 4  # A scene whose range is this many times the median is left out of the stretch.
 _RED_GREEN_BLUE = ('red', 'green', 'blue')
 # As Sentinel-2 and Landsat 8 number them, or in words.
@@ -71,6 +77,58 @@ class Imagery:
             scenes = describe(view)
         stretch = _stretch(scenes, [scenes[number] for number in spread], notes)
         return cls(scenes, bands, view, is_colour or is_red_first, stretch, notes)
+
+    @classmethod
+    def like(
+        cls,
+        earlier: EarlierModel,
+        entries: Sequence[str],
+        labels: list[str],
+        bands: list[Band] | None,
+        gsd: float | None,
+    ) -> 'Imagery':
+        """The scenes as that model got its own. ``bands`` and ``gsd`` override the model's."""
+        trained, view, notes = earlier.imagery, View.among(earlier.file.dataset), list[str]()
+        given, view = (
+            bool(bands),
+            view._replace(bands=[*(bands or view.bands or trained.bands)] or None),
+        )
+        paths = without_labels(find_scenes(entries, bands=view.bands), label_patterns('', labels))
+        if gsd:
+            view = view._replace(gsd=gsd, resolution=None)
+        if view.scale_offset is None and trained.encoding != UNSTATED:
+            view = view._replace(scale_offset=trained.encoding)
+        reordered, warning = matching_bands(describe_scene(paths[0], view), trained, given)
+        view = view._replace(bands=[*reordered] or view.bands)
+        notes += [f'{public_name(paths[0])} {warning.text}.'] if warning else []
+        scenes = list(describe_all(paths, partial(describe_scene, view=view)))
+        if not (view.gsd or view.resolution) and any(matching_size(s, trained)[0] for s in scenes):
+            view = view._replace(gsd=float(f'{np.exp(np.log(trained.metres).mean()):.3g}'))
+            scenes = list(describe_all(paths, partial(describe_scene, view=view)))
+            notes.append(f'The scenes are resampled to the {view.gsd:g} m of --from.')
+        stretch = RescaleBands(**earlier.stretch) if earlier.stretch else None
+        for scene in scenes:
+            if (other := matching_bands(scene, trained, given)[0]) and other != list(scene.bands):
+                raise ValueError(
+                    f'{scene.name} has its colours in another order than {scenes[0].name}: give '
+                    'them one order, as with gdal_translate -b'
+                )
+            if needs_8_bits(scene, trained, stretch):
+                raise ValueError(
+                    f'{scene.name} is {scene.dtype}, and --from was trained on uint8: convert it, '
+                    'as with gdal_translate -ot Byte -scale, or leave out --from'
+                )
+        for scene in scenes[:: len(scenes) // _SAMPLED_SCENES + 1]:
+            check_values(scene, levels_of(scene), trained, stretch)
+        is_colour = tuple(trained.colours[::-1]) == _RED_GREEN_BLUE
+        return cls(
+            scenes, list(view.bands or scenes[0].bands), view, is_colour, earlier.stretch, notes
+        )
+
+    @property
+    def has_square_pixels(self) -> bool:
+        sides = (pixel_sides(scene.grid) for scene in self.scenes if scene.grid.crs)
+        return all(max(pair) <= _SQUARE * min(pair) for pair in sides)
 
     @property
     def channels(self) -> int:

@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,9 +17,11 @@ from mmext.geo.labels.label_file import LabelOptions
 from mmext.geo.labels.label_paths import label_files, label_patterns
 from mmext.geo.labels.label_source import LabelSource, Objects, spelling
 from mmext.geo.labels.yolo import name_files
+from mmext.geo.stitching.mosaics import mosaics
+
+from .class_fields import MOST_CLASSES, field_values
 
 ONE_CLASS = 'object'  # For labels that name none.
-_MOST_CLASSES = 200
 _POINT_SIZES = 12, 32  # A point's box is as wide as the usual gap between points, within these.
 
 
@@ -30,14 +33,34 @@ class Targets:
     account: str  # Says which labels did not become objects.
     notes: list[str]
     labelled: set[str]  # The paths of the scenes that a label file is for.
+    class_map: dict[str, str] | None = None
 
     @classmethod
     def survey(
-        cls, labels: list[str], scenes: list[Scene], options: LabelOptions, point_size: float | None
+        cls,
+        labels: list[str],
+        scenes: list[Scene],
+        options: LabelOptions,
+        point_size: float | None,
+        known: Sequence[str] = (),
+        has_background: bool = False,
     ) -> 'Targets':
+        """The ``known`` classes come first. With ``has_background``, the first is no label's."""
         patterns = label_patterns('', labels)
-        classes = _classes(patterns, scenes, options)
-        source = LabelSource(patterns, scenes, classes, options, point_size or 1)
+        own, has_blanks = _classes(patterns, scenes, options._replace(classes=known))
+        taken, shown = set(map(spelling, known)), known[has_background:]
+        classes = [*known, *(name for name in own if spelling(name) not in taken)] or [ONE_CLASS]
+        # A shape that is drawn in a GIS has no class at first. Where there is only one, it is that.
+        class_map = {'': shown[0]} if len(shown) == 1 and len(classes) == len(known) else None
+        if not own and len(shown) > 1:
+            raise ValueError(
+                f'the labels of {public_name(labels[0])} name no class, and the model has {list(shown)}: '
+                'give the field that has them as --label-field'
+            )
+        read_as = classes if own or not shown else shown
+        source = LabelSource(
+            patterns, scenes, read_as, options, mosaics, point_size or 1, class_map if own else None
+        )
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
         if all(part.crowd.all() for part in objects):
@@ -60,7 +83,15 @@ class Targets:
                 f'Each point gets a box of {point_size} px, going by how far apart they are. If '
                 'your objects have another size, give it as --point-size.'
             )
-        return cls(classes, objects, point_size, account, notes, source.labelled)
+        return cls(
+            classes,
+            objects,
+            point_size,
+            account,
+            notes,
+            source.labelled,
+            class_map if own and has_blanks else None,
+        )
 
     @property
     def sizes(self) -> np.ndarray:
@@ -69,7 +100,17 @@ class Targets:
         return (boxes[:, 2:] - boxes[:, :2]).max(axis=1)
 
 
-def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions) -> list[str]:
+def fields_of(
+    labels: list[str], scenes: list[Scene], options: LabelOptions
+) -> dict[str, Counter[str]]:
+    files = label_files(label_patterns('', labels), [scene.path for scene in scenes], options)
+    return field_values((path for path in files if files[path] and exists(path)), options.layer)
+
+
+def _classes(
+    patterns: list[FilePattern], scenes: list[Scene], options: LabelOptions
+) -> tuple[list[str], bool]:
+    """The classes that the labels name, and whether some label has a blank one."""
     labelled = label_files(patterns, [scene.path for scene in scenes], options)
     labelled = {path: its_scenes for path, its_scenes in labelled.items() if its_scenes}
     names, pattern = Counter[str](), patterns[0]
@@ -80,15 +121,15 @@ def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOpt
     # Of several spellings, the most common stands for the class.
     spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
     classes = sorted(name for key, name in spelt.items() if key)
-    if classes and all(map(str.isdecimal, classes)):
+    if classes and all(map(str.isdecimal, classes)) and not options.classes:
         classes.sort(key=int)
         first = next(iter(labelled))
         # YOLO's numbers, where no file names them, are places in the list of classes.
         if first.lower().endswith('.txt') and not any(map(os.path.isfile, name_files(first))):
-            classes = list(map(str, range(min(int(classes[-1]), _MOST_CLASSES) + 1)))
-    if len(classes) > _MOST_CLASSES:
+            classes = list(map(str, range(min(int(classes[-1]), MOST_CLASSES) + 1)))
+    if len(classes) > MOST_CLASSES:
         raise ValueError(
-            f'{public_name(pattern.path)} has more than {_MOST_CLASSES} classes, such as '
+            f'{public_name(pattern.path)} has more than {MOST_CLASSES} classes, such as '
             f'{classes[:3]}: choose another --label-field, or leave it out for one class'
         )
     if names and not classes:
@@ -96,7 +137,7 @@ def _classes(patterns: list[FilePattern], scenes: list[Scene], options: LabelOpt
             f'the class of every label in {public_name(pattern.path)} is blank: choose another '
             '--label-field, or remove that field'
         )
-    return classes or [ONE_CLASS]
+    return classes, '' in spelt
 
 
 def _point_size(points: list[np.ndarray]) -> int:

@@ -18,6 +18,8 @@ from mmext.geo.stitching.mosaics import find_surfaces, mosaics
 from mmext.geo.stitching.seams import Borders, Sightings
 from mmext.geo.surface_labels import surface_objects
 from mmext.geo.targets.boxes import centres, iou, touching
+from mmext.geo.targets.rotation import rectangles
+from mmext.geo.targets.shapes import shape_iou
 from mmext.geo.tiling.jitter import SceneLayout
 from mmext.geo.tiling.layout import Layout
 from mmext.geo.tiling.split import BY_SCENE, Ground, GroundSplit
@@ -31,6 +33,7 @@ _TOLERANCE = math.log(1.5)
 EMPTY_RATIO = 0.2
 _TILE_SIZES = (128, 192, 256, 384, 512, 768, 1024)
 _OBJECTS_A_SIDE = 4  # A tile is at least this many large objects wide.
+_REGIONS_A_SIDE = 1.5
 # Epochs are chosen so that training sees about this many pixels.
 _PIXELS, _EPOCHS = 300_000_000, (12, 100)
 _KEPT_BY_NMS, _NMS_MARGIN = 99.5, 0.05  # The percentile of objects to keep, and a margin of IoU.
@@ -38,7 +41,7 @@ _DUPLICATE_IOU = 0.9  # Labels with this IoU are one object, labelled twice.
 
 
 class Division(NamedTuple):
-    split: GroundSplit  # With part='train'.
+    split: GroundSplit | None  # With part='train'. None beside the user's own validation set.
     train: np.ndarray  # The objects of each class.
     val: np.ndarray
     per_tile: np.ndarray  # The objects of each training tile.
@@ -80,6 +83,10 @@ def splits(
 def epochs_for(pixels: float) -> int:
     """``pixels`` are those of an epoch."""
     return int(np.clip(round(_PIXELS / pixels), *_EPOCHS))
+
+
+def _tile_for(side: float) -> int:
+    return next((size for size in _TILE_SIZES if size >= side), _TILE_SIZES[-1])
 
 
 def _pinned(split: GroundSplit) -> GroundSplit:
@@ -128,6 +135,8 @@ class TrainingPlan:
     division: Division
     tile_pixels: float  # Of a usual training tile, which a small scene or a split may cut down.
     nms: float  # The least IoU at which NMS keeps neighbours.
+    rotated_nms: float
+    by_regions: bool  # For a model that learns from a sample of regions, and not from all pixels.
 
     @classmethod
     def make(
@@ -137,7 +146,11 @@ class TrainingPlan:
         surveyed: list[shapely.Geometry] | None,
         least_tile: int,
         earlier: GroundSplit | None = None,
+        by_regions: bool = False,
+        is_rotated: bool = False,
+        val: np.ndarray | None = None,
     ) -> 'TrainingPlan':
+        """``val`` has the objects of each class in the user's own validation set, if there is one."""
         surfaces = find_surfaces(scenes, lambda scene: scene.path in targets.labelled)
         joined = [
             surface_objects(s, [targets.objects[n] for n in s.members], 0)[0] for s in surfaces
@@ -145,32 +158,43 @@ class TrainingPlan:
         targets, tiled = replace(targets, objects=joined), [surface.scene for surface in surfaces]
         small, usual, large = np.percentile(targets.sizes, (5, 50, 95)).tolist()
         wanted = max(least_tile, _OBJECTS_A_SIDE * large)
-        train_tile = next((size for size in _TILE_SIZES if size >= wanted), _TILE_SIZES[-1])
+        train_tile = _tile_for(wanted)
         tile_size, classes = min(2 * train_tile, _TILE_SIZES[-1]), len(targets.classes)
+        if by_regions:  # It needs many steps, and a step of small tiles costs little.
+            train_tile, tile_size = _tile_for(_REGIONS_A_SIDE * large), max(train_tile, 256)
 
         ground = Ground(scenes, surveyed)
 
-        def layouts(split: GroundSplit | None, objects: list[Objects]) -> list[SceneLayout]:
+        def layouts(
+            split: GroundSplit | None, objects: list[Objects], trains: bool = False
+        ) -> list[SceneLayout]:
             tiling = Layout(scenes, surveyed, split, ground, surfaces)
-            size = train_tile if split and split.part == 'train' else tile_size
+            size = train_tile if trains else tile_size
             return [tiling.plot(n, part, size, 0, 0, False) for n, part in enumerate(objects)]
 
         once = _each_once(tiled, targets.objects)
-        division = best_division(
-            lambda split: layouts(split, once), splits(ground, scenes, earlier), classes
-        )
-        trained = layouts(division.split, targets.objects)
+        counts = by_class(layouts(None, once), classes)
+        if val is None:
+            candidates = splits(ground, scenes, earlier)
+            division = best_division(
+                lambda s: layouts(s, once, s.part == 'train'), candidates, classes
+            )
+        else:
+            division = Division(None, counts, val, np.empty(0))
+        trained = layouts(division.split, targets.objects, True)
         division = division._replace(per_tile=per_tile(trained))
         sides = np.vstack([layout.windows[:, 2:] for layout in trained])
         plan = cls(
             train_tile,
             tile_size,
             (small, usual, large),
-            by_class(layouts(None, once), classes),
+            counts,
             per_tile(layouts(None, targets.objects)),
             division,
             float(np.median(sides.prod(axis=1))) if len(sides) else 0,
-            _least_nms(targets.objects),
+            _least_nms(targets.objects, False),
+            _least_nms(targets.objects, True) if is_rotated else 0,
+            by_regions,
         )
         if plan.division.imbalance == math.inf:
             remedy = 'label more ground'
@@ -200,7 +224,7 @@ class TrainingPlan:
 
     @property
     def batch_size(self) -> int:
-        return 8 if self.train_tile < 256 else 4
+        return (8 if self.train_tile < 256 else 4) // (2 if self.by_regions else 1)
 
     @property
     def _tiles(self) -> int:
@@ -245,7 +269,7 @@ def _each_once(scenes: list[Scene], objects: list[Objects]) -> list[Objects]:
     return [part.take(rows) for part, rows in zip(objects, kept, strict=True)]
 
 
-def _least_nms(objects: list[Objects]) -> float:
+def _least_nms(objects: list[Objects], is_rotated: bool) -> float:
     """An IoU, with a margin, that all but a few objects stay below with their neighbours."""
     nearest = []
     for part in objects:
@@ -254,7 +278,16 @@ def _least_nms(objects: list[Objects]) -> float:
         one, other = pairs = touching(part.boxes, part.boxes)
         one, other = pairs[:, part.labels[one] == part.labels[other]]
         overlaps = iou(part.boxes[one], part.boxes[other])
+        if is_rotated:
+            turned = rectangles(part.outlines)
+            overlaps = shape_iou(turned[one], turned[other])
         nearest.append(np.zeros(len(part.labels)))
         np.maximum.at(nearest[-1], one, np.where(overlaps < _DUPLICATE_IOU, overlaps, 0))
     worst = np.percentile(np.concatenate([*nearest, [0]]), _KEPT_BY_NMS, method='higher')
     return min(_DUPLICATE_IOU, round(math.ceil((worst + _NMS_MARGIN) * 20) / 20, 2))
+
+
+def counts_of(targets: Targets, classes: int) -> np.ndarray:
+    """The objects of each of the first ``classes``, with no regard to tiles or to other scenes."""
+    labels = np.concatenate([part.labels[~part.crowd] for part in targets.objects])
+    return np.bincount(labels, minlength=classes)[:classes]

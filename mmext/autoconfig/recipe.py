@@ -1,5 +1,6 @@
 """What ``mmext init`` is asked for, and what a task has decided for its config."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -11,7 +12,9 @@ from mmext.geo.io.view import Band
 from mmext.geo.labels.label_file import LabelOptions
 from mmext.geo.tiling.split import GroundSplit
 
-from .base_model import Base
+from .base_model import Base, Task
+from .bundles import LabelledScenes
+from .earlier_model import EarlierModel
 from .imagery import Imagery
 
 
@@ -21,7 +24,7 @@ class InitOptions:
 
     scenes: list[str]
     labels: list[str]
-    task: Literal['boxes', 'segment'] | None = None
+    task: Task | None = None
     unlabelled: Literal['background', 'ignore'] | None = None
     model: str | None = None
     label_field: str | None = None
@@ -33,6 +36,10 @@ class InitOptions:
     resolution: float | None = None
     pretrained: bool = True
     replaces: str | None = None  # The config whose split is to be kept.
+    earlier: EarlierModel | None = None
+    val: LabelledScenes | None = None
+    test: LabelledScenes | None = None
+    classes: Sequence[str] = ()  # Those that come first, whether or not a label has them.
 
     @property
     def label_options(self) -> LabelOptions:
@@ -40,6 +47,8 @@ class InitOptions:
 
     @property
     def earlier_split(self) -> GroundSplit | None:
+        if self.earlier and self.earlier.split:
+            return self.earlier.split
         if self.replaces:
             with suppress(Exception):  # It may be any Python file.
                 dataset = Config.fromfile(self.replaces).train_dataloader.dataset
@@ -53,11 +62,12 @@ class Brief(NamedTuple):
     request: InitOptions
     imagery: Imagery
     surveyed: list[shapely.Geometry] | None  # The aoi in each scene.
-    given: Base | None  # The --model.
+    given: Base | None  # From --model or --from.
+    val: 'Brief | None' = None  # For the user's own validation set.
 
 
 class Tiles(NamedTuple):
-    split: GroundSplit  # With part='train'.
+    split: GroundSplit | None  # With part='train'. None beside the user's own validation set.
     train_size: int
     size: int  # For validation and predicting.
     overlap: int
@@ -78,10 +88,15 @@ class Recipe:
     dataset: dict  # The type, and the options for the labels.
     train_dataset: dict  # Further options, for training alone.
     val_batch_size: int
-    load_labels: dict
+    load_labels: list[dict]
     distortion: str  # The transform that changes colours.
     pack: dict
     metrics: list
+    best_by: str  # The figure that chooses the best checkpoint.
     facts: dict[str, str]  # For the user, as are the notes.
     notes: list[str]
     output: str  # A name for the map.
+
+    @property
+    def classes(self) -> Sequence[str]:
+        return self.dataset['metainfo']['classes']

@@ -15,7 +15,7 @@ from mmext.core.version import __version__
 
 from .launch import run_rank
 
-_COMMANDS = ('demo', 'init', 'train', 'test', 'check', 'browse', 'predict', 'report')
+_COMMANDS = ('demo', 'init', 'train', 'test', 'check', 'browse', 'export', 'predict', 'report')
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -36,6 +36,10 @@ def _device_list(text: str) -> Devices:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument('config', help='an mmdet or mmseg config file')
+    add_overrides(parser)
+
+
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         '--cfg-options',
         nargs='+',
@@ -51,21 +55,12 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def existing_checkpoint(path: str) -> str:
-    if '://' not in path and not os.path.isfile(path):
-        raise FileNotFoundError(f'there is no checkpoint at {os.path.abspath(path)}')
-    if os.path.basename(path) == 'last_checkpoint':
-        raise ValueError(f'{path} only names a checkpoint: give the .pth file that it names')
-    return path
-
-
 def is_segmentation(config: 'Config') -> bool:
     return config.get('default_scope') == 'mmseg'
 
 
 def load_config(args: argparse.Namespace) -> 'Config':
-    from mmengine.config import Config, DictAction
-    from mmengine.utils import import_modules_from_strings
+    from mmengine.config import Config
 
     if not os.path.isfile(args.config):
         raise FileNotFoundError(f'there is no config file at {os.path.abspath(args.config)}')
@@ -76,11 +71,24 @@ def load_config(args: argparse.Namespace) -> 'Config':
             f'{args.config} or one of its bases is not valid Python: {error.msg} in line '
             f'{error.lineno}, {(error.text or "").strip()!r}'
         ) from error
+    return prepared(config, args)
+
+
+def overrides(args: argparse.Namespace) -> dict:
+    from mmengine.config import DictAction
+
     if bad := [option for option in args.cfg_options if '=' not in option]:
         raise ValueError(f'--cfg-options takes KEY=VALUE, not {bad[0]!r}')
     parsed = argparse.Namespace()
     DictAction([], 'options')(None, parsed, args.cfg_options)
-    config.merge_from_dict(parsed.options)
+    return parsed.options
+
+
+def prepared(config: 'Config', args: argparse.Namespace) -> 'Config':
+    """Applies the command's overrides, chooses the GPUs, and makes the config's imports."""
+    from mmengine.utils import import_modules_from_strings
+
+    config.merge_from_dict(overrides(args))
     if args.devices is not None:
         config.visible_devices = args.devices
     if config.get('visible_devices') is not None:

@@ -24,11 +24,13 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from mmext.demo import add_faults, write_demo
+    from mmext.demo.village import write_village
 
     work_dir = Path(args.work_dir).absolute()
     config = write_demo(work_dir, args.epochs)
     print(f'Made the scenes, their labels and the config {config}', flush=True)
     if args.data_only:
+        write_village(work_dir / 'village')
         return 0
 
     env = dict(os.environ)
@@ -46,9 +48,8 @@ def run(args: argparse.Namespace) -> int:
     with importing(args):
         from mmext.inference.api import predict_scenes
 
-    checkpoint = (work_dir / 'last_checkpoint').read_text().strip()
     scene, output = work_dir / 'data/val/val_0.tif', work_dir / 'detections.gpkg'
-    count = predict_scenes(config, checkpoint, scene, output, picture=output.with_suffix('.png'))
+    count = predict_scenes(config, work_dir, scene, output, picture=output.with_suffix('.png'))
     print('\nThe job has finished, through a broken tile, a NaN and a stop.')
     print(f'The report on it: {write_report(work_dir)}')
     print(f'{count} detections in a whole scene: {output}')

@@ -4,10 +4,16 @@ import argparse
 import shlex
 import textwrap
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mmext.core.atomic_write import atomic_write
 from mmext.core.options import options_as_flags, positive_number
 
+if TYPE_CHECKING:
+    from mmext.autoconfig.project import Project
+    from mmext.autoconfig.recipe import InitOptions
+
+_NO_ROOM = 'Make room, and try again.'
 _LABEL_OPTIONS = ('label_field', 'label_crs', 'label_layer')
 _FLAGS = {name: f'--{name.replace("_", "-")}' for name in _LABEL_OPTIONS}
 _FLAGS |= dict(ann_file='--labels', gsd='--resolution')
@@ -22,19 +28,35 @@ def _band_list(text: str) -> list[int | str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add('scenes', nargs='+', help="files, folders, globs, URLs, .txt lists, or 'a_{band}.tif'")
+    add(
+        'scenes',
+        nargs='+',
+        help="files, folders, globs, URLs, .txt lists, or 'a_{band}.tif'; or, without --labels, "
+        "YOLO's data.yaml or the folder of a Roboflow export",
+    )
     add(
         '--labels',
-        required=True,
         action='append',
         help="a raster or vector file, a glob, or a pattern such as '{dir}/{stem}.json'; may be "
         'given several times',
     )
+    add(
+        '--val',
+        nargs='+',
+        metavar='SCENE',
+        help='validate on these, and not on a fifth of the ground',
+    )
+    add(
+        '--from',
+        dest='earlier',
+        metavar='MODEL',
+        help='train on from this exported model, checkpoint or work folder',
+    )
     add('-o', '--output', required=True, metavar='CONFIG', help='the .py file to write')
     add(
         '--task',
-        choices=('boxes', 'segment'),
-        help='a box for each object, or a class for each pixel; by default from the labels',
+        choices=('boxes', 'outlines', 'rotated', 'segment'),
+        help="each object's shape, or a class for each pixel; by default from the labels",
     )
     add(
         '--unlabelled',
@@ -43,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         '--model',
-        help='an mmdet or mmseg config to start from, as in '
+        help='an mmdet, mmrotate or mmseg config to start from, as in '
         'mmdet::rtmdet/rtmdet_tiny_8xb32-300e_coco.py',
     )
     add('--label-field', help="the labels' attribute that has their class")
@@ -76,41 +98,82 @@ def run(args: argparse.Namespace) -> int:
         size = int(size) if positive_number(size, '--point-size').is_integer() else size
     if args.resolution is not None:
         positive_number(args.resolution, '--resolution')
-    from mmext.autoconfig.base_model import try_out
-    from mmext.autoconfig.config_text import config_text
     from mmext.autoconfig.project import Project
-    from mmext.autoconfig.recipe import InitOptions
     from mmext.geo.labels.label_file import checked_label_crs
 
     checked_label_crs(args.label_crs, '--label-crs')
-    options = InitOptions(
-        args.scenes,
-        args.labels,
-        **{name: vars(args)[name] for name in ('model', *_LABEL_OPTIONS, 'aoi', 'resolution')},
-        task=args.task,
-        unlabelled=args.unlabelled,
-        point_size=size,
-        bands=args.bands and [band for part in args.bands for band in part],
-        pretrained=not args.no_pretrained,
-        replaces=str(output) if output.exists() else None,
-    )
     with options_as_flags(_FLAGS):
-        project = Project.survey(options)
-    text = config_text(project)
-    if args.model:
-        try_out(text, args.model)
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(output, 'Make room, and try again.') as partial:
-        partial.write_text(text, encoding='utf-8')
+        project = Project.survey(_options(args, size))
+    _write(project, output)
 
     for name, fact in project.recipe.facts.items():
         print(textwrap.fill(fact, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
     for note in project.recipe.notes:
         print(f'\n{textwrap.fill(note, 100)}')
-    checkpoint = Path('work_dirs', output.stem, f'epoch_{project.recipe.tiles.epochs}.pth')
     print(f'\nWrote {output}. Next:\n  mmext train {shlex.quote(str(output))}')
-    model = shlex.join(map(str, (output, checkpoint)))
-    print(f'  mmext predict {model} SCENES... -o {project.recipe.output}')
-    if args.aoi:
-        print('To map beyond the aoi, add --everywhere.')
+    work_dir, result = shlex.quote(f'work_dirs/{output.stem}'), Path(project.recipe.output)
+    result = result.with_stem(f'{output.stem}_map') if result.exists() else result
+    print(f'  mmext predict {work_dir} SCENES... -o {shlex.quote(str(result))}')
     return 0
+
+
+def _options(args: argparse.Namespace, point_size: float | None) -> 'InitOptions':
+    from mmext.autoconfig.bundles import Bundle, LabelledScenes
+    from mmext.autoconfig.earlier_model import EarlierModel
+    from mmext.autoconfig.recipe import InitOptions
+
+    if described := [
+        name for name in args.labels or () if name.lower().endswith(('.yaml', '.yml'))
+    ]:
+        raise ValueError(f'{described[0]} names the images too: give it alone, without --labels')
+    if args.labels:
+        parts = dict(train=args.scenes, val=args.val)
+        bundle = Bundle(
+            {key: LabelledScenes(one, args.labels) for key, one in parts.items() if one}, []
+        )
+    elif len(args.scenes) > 1 or args.val:
+        raise ValueError('give the labels of these scenes as --labels')
+    else:
+        bundle = Bundle.at(args.scenes[0])
+    return InitOptions(
+        *bundle.parts['train'],
+        **{name: vars(args)[name] for name in ('model', *_LABEL_OPTIONS, 'aoi', 'resolution')},
+        task=args.task,
+        unlabelled=args.unlabelled,
+        point_size=point_size,
+        bands=args.bands and [band for part in args.bands for band in part],
+        pretrained=not args.no_pretrained,
+        replaces=args.output if Path(args.output).exists() else None,
+        earlier=args.earlier and EarlierModel.open(args.earlier),
+        val=bundle.parts.get('val'),
+        test=bundle.parts.get('test'),
+        classes=bundle.classes,
+    )
+
+
+def _write(project: 'Project', output: Path) -> None:
+    """The config comes last, so that it never names a file that is missing."""
+    import torch
+    from mmengine.config import Config
+
+    from mmext.autoconfig.base_model import try_out
+    from mmext.autoconfig.config_text import config_files, starting_weights
+
+    (text, lists), request = config_files(project, output), project.brief.request
+    beside = [*lists, *[starting_weights(output)] * bool(request.earlier)]
+    if not output.exists() and (taken := [*filter(Path.exists, beside)]):
+        raise FileExistsError(
+            f'{output} would replace {taken[0]}: remove that, or choose another name'
+        )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    for path, content in lists.items():
+        with atomic_write(path, _NO_ROOM) as partial:
+            partial.write_text(content, encoding='utf-8')
+    if request.model:
+        try_out(text, request.model)
+    if request.earlier:
+        config, classes = Config.fromstring(text, '.py'), len(project.recipe.classes)
+        with atomic_write(starting_weights(output), _NO_ROOM) as partial:
+            torch.save(request.earlier.starting_checkpoint(config, classes), partial)
+    with atomic_write(output, _NO_ROOM) as partial:
+        partial.write_text(text, encoding='utf-8')

@@ -1,6 +1,7 @@
 """Map the objects or the land cover of whole scenes."""
 
 import argparse
+import os
 import signal
 import sys
 from contextlib import suppress
@@ -10,13 +11,7 @@ from mmext.core.options import share
 from mmext.dist.devices import refuse_unusable_gpus
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
 
-from .arguments import (
-    add_config_arguments,
-    existing_checkpoint,
-    importing,
-    load_config,
-    positive_int,
-)
+from .arguments import add_overrides, importing, load_config, overrides, positive_int, prepared
 from .predict_processes import PredictProcess, current_process
 
 if TYPE_CHECKING:
@@ -25,19 +20,23 @@ if TYPE_CHECKING:
     from mmext.inference.request import PredictOutcome, PredictRequest
 
 SOME_WERE_SKIPPED = 3
-_FORMATS = ('gpkg', 'geojson', 'fgb', 'parquet', 'csv', 'coco')
+_CONFIG_SUFFIXES, _IMAGE_SUFFIXES = ('.py', '.json', '.yaml', '.yml'), ('.tif', '.tiff')
+_FORMATS = ('gpkg', 'geojson', 'fgb', 'shp', 'parquet', 'csv', 'coco')
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_config_arguments(parser)
+    parser.usage = '%(prog)s (MODEL | CONFIG CHECKPOINT) SCENE [SCENE ...] -o OUTPUT [options]'
     add = parser.add_argument
-    add('checkpoint', help='the trained weights')
+    add(
+        'model', help='a file from `mmext export`, a checkpoint or a work folder; or a config first'
+    )
     add('scenes', nargs='+', help='files, folders, globs, URLs or .txt lists')
+    add_overrides(parser)
     add(
         '-o',
         '--output',
         required=True,
-        help='a .gpkg, .geojson, .fgb, .parquet or .csv file; for segmentation also map.tif, '
+        help='a .gpkg, .geojson, .fgb, .shp, .parquet or .csv file; for segmentation also map.tif, '
         'or {stem}.tif for a map of each scene',
     )
     add('--format', choices=_FORMATS, help="by default that of the output's name")
@@ -47,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_SCORE_THR,
         help="the lowest score to keep; by default the checkpoint's, or else 0.3",
     )
-    add('--boxes', action='store_true', help='write boxes, also for a mask model')
+    add(
+        '--boxes',
+        action='store_true',
+        help='write upright boxes, also for a model of outlines or rotated boxes',
+    )
     add('--points', action='store_true', help="write the objects' centres")
     add('--picture', metavar='FILE', help='also draw the map with its imagery, as .png or .jpg')
     area = parser.add_mutually_exclusive_group()
@@ -80,9 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    existing_checkpoint(args.checkpoint)
     share(args.score_thr, '--score-thr')
-    config = load_config(args)
+    config = _config(args)
     refuse_unusable_gpus()
     try:
         with current_process(args) as process:
@@ -93,6 +95,8 @@ def run(args: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print('mmext predict: stopped. The same command with --resume goes on.', file=sys.stderr)
         return 128 + signal.SIGINT
+    if os.path.isdir(args.model):
+        print(f'{args.model} stands for {args.checkpoint}')
     if args.picture:
         print(f'A picture of the map: {args.picture}')
     print(outcome.summary)
@@ -103,6 +107,32 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     return SOME_WERE_SKIPPED if outcome.skipped else 0
+
+
+def _config(args: argparse.Namespace) -> 'Config':
+    """Also sets ``checkpoint``, ``scenes`` and ``model_file`` in ``args``."""
+    from mmengine.config import Config
+
+    from mmext.engine.checkpoint.work_folder import checkpoint_of
+
+    args.model_file = None
+    if args.model.endswith(_CONFIG_SUFFIXES):
+        args.config, (checkpoint, *args.scenes) = args.model, args.scenes
+        if not args.scenes or checkpoint.lower().endswith(_IMAGE_SUFFIXES):
+            raise ValueError(
+                f'{args.config} is a config, so a checkpoint must follow it, and then the scenes. '
+                'Or give the work folder in its place.'
+            )
+        args.checkpoint = checkpoint_of(checkpoint)
+        return load_config(args)
+    prepared(Config(), args)
+    with importing(args):
+        from mmext.export.model_file import ModelFile
+
+        args.model_file = ModelFile.open(args.model)
+        args.checkpoint, config = args.model_file.path, args.model_file.config()
+    config.merge_from_dict(overrides(args))
+    return config
 
 
 def _request(args: argparse.Namespace, config: 'Config') -> 'PredictRequest':

@@ -1,13 +1,14 @@
 """Evaluate a checkpoint, with the flags of mmdet's tools/test.py."""
 
 import argparse
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .arguments import existing_checkpoint, is_segmentation
+from .arguments import is_segmentation
 from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _SCENE_METRICS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_arguments(parser)
-    parser.add_argument('checkpoint', help='the weights to evaluate')
+    parser.add_argument('checkpoint', help='the weights to evaluate, or a work folder for its best')
     parser.add_argument('--out', metavar='FILE.pkl', help='also keep the predictions')
     parser.add_argument('--show', action='store_true', help='show the predictions in a window')
     parser.add_argument('--show-dir', help="draw them into this folder; for mmdet, under the run's")
@@ -40,7 +41,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.out and not args.out.endswith(('.pkl', '.pickle')):
         raise ValueError(f'--out {args.out} must end in .pkl')
-    checkpoint = existing_checkpoint(args.checkpoint)
+    from mmext.engine.checkpoint.work_folder import checkpoint_of
+
+    checkpoint = checkpoint_of(args.checkpoint)
     return run_job(args, partial(_test, args, checkpoint))
 
 
@@ -49,6 +52,8 @@ def _test(args: argparse.Namespace, checkpoint: str, config: 'Config') -> None:
     from mmext.engine.checkpoint.weights import RefusesOtherWeights
 
     config.load_from, config.resume = checkpoint, False
+    if os.path.isdir(args.checkpoint):
+        print(f'{args.checkpoint} stands for {checkpoint}')
     if args.show or args.show_dir:
         _draw_predictions(config, args)
     if args.tta:
@@ -136,6 +141,10 @@ def _augment(config: 'Config') -> None:
     is_seg = is_segmentation(config)
     pack = dict(type='PackSegInputs' if is_seg else 'PackDetInputs')
     datasets = leaf_configs(config.test_dataloader.dataset)
+    if any(one.get('box_type') == 'rotated' for one in datasets) and not config.get('tta_model'):
+        raise ValueError(
+            "mmdet's --tta merges only upright boxes: leave it out, or give a tta_model"
+        )
     for dataset in datasets:
         first = dataset['pipeline'][:-1]
         # mmseg flips a prediction back, so the mask must be loaded after the flip.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from mmext.dist.env import job_env
 from mmext.engine.runner_options import HasResilience, StartRequest
 
-from .arguments import existing_checkpoint, whole_int
+from .arguments import whole_int
 from .launch import add_job_arguments, build_runner, run_job
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from mmext.engine.checkpoint.work_folder import existing_checkpoint
+
     checkpoint = None if args.resume in (None, 'auto') else existing_checkpoint(args.resume)
     if args.max_restarts and not job_env.reports_folder:  # Or else tools/slurm_train.sh restarts.
         if args.launcher in ('slurm', 'mpi'):

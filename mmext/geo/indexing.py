@@ -24,7 +24,7 @@ from .labels.aoi import surveyed_areas
 from .labels.label_file import LabelOptions
 from .labels.label_source import LabelSource, Objects
 from .labels.yolo import name_files
-from .stitching.mosaics import find_surfaces
+from .stitching.mosaics import find_surfaces, mosaics
 from .surface_labels import surface_objects
 from .tiling.jitter import jitter_arrays
 from .tiling.layout import Layout
@@ -101,7 +101,7 @@ class Indexer:
         if self.labels:
             options = LabelOptions(self.label_field, False, self.label_crs, self.label_layer)
             source = LabelSource(
-                self.labels, scenes, self.classes, options, self.point_size, self.class_map
+                self.labels, scenes, self.classes, options, mosaics, self.point_size, self.class_map
             )
             for path in source.files:
                 will_open(path)

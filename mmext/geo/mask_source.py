@@ -20,6 +20,7 @@ from .labels.raster_matching import is_label_raster, rasters_of
 from .labels.raster_survey import RasterSurvey
 from .labels.yolo import name_files
 from .stitching.blending import NO_CLASS
+from .stitching.mosaics import mosaics
 
 
 class MaskOptions(NamedTuple):
@@ -108,7 +109,7 @@ class MaskSource:
     def _polygons(self) -> tuple[list[FileLabels], list[shapely.Geometry], str]:
         patterns, classes, _, class_map, field, crs, layer, _ = self._options
         options = LabelOptions(field, False, crs, layer)
-        source = PolygonSource(patterns, self._files, classes, options, class_map)
+        source = PolygonSource(patterns, self._files, classes, options, mosaics, class_map)
         for path in source.files:
             for file in (path, *name_files(path)):
                 self._will_open(str(file))

@@ -8,7 +8,9 @@ from typing import Literal
 from mmengine.config import Config
 
 from mmext.core.options import share
+from mmext.engine.checkpoint.work_folder import checkpoint_of
 from mmext.evaluation.threshold import DEFAULT_SCORE_THR
+from mmext.export.model_file import ModelFile
 from mmext.geo.io.find_scenes import SceneSpec
 
 from .predictor import Predictor
@@ -16,7 +18,7 @@ from .request import PredictRequest, Stage
 
 
 def predict_scenes(
-    config: Config | str | os.PathLike,
+    config: Config | str | os.PathLike | None,
     checkpoint: str | os.PathLike,
     scenes: SceneSpec,
     output: str | os.PathLike,
@@ -40,6 +42,8 @@ def predict_scenes(
     ``progress`` is called with the number of tiles done and the total.
 
     Args:
+        config: None takes all from ``checkpoint``, which may be a file from ``mmext export``.
+        checkpoint: A work folder stands for its best.
         score_thr: By default the threshold that validation stored in the checkpoint, or else 0.3.
         aoi: The area to map. By default the config's, and with False all of the scenes.
         skip_bad: If a scene was left out, ``OUTPUT.skipped.txt`` exists afterwards.
@@ -51,6 +55,11 @@ def predict_scenes(
             progress(done, total)
 
     share(score_thr, 'score_thr')
+    checkpoint, model_file = checkpoint_of(os.fspath(checkpoint)), None
+    if config is None:
+        config = (model_file := ModelFile.open(checkpoint)).config()
     config = copy.deepcopy(config) if isinstance(config, Config) else Config.fromfile(config)
-    request = PredictRequest.of(dict(arguments, config=config))
+    request = PredictRequest.of(
+        dict(arguments, config=config, checkpoint=checkpoint, model_file=model_file)
+    )
     return Predictor(request, report_tiles).complete().size

@@ -15,7 +15,13 @@ from mmext.core.log import get_logger
 from mmext.geo.io.find_scenes import SUFFIXES, find_scenes
 from mmext.geo.io.surface import is_remote
 from mmext.geo.labels.raster_matching import without_labels
-from mmext.geo.writers.output import check_writable, naming_a_full_disk, spare
+from mmext.geo.writers.output import (
+    check_writable,
+    mark_unedited,
+    naming_a_full_disk,
+    spare,
+    spare_edited,
+)
 
 from .backlog import END_OF_SCENE, Backlog
 from .map_maker import Draft, MapMaker
@@ -91,6 +97,7 @@ class Predictor:
                 journal.begin(self._model.settings, self._request.resume)
                 draft = self._draft(self._plan(journal), journal, leader, sharers)
                 self._maker.put_in_place(draft)
+                mark_unedited(self._outputs)
                 if picture := self._request.picture:
                     self._progress('Drawing', 0, None)
                     self._maker.draw(picture, journal.scratch)
@@ -108,10 +115,15 @@ class Predictor:
         def inputs() -> Iterator[str]:
             yield from (path for scene, *_ in planned if scene.parts for path in scene.parts.paths)
             yield from files_of(request.config, self._paths, aoi_of(request, tiles))
+            if request.model_file:
+                yield from files_of(request.model_file.whole_config)
 
         spare(filter(None, [request.output, request.picture]), inputs())
         outputs = maker.expect(planned, self._model)
         spare(set(outputs) - {request.output}, inputs())
+        if request.model_file:  # It may not know its label files, and a corrected map is often one.
+            spare_edited(outputs, request.resume and journal.can_resume)
+        self._outputs = outputs
         if outputs[0].suffix.lower() in SUFFIXES:
             keep_out_of(partial(_scene_paths, request, self._model, True), outputs[0])
         return planned

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from mmengine.config import Config
 
+from mmext.export.model_file import ModelFile
 from mmext.geo.io.find_scenes import SceneSpec
 
 Stage = Literal['Scenes', 'Tiles', 'Merging', 'Writing', 'Drawing']
@@ -33,6 +34,7 @@ class PredictRequest:
     separate: bool
     as_is: bool
     merge_dates: bool
+    model_file: ModelFile | None  # The checkpoint, if the config has come from it.
 
     @classmethod
     def of(cls, given: Mapping) -> 'PredictRequest':

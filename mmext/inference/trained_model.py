@@ -4,15 +4,14 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from pprint import pformat
 
 import torch
-from mmengine.config import Config, ConfigDict
+from mmengine.config import ConfigDict
 from mmengine.device import get_device
 from mmengine.model import BaseModel
 from mmengine.registry import init_default_scope
-from mmengine.runner import load_checkpoint
+from mmengine.runner import load_checkpoint, load_state_dict
 from mmengine.structures import BaseDataElement
 from torch import nn
 
@@ -45,7 +44,7 @@ class TrainedModel(ABC):
         init_default_scope(config.get('default_scope') or self.scope)
         self.tiles = TileSource(config)
         classes = self.tiles.example.metainfo.get('classes')
-        self.model, self.classes, stored = _load_trained(config, request.checkpoint, classes)
+        self.model, self.classes, stored = _load_trained(request, classes)
         self.meta: dict = stored.get('meta', {})
         self.imagery = TrainedImagery.of(self.meta)
         self.tiles.follow(self.imagery)
@@ -120,11 +119,18 @@ def _digest_of(options: dict) -> str:
 
 
 def _load_trained(
-    config: Config, path: str, classes: Sequence | None
+    request: PredictRequest, classes: Sequence | None
 ) -> tuple[BaseModel, list, dict]:
     """Returns the model in eval mode, the classes (given, or else stored), and the checkpoint."""
-    model = build_model(model_options(config))
-    stored = load_fitting(model, path, partial(load_checkpoint, model, path, map_location='cpu'))
+
+    def load() -> dict:
+        if not (file := request.model_file):
+            return load_checkpoint(model, path, map_location='cpu')
+        load_state_dict(model, file.weights)
+        return dict(meta=file.meta, state_dict=file.weights)
+
+    model, path = build_model(model_options(request.config)), request.checkpoint
+    stored = load_fitting(model, path, load)
     if not (names := check_class_names(path, stored, classes)):
         raise ValueError(
             f'neither the config nor {path} names the classes: '

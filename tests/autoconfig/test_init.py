@@ -15,38 +15,9 @@ from shapely import Point, box
 
 from mmext.cli import main
 from mmext.compat import object_stores
+from tests.support.projects import SPOTS, init, said, train_briefly, write_plots
 from tests.support.runs import On, build
 from tests.support.scenes import TRANSFORM, scene_boxes, write_labels, write_scene
-
-SPOTS = [(x, y) for x in range(12, 90, 18) for y in range(12, 90, 18)]
-
-
-@pytest.fixture(autouse=True)
-def _project(tmp_path, monkeypatch, fresh_cache):
-    monkeypatch.chdir(tmp_path)
-
-
-def write_plots(root, shapes, kinds=None, side=96, **options):
-    for n in range(5):
-        place = dict(transform=TRANSFORM * Affine.translation(2 * side * n, 0))
-        write_scene(root / f'plots/{n}.tif', side, side, seed=n, **options, **place)
-        write_labels(root / f'plots/{n}.json', shapes, kinds, **place)
-
-
-def init(*flags, scenes=('plots',), labels='{dir}/{stem}.json'):
-    words = ['init', *scenes, '--labels', labels, '-o', 'c.py', '--no-pretrained', *flags]
-    return main(list(map(str, words)))
-
-
-def said(capsys):
-    return ' '.join(''.join(capsys.readouterr()).split())
-
-
-def train_briefly(*options):
-    brief = ['train_cfg.max_epochs=2', 'train_dataloader.num_workers=0']
-    brief += ['train_dataloader.persistent_workers=False', 'resilience.hooks=False']
-    assert main(['train', 'c.py', '--cfg-options', *brief, *options]) == 0
-    return 'work_dirs/c/epoch_2.pth'
 
 
 @pytest.mark.slow

@@ -67,7 +67,15 @@ def test_options_and_the_one_longer_import_path():
 @pytest.mark.parametrize(('release', 'command', 'was'), entries('flags'))
 def test_command_keeps_its_flags(release, command, was):
     now = freeze.flags()[command]
-    assert {name: now.get(name) for name in was} == was
+    if (
+        command == 'predict'
+    ):  # Its first word may now be a model. The half-done run has the old form.
+        was = {'model': was['config']} | {
+            n: v for n, v in was.items() if n not in ('config', 'checkpoint')
+        }
+    for name, (default, count, required, choices) in was.items():
+        assert now[name][:2] == [default, count] and now[name][2] <= required
+        assert set(now[name][3]) >= set(choices) and bool(now[name][3]) <= bool(choices)
     assert not any(required for name, (_, _, required, _) in now.items() if name not in was)
     assert [name for name in now if name[0] != '-'] == [name for name in was if name[0] != '-']
 

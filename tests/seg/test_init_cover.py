@@ -10,8 +10,8 @@ from shapely import box
 
 import mmext
 from mmext.cli import main
-from tests.autoconfig.test_init import said, train_briefly
 from tests.support.cover import CLASSES, PALETTE, VALUES, write_classes, write_cover
+from tests.support.projects import said, train_briefly
 from tests.support.runs import log_text
 from tests.support.scenes import TRANSFORM, class_pixels, cut, write_labels, write_scene
 
@@ -191,7 +191,7 @@ def test_mmsegs_own_configs_take_the_bands_and_classes(tmp_path, model):
 @pytest.mark.parametrize(
     ('flags', 'labels', 'message'),
     [
-        ('--task boxes', 'cover.tif', 'is a raster of classes, which has no boxes'),
+        ('--task boxes', 'cover.tif', 'is a raster of classes, which has no objects'),
         ('--label-field kind', 'cover.tif', 'are for polygons'),
         ('', 'fields.json', 'give the attribute that has their class as --label-field'),
         ('--task boxes --unlabelled ignore', 'fields.json', '--unlabelled is for --task segment'),
@@ -206,3 +206,39 @@ def test_what_cannot_work_is_refused(tmp_path, capsys, flags, labels, message):
     write_fields(tmp_path, 32)
     assert init(*flags.split(), labels=labels) == 2
     assert message in said(capsys) and not (tmp_path / 'c.py').exists()
+
+
+def test_a_second_round_keeps_the_classes_whatever_codes_the_new_labels_have(tmp_path, capsys):
+    classes = write_cover(tmp_path, 256, 256, piece=128)
+    names = {f'CLASS_{value}': name for value, name in zip(VALUES, CLASSES, strict=True)}
+    with rasterio.open('cover.tif', 'r+') as labels:
+        labels.update_tags(1, **names)
+    held_out = min(tmp_path.glob('scenes/*.tif'))
+    assert init('--val', str(held_out)) == 0
+    assert (
+        dataset_of('val').scene_paths() == [str(held_out)]
+        and len(dataset_of('train').scene_paths()) == 3
+    )
+    train_briefly(epochs=1)
+    assert main(['export', 'work_dirs/c', '-o', 'model.pth']) == 0
+    for model, name in (['model.pth'], 'a.tif'), (['c.py', 'work_dirs/c/epoch_1.pth'], 'b.tif'):
+        assert main(['predict', *model, 'scenes', '-o', name]) == 0
+    assert (tmp_path / 'a.tif').read_bytes() == (tmp_path / 'b.tif').read_bytes()
+
+    # The first class is gone, a new one has its code, and the other two have swapped theirs.
+    write_scene(tmp_path / 'new.tif', pixels=np.array(VALUES, np.uint8)[classes][..., None])
+    with rasterio.open('new.tif', 'r+') as labels:
+        labels.update_tags(1, **dict(zip(names, ('ice', CLASSES[2], CLASSES[1]), strict=True)))
+    assert init('--force', '--from', 'model.pth', labels='new.tif') == 0
+    assert "The classes ['ice'] are new" in said(capsys)
+    dataset = dataset_of('val')
+    assert dataset.metainfo['classes'] == (*CLASSES, 'ice')
+    assert dataset.metainfo['values'][1:] == (VALUES[2], VALUES[1], VALUES[0])
+    tile = dataset.tile(0)
+    assert set(np.unique(dataset.mask(tile))) <= {1, 2, 3, 255}
+    train_briefly(epochs=1)
+
+    assert main(['predict', 'model.pth', 'scenes', '-o', 'polygons.gpkg']) == 0
+    assert init('--force', '--from', 'model.pth', labels='polygons.gpkg') == 0
+    assert dataset_of('val').metainfo['classes'] == tuple(CLASSES)
+    assert dataset_of('val').metainfo['values'] == tuple(VALUES)

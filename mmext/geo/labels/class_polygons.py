@@ -18,6 +18,7 @@ from mmext.geo.io.scene_names import FilePattern, public_name
 from .class_values import BACKGROUND, NO_CLASS, background_of, check_class_count
 from .label_file import LabelFile, LabelOptions
 from .label_source import Classes, LabelSource, Objects
+from .origins import MosaicsOf
 from .raster_survey import cell_area, cell_side
 
 _IGNORED = '(ignored)'
@@ -122,6 +123,7 @@ class PolygonSource(LabelSource):
         scenes: Sequence[Scene],
         classes: Sequence[str | int],
         options: LabelOptions,
+        mosaics_of: MosaicsOf,
         class_map: Mapping | None = None,
     ) -> None:
         check_class_count(classes)
@@ -130,7 +132,11 @@ class PolygonSource(LabelSource):
         numbers = sorted(range(len(classes)), key=lambda number: number == self._background)
         names = [classes[number] for number in numbers]
         super().__init__(
-            patterns, scenes, names[: len(names) - (self._background is not None)], options
+            patterns,
+            scenes,
+            names[: len(names) - (self._background is not None)],
+            options,
+            mosaics_of,
         )
         Classes(classes, class_map)  # Its error lists the classes as the user has them.
         targets = {name: _IGNORED if to is None else to for name, to in (class_map or {}).items()}

@@ -11,7 +11,7 @@ from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import file_name, public_name
 
 from .in_pixels import PixelFile
-from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat
+from .label_file import MAP_FIELDS, PIXELS, LabelFile, LabelOptions, Labels, OtherFormat
 from .label_text import Sheet, column_key, read_text, tidy
 from .vector import VectorFile, usable_labels
 
@@ -24,6 +24,7 @@ _LAYOUTS = (_BOX, _DEGREES, _PROJECTED, _POINT)
 _IMAGE = ('imagepath', 'imgpath', 'imagename', 'filename', 'image', 'file')
 _CLASS = ('label', 'class', 'classname', 'category')
 _SHAPE = ('geometry', 'geom', 'thegeom', 'geo', 'footprint', 'outline', 'polygon', 'shape')
+_GUARD = re.compile(r"(^|[;\t\r\n])'(?=\s*[=+\-@]|.*\d|(?i:true|false)$)")
 _PARSERS = (
     (r'(multi)?(point|polygon|linestring|geometrycollection)[ zm]*(\(|empty)', shapely.from_wkt),
     (r'\{', shapely.from_geojson),
@@ -58,7 +59,11 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
         outlines = _matching_outlines(outlines, shapes, trusted=bool(options.crs))
     if outlines is not None:
         shapes = np.where(shapely.is_geometry(outlines), outlines, shapes)
-    labels, rows, flaws = usable_labels(shapes, _names(sheet, options))
+    names, origins = _names(sheet, options), None
+    if set(keys) >= set(MAP_FIELDS):
+        names, origins = (_unguarded(cells) for cells in (names, sheet.texts(keys.index('scene'))))
+    labels, rows, flaws = usable_labels(shapes, names)
+    labels.origins = np.array(origins, object)[rows] if origins else None
 
     crs = options.crs or (LON_LAT if layout is _DEGREES else None)
     if crs is None and layout is _PROJECTED:
@@ -68,7 +73,7 @@ def read_table(path: str, options: LabelOptions) -> LabelFile:
         )
     if crs and crs != PIXELS:
         return VectorFile(path, labels, crs, flaws)
-    images = _images(sheet)
+    images = _images(sheet) or (origins if origins and all(origins) and 'score' in keys else None)
     if outlines is not None and not (crs or images or layout is _BOX):  # Pixels, or on any map.
         return VectorFile(path, labels, None, flaws)
     kind = PixelFile if crs else _PixelTable
@@ -169,6 +174,11 @@ def _names(sheet: Sheet, options: LabelOptions) -> list[str] | None:
             f'{sheet.name} {problem}: set {option("label_field")} to one of {sheet.header}'
         )
     return None if column is None else sheet.texts(column)
+
+
+def _unguarded(cells: list[str] | None) -> list[str] | None:
+    """Without the apostrophes by which ``predict`` keeps a spreadsheet from computing a text."""
+    return cells and [_GUARD.sub(r'\1', cell) for cell in cells]
 
 
 def _images(sheet: Sheet) -> list[str] | None:

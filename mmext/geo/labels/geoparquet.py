@@ -11,7 +11,7 @@ from mmext.geo.io.geometry import LON_LAT
 from mmext.geo.io.scene_names import file_name, public_name
 from mmext.geo.io.vsi_files import with_file
 
-from .label_file import LabelFile, LabelOptions, OtherFormat
+from .label_file import MAP_FIELDS, LabelFile, LabelOptions, OtherFormat
 from .vector import check_field, of_shapes
 
 
@@ -38,5 +38,5 @@ def read_geoparquet(path: str, options: LabelOptions) -> LabelFile:
     wkb = np.array(table[geo['primary_column']].to_pylist(), object)
     shapes = shapely.force_2d(shapely.from_wkb(wkb, on_invalid='ignore'))
     crs = column.get('crs', LON_LAT)  # None says that it is unknown.
-    names = table[options.field].to_pylist() if options.field else None
-    return of_shapes(path, shapes, names, crs and CRS.from_user_input(crs).to_wkt(), options)
+    values = {key: table[key].to_pylist() for key in (options.field, *MAP_FIELDS) if key in fields}
+    return of_shapes(path, shapes, values, crs and CRS.from_user_input(crs).to_wkt(), options)

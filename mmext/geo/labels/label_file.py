@@ -13,6 +13,7 @@ from mmext.geo.io.geometry import apply_affine, onto_grid
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.view import checked_crs
 
+MAP_FIELDS = ('class', 'scene')  # Every map from `predict` has these.
 PIXELS = 'pixels'  # As label_crs: the coordinates are those of the scene's file.
 
 
@@ -52,6 +53,7 @@ class Labels:
     crowd: np.ndarray  # True for a region that training and scoring ignore, as COCO's iscrowd.
     boxes: np.ndarray | None = None  # COCO states boxes apart from outlines.
     areas: np.ndarray | None = None  # COCO's stated areas, which scoring uses. NaN where missing.
+    origins: np.ndarray | None = None  # In a map from `predict`, the file that showed each.
     rows: np.ndarray | None = None  # The index of each label among all of the file's labels.
 
     def take(self, rows: np.ndarray) -> 'Labels':

@@ -18,6 +18,7 @@ from mmext.geo.targets.boxes import centres
 from .formats import read_labels
 from .label_file import LabelFile, LabelOptions, class_name
 from .label_paths import label_files
+from .origins import MosaicsOf, Origins
 from .vector import VectorFile
 
 _EDGE = 2  # Pixels by which a hand-drawn label may miss the edge of a scene.
@@ -60,6 +61,7 @@ class LabelSource:
         scenes: Sequence[Scene],
         classes: Sequence[str | int],
         options: LabelOptions,
+        mosaics_of: MosaicsOf,
         point_size: float | None = None,
         class_map: Mapping | None = None,
     ) -> None:
@@ -82,6 +84,7 @@ class LabelSource:
         for path, scene_paths in self.files.items():
             for scene_path in scene_paths:
                 self.paths[scene_path].append(path)
+        self._origins = Origins(scenes, self.files, mosaics_of)
         self._open_files: dict[str, LabelFile] = {}
         # Which of a file's labels have met no scene yet.
         self._unplaced: dict[str, np.ndarray] = {}
@@ -145,6 +148,8 @@ class LabelSource:
                 f'any scene (labels are {file.whereabouts()}; {file_name(scene.path).name} is '
                 f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
             )
+        if near.origins is not None:
+            inside &= self._origins.fit(file, near.origins, scene)
         keep = inside & (labels >= 0)
         if near.names is not None and '' not in self._classes.mapped:
             self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)

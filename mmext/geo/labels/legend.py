@@ -24,7 +24,7 @@ from .raster_survey import RasterSurvey
 
 Colour = tuple[int, int, int]
 
-_FOREGROUND = 'foreground'
+FOREGROUND = 'foreground'
 _MOST_FILES = 20  # Whose names and colours are read.
 _NAME_FIELD = re.compile('class|name|cover|label|categ|descr|type', re.IGNORECASE)
 _GDAL_USAGES = {'2': 'name', '5': 'value', '6': 'red', '7': 'green', '8': 'blue'}
@@ -58,7 +58,7 @@ def read_legend(
     values, class_map = [as_written(value) for value in sorted(found)], dict[int, str | None]()
     has_both = any({1, NO_CLASS} <= set(counts) for counts in survey.counts.values())
     if values == [0, 1, NO_CLASS] and not (names or has_both):
-        class_map[NO_CLASS], values = _FOREGROUND, values[:-1]
+        class_map[NO_CLASS], values = FOREGROUND, values[:-1]
         notes.append(f'Some masks have 1 and others {NO_CLASS}, which are taken for one class.')
     elif values[-1:] == [NO_CLASS] and NO_CLASS not in names and _are_codes(sorted(found)[:-1]):
         class_map[NO_CLASS], values = None, values[:-1]
@@ -71,8 +71,8 @@ def read_legend(
             'the scenes, so there is nothing to tell apart: check that it is for these scenes'
         )
     if len(values) == 2 and values[0] == 0 and not names:
-        names = {0: BACKGROUND, values[1]: _FOREGROUND}
-    if not set(values) <= set(names) or names.get(values[1]) == _FOREGROUND:
+        names = {0: BACKGROUND, values[1]: FOREGROUND}
+    if not set(values) <= set(names) or names.get(values[1]) == FOREGROUND:
         notes.append('The labels do not name every class: rename them in the config.')
     classes = _names(values, names)
     return Legend(classes, tuple(values), _palette(classes, values, colours), notes, class_map)

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -36,7 +36,7 @@ from mmext.geo.io.truncation import refuse_short
 from mmext.geo.io.vsi_files import with_file
 
 from .in_pixels import PixelFile
-from .label_file import PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, class_name
+from .label_file import MAP_FIELDS, PIXELS, LabelFile, LabelOptions, Labels, OtherFormat, class_name
 
 _TAIL_BYTES = 1 << 16
 
@@ -135,7 +135,7 @@ def _warning_without_tokens() -> Iterator[None]:
             warnings.warn(without_queries(str(warning.message)), warning.category, stacklevel=1)
 
 
-def _for_ogr(path: str) -> str:
+def for_ogr(path: str) -> str:
     """pyogrio takes a ! in a path for the end of an archive's name, and drops all after a ;."""
     path = for_gdal(path)
     if is_url(path) or not set(path) & set('!;?'):
@@ -146,14 +146,14 @@ def _for_ogr(path: str) -> str:
 
 def _read(given: str, options: LabelOptions) -> LabelFile:
     label_field, layer = options.field, options.layer
-    path, name = _for_ogr(given), public_name(given)
+    path, name = for_ogr(given), public_name(given)
     is_json = file_name(given).name.lower().endswith('json')  # Listing layers would parse it again.
     if layer is None and not is_json:
         layers = [layer for layer, geometry_type in pyogrio.list_layers(path) if geometry_type]
         if len(layers) > 1:
             raise SeveralLayers(name, layers)
         layer = layers[0] if layers else None
-    columns = [] if label_field is None else [label_field]
+    columns = [*filter(None, [label_field]), *MAP_FIELDS]
     meta, _, wkb, values = pyogrio.raw.read(path, layer=layer, columns=columns, force_2d=True)
     if is_json and wkb is not None and (mended := _with_every_entry(given, wkb)):
         meta, _, wkb, values = pyogrio.raw.read(mended, columns=columns, force_2d=True)
@@ -163,11 +163,12 @@ def _read(given: str, options: LabelOptions) -> LabelFile:
         stated = pyogrio.read_info(path, layer=layer)['features']
         if len(wkb) < stated:
             raise OSError(f'{name} is cut short, at {len(wkb)} of {stated} features: copy it again')
-    if len(wkb) and not len(values) and (label_field is not None or options.need_field):
+    fields = dict(zip(meta['fields'], values, strict=True))
+    if len(wkb) and label_field not in fields and (label_field is not None or options.need_field):
         check_field(name, pyogrio.read_info(path, layer=layer)['fields'].tolist(), options)
     with np.errstate(invalid='ignore'):
         geometries = shapely.from_wkb(wkb, on_invalid='ignore')
-    return of_shapes(given, geometries, values[0] if values else None, meta['crs'], options)
+    return of_shapes(given, geometries, fields, meta['crs'], options)
 
 
 def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
@@ -183,10 +184,12 @@ def check_field(name: str, fields: list[str], options: LabelOptions) -> None:
 
 
 def of_shapes(
-    path: str, shapes: np.ndarray, names: Sequence | None, crs: str | None, options: LabelOptions
+    path: str, shapes: np.ndarray, fields: Mapping, crs: str | None, options: LabelOptions
 ) -> LabelFile:
     """``shapes`` may be of any kind, or None. ``crs`` is the file's own."""
-    labels, _, flaws = usable_labels(shapes, names)
+    labels, rows, flaws = usable_labels(shapes, fields.get(options.field))
+    if set(fields) >= set(MAP_FIELDS):
+        labels.origins = np.array(list(map(class_name, fields['scene'])), object)[rows]
     if options.crs != PIXELS:
         return VectorFile(path, labels, options.crs or crs, flaws)
     labels = replace(labels, geometries=_as_pixels(labels.geometries))

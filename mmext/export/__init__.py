@@ -1,0 +1,1 @@
+"""A trained model as one file, which needs no config and runs no code."""
