@@ -3,6 +3,7 @@
 import glob
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ from mmext.geo.io.find_scenes import SUFFIXES, find_scenes
 from mmext.geo.io.scene_names import scene_stem
 from mmext.geo.labels.label_file import class_name
 from mmext.geo.labels.label_text import read_text
+from mmext.geo.labels.yolo import by_number
 
 _PARTS = dict(train=('train',), val=('val', 'valid'), test=('test',))
+_MOST_NUMBER = 10_000
 _FOR_ALL = ('_annotations.coco.json', '_annotations.csv')  # Roboflow puts one beside the images.
 
 
@@ -24,7 +27,8 @@ class LabelledScenes(NamedTuple):
 
 class Bundle(NamedTuple):
     parts: dict[str, LabelledScenes]  # 'train', and perhaps 'val' and 'test'.
-    classes: list[str]  # Empty where the labels name them.
+    classes: list[str]  # By YOLO's numbers. Empty where the labels name them.
+    notes: Sequence[str] = ()
 
     @classmethod
     def at(cls, given: str) -> 'Bundle':
@@ -33,17 +37,17 @@ class Bundle(NamedTuple):
             path /= 'data.yaml'
         if path.suffix.lower() in ('.yaml', '.yml'):
             return _described(path)
-        parts = {
-            part: _labelled([str(folder / 'images' if (folder / 'images').is_dir() else folder)])
+        found = {
+            part: [str(folder / 'images' if (folder / 'images').is_dir() else folder)]
             for part, names in _PARTS.items()
             for folder in filter(Path.is_dir, map(path.joinpath, names))
         }
-        if 'train' not in parts:
+        if 'train' not in found:
             remedy = 'unpack it, and give its folder' if path.suffix == '.zip' else 'give --labels'
             raise ValueError(
                 f"{given} is neither YOLO's data.yaml nor a folder with train/ and its labels: {remedy}"
             )
-        return cls(parts, [])
+        return _bundle(found, [])
 
 
 def _described(path: Path) -> Bundle:
@@ -63,18 +67,35 @@ def _described(path: Path) -> Bundle:
             listed = entries if isinstance(entries, list) else [entries]
             found = [_located(path, str(content.get('path') or ''), str(one)) for one in listed]
             if None not in found:
-                parts[part] = _labelled([one for place in found if place for one in _images(place)])
-            elif part != 'test':  # Roboflow names that one even if it has no image.
+                parts[part] = [one for place in found if place for one in _images(place)]
+            # Roboflow names all three, also those that have no image.
+            elif part == 'train' or (part == 'val' and 'roboflow' not in content):
                 raise FileNotFoundError(
                     f'{path} has {part}: {listed[found.index(None)]}, which is not there: give '
                     "it from that file's folder"
                 )
-    names = content.get('names') or []
-    if isinstance(names, dict):
-        names = [names.get(number, number) for number in range(max(names) + 1)]
+    names = by_number(content.get('names') or [], path)
+    classes = [
+        class_name(names.get(n, n)) for n in range(min(max(names, default=-1), _MOST_NUMBER) + 1)
+    ]
+    return _bundle(parts, classes)
+
+
+def _bundle(scenes: dict[str, list[str]], classes: list[str]) -> Bundle:
+    parts, notes = dict(train=_labelled(scenes['train'])), []
     # The smallest sample datasets validate on their training images.
-    parts = {key: one for key, one in parts.items() if key == 'train' or one != parts['train']}
-    return Bundle(parts, list(map(class_name, names)))
+    for part in (part for part in scenes if scenes[part] != scenes['train']):
+        try:
+            parts[part] = _labelled(scenes[part])
+        except FileNotFoundError:
+            if part == 'val':
+                raise
+            notes.append('The test part has no labels, so `mmext test` scores the validation part.')
+    if 'val' not in parts:
+        notes.append(
+            'The dataset has no validation part of its own, so its training part is split.'
+        )
+    return Bundle(parts, classes, notes)
 
 
 def _located(description: Path, root: str, entry: str) -> Path | None:
@@ -89,9 +110,21 @@ def _located(description: Path, root: str, entry: str) -> Path | None:
 def _images(place: Path) -> list[str]:
     """YOLO also looks in subfolders."""
     if place.is_file():
-        return find_scenes(str(place), str(place.parent))
+        lines = filter(None, map(str.strip, read_text(str(place)).replace('\\', '/').splitlines()))
+        return [_listed(place, line) for line in lines]
     folders = {file.parent for file in place.rglob('*') if file.name.lower().endswith(SUFFIXES)}
     return sorted(map(str, folders or [place]))
+
+
+def _listed(listing: Path, line: str) -> str:
+    """CVAT begins each with data/, and others with a folder of their own machine."""
+    parts = Path(line).parts
+    for place in (listing.parent.joinpath(*parts[start:]) for start in range(len(parts))):
+        if place.is_file():
+            return os.path.abspath(place)
+    raise FileNotFoundError(
+        f"{listing} has {line}, which is not there: give it from that file's folder"
+    )
 
 
 def _labelled(scenes: list[str]) -> LabelledScenes:

@@ -54,7 +54,7 @@ def config_files(project: Project, path: Path) -> ConfigFiles:
 
     briefs: dict[str, Brief | None] = dict(train=project.brief, val=project.brief.val)
     parts = {key: data(key, scenes_as_given(b), b.request.labels) for key, b in briefs.items() if b}
-    if (test := project.brief.request.test) and project.brief.val:
+    if test := project.brief.request.test:
         parts['test'] = data(
             'test', test.scenes if len(test.scenes) > 1 else test.scenes[0], test.labels
         )
@@ -163,7 +163,7 @@ def _loaders(project: Project, parts: dict[str, dict]) -> dict:
         else []
     )
     if split := tiles.split:
-        parts = dict(
+        parts = parts | dict(
             train=dict(
                 split=Noted(dict(part='train', **split.options), 'The two parts share no ground.')
             ),
@@ -185,8 +185,9 @@ def _loaders(project: Project, parts: dict[str, dict]) -> dict:
         test_mode=True,
         pipeline=_in_scope(project, [Code('*_load'), pack]),
     )
-    shared, test = {'**': Code('_tiles')}, 'dict(val_dataloader)'
+    shared, test = {Code('**'): Code('_tiles')}, 'dict(val_dataloader)'
     if 'test' in parts:
+        parts['test'] |= dict(split=None) if split else {}
         own = ', '.join(
             assignment(key, value).replace(' = ', '=', 1) for key, value in parts['test'].items()
         )

@@ -22,7 +22,7 @@ from .earlier_model import EarlierModel
 from .label_stats import ONE_CLASS, Targets
 from .plan import Division, epochs_for
 from .recipe import Brief, Recipe, Tiles
-from .source_text import Code, Noted
+from .source_text import Noted
 
 _BATCH_SIZE = 4
 _EMPTY_RATIO = 0.5
@@ -77,7 +77,7 @@ def for_polygons(brief: Brief, targets: Targets, cover: float) -> Recipe:
             f'All polygons are one class, {ONE_CLASS!r}. Rename it in the config, or take classes '
             'from a field with --label-field.'
         )
-    class_map: dict = targets.class_map or {}
+    class_map: dict = targets.class_map
     legend = Legend(tuple(classes), _codes(classes), default_palette(classes), notes, class_map)
     return _for_legend(brief, legend)
 
@@ -161,7 +161,7 @@ def _for_legend(brief: Brief, legend: Legend) -> Recipe:
             metainfo=dict(
                 classes=legend.classes, **values if legend.values else {}, palette=legend.palette
             ),
-            class_map=legend.class_map and Code(repr(legend.class_map)),
+            class_map=legend.class_map,
         ),
         train_dataset=dict(filter_cfg=Noted(filters, 'At most this share is all background.'))
         if filters

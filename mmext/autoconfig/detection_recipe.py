@@ -8,7 +8,7 @@ from .imagery import Imagery
 from .label_stats import ONE_CLASS, Targets
 from .plan import EMPTY_RATIO, TrainingPlan, counts_of
 from .recipe import Brief, Recipe, Tiles
-from .source_text import Code, Noted
+from .source_text import Noted
 
 _LEAST_TILE = 256  # For a --model, whose coarsest level may have a stride of 128.
 _LARGEST_SMALL = 40, 150  # The limits of the small_objects base, for usual and large objects.
@@ -61,8 +61,7 @@ def for_objects(brief: Brief, task: Task, targets: Targets, val: Targets | None)
         dataset=dict(
             type='CachedRasterDataset',
             metainfo=dict(classes=tuple(targets.classes)),
-            class_map=targets.class_map
-            and Noted(Code(repr(targets.class_map)), 'Some have no class.'),
+            class_map=targets.class_map | (val.class_map if val else {}),
             box_type='rotated' * (task == 'rotated'),
             point_size=targets.point_size
             and Noted(targets.point_size, 'The side of the box around a point.'),

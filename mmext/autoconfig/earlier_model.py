@@ -11,6 +11,7 @@ from mmengine.registry import init_default_scope
 
 from mmext.adapter.ground_hook import TrainedGround
 from mmext.adapter.trained_imagery import TrainedImagery
+from mmext.core.log import without_info
 from mmext.core.nested import dicts_in
 from mmext.engine.models import build_model, model_options
 from mmext.export.model_file import ModelFile
@@ -73,7 +74,8 @@ class EarlierModel:
         init_default_scope(config.default_scope)
         torch.manual_seed(0)
         model = build_model(model_options(config))
-        model.init_weights()
+        with without_info():  # MMEngine would describe each layer.
+            model.init_weights()
         weights, stored = OrderedDict(model.state_dict()), self.file.weights
         vars(weights).update(vars(model.state_dict()))
         for name in weights.keys() & stored.keys():

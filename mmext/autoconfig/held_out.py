@@ -10,7 +10,7 @@ from mmext.geo.io.geometry import moved, neighbours, whole
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute, is_url
 from mmext.geo.labels.label_paths import expanded
-from mmext.geo.tiling.copies import originals
+from mmext.geo.tiling.copies import copy_groups
 
 _SLIVER = 0.5  # Pixels. Scenes that adjoin may overlap by a hair.
 
@@ -54,7 +54,7 @@ def _leaks(train: Sequence[Scene], val: Sequence[Scene]) -> dict[int, Scene]:
             if not shapely.buffer(shared, -_SLIVER).is_empty:
                 leaks[number] = other
     photos = [number for number, scene in enumerate(scenes) if scene.grid.is_plain]
-    keys = dict(zip(photos, originals([scenes[number] for number in photos]), strict=True))
+    keys = dict(zip(photos, copy_groups([scenes[number] for number in photos]), strict=True))
     held = {key: scenes[number] for number, key in keys.items() if number >= len(train)}
     return leaks | {n: held[key] for n, key in keys.items() if n < len(train) and key in held}
 

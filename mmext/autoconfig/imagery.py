@@ -31,7 +31,7 @@ _SAMPLED_SCENES = 16
 _PERCENTILES = (0.5, 99.5)
 _FILLS = (-9999, -32767, -32768)
 _SAME_SIZE = 1.1  # Pixels that differ by less make objects of much the same size.
-_SQUARE = 1.03
+_SQUARE = 1.07  # A gsd leaves a scene alone whose sides are each within 3% of it.
 _MOST_SPAN = 4  # A scene whose range is this many times the median is left out of the stretch.
 _RED_GREEN_BLUE = ('red', 'green', 'blue')
 # As Sentinel-2 and Landsat 8 number them, or in words.

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 import shapely
@@ -33,7 +34,7 @@ class Targets:
     account: str  # Says which labels did not become objects.
     notes: list[str]
     labelled: set[str]  # The paths of the scenes that a label file is for.
-    class_map: dict[str, str] | None = None
+    class_map: dict[str, str]
 
     @classmethod
     def survey(
@@ -44,23 +45,32 @@ class Targets:
         point_size: float | None,
         known: Sequence[str] = (),
         has_background: bool = False,
+        numbered: Sequence[str] = (),
     ) -> 'Targets':
-        """The ``known`` classes come first. With ``has_background``, the first is no label's."""
-        patterns = label_patterns('', labels)
-        own, has_blanks = _classes(patterns, scenes, options._replace(classes=known))
-        taken, shown = set(map(spelling, known)), known[has_background:]
-        classes = [*known, *(name for name in own if spelling(name) not in taken)] or [ONE_CLASS]
-        # A shape that is drawn in a GIS has no class at first. Where there is only one, it is that.
-        class_map = {'': shown[0]} if len(shown) == 1 and len(classes) == len(known) else None
+        """
+        Args:
+            known: These classes come first. With ``has_background``, the first is no label's.
+            numbered: The names of YOLO's numbers, whatever the files near the labels say.
+        """
+        patterns, class_map = (
+            label_patterns('', labels),
+            dict(zip(map(str, count()), numbered, strict=False)),
+        )
+        listing = options._replace(classes=known[has_background:], mapped=list(class_map))
+        own, has_blanks = _classes(patterns, scenes, listing)
+        names = [*known, *numbered, *(name for name in own if name not in class_map)]
+        firsts = {spelling(name): name for name in reversed(names)}
+        classes = [*dict.fromkeys(firsts[spelling(name)] for name in names)] or [ONE_CLASS]
+        shown = classes[has_background:]
         if not own and len(shown) > 1:
             raise ValueError(
-                f'the labels of {public_name(labels[0])} name no class, and the model has {list(shown)}: '
+                f'the labels of {public_name(labels[0])} name no class, and the model has {shown}: '
                 'give the field that has them as --label-field'
             )
-        read_as = classes if own or not shown else shown
-        source = LabelSource(
-            patterns, scenes, read_as, options, mosaics, point_size or 1, class_map if own else None
-        )
+        # A shape that is drawn in a GIS has no class at first. Where there is only one, it is that.
+        if has_blanks and known and len(shown) == 1:
+            class_map[''] = shown[0]
+        source = LabelSource(patterns, scenes, shown, options, mosaics, point_size or 1, class_map)
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
         if all(part.crowd.all() for part in objects):
@@ -90,7 +100,7 @@ class Targets:
             account,
             notes,
             source.labelled,
-            class_map if own and has_blanks else None,
+            class_map,
         )
 
     @property
@@ -121,7 +131,7 @@ def _classes(
     # Of several spellings, the most common stands for the class.
     spelt = {spelling(name): name for name, _ in reversed(names.most_common())}
     classes = sorted(name for key, name in spelt.items() if key)
-    if classes and all(map(str.isdecimal, classes)) and not options.classes:
+    if classes and all(map(str.isdecimal, classes)) and not (options.classes or options.mapped):
         classes.sort(key=int)
         first = next(iter(labelled))
         # YOLO's numbers, where no file names them, are places in the list of classes.

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
 
-import numpy as np
-
 from mmext.core.errors import naming_missing_packages
 from mmext.geo.io.find_scenes import find_scenes
+from mmext.geo.io.geometry import pixel_metres
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import FilePattern, absolute
 from mmext.geo.labels.aoi import surveyed_areas
@@ -42,9 +41,11 @@ class Project:
             brief = _with_field(brief, notes)
         recipe = _recipe(brief, given.task if given else request.task)
         imagery = brief.imagery
-        if recipe.dataset.get('box_type') and not (imagery.has_square_pixels or request.earlier):
+        is_oblong = not (imagery.view.gsd or request.earlier or imagery.has_square_pixels)
+        if is_oblong and recipe.dataset.get('box_type'):
             # In oblong pixels, as of longitude and latitude, a turned rectangle is no rectangle.
-            return cls.survey(replace(request, resolution=float(np.median(imagery.metres))))
+            placed = next(scene for scene in imagery.scenes if scene.grid.crs)
+            return cls.survey(replace(request, resolution=pixel_metres(placed.grid)))
         recipe.facts = imagery.facts | recipe.facts
         recipe.notes = imagery.notes + notes + recipe.notes + _kept(brief, recipe)
         return cls(brief, recipe)
@@ -141,7 +142,13 @@ def _targets(brief: Brief, known: Sequence[str], point_size: float | None) -> Ta
     )
     options = request.label_options
     return Targets.survey(
-        request.labels, brief.imagery.scenes, options, point_size, known, has_background
+        request.labels,
+        brief.imagery.scenes,
+        options,
+        point_size,
+        known,
+        has_background,
+        request.numbered,
     )
 
 
@@ -161,7 +168,7 @@ def _recipe(brief: Brief, task: Task | None) -> Recipe:
         _require('mmseg', 'a label raster')
         return _explained(for_raster(brief), 'segment', 'the labels are a raster')
 
-    known = list(dict.fromkeys([*(earlier.file.classes if earlier else ()), *request.classes]))
+    known = earlier.file.classes if earlier else []
     point_size = request.point_size or (earlier.file.dataset.get('point_size') if earlier else None)
     targets = _targets(brief, known, point_size)
     cover = cover_of(brief, targets)

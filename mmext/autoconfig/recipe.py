@@ -39,7 +39,7 @@ class InitOptions:
     earlier: EarlierModel | None = None
     val: LabelledScenes | None = None
     test: LabelledScenes | None = None
-    classes: Sequence[str] = ()  # Those that come first, whether or not a label has them.
+    numbered: Sequence[str] = ()  # The classes of a data.yaml.
 
     @property
     def label_options(self) -> LabelOptions:

@@ -1,6 +1,7 @@
 """Writes values as a config's Python, with a comment beside some."""
 
 from dataclasses import dataclass
+from keyword import iskeyword
 
 _WIDTH, _INDENT = 100, 4
 
@@ -12,7 +13,7 @@ class Noted:
 
 
 class Code(str):
-    """Source text that is written as it is. In a dict, the key '**' unpacks its value."""
+    """Source text that is written as it is. As a key of a dict, it unpacks its value."""
 
 
 def assignment(name: str, value: object) -> str:
@@ -32,10 +33,16 @@ def _entry(lead: str, value: object, indent: int, end: str) -> str:
     return f'{text}  # {comment}' if fits else f'{margin}# {comment}\n{text}'
 
 
+def _is_name(key: object) -> bool:
+    return isinstance(key, str) and key.isascii() and key.isidentifier() and not iskeyword(key)
+
+
 def _members(value: object) -> tuple[str, list[tuple[str, object]], str] | None:
     if isinstance(value, dict):
-        parts = [(key if key == '**' else f'{key}=', part) for key, part in value.items()]
-        return 'dict(', parts, ')'
+        parts = [('**' if isinstance(k, Code) else f'{k}=', part) for k, part in value.items()]
+        if all(isinstance(key, Code) or _is_name(key) for key in value):
+            return 'dict(', parts, ')'
+        return '{', [(f'{_one_line(key)}: ', part) for key, part in value.items()], '}'
     if isinstance(value, list | tuple):
         opening, closing = '[]' if isinstance(value, list) else '()'
         return opening, [('', part) for part in value], closing

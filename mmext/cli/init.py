@@ -10,6 +10,7 @@ from mmext.core.atomic_write import atomic_write
 from mmext.core.options import options_as_flags, positive_number
 
 if TYPE_CHECKING:
+    from mmext.autoconfig.bundles import Bundle
     from mmext.autoconfig.project import Project
     from mmext.autoconfig.recipe import InitOptions
 
@@ -103,12 +104,13 @@ def run(args: argparse.Namespace) -> int:
 
     checked_label_crs(args.label_crs, '--label-crs')
     with options_as_flags(_FLAGS):
-        project = Project.survey(_options(args, size))
+        bundle = _bundle(args)
+        project = Project.survey(_options(args, bundle, size))
     _write(project, output)
 
     for name, fact in project.recipe.facts.items():
         print(textwrap.fill(fact, 100, initial_indent=f'{name:16}', subsequent_indent=' ' * 16))
-    for note in project.recipe.notes:
+    for note in (*bundle.notes, *project.recipe.notes):
         print(f'\n{textwrap.fill(note, 100)}')
     print(f'\nWrote {output}. Next:\n  mmext train {shlex.quote(str(output))}')
     work_dir, result = shlex.quote(f'work_dirs/{output.stem}'), Path(project.recipe.output)
@@ -117,10 +119,8 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _options(args: argparse.Namespace, point_size: float | None) -> 'InitOptions':
+def _bundle(args: argparse.Namespace) -> 'Bundle':
     from mmext.autoconfig.bundles import Bundle, LabelledScenes
-    from mmext.autoconfig.earlier_model import EarlierModel
-    from mmext.autoconfig.recipe import InitOptions
 
     if described := [
         name for name in args.labels or () if name.lower().endswith(('.yaml', '.yml'))
@@ -128,13 +128,18 @@ def _options(args: argparse.Namespace, point_size: float | None) -> 'InitOptions
         raise ValueError(f'{described[0]} names the images too: give it alone, without --labels')
     if args.labels:
         parts = dict(train=args.scenes, val=args.val)
-        bundle = Bundle(
+        return Bundle(
             {key: LabelledScenes(one, args.labels) for key, one in parts.items() if one}, []
         )
-    elif len(args.scenes) > 1 or args.val:
+    if len(args.scenes) > 1 or args.val:
         raise ValueError('give the labels of these scenes as --labels')
-    else:
-        bundle = Bundle.at(args.scenes[0])
+    return Bundle.at(args.scenes[0])
+
+
+def _options(args: argparse.Namespace, bundle: 'Bundle', point_size: float | None) -> 'InitOptions':
+    from mmext.autoconfig.earlier_model import EarlierModel
+    from mmext.autoconfig.recipe import InitOptions
+
     return InitOptions(
         *bundle.parts['train'],
         **{name: vars(args)[name] for name in ('model', *_LABEL_OPTIONS, 'aoi', 'resolution')},
@@ -147,7 +152,7 @@ def _options(args: argparse.Namespace, point_size: float | None) -> 'InitOptions
         earlier=args.earlier and EarlierModel.open(args.earlier),
         val=bundle.parts.get('val'),
         test=bundle.parts.get('test'),
-        classes=bundle.classes,
+        numbered=bundle.classes,
     )
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 
 def get_logger() -> logging.Logger:
@@ -22,3 +23,13 @@ def warn_from_any_rank(message: str) -> None:
     """MMEngine shows only the errors of other ranks than 0, which may never meet the same data."""
     dist = sys.modules.get('mmengine.dist')
     get_logger().log(logging.ERROR if dist and dist.get_rank() else logging.WARNING, message)
+
+
+@contextmanager
+def without_info() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.INFO)
+    try:
+        yield
+    finally:
+        logging.disable(before)

@@ -96,6 +96,8 @@ def for_predicting(config: Mapping, name: str) -> dict:
 
 def _without_files(value: object, key: str, name: str) -> object:
     if isinstance(value, Mapping):
+        if odd := [k for k in value if not _WORDS.fullmatch(str(k))]:
+            raise ValueError(f'{name} has {odd[0]!r} as the name of an option: export it again')
         return {k: _without_files(v, str(k), name) for k, v in value.items() if k not in _SOURCES}
     if isinstance(value, list | tuple):
         return type(value)(_without_files(part, key, name) for part in value)
@@ -134,8 +136,9 @@ def refuse_foreign_code(config: Mapping, name: str) -> None:
         is_known = is_plain or kind.rpartition('.')[2] in known
         if not is_known or ('.' not in kind and find_spec(kind)):
             raise ValueError(
-                f'{name} needs the class {kind!r}, which no toolbox has. A model imports nothing, '
-                'so name the module that has it: --cfg-options custom_imports.imports=MODULE'
+                f'{name} needs the class {kind!r}, which no toolbox has, and a model imports nothing. '
+                'Name its module to predict, as in --cfg-options custom_imports.imports=MODULE. To '
+                'train on, give the model as the load_from of a config that imports it.'
             )
 
 

@@ -96,6 +96,7 @@ class Predictor:
             with naming_a_full_disk(output):
                 journal.begin(self._model.settings, self._request.resume)
                 draft = self._draft(self._plan(journal), journal, leader, sharers)
+                self._spare_edited(journal)  # The run may have taken hours.
                 self._maker.put_in_place(draft)
                 mark_unedited(self._outputs)
                 if picture := self._request.picture:
@@ -121,12 +122,16 @@ class Predictor:
         spare(filter(None, [request.output, request.picture]), inputs())
         outputs = maker.expect(planned, self._model)
         spare(set(outputs) - {request.output}, inputs())
-        if request.model_file:  # It may not know its label files, and a corrected map is often one.
-            spare_edited(outputs, request.resume and journal.can_resume)
         self._outputs = outputs
+        self._spare_edited(journal)
         if outputs[0].suffix.lower() in SUFFIXES:
             keep_out_of(partial(_scene_paths, request, self._model, True), outputs[0])
         return planned
+
+    def _spare_edited(self, journal: Journal) -> None:
+        """An exported model does not know its label files, so any other file may be one."""
+        request = self._request
+        spare_edited(self._outputs, bool(request.model_file), request.resume and journal.can_resume)
 
     def _tasks(self, *scenes: PlannedScene) -> Iterator[Task]:
         tiles, run = self._model.tiles, digest(self._model.settings)

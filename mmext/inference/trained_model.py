@@ -18,6 +18,7 @@ from torch import nn
 from mmext.adapter.trained_imagery import TrainedImagery
 from mmext.compat.heads import check_num_classes
 from mmext.compat.pipelines import refuse_to_drop_bands
+from mmext.core.errors import error_line
 from mmext.engine.checkpoint.weights import check_class_names, load_fitting
 from mmext.engine.models import build_model, model_options
 from mmext.geo.tiling.windows import Tiling
@@ -129,7 +130,16 @@ def _load_trained(
         load_state_dict(model, file.weights)
         return dict(meta=file.meta, state_dict=file.weights)
 
-    model, path = build_model(model_options(request.config)), request.checkpoint
+    path = request.checkpoint
+    try:
+        model = build_model(model_options(request.config))
+    except (AssertionError, KeyError, TypeError) as error:
+        if not request.model_file:  # The traceback leads to the user's own config.
+            raise
+        raise ValueError(
+            f'the model of {path} cannot be built here ({error_line(error)}): install the versions '
+            'of the toolboxes that it was trained with'
+        ) from error
     stored = load_fitting(model, path, load)
     if not (names := check_class_names(path, stored, classes)):
         raise ValueError(

@@ -11,6 +11,7 @@ import pytest
 import shapely
 import torch
 from mmengine.config import Config
+from mmengine.registry import DATASETS, init_default_scope
 from rasterio import Affine
 from shapely import box
 
@@ -139,6 +140,10 @@ def changed(content, change):
         model['neck']['_scope_'] = 'theirs'
     elif change == 'teacher':
         model['teacher_config'] = 'theirs.py'
+    elif change == 'key':
+        model['test_cfg']["a=open('ran', 'w'), b"] = 1
+    elif change == 'option':
+        model['neck']['newer'] = 1
     elif change == 'nms':
         model['test_cfg']['nms']['type'] = "open('ran', 'w')"
     else:
@@ -150,7 +155,19 @@ def changed(content, change):
     ('change', 'status'),
     [
         *[(harmless, 0) for harmless in ('pickle', 'checkpoint', 'imports')],
-        *[(kind, 2) for kind in ('scope', 'teacher', 'nms', 'theirs', 'theirs.X', 'os.system')],
+        *[
+            (kind, 2)
+            for kind in (
+                'key',
+                'option',
+                'scope',
+                'teacher',
+                'nms',
+                'theirs',
+                'theirs.X',
+                'os.system',
+            )
+        ],
         ('mmengine.utils.misc.subprocess.call', 2),
     ],
 )
@@ -159,6 +176,9 @@ def test_a_strangers_file_runs_no_code(first_round, tmp_path, monkeypatch, chang
     Path('theirs.py').write_text("open('ran', 'w')")
     torch.save(changed(torch.load(first_round / 'model.pth'), change), 'sent.pth')
     assert mmext('predict', 'sent.pth', first_round / 'plots/0.tif', '-o', 'map.gpkg') == status
+    if change in ('pickle', 'checkpoint', 'key', 'theirs'):
+        given = dict(scenes=[first_round / 'plots'])
+        assert init('--from', 'sent.pth', '--label-field', 'kind', **given) == status
     assert not os.path.exists('ran')
 
 
@@ -194,6 +214,42 @@ def test_a_corrected_map_is_not_replaced(first_round, capsys):
     write_labels(Path('map.geojson'), BOXES)
     assert mmext(*words) == 2 and 'may have labels or corrections' in said(capsys)
     assert len(rows_of('map.geojson')) == 6
+
+
+def test_a_config_spares_a_map_that_has_been_edited_too(tmp_path):
+    planted(tmp_path, {(10, 10, 30, 30): 200})
+    mapped_spots(tmp_path, 'map.geojson', 'a.tif')
+    if not os.listxattr('map.geojson'):
+        pytest.skip('this file system has no extended attributes')
+    write_labels(Path('map.geojson'), BOXES)
+    with pytest.raises(FileExistsError, match='corrections'):
+        mapped_spots(tmp_path, 'map.geojson', 'a.tif')
+
+
+def test_yolos_numbers_are_those_of_the_description_and_not_of_the_model(first_round, tmp_path):
+    shutil.copytree(first_round / 'plots', 'images/all')
+    os.makedirs('labels/all')
+    Path('labels/all/classes.txt').write_text('stale')
+    for n in range(5):
+        Path(f'labels/all/{n}.txt').write_text('0 .3 .3 .1 .1\n1 .5 .5 .1 .1\n2 .7 .7 .1 .1\n')
+    Path('trees.yaml').write_text("train: images/all\nnames: {'0': oak, '1': oak, '2': elm}")
+    assert init('--from', first_round / 'model.pth', scenes=['trees.yaml'], labels=None) == 0
+    init_default_scope('mmdet')
+    dataset = DATASETS.build(Config.fromfile('c.py').val_dataloader.dataset)
+    assert dataset.metainfo['classes'] == ('Elm', 'oak') and dataset.get_cat_ids(0) == [1, 1, 0]
+
+
+def test_a_model_of_points_is_scored_as_before_and_takes_a_shape_without_a_class(tmp_path):
+    write_plots(tmp_path, list(map(shapely.Point, SPOTS)))
+    assert init('--label-field', 'kind') == 0
+    train_briefly(epochs=1)
+    write_map('map.gpkg', ['tree', None] * 3)
+    assert init('--from', 'work_dirs/c', labels='map.gpkg', output='d.py') == 0
+    first, second = (Config.fromfile(name) for name in ('c.py', 'd.py'))
+    assert second.val_evaluator[0].max_distance == first.val_evaluator[0].max_distance
+    assert DATASETS.build(second.val_dataloader.dataset).get_cat_ids(0) == [0] * 6
+    train_briefly(name='d', epochs=1)
+    assert mmext('export', 'work_dirs/d', '-o', 'd.pth') == 0
 
 
 def write_map(path, kinds):
@@ -297,3 +353,7 @@ def test_a_map_labels_each_date_and_each_photo_with_its_own_objects(tmp_path, na
     for index, boxes in enumerate(spots.values()):
         found = sorted(one['bbox'] for one in dataset.get_data_info(index)['instances'])
         assert np.array(found) == pytest.approx(np.array(boxes), abs=0.01)
+    alone = tiles(
+        tmp_path, '2023/a.tif', ('=1-2',), ann_file=name, label_field='class', tile_size=256
+    )
+    assert len(alone.get_data_info(0)['instances']) == 2

@@ -98,14 +98,15 @@ def test_a_model_of_mmrotate_is_fitted_to_the_project(tmp_path, model):
 
 
 @needs_mmrotate
-def test_oblong_pixels_are_made_square_for_rotated_boxes(tmp_path):
+@pytest.mark.parametrize(('latitude', 'ratio'), [(60, 2), (17, 1)])
+def test_oblong_pixels_are_made_square_for_rotated_boxes(tmp_path, latitude, ratio):
     for n in range(5):
-        place = dict(crs='EPSG:4326', transform=Affine(1e-5, 0, 10 + n / 100, 0, -1e-5, 60))
+        place = dict(crs='EPSG:4326', transform=Affine(1e-5, 0, 10 + n / 100, 0, -1e-5, latitude))
         write_scene(tmp_path / f'plots/{n}.tif', 96, 96, **place)
         write_labels(tmp_path / f'plots/{n}.json', SHAPES['rotated'], **place)
     assert init('--task', 'rotated') == 0
     grid = dataset_of('train').readers[0].scene.grid
-    assert grid.height / grid.width == pytest.approx(2, abs=0.05)
+    assert grid.height / grid.width == pytest.approx(ratio, abs=0.05)
 
 
 def test_the_fields_that_could_be_the_class_are_listed_and_few_labels_are_named(tmp_path, capsys):
@@ -143,10 +144,10 @@ def test_a_validation_set_is_kept_out_of_training_with_all_that_shows_its_ground
     assert 'leave out --val, for a split by ground' in said(capsys)
 
 
-def write_photos(folder, names):
+def write_photos(folder, names, seed=0):
     folder.mkdir(parents=True)
     for name in names:
-        rng = np.random.default_rng(list(name.partition('.')[0].encode()))
+        rng = np.random.default_rng([seed, *name.partition('.')[0].encode()])
         pixels = rng.integers(0, 255, (8, 8, 3), np.uint8).repeat(8, 0).repeat(8, 1)
         Image.fromarray(pixels).save(folder / f'{name}.jpg')
 
@@ -204,6 +205,22 @@ def test_a_dataset_is_taken_whole(tmp_path, layout):
 def test_a_description_that_cannot_be_followed_is_refused(tmp_path, capsys, text, message):
     Path('data.yaml').write_text(text)
     assert init(scenes=['data.yaml'], labels=None) == 2 and message in said(capsys)
+
+
+@pytest.mark.parametrize('has_val', [False, True])
+def test_parts_may_be_missing_or_unlabelled_and_repeat_their_names(tmp_path, capsys, has_val):
+    for seed, part in enumerate(['train', 'test', *['valid'] * has_val]):
+        write_photos(tmp_path / part / 'images', map(str, range(10)), seed)
+        for n in range(0 if has_val and part == 'test' else 10):
+            (tmp_path / part / 'labels').mkdir(exist_ok=True)
+            (tmp_path / part / f'labels/{n}.txt').write_text('0 0.25 0.25 0.25 0.25')
+    parts = 'train: ../train/images\nval: ../valid/images\ntest: ../test/images'
+    Path('data.yaml').write_text(f'{parts}\nnames: [tree]\nroboflow: {{version: 1}}')
+    assert init(scenes=['data.yaml'], labels=None) == 0
+    assert ('test part has no labels' if has_val else 'no validation part') in said(capsys)
+    assert len(dataset_of('train')) + len(dataset_of('val')) == 10 + 10 * has_val
+    test = dataset_of('test')
+    assert len(test) == 10 and ('valid' if has_val else 'test') == Path(test.tile(0).path).parts[-3]
 
 
 def test_scenes_without_labels_are_refused(tmp_path, capsys):

@@ -149,7 +149,7 @@ class LabelSource:
                 f'{whereabouts(footprint(grid), grid.crs)}); {file.remedy}'
             )
         if near.origins is not None:
-            inside &= self._origins.fit(file, near.origins, scene)
+            inside &= self._origins.fit(file, near.origins, boxes, scene)
         keep = inside & (labels >= 0)
         if near.names is not None and '' not in self._classes.mapped:
             self._refuse_blanks(file, boxes[inside & (near.names == '')], scene)

@@ -34,14 +34,14 @@ def read_yolo(path: str, options: LabelOptions) -> PixelFile:
         if len(cells) in (15, 16) and cells[0].isalpha():  # As in KITTI's labels.
             raise OtherFormat
         kind, *values = (number(cell, place) for cell in cells)
-        if kind not in known if known else kind < 0 or not kind.is_integer():
+        is_mapped = class_name(kind) in options.mapped
+        if not is_mapped and (kind not in known if known else kind < 0 or not kind.is_integer()):
             listed = f', and {source} has {len(known)}' if known else ''
             raise ValueError(
                 f'{place}: {cells[0]} is not the number of a class. They count from 0{listed}: '
                 "name them all, or choose some as in class_map={'0': 'tree'}"
             )
         shapes.append(_shape(values, place))
-        is_mapped = class_name(kind) in options.mapped
         names.append(class_name(kind if is_mapped else known.get(int(kind), kind)))
     labels = Labels(np.array(shapes, object), np.array(names, object), np.zeros(len(names), bool))
     return PixelFile.of_one_image(path, labels, options.scenes, in_shares=True)
@@ -84,5 +84,13 @@ def _stored_names(path: str) -> tuple[dict[int, object], str]:
         except yaml.YAMLError as error:
             raise ValueError(f'{file} is not valid YAML ({error}): repair it') from None
         if isinstance(content, dict) and isinstance(names := content.get('names'), dict | list):
-            return names if isinstance(names, dict) else dict(enumerate(names)), str(file)
+            return by_number(names, file), str(file)
     return {}, ''
+
+
+def by_number(names: dict | list, file: Path) -> dict[int, object]:
+    """From the ``names`` of a data.yaml."""
+    pairs = names.items() if isinstance(names, dict) else list(enumerate(names))
+    if odd := [key for key, _ in pairs if not str(key).isdecimal()]:
+        raise ValueError(f'{file} has {odd[0]!r} for the number of a class: count them from 0')
+    return {int(key): name for key, name in pairs}

@@ -107,11 +107,15 @@ def _rectangle_for(part: shapely.Polygon) -> shapely.Polygon | None:
     return fitted if is_like and fitted.hausdorff_distance(part) <= most else None
 
 
+def _claimed(shape: shapely.Geometry, stronger: np.ndarray) -> shapely.Geometry:
+    near = stronger[shapely.distance(stronger, shape) < _GAP / 2]
+    return shapely.union_all(shapely.buffer(near, _GAP, join_style='mitre'))
+
+
 def trimmed(shape: shapely.Geometry, stronger: np.ndarray) -> shapely.Geometry | None:
     """What the ``stronger`` outlines leave of it, or None if that is too little."""
-    if not len(stronger := stronger[shapely.distance(stronger, shape) < _GAP / 2]):
+    if (taken := _claimed(shape, stronger)).is_empty:
         return shape
-    taken = shapely.union_all(shapely.buffer(stronger, _GAP, join_style='mitre'))
     rest = shape - taken
     if rest.area < _LEAST_LEFT * shape.area:
         return None
@@ -158,6 +162,8 @@ class Footprints:
         ):
             shape = shapely.from_wkb(outline)
             if (rest := trimmed(shape, self._stronger(scene, shape, label))) is not shape:
+                if rest:  # Its straightened sides may reach a neighbour that it was clear of.
+                    rest = rest - _claimed(rest, self._stronger(scene, rest, label))
                 execute(
                     'UPDATE footprints SET outline = ? WHERE id = ?', (rest and rest.wkb, number)
                 )

@@ -38,20 +38,30 @@ def source_name(path: str) -> str:
     return _COPY.sub('', scene_stem(path)) or scene_stem(path)
 
 
-def originals(photos: Sequence[Scene]) -> list[str]:
-    """A key for each photograph, shared with its copies and taken from the shortest name."""
+def _source_names(photos: Sequence[Scene]) -> tuple[list[str], list[str]]:
+    """The stem of each, and that of its source."""
     stems = [scene_stem(photo.path) for photo in photos]
     names = [source_name(photo.path) for photo in photos]
     # A name that most photographs reduce to is not a source: 'aug' may stand for August.
     counts, most = Counter(names), max(len(photos) / 2, _FEW_COPIES)
-    names = [stem if counts[name] > most else name for stem, name in zip(stems, names, strict=True)]
+    return stems, [s if counts[name] > most else name for s, name in zip(stems, names, strict=True)]
+
+
+def copy_groups(photos: Sequence[Scene]) -> np.ndarray:
+    """A number for each photograph, which its copies share."""
+    stems, names = _source_names(photos)
     alike = _look_alikes(photos) if len(photos) > 1 else []
     groups = _groups(alike, len(photos))
     sizes = np.bincount(groups)[groups]
     pairs = [pair for pair in alike if sizes[pair[0]] <= _MOST_COPIES]
     copies = {name: n for n, name in enumerate(names) if name != stems[n]}
     pairs += [(number, copies[name]) for number, name in enumerate(names) if name in copies]
-    groups, keys = _groups(pairs, len(photos)), dict[int, str]()
+    return _groups(pairs, len(photos))
+
+
+def originals(photos: Sequence[Scene]) -> list[str]:
+    """A key for each photograph, shared with its copies and taken from the shortest name."""
+    (stems, names), groups, keys = _source_names(photos), copy_groups(photos), dict[int, str]()
     for n in sorted(range(len(names)), key=lambda n: (len(names[n]), names[n], len(stems[n]))):
         # Each folder may have its ortho.jpg, so a name without a number does not tell them apart.
         is_telling = names[n] != stems[n] or any(map(str.isdigit, names[n]))

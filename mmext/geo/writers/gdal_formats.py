@@ -44,7 +44,7 @@ def write_flatgeobuf(path: Path, table: Table) -> None:
 
 
 def write_shapefile(path: Path, table: Table) -> None:
-    _streamed(path, table, 'ESRI Shapefile', ENCODING='UTF-8', RESIZE='YES')
+    _streamed(path, table, 'ESRI Shapefile', ENCODING='UTF-8')
     if max(part.stat().st_size for part in path.parent.glob(f'{path.stem}.*[fp]')) >= 2**31:
         raise ValueError(
             f'the {table.count:,} features are too many for the 2 GiB of a Shapefile: write a .gpkg'

@@ -203,13 +203,13 @@ def mark_unedited(outputs: Iterable[Path]) -> None:
             os.setxattr(path, _AS_WRITTEN, _version(path))
 
 
-def spare_edited(outputs: Iterable[Path], is_resumed: bool) -> None:
-    """Refuses to replace a file unless it is still as ``predict`` wrote it."""
+def spare_edited(outputs: Iterable[Path], spares_unmarked: bool, is_resumed: bool) -> None:
+    """Refuses to replace a map that has changed since ``predict`` wrote it."""
     for path in filter(Path.exists, outputs):
         try:
             is_unedited = os.getxattr(path, _AS_WRITTEN) == _version(path)
         except OSError as error:
-            is_unedited = is_resumed and error.errno == errno.ENOTSUP
+            is_unedited = not spares_unmarked or (is_resumed and error.errno == errno.ENOTSUP)
         if not is_unedited:
             raise FileExistsError(
                 f'{path} may have labels or corrections, which would be lost: write the map to '
