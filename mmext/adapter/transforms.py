@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from numbers import Real
 from typing import Literal
 
@@ -18,7 +18,6 @@ from mmext.compat.pipelines import (
     refuse_to_drop_bands,
 )
 from mmext.core.log import get_logger, warn_from_any_rank
-from mmext.core.options import share
 from mmext.geo.base_dataset import BaseTileDataset
 from mmext.geo.cache.reader import SceneReader
 from mmext.geo.io.band_stack import describe_scene
@@ -35,11 +34,6 @@ _WHOLE_FILE_LOADERS = (
     'mmseg.datasets.transforms.loading.InferencerLoader',
 )
 _RESIZES = re.compile('Resize(?!ToMultiple)|(Short|Long)estSize|Mosaic')
-_TRANSPOSED = {
-    'mmdet.structures.bbox.HorizontalBoxes': [1, 0, 3, 2],
-    'mmrotate.structures.RotatedBoxes': [1, 0, 3, 2, 4],
-    'mmrotate.structures.QuadriBoxes': [1, 0, 7, 6, 5, 4, 3, 2],
-}
 MASK_LOADER = 'mmseg.datasets.transforms.LoadAnnotations'
 
 
@@ -208,47 +202,6 @@ def _numbers(option: Sequence) -> np.ndarray:
     except (TypeError, ValueError):
         return np.empty(0)
     return numbers if np.isfinite(numbers).all() else np.empty(0)
-
-
-class RandomTranspose(BaseTransform):
-    """Swaps rows and columns. With ``RandomFlip``, a tile then lies in any of its eight ways.
-
-    mmdet's ``Rotate`` would cut the corners off a tile that is not square.
-    """
-
-    def __init__(self, prob: float = 0.5) -> None:
-        self.prob = share(prob, 'prob')
-
-    def transform(self, results: dict) -> dict:
-        if np.random.random() >= self.prob:
-            return results
-        for key in {'img', 'gt_seg_map'} & set(results):
-            results[key] = np.ascontiguousarray(results[key].swapaxes(0, 1))
-        results['img_shape'] = results['img'].shape[:2]
-        if (boxes := results.get('gt_bboxes')) is not None:
-            results['gt_bboxes'] = _transposed(boxes)
-        if (masks := results.get('gt_masks')) is not None:
-            swapped: np.ndarray | list
-            if isinstance(masks.masks, np.ndarray):
-                swapped = np.ascontiguousarray(masks.masks.swapaxes(1, 2))
-            else:
-                swapped = [[r.reshape(-1, 2)[:, ::-1].ravel() for r in own] for own in masks.masks]
-            results['gt_masks'] = type(masks)(swapped, masks.width, masks.height)
-        return results
-
-    def __repr__(self) -> str:
-        return f'{type(self).__name__}(prob={self.prob})'
-
-
-def _transposed(boxes: Sized) -> Sized:
-    if isinstance(boxes, np.ndarray):
-        return boxes[:, [1, 0, 3, 2]]
-    for name, columns in _TRANSPOSED.items():
-        if isinstance(boxes, kinds := loaded_classes(name)):
-            numbers = vars(boxes)['tensor'][:, columns]
-            numbers[:, 4:5] *= -1 if len(columns) == 5 else 1  # A mirror reverses the angle.
-            return kinds[0](numbers)
-    raise TypeError(f'RandomTranspose takes upright or rotated boxes, not {type(boxes).__name__}')
 
 
 def resizes_to_a_size(pipeline: Pipeline | None) -> bool:

@@ -156,6 +156,9 @@ def _loaders(project: Project, parts: dict[str, dict]) -> dict:
     recipe = project.recipe
     tiles, pack = recipe.tiles, recipe.pack
     flip = dict(type='RandomFlip', prob=0.75, direction=['horizontal', 'vertical', 'diagonal'])
+    moves = [dict(type='RandomTranspose'), flip]
+    if recipe.turns:
+        moves.insert(0, Noted(dict(type='RandomTurn'), 'For points: boxes keep their size.'))
     # A change of hue would mix up bands that are not colours.
     colours = (
         [dict(type=recipe.distortion, **_COLOURS)]
@@ -174,9 +177,7 @@ def _loaders(project: Project, parts: dict[str, dict]) -> dict:
         tile_size=tiles.train_size,
         random_windows=True,
         **recipe.train_dataset,
-        pipeline=_in_scope(
-            project, [Code('*_load'), dict(type='RandomTranspose'), flip, *colours, pack]
-        ),
+        pipeline=_in_scope(project, [Code('*_load'), *moves, *colours, pack]),
     )
     val = dict(
         **parts['val'],

@@ -12,7 +12,7 @@ from .source_text import Noted
 
 _LEAST_TILE = 256  # For a --model, whose coarsest level may have a stride of 128.
 _LARGEST_SMALL = 40, 150  # The limits of the small_objects base, for usual and large objects.
-_DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in sides of its box.
+_DISTANCE_PER_SIZE = 0.8  # A detection may lie this far from a point, in widths of its object.
 _MOSTLY = 0.5
 _LEAST_PIXELS = 6
 _FEW = 100
@@ -36,6 +36,7 @@ def for_objects(brief: Brief, task: Task, targets: Targets, val: Targets | None)
         0 if is_own else _LEAST_TILE,
         request.earlier_split,
         by_regions=is_own and task != 'boxes',
+        for_points=is_own and task == 'boxes' and targets.are_points,
         is_rotated=task == 'rotated',
         val=counts_of(val, len(targets.classes)) if val else None,
     )
@@ -83,14 +84,15 @@ def for_objects(brief: Brief, task: Task, targets: Targets, val: Targets | None)
         },
         notes=_advice(brief, task, targets, plan, val),
         output='map.gpkg',
+        turns=plan.for_points,
     )
 
 
 def _max_distance(imagery: Imagery, targets: Targets) -> float | None:
     """How far a hit may lie from a point label, whose box is made up. In metres, to one digit."""
-    if not (targets.point_size and imagery.metres):
+    if not (targets.point_extent and imagery.metres):
         return None
-    side = targets.point_size * np.median(imagery.metres)
+    side = targets.point_extent * np.median(imagery.metres)
     return float(f'{_DISTANCE_PER_SIZE * side:.1g}')
 
 

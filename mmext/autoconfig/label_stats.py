@@ -23,7 +23,8 @@ from mmext.geo.stitching.mosaics import mosaics
 from .class_fields import MOST_CLASSES, field_values
 
 ONE_CLASS = 'object'  # For labels that name none.
-_POINT_SIZES = 12, 32  # A point's box is as wide as the usual gap between points, within these.
+_POINT_SIZES = 12, 32
+_SIZE_PER_GAP = 4 / 3  # A box that shows some of a point's surroundings is learned better.
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Targets:
     classes: list[str]
     objects: list[Objects]  # For each scene.
     point_size: float | None
+    point_extent: float | None  # The likely width of what a point marks, in pixels.
     account: str  # Says which labels did not become objects.
     notes: list[str]
     labelled: set[str]  # The paths of the scenes that a label file is for.
@@ -78,12 +80,14 @@ class Targets:
                 f'every label of {public_name(labels[0])} is a crowd or difficult: add others'
             )
         is_point = [~shapely.is_geometry(part.outlines) for part in objects]
+        extent = point_size
         if not any(map(np.any, is_point)):
-            point_size = None
+            point_size = extent = None
         elif point_size is None:
-            point_size = _point_size(
+            gap = _usual_gap(
                 [part.boxes[points, :2] for part, points in zip(objects, is_point, strict=True)]
             )
+            extent, point_size = _as_side(gap), _as_side(_SIZE_PER_GAP * gap)
             growth = np.array([-1, -1, 1, 1]) * (point_size - 1) / 2
             objects = [
                 replace(part, boxes=part.boxes + points[:, None] * growth)
@@ -97,11 +101,16 @@ class Targets:
             classes,
             objects,
             point_size,
+            extent,
             account,
             notes,
             source.labelled,
             class_map,
         )
+
+    @property
+    def are_points(self) -> bool:
+        return not any(shapely.is_geometry(part.outlines).any() for part in self.objects)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -150,7 +159,10 @@ def _classes(
     return classes, '' in spelt
 
 
-def _point_size(points: list[np.ndarray]) -> int:
+def _usual_gap(points: list[np.ndarray]) -> float:
     gaps = [KDTree(xy).query(xy, 2)[0][:, 1] for xy in points if len(xy) > 1]
-    spacing = np.median(np.concatenate(gaps)) if gaps else np.inf
-    return 4 * round(np.clip(spacing, *_POINT_SIZES) / 4)
+    return float(np.median(np.concatenate(gaps))) if gaps else np.inf
+
+
+def _as_side(pixels: float) -> int:
+    return 4 * round(np.clip(pixels, *_POINT_SIZES) / 4)

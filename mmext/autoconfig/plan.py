@@ -137,6 +137,7 @@ class TrainingPlan:
     nms: float  # The least IoU at which NMS keeps neighbours.
     rotated_nms: float
     by_regions: bool  # For a model that learns from a sample of regions, and not from all pixels.
+    for_points: bool  # For mmext's own model of boxes, where every label is a point.
 
     @classmethod
     def make(
@@ -147,6 +148,7 @@ class TrainingPlan:
         least_tile: int,
         earlier: GroundSplit | None = None,
         by_regions: bool = False,
+        for_points: bool = False,
         is_rotated: bool = False,
         val: np.ndarray | None = None,
     ) -> 'TrainingPlan':
@@ -195,6 +197,7 @@ class TrainingPlan:
             _least_nms(targets.objects, False),
             _least_nms(targets.objects, True) if is_rotated else 0,
             by_regions,
+            for_points,
         )
         if plan.division.imbalance == math.inf:
             remedy = 'label more ground'
@@ -224,6 +227,8 @@ class TrainingPlan:
 
     @property
     def batch_size(self) -> int:
+        if self.for_points:  # More and smaller steps learn them better.
+            return 4
         return (8 if self.train_tile < 256 else 4) // (2 if self.by_regions else 1)
 
     @property

@@ -96,6 +96,7 @@ class Recipe:
     facts: dict[str, str]  # For the user, as are the notes.
     notes: list[str]
     output: str  # A name for the map.
+    turns: bool = False  # Training tiles are turned by any angle.
 
     @property
     def classes(self) -> Sequence[str]:

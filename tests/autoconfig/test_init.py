@@ -52,6 +52,22 @@ def test_from_points_on_16_bit_bands_to_a_map(tmp_path, capsys):
     assert pyogrio.read_info('map.gpkg')['crs'] == 'EPSG:32611'
 
 
+@pytest.mark.parametrize(('gap', 'size', 'metres'), [(6, 12, 5), (12, 16, 5), (24, 32, 10)])
+def test_a_points_box_is_wider_than_the_gaps_but_a_hit_goes_by_those(tmp_path, gap, size, metres):
+    steps = range(10, 90, gap)
+    write_plots(tmp_path, [Point(x, y) for x in steps for y in steps])
+    assert init() == 0
+    config = Config.fromfile('c.py')
+    assert config.train_dataloader.dataset.point_size == size
+    assert config.val_evaluator[0].max_distance == metres
+    assert 'RandomTurn' in str(config.train_dataloader)
+
+
+def test_a_box_that_was_drawn_is_never_turned(tmp_path):
+    write_plots(tmp_path, [*map(Point, SPOTS), box(40, 40, 60, 46)])
+    assert init() == 0 and 'RandomTurn' not in Path('c.py').read_text()
+
+
 def test_raising_max_epochs_trains_a_finished_job_on(tmp_path):
     write_plots(tmp_path, [box(x, y, x + 9, y + 9) for x, y in SPOTS[:3]], side=64)
     assert init() == 0

@@ -11,7 +11,7 @@ from mmdet.registry import MODELS
 from mmengine.config import Config
 from mmengine.hub import get_config
 from mmengine.registry import init_default_scope
-from shapely import box
+from shapely import Point, box
 
 import mmext
 from mmext.cli import main
@@ -95,6 +95,55 @@ def test_transposed_tile_keeps_its_objects_on_their_pixels(tmp_path, pixels, bit
     masks = [sample['gt_masks'].to_ndarray() for sample in (plain, turned)]
     assert masks[0].any() and turned['img_shape'] == (128, 64)
     np.testing.assert_array_equal(masks[1], masks[0].transpose(0, 2, 1))
+
+
+def turned(root, bands, seed):
+    np.random.seed(seed)
+    steps = [*PIPELINE[:2], dict(type='RandomTurn', prob=1, degrees=180)]
+    return tiles(root, bands=bands, ann_file='spots.json', point_size=12, pipeline=steps)[0]
+
+
+@pytest.fixture
+def spots(tmp_path):
+    """Band N has a round spot around point N alone."""
+    init_default_scope('mmdet')
+    centres = [(64, 32), (50.3, 20.6), (80, 41), (10, 10), (117, 53), (30, 32)]
+    rows, columns = np.mgrid[:64, :128] + 0.5
+    planes = [250 * np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 4) for x, y in centres]
+    write_scene(tmp_path / 'a.tif', pixels=np.dstack(planes).astype('u1'), photometric='minisblack')
+    write_labels(tmp_path / 'spots.json', [Point(centre) for centre in centres])
+
+
+def test_a_turned_box_follows_its_point_and_keeps_its_size(tmp_path, spots):
+    rows, columns = np.mgrid[:64, :128] + 0.5
+    dropped = ignored = 0
+    for seed in range(20):
+        sample = turned(tmp_path, [1, 2, 3, 4, 5, 6], seed)
+        boxes, flags = sample['gt_bboxes'].tensor.numpy(), sample['gt_ignore_flags']
+        assert len(boxes) == len(flags) == len(sample['gt_bboxes_labels'])
+        sides = boxes[:, 2:] - boxes[:, :2]
+        assert flags.tolist() == (sides.prod(axis=1) < 0.4 * 144).tolist()
+        shown = [plane for plane in sample['img'].transpose(2, 0, 1) if plane.sum() > 100]
+        found = np.array([[np.average(v, weights=p) for v in (columns, rows)] for p in shown])
+        inside = found[((found > 6.5) & (found < [121.5, 57.5])).all(axis=1)]
+        assert len(inside) >= 3 and abs(inside[1] - [50.3, 20.6]).max() > 0.2
+        for centre in inside:
+            assert abs(boxes - [*(centre - 6), *(centre + 6)]).max(axis=1).min() < 0.15
+        dropped, ignored = dropped + 6 - len(boxes), ignored + flags.sum()
+    assert dropped and ignored
+
+
+def test_each_band_is_turned_alike(tmp_path, spots):
+    six = turned(tmp_path, [1, 2, 3, 4, 5, 6], 0)['img']
+    for count in (1, 3, 5):
+        some = turned(tmp_path, list(range(1, count + 1)), 0)['img']
+        np.testing.assert_allclose(some, six[..., :count].astype(float), atol=1)
+
+
+def test_masks_are_not_left_behind_by_a_turn(tmp_path, pixels):
+    steps = [PIPELINE[0], dict(type='LoadAnnotations', with_mask=True), mmext.RandomTurn()]
+    with pytest.raises(ValueError, match='RandomTurn moves only the upright boxes'):
+        tiles(tmp_path, ann_file='a.json', pipeline=steps)[0]
 
 
 def band_config(root, count, **overrides):

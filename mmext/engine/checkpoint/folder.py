@@ -15,8 +15,8 @@ POINTER = 'last_checkpoint'  # MMEngine's file with the path of the newest check
 LOCK = '.mmext.lock'
 _LOCK_TRIES = 10  # A tenth of a second apart. Another job may only be looking at the lock.
 _NO_ROOM = (
-    'The earlier checkpoints are whole. Make room for two more than max_keep_ckpts, and go on with '
-    '--resume.'
+    'The earlier checkpoints are whole. Make room for three more than max_keep_ckpts, and go on '
+    'with --resume.'
 )
 
 
