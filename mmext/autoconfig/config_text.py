@@ -216,7 +216,8 @@ def _schedule(project: Project) -> dict:
     interval = math.ceil(epochs / _VALIDATIONS)
     warm_up = max(2, min(_WARM_UP_STEPS, epochs * project.recipe.tiles.steps // 10))
     checkpoint = dict(type='CheckpointHook', interval=interval, max_keep_ckpts=1)
-    checkpoint.update(save_best=project.recipe.best_by, rule='greater')
+    checkpoint[Code('**')] = Code('_best')
+    best = dict(save_best=project.recipe.best_by, rule='greater')
     if 'checkpoint' in base.get('default_hooks', {}):
         checkpoint = dict(_delete_=True, **checkpoint)
     values: dict[str, object] = dict(
@@ -227,6 +228,7 @@ def _schedule(project: Project) -> dict:
                 dict(type='CosineAnnealingLR', convert_to_iter_based=True), 'It spans max_epochs.'
             ),
         ],
+        _best=Noted(best, 'The best checkpoint stays beside the last.'),
         default_hooks=dict(checkpoint=checkpoint),
         randomness=dict(seed=0),
     )
