@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from mmext.geo.targets.rotation import cvat_rotation, turned_corners
+from mmext.core.turned_boxes import cvat_rotation, turned_corners
 
 
 def in_file_order(categories: Sequence[dict], classes: Sequence[str]) -> list[str]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
+from mmext.core.turned_boxes import cvat_rotation, turned_corners
 from mmext.geo.io.scene import Scene
 from mmext.geo.io.scene_names import public_name
 from mmext.geo.targets.rle import coco_outline
-from mmext.geo.targets.rotation import cvat_rotation, turned_corners
 
 from .in_pixels import check_size
 from .label_file import LabelOptions, Labels, OtherFormat, class_name, from_file_pixels

@@ -8,8 +8,8 @@ import numpy as np
 import shapely
 from shapely import affinity
 
+from mmext.core.turned_boxes import turned_corners
 from mmext.geo.io.scene_names import file_name, public_name
-from mmext.geo.targets.rotation import turned_corners
 
 from .in_pixels import DrawnShape, PixelFile, ellipse, gathered, polygon
 from .label_file import LabelOptions, OtherFormat, reading_as
