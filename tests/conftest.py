@@ -93,3 +93,17 @@ def fresh_cache():
 
     blocks.attached.clear()
     cache_file._TOKEN = os.urandom(12).hex()
+
+
+@pytest.fixture
+def compiling():
+    """torch 2.1's compiler turns off the hooks of every optimizer, for the rest of the process."""
+    import torch
+
+    kinds = [kind for kind in vars(torch.optim).values() if isinstance(kind, type)]
+    before = [(kind, kind.step, hasattr(kind.step, 'hooked')) for kind in kinds]
+    yield
+    for kind, step, was_hooked in before:
+        kind.step = step
+        if not was_hooked:
+            vars(step).pop('hooked', None)

@@ -181,7 +181,7 @@ def test_logging_is_left_no_number_on_the_device(tmp_path):
     assert seen[0]['loss'] == seen[0]['loss_main'] > 0 and findings(tmp_path) == []
 
 
-def test_compiled_model(tmp_path):
+def test_compiled_model(tmp_path, compiling):
     def spoil(runner, data_batch, **_):
         data_batch['inputs'][0] *= float('nan') if runner.iter == 2 else 1
 

@@ -125,7 +125,7 @@ def test_on_oom_raise(tmp_path):
     assert runner.iter == 1 and 'retry:' not in findings(tmp_path)[0]['details']
 
 
-def test_a_compiled_step_is_not_retried(tmp_path):
+def test_a_compiled_step_is_not_retried(tmp_path, compiling):
     config = plain_config([], runner_type='ResilientRunner', compile=dict(backend='eager'))
     runner = build(tmp_path, config)
     hook = runner.model.layers[0].weight.register_hook(lambda _: hook.remove() or out_of_memory())
