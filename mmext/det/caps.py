@@ -10,12 +10,12 @@ from torch import nn
 from mmext.core.log import warn_from_any_rank
 from mmext.core.nested import dicts_in
 from mmext.core.sizes import GIB
+from mmext.evaluation.threshold import WEAKEST
 
 _CAPS = ('max_per_img', 'nms_pre', 'max_per_image', 'topk')
 _LIFTS = (3, 9, 27, 81)
 _CANDIDATES, _PROPOSALS = 20, 5  # How many an object may have: before NMS, and in a first stage.
 _MOST_MASK_BYTES = 2 * GIB
-_WEAKEST = 0.05  # Detections from this score on count for AP, and for finding the best threshold.
 
 Step = Callable[[Mapping], Sequence[DetDataSample]]
 
@@ -52,7 +52,7 @@ class Caps:
 
     @contextmanager
     def _lifted(self, lift: int) -> Iterator[None]:
-        least = min(self._score_thr, _WEAKEST)
+        least = min(self._score_thr, WEAKEST)
         strict = [p for p in self._parts if (p.get('score_thr') or 0) > least]
         changes = [(part, 'score_thr', part['score_thr'], least) for part in strict]
         changes += [(part, name, cap, cap * lift) for part, name, cap in self._caps]
@@ -94,7 +94,7 @@ class Caps:
             self._report(sample, is_full=any(count == cap * lift for *_, cap in self._caps))
 
     def _strong(self, sample: DetDataSample) -> int:
-        return int((sample.pred_instances.scores >= max(self._score_thr, _WEAKEST)).sum())
+        return int((sample.pred_instances.scores >= max(self._score_thr, WEAKEST)).sum())
 
     def _report(self, sample: DetDataSample, is_full: bool) -> None:
         """``is_full`` says that a cap was reached. A tile that only came near may lack nothing."""

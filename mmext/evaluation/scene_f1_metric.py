@@ -19,7 +19,7 @@ from mmext.geo.targets.boxes import centres, touching
 
 from .average_precision import FALSE, IGNORED, TRUE, GroundTruth, overlaps
 from .scene_metric import SceneMetric, tell_if_nothing_learned
-from .threshold import DEFAULT_SCORE_THR
+from .threshold import DEFAULT_SCORE_THR, WEAKEST
 from .whole_scenes import WholeScene, joined
 
 
@@ -110,9 +110,10 @@ class _Pairing:
 
 
 def best_threshold(scores: np.ndarray, outcomes: np.ndarray, objects: int) -> float | None:
-    """The highest threshold with the best F1, or None if there is no hit.
+    """A threshold with the best F1 and few decimals, or None if there is no hit.
 
-    It has as few decimals as keep the same detections.
+    Of the hundredths that keep the same detections, it is the middle one. The highest would drop
+    every object on other ground that scores a little under the weakest hit here.
     """
     if not (outcomes == TRUE).any():
         return None
@@ -122,6 +123,9 @@ def best_threshold(scores: np.ndarray, outcomes: np.ndarray, objects: int) -> fl
     f1[:-1][scores[:-1] == scores[1:]] = 0  # No threshold separates equal scores.
     last = int(f1.argmax())
     lowest, below = float(scores[last]), scores[last + 1] if last + 1 < len(scores) else 0
+    hundredths = (n / 100 for n in range(round(100 * WEAKEST), 101))
+    if alike := [value for value in hundredths if below < np.float32(value) <= lowest]:
+        return alike[len(alike) // 2]
     rounded = (float(np.floor(lowest * 10**n + 1e-4) / 10**n) for n in range(2, 8))
     return next((value for value in rounded if below < np.float32(value) <= lowest), lowest)
 

@@ -13,6 +13,7 @@ class _Fallback(float):
 
 
 DEFAULT_SCORE_THR = _Fallback(0.3)  # For a checkpoint that has none.
+WEAKEST = 0.05  # Detections from this score on count for AP, and for finding the best threshold.
 LEAST_LEARNED = 0.05  # An F1 or an AP50 below this is what chance gives.
 
 

@@ -66,7 +66,7 @@ def test_counts_threshold_and_a_line_for_each_class(tmp_path, log):
     options = dict(classes=('oak', 'pine'), label_field='kind', overlap=60)
     best = score(tmp_path, mmext.SceneF1Metric(), found, **options)
     assert best == dict(
-        precision=0.5, recall=0.5, f1=0.5, score_thr=0.24, hits=2, false_alarms=2, misses=2
+        precision=0.5, recall=0.5, f1=0.5, score_thr=0.18, hits=2, false_alarms=2, misses=2
     )
     assert ['oak', '0.500', '0.500', '0.500', '1', '1', '1'] in map(str.split, log().splitlines())
     given = score(tmp_path, mmext.SceneF1Metric(score_thr=0.7), found, **options)
@@ -78,6 +78,18 @@ def test_counts_threshold_and_a_line_for_each_class(tmp_path, log):
     )
     nothing = score(tmp_path, mmext.SceneF1Metric(), [], **options)
     assert counts(nothing) == (0, 0, 4) and (nothing['f1'], nothing['score_thr']) == (0, 0.3)
+
+
+@pytest.mark.parametrize(
+    ('hit', 'false_alarm', 'threshold'),
+    [(0.9, 0.1, 0.51), (0.9, None, 0.48), (0.06, None, 0.06), (0.4567, 0.4512, 0.456)],
+)
+def test_the_threshold_leaves_room_on_both_sides(tmp_path, hit, false_alarm, threshold):
+    write_scene(tmp_path / 'a.tif', 100, 100)
+    write_labels(tmp_path / 'a.json', [Point(20, 20)])
+    found = [(20, 20, hit, 0), *([(60, 60, false_alarm, 0)] if false_alarm else [])]
+    figures = score(tmp_path, mmext.SceneF1Metric(), found)
+    assert counts(figures) == (1, 0, 0) and figures['score_thr'] == threshold
 
 
 def random_trees(root, seed):
