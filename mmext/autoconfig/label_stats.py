@@ -75,6 +75,8 @@ class Targets:
         source = LabelSource(patterns, scenes, shown, options, mosaics, point_size or 1, class_map)
         objects = list(map(source.objects, scenes))
         account, notes = source.conclude()
+        if '' in class_map:
+            notes.append(f'Labels without a class are taken as {class_map[""]!r}.')
         if all(part.crowd.all() for part in objects):
             raise ValueError(
                 f'every label of {public_name(labels[0])} is a crowd or difficult: add others'

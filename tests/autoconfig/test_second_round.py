@@ -239,12 +239,13 @@ def test_yolos_numbers_are_those_of_the_description_and_not_of_the_model(first_r
     assert dataset.metainfo['classes'] == ('Elm', 'oak') and dataset.get_cat_ids(0) == [1, 1, 0]
 
 
-def test_a_model_of_points_is_scored_as_before_and_takes_a_shape_without_a_class(tmp_path):
+def test_a_model_of_points_is_scored_as_before_and_takes_a_shape_without_a_class(tmp_path, capsys):
     write_plots(tmp_path, list(map(shapely.Point, SPOTS)))
     assert init('--label-field', 'kind') == 0
     train_briefly(epochs=1)
     write_map('map.gpkg', ['tree', None] * 3)
     assert init('--from', 'work_dirs/c', labels='map.gpkg', output='d.py') == 0
+    assert "Labels without a class are taken as 'tree'" in said(capsys)
     first, second = (Config.fromfile(name) for name in ('c.py', 'd.py'))
     assert second.val_evaluator[0].max_distance == first.val_evaluator[0].max_distance
     assert DATASETS.build(second.val_dataloader.dataset).get_cat_ids(0) == [0] * 6
