@@ -23,7 +23,7 @@ from mmext.geo.stitching.mosaics import mosaics
 from .class_fields import MOST_CLASSES, field_values
 
 ONE_CLASS = 'object'  # For labels that name none.
-_POINT_SIZES = 12, 32
+_POINT_SIZES = 12, 32  # The limits of a size that is guessed from the gaps between points.
 _SIZE_PER_GAP = 4 / 3  # A box that shows some of a point's surroundings is learned better.
 
 
